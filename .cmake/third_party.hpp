@@ -1,0 +1,16 @@
+// The precompiled header of the tests and examples.
+// doctest stays out: it is cheap to parse, and a test must drop LibTorch's CHECK macro before including it.
+#pragma once
+
+#include <torch/script.h>
+#include <torch/torch.h>
+
+#include <filesystem>
+#include <fstream>
+#include <iostream>
+#include <random>
+#include <span>
+
+#if LOCKSTEP_WITH_JSON
+#include <nlohmann/json.hpp>
+#endif
