@@ -19,8 +19,7 @@ print(torch.utils.cmake_prefix_path)')\", or point CMAKE_PREFIX_PATH at a conda 
   endif()
 
   file(REAL_PATH "${folder}" folder)
-  cmake_path(APPEND folder ../../.. OUTPUT_VARIABLE root)
-  file(REAL_PATH "${root}" root)
+  get_filename_component(root "${folder}/../../.." ABSOLUTE)
   file(STRINGS "${folder}/TorchConfigVersion.cmake" line REGEX "^set\\(PACKAGE_VERSION " LIMIT_COUNT 1)
   string(REGEX MATCH "[0-9]+(\\.[0-9]+)+" version "${line}")
   if(version VERSION_LESS 2.10)
@@ -82,6 +81,14 @@ function(lockstep_find_dependencies gloo_stand_ins problem_out)
   foreach(name folder nccl cudart ranges json)
     set(${name} NOTFOUND)
   endforeach()
+
+  set(oldest_GNU 11)
+  set(oldest_Clang 14)
+  if(CMAKE_CXX_COMPILER_VERSION VERSION_LESS "${oldest_${CMAKE_CXX_COMPILER_ID}}")
+    set(${problem_out} "lockstep: g++ ${oldest_GNU} or clang ${oldest_Clang} or later is needed, but \
+${CMAKE_CXX_COMPILER} is ${CMAKE_CXX_COMPILER_VERSION}. Set CMAKE_CXX_COMPILER in a fresh build folder." PARENT_SCOPE)
+    return()
+  endif()
 
   _lockstep_locate_torch()
   if(torch_problem)
@@ -163,6 +170,7 @@ ${CMAKE_MATCH_1}.${CMAKE_MATCH_2}. Add the prefix of a newer one to CMAKE_PREFIX
     INTERFACE_LINK_LIBRARIES "${libraries};-pthread"
     # A conda LibTorch needs the newer libstdc++ beside it; with the system's, linking fails on CXXABI symbols.
     INTERFACE_LINK_DIRECTORIES "${torch_root}/lib"
+    LOCKSTEP_TORCH_ROOT "${torch_root}"
     LOCKSTEP_TORCH_HAS_CUDA ${has_cuda})
   list(JOIN features ", " features)
   message(STATUS "lockstep: LibTorch ${torch_version} in ${torch_root}, with ${features}")

@@ -1,7 +1,9 @@
-"""Fixtures that find the built programs and run them on several ranks."""
+"""Fixtures that find the build, run its programs on several ranks, and compile as it does."""
 
 import contextlib
+import json
 import os
+import shlex
 import signal
 import subprocess
 from pathlib import Path
@@ -55,6 +57,25 @@ def run(build):
         return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
 
     return run_program
+
+
+@pytest.fixture(scope="session")
+def compile_command(build):
+    """The compiler and flags of a test program, precompiled header included, without input or output."""
+    entries = json.loads((build / "compile_commands.json").read_text())
+    words = shlex.split(next(entry["command"] for entry in entries if "lockstep_probe" in entry["command"]))
+    return words[: words.index("-o")]
+
+
+@pytest.fixture(scope="session")
+def check_syntax(compile_command):
+    """Compiles source text without generating code, and returns the compiler's CompletedProcess."""
+
+    def check(source, *flags):
+        command = [*compile_command, "-fsyntax-only", *flags, "-x", "c++", "-"]
+        return subprocess.run(command, input=source, capture_output=True, text=True, env=os.environ | {"LC_ALL": "C"})
+
+    return check
 
 
 def kill_group(process):
