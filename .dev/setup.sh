@@ -114,13 +114,13 @@ need_libraries() {
   need_headers nlohmann_json nlohmann-json3-dev nlohmann
 }
 
-# The Fashion-MNIST example reads gzip.
+# Only the Fashion-MNIST example needs zlib, and CMake says so if it stays missing.
 need_zlib() {
   local prefix
   for prefix in "$libtorch" "$deps/apt/usr" /usr/local /usr; do
     [[ -f $prefix/include/zlib.h ]] && return
   done
-  apt_unpack zlib1g-dev || die "zlib was not found. Install its development package."
+  apt_unpack zlib1g-dev || true
 }
 
 need_build_tools() {

@@ -1,6 +1,7 @@
-"""Runs clang-tidy on C++ files, with a precompiled header of LibTorch so that each takes seconds."""
+"""Runs clang-tidy on C++ files. LibTorch costs it ten seconds a file, so a folder's files are checked as one."""
 
 import argparse
+import itertools
 import json
 import platform
 import re
@@ -13,13 +14,53 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 # conda's clang would look for a standard library of its own instead of the system's.
 LANGUAGE = ["-std=c++20", "-pthread", f"--target={platform.machine()}-linux-gnu"]
+DIRECTIVE = re.compile(r"^ *#(?:.*\\\n)*.*", re.MULTILINE)
 FINDING = re.compile(r"^(?=\S+: (?:warning|error): )", re.MULTILINE)
+
+Result = subprocess.CompletedProcess[str]
 
 
 def preprocessor_flags(command: str) -> list[str]:
     words = shlex.split(command)
     flags = [word for word in words if word.startswith(("-D", "-I"))]
     return flags + [f"-isystem{words[index + 1]}" for index, word in enumerate(words) if word == "-isystem"]
+
+
+def unity(files: list[Path]) -> str:
+    """Each file in a namespace of its own. Its directives run first, so that what it includes stays outside."""
+    lines = ["// NOLINTBEGIN"]
+    for index, file in enumerate(files):
+        lines += [*DIRECTIVE.findall(file.read_text()), f"namespace file_{index} {{", f'#include "{file}"', "}"]
+    return "\n".join([*lines, "// NOLINTEND\n"])
+
+
+class Tidy:
+    def __init__(self, build: Path) -> None:
+        entries = json.loads((build / "compile_commands.json").read_text())
+        self.commands = {Path(entry["file"]): entry["command"] for entry in entries}
+        self.default = next(entry["command"] for entry in entries if "lockstep_probe" in entry["command"])
+        self.build = build
+        self.pch = build / "tidy.pch"
+        header = ["-fpch-instantiate-templates", "-x", "c++-header", str(ROOT / ".cmake/third_party.hpp")]
+        subprocess.run(
+            ["clang++-22", *LANGUAGE, *preprocessor_flags(self.default), *header, "-o", self.pch], check=True
+        )
+
+    def check(self, source: Path, like: Path) -> Result:
+        """Checks `source` with the flags that the build gives to `like`."""
+        flags = [*LANGUAGE, *preprocessor_flags(self.commands.get(like, self.default)), f"-iquote{like.parent}"]
+        command = ["clang-tidy", "--quiet", f"--config-file={ROOT}/.clang-tidy", str(source), "--", *flags]
+        return subprocess.run([*command, "-x", "c++", "-include-pch", self.pch], capture_output=True, text=True)
+
+    def check_folder(self, files: list[Path]) -> list[Result]:
+        if len(files) > 1:
+            source = self.build / f"{files[0].parent.name}.{files[0].stem}.unity.cpp"
+            source.write_text(unity(files))
+            result = self.check(source, like=files[0])
+            if "clang-diagnostic-error" not in result.stdout:
+                return [result]
+            print(f"{files[0].parent}: the files do not compile as one, so each is checked alone", flush=True)
+        return [self.check(file, like=file) for file in files]
 
 
 def main() -> None:
@@ -29,23 +70,13 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=1)
     args = parser.parse_args()
 
-    entries = json.loads((args.build / "compile_commands.json").read_text())
-    commands = {Path(entry["file"]): entry["command"] for entry in entries}
-    probe = next(entry["command"] for entry in entries if "lockstep_probe" in entry["command"])
-
-    pch = args.build / "tidy.pch"
-    precompile = ["-fpch-instantiate-templates", "-x", "c++-header", str(ROOT / ".cmake/third_party.hpp")]
-    subprocess.run(["clang++-22", *LANGUAGE, *preprocessor_flags(probe), *precompile, "-o", pch], check=True)
-
-    def tidy(file: Path) -> subprocess.CompletedProcess[str]:
-        flags = [*LANGUAGE, *preprocessor_flags(commands.get(file, probe)), "-x", "c++", "-include-pch", str(pch)]
-        return subprocess.run(["clang-tidy", "--quiet", file, "--", *flags], capture_output=True, text=True)
-
-    # Headers are checked through the programs that include them; with no program named, each stands for itself.
-    files = [file.resolve() for file in args.files]
+    # Headers are checked through the programs that include them, unless no program is named.
+    files = sorted((file.resolve() for file in args.files), key=lambda file: (file.parent, file.name))
     sources = [file for file in files if file.suffix == ".cpp"] or files
+    folders = [list(group) for _, group in itertools.groupby(sources, key=lambda file: file.parent)]
+    tidy = Tidy(args.build)
     with ThreadPoolExecutor(args.jobs) as pool:
-        results = list(pool.map(tidy, sources))
+        results = list(itertools.chain(*pool.map(tidy.check_folder, sorted(folders, key=len, reverse=True))))
 
     # A finding in a header comes back from every file that includes it.
     findings = {text.partition("\n")[0]: text for result in results for text in FINDING.split(result.stdout)}
