@@ -1,5 +1,5 @@
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
-set(LOCKSTEP_UNIT_TESTS "*" CACHE STRING "The files of tests/unit to build, as a list of names without .cpp")
+set(LOCKSTEP_UNIT_TESTS "" CACHE STRING "The files of tests/unit to build, as a list of names without .cpp; empty for all")
 
 find_path(doctest doctest/doctest.h NO_CACHE)
 if(NOT doctest)
@@ -11,18 +11,19 @@ include_directories(SYSTEM ${doctest})
 
 file(GLOB main CONFIGURE_DEPENDS unit/main.cpp)
 if(main)
-lockstep_program(lockstep_tests)
-lockstep_program(lockstep_gpu_tests)
 add_library(lockstep_test_main OBJECT unit/main.cpp)
 lockstep_use_pch(lockstep_test_main)
 
-lockstep_select(unit_tests LOCKSTEP_UNIT_TESTS unit/*.cpp)
-list(FILTER unit_tests EXCLUDE REGEX "/main\\.cpp$")
-target_sources(lockstep_tests PRIVATE ${unit_tests} $<TARGET_OBJECTS:lockstep_test_main>)
+if(LOCKSTEP_UNIT_TESTS AND NOT LOCKSTEP_UNIT_TESTS STREQUAL "*")
+  list(TRANSFORM LOCKSTEP_UNIT_TESTS REPLACE ".+" "unit/\\0.cpp" OUTPUT_VARIABLE unit_tests)
+else()
+  file(GLOB unit_tests CONFIGURE_DEPENDS unit/*.cpp)
+  list(FILTER unit_tests EXCLUDE REGEX "/main\\.cpp$")
+endif()
+lockstep_program(lockstep_tests ${unit_tests} $<TARGET_OBJECTS:lockstep_test_main>)
 
 file(GLOB gpu_tests CONFIGURE_DEPENDS gpu/*.cpp)
-target_sources(lockstep_gpu_tests PRIVATE ${gpu_tests} $<TARGET_OBJECTS:lockstep_test_main>)
-set_target_properties(lockstep_gpu_tests PROPERTIES EXCLUDE_FROM_ALL ON)
+lockstep_program(lockstep_gpu_tests ${gpu_tests} $<TARGET_OBJECTS:lockstep_test_main> EXCLUDE_FROM_ALL)
 endif()
 
 file(GLOB programs CONFIGURE_DEPENDS programs/*.cpp)
@@ -45,3 +46,9 @@ endforeach()
 # Tests that compile code borrow this target's entry in compile_commands.json, and so the precompiled header.
 add_library(lockstep_probe OBJECT ${PROJECT_BINARY_DIR}/empty.cpp)
 lockstep_use_pch(lockstep_probe)
+
+get_target_property(torch lockstep::dependencies LOCKSTEP_TORCH_ROOT)
+get_target_property(includes lockstep::dependencies INTERFACE_INCLUDE_DIRECTORIES)
+find_path(ranges range/v3/version.hpp NO_CACHE HINTS ${includes})
+file(CONFIGURE OUTPUT toolchain.json CONTENT
+  [[{"cmake": "@CMAKE_COMMAND@", "compiler": "@CMAKE_CXX_COMPILER@", "torch": "@torch@", "ranges": "@ranges@"}]])

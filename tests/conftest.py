@@ -60,6 +60,12 @@ def run(build):
 
 
 @pytest.fixture(scope="session")
+def toolchain(build):
+    """The paths of what the build uses: cmake, compiler, torch (a prefix) and ranges (an include folder)."""
+    return {name: Path(path) for name, path in json.loads((build / "tests/toolchain.json").read_text()).items()}
+
+
+@pytest.fixture(scope="session")
 def compile_command(build):
     """The compiler and flags of a test program, precompiled header included, without input or output."""
     entries = json.loads((build / "compile_commands.json").read_text())
