@@ -57,9 +57,10 @@ class Tidy:
             source = self.build / f"{files[0].parent.name}.{files[0].stem}.unity.cpp"
             source.write_text(unity(files))
             result = self.check(source, like=files[0])
-            if "clang-diagnostic-error" not in result.stdout:
+            clash = re.search(r".*\[clang-diagnostic-error]", result.stdout)
+            if not clash:
                 return [result]
-            print(f"{files[0].parent}: the files do not compile as one, so each is checked alone", flush=True)
+            print(f"Checking the files of {files[0].parent} one by one, since together: {clash[0]}", flush=True)
         return [self.check(file, like=file) for file in files]
 
 
