@@ -16,12 +16,17 @@
 namespace lockstep::inline LOCKSTEP_ABI {
 namespace detail {
 
+// An incomplete type is no error to any of these.
 template <class M>
-concept ModuleHolder = std::derived_from<M, torch::detail::ModuleHolderIndicator>;
+concept BareModule = std::convertible_to<M*, torch::nn::Module*>;
 
 template <class M>
-concept ModulePointer = std::same_as<M, std::shared_ptr<typename M::element_type>> &&
-                        std::derived_from<typename M::element_type, torch::nn::Module>;
+concept ModuleHolder =
+    requires { sizeof(M); } && !std::is_const_v<M> && std::is_base_of_v<torch::detail::ModuleHolderIndicator, M>;
+
+template <class M>
+concept ModulePointer =
+    std::same_as<M, std::shared_ptr<typename M::element_type>> && BareModule<typename M::element_type>;
 
 template <class M>
 concept ModelHandle = ModuleHolder<M> || ModulePointer<M> || std::same_as<M, torch::jit::Module>;
@@ -93,7 +98,8 @@ class Model {
     }
     for (std::size_t i = 0; i < type->numAttributes(); ++i) {
       const c10::IValue& value = object.getSlot(i);
-      if (value.isModule()) list_script(value.toObjectRef(), prefix + type->getAttributeName(i) + ".", parameters, found);
+      if (value.isModule())
+        list_script(value.toObjectRef(), prefix + type->getAttributeName(i) + ".", parameters, found);
     }
   }
 

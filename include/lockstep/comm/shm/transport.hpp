@@ -1,0 +1,109 @@
+// The transport for ranks on one machine.
+#pragma once
+
+#include <ATen/ATen.h>
+
+#include <memory>
+
+#include "lockstep/comm/shm/exchange.hpp"
+#include "lockstep/comm/wait.hpp"
+#include "lockstep/support/kernels.hpp"
+
+namespace lockstep::inline LOCKSTEP_ABI::detail {
+
+inline void delete_segment(void* segment) { delete static_cast<Segment*>(segment); }
+
+/// A CPU tensor that peers can reach without a copy, or else an ordinary one, which will travel in chunks.
+[[gnu::cold]] inline at::Tensor shared_zeros(std::int64_t count, at::ScalarType type) {
+  try {
+    auto* const segment = new Segment(std::max<std::size_t>(count * c10::elementSize(type), 1));
+    return at::for_blob(segment->data(), {count}).context(segment, delete_segment).options(type).make_tensor();
+  } catch (const Error&) {
+    warn({current_cause(), "; working in chunks instead"});
+    return at::zeros({count}, type);
+  }
+}
+
+class ShmTransport final : public Transport {
+ public:
+  /// A collective over `block`. If any rank cannot take part, all return null, with the reason in `problem`.
+  [[gnu::cold]] static std::unique_ptr<Transport> connect(Watch& watch, Block block, bool spin, std::string& problem) {
+    const std::string key = text({"shm/", block.first, "+", block.size, "/"});
+    const int rank = watch.rank() - block.first;
+    Address address;
+    if (rank > 0) {
+      const std::string posted = watch.await(key + "address", block.first, "setting up shared memory");
+      std::memcpy(&address, posted.data(), std::min(posted.size(), sizeof address));
+    }
+
+    std::shared_ptr<Segment> control;
+    try {
+      if (rank == 0) control = std::make_shared<Segment>(Exchange::control_bytes(block.size));
+      if (rank > 0) control = std::make_shared<Segment>(address);
+      control->disown();
+      control->mark(rank);
+      address = control->address();
+    } catch (const Error&) {
+      problem = current_cause();
+    }
+    if (rank == 0) watch.post(key + "address", std::string(reinterpret_cast<const char*>(&address), sizeof address));
+
+    watch.post(text({key, rank}), "." + std::exchange(problem, ""));
+    for (int peer = 0; peer < block.size; ++peer) {
+      const std::string theirs = watch.await(text({key, peer}), block.first + peer, "setting up shared memory");
+      if (problem.empty()) problem = theirs.substr(1);
+    }
+    if (!problem.empty()) return nullptr;
+    return std::make_unique<ShmTransport>(watch, block, Exchange(std::move(control), rank, block.size, spin));
+  }
+
+  ShmTransport(Watch& watch, Block block, Exchange exchange)
+      : watch_(watch), block_(block), exchange_(std::move(exchange)) {}
+
+  void submit(const Collective& collective) override {
+    const at::Tensor host = collective.flat.is_cpu() ? collective.flat : collective.flat.cpu();
+    const Exchange::Request request{
+        .signature = collective.signature(),
+        .data = static_cast<char*>(host.mutable_data_ptr()),
+        .count = static_cast<std::size_t>(host.numel()),
+        .element_bytes = host.itemsize(),
+        .segment = host.numel() > 0 ? host.storage().data_ptr().cast_context<Segment>(delete_segment) : nullptr,
+        .sum = collective.kind == Collective::Kind::all_gather ? nullptr : sum_for(host.scalar_type()),
+        .bounds = {collective.bounds.data(), collective.bounds.size()}};
+    Observer observer(Wait(watch_, block_, watch_.issue(block_.size), request.signature, collective), block_.first);
+    exchange_.run(request, observer);
+    if (!collective.flat.is_cpu()) collective.flat.copy_(host);
+  }
+
+  void finish() override {}
+
+  /// The ranks' own cores do the adding, so starting early would only make them wait for each other more often.
+  bool overlaps() const override { return false; }
+  bool shares_memory() const override { return true; }
+
+ private:
+  struct Observer final : Exchange::Observer {
+    Observer(const Wait& wait, int first) : wait(wait), first(first) {}
+    void mismatched() override { wait.mismatched(); }
+    void lost(int rank) override { wait.lost(first + rank); }
+    void waiting() override { wait.check(); }
+
+    Wait wait;
+    int first;
+  };
+
+  static Exchange::Sum sum_for(at::ScalarType type) {
+    if (type == at::kFloat) return sum_into<float>;
+    if (type == at::kDouble) return sum_into<double>;
+    if (type == at::kLong) return sum_into<std::uint64_t>;  // The same bits, and it may wrap.
+    if (type == at::kBFloat16) return sum_into<at::BFloat16>;
+    if (type == at::kHalf) return sum_into<at::Half>;
+    fail({"cannot add tensors of ", c10::toString(type)});
+  }
+
+  Watch& watch_;
+  Block block_;
+  Exchange exchange_;
+};
+
+}  // namespace lockstep::inline LOCKSTEP_ABI::detail

@@ -1,0 +1,43 @@
+// An epoch's order of samples.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+
+#include "lockstep/support/hash.hpp"
+
+namespace lockstep::inline LOCKSTEP_ABI::detail {
+
+/// A permutation of [0, size) that is computed and not stored, so any position of any data set costs the same. Resumed
+/// runs depend on it, so it may never change.
+class Order {
+ public:
+  Order(std::int64_t size, std::uint64_t seed, std::int64_t epoch, bool shuffle)
+      : size_(size),
+        key_(Hash().word(seed).word(epoch).value()),
+        half_bits_(std::max<unsigned>(2, (std::bit_width(size_) + 1) / 2)),
+        shuffle_(shuffle) {}
+
+  /// A Feistel network permutes a power of two; repeating it until the value is in range permutes the range.
+  std::int64_t operator[](std::int64_t position) const {
+    if (!shuffle_) return position;
+    const std::uint64_t mask = (std::uint64_t{1} << half_bits_) - 1;
+    auto value = static_cast<std::uint64_t>(position);
+    do {
+      for (std::uint64_t round = 0; round < 12; ++round) {
+        const std::uint64_t low = value & mask;
+        value = low << half_bits_ | (((value >> half_bits_) + scramble(key_ + (round << 40U) + low)) & mask);
+      }
+    } while (value >= size_);
+    return static_cast<std::int64_t>(value);
+  }
+
+ private:
+  std::uint64_t size_;
+  std::uint64_t key_;
+  unsigned half_bits_;
+  bool shuffle_;
+};
+
+}  // namespace lockstep::inline LOCKSTEP_ABI::detail

@@ -1,0 +1,23 @@
+// lockstep: data-parallel training for LibTorch. This is the one header to include.
+#pragma once
+
+#include <torch/torch.h>
+
+#include "lockstep/comm/launch.hpp"
+#include "lockstep/io/weights.hpp"
+#include "lockstep/policies/accumulate.hpp"
+#include "lockstep/policies/autocast.hpp"
+#include "lockstep/policies/clip_norm.hpp"
+#include "lockstep/policies/compress.hpp"
+#include "lockstep/policies/diloco.hpp"
+#include "lockstep/policies/ema.hpp"
+#include "lockstep/policies/hooks.hpp"
+#include "lockstep/policies/local_sgd.hpp"
+#include "lockstep/policies/post_local_sgd.hpp"
+#include "lockstep/policies/sam.hpp"
+#include "lockstep/policies/schedule.hpp"
+#include "lockstep/policies/sharded.hpp"
+#include "lockstep/policies/skip_non_finite.hpp"
+#include "lockstep/policies/sync_every.hpp"
+#include "lockstep/policies/wrapped.hpp"
+#include "lockstep/trainer.hpp"

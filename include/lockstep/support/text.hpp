@@ -1,0 +1,78 @@
+// Reading and writing the little text that ranks and files exchange.
+#pragma once
+
+#include <sys/random.h>
+
+#include <array>
+#include <charconv>
+#include <cstdint>
+#include <cstdio>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "lockstep/support/error.hpp"
+
+namespace lockstep::inline LOCKSTEP_ABI::detail {
+
+using Lines = std::vector<std::string>;
+
+/// The number that all of `digits` spells, if any.
+template <class Number>
+std::optional<Number> parse_number(std::string_view digits) {
+  Number number{};
+  const char* const first = digits.data();
+  const char* const last = first + digits.size();
+  const auto [end, error] = std::from_chars(first, last, number);
+  return error == std::errc{} && end == last ? std::optional(number) : std::nullopt;
+}
+
+/// Removes and returns what stands before the first `separator`, or everything.
+inline std::string_view take_until(std::string_view& rest, char separator) {
+  const std::string_view head = rest.substr(0, rest.find(separator));
+  rest.remove_prefix(head.size() == rest.size() ? head.size() : head.size() + 1);
+  return head;
+}
+
+/// Removes a field of our own making, and reads it as a number.
+inline std::int64_t take_number(std::string_view& rest, char separator = ' ') {
+  return parse_number<std::int64_t>(take_until(rest, separator)).value_or(-1);
+}
+
+/// Joins strings of any content so that `unpack_lines` gives them back.
+[[gnu::cold]] inline std::string pack_lines(const Lines& lines) {
+  std::string packed;
+  for (const std::string& line : lines) packed += text({line.size(), ":", line});
+  return packed;
+}
+
+[[gnu::cold]] inline Lines unpack_lines(std::string_view packed) {
+  Lines lines;
+  while (!packed.empty()) {
+    const auto length = static_cast<std::size_t>(take_number(packed, ':'));
+    lines.emplace_back(packed.substr(0, length));
+    packed.remove_prefix(lines.back().size());
+  }
+  return lines;
+}
+
+[[gnu::cold]] inline std::string hex(std::uint64_t number) {
+  std::string digits(16, '0');
+  for (std::size_t i = 16; i-- > 0; number >>= 4U) digits[i] = "0123456789abcdef"[number & 15U];
+  return digits;
+}
+
+/// A number that no other call, in any process, returns. It leaves Torch's generators alone.
+[[gnu::cold]] inline std::uint64_t nonce() {
+  std::uint64_t number = 0;
+  if (::getentropy(&number, sizeof number) != 0) fail({"the system gives no random numbers"});
+  return number;
+}
+
+/// One write, so that the lines of several ranks do not mix.
+[[gnu::cold]] inline void warn(std::initializer_list<Piece> pieces) {
+  std::fputs(text({"lockstep: ", text(pieces), "\n"}).c_str(), stderr);
+}
+
+}  // namespace lockstep::inline LOCKSTEP_ABI::detail

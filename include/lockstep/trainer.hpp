@@ -1,0 +1,181 @@
+// The trainer: it holds the policies, and runs their plan.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "lockstep/data/predictions.hpp"
+#include "lockstep/data/windows.hpp"
+#include "lockstep/io/checkpoint/load.hpp"
+#include "lockstep/io/epochs.hpp"
+#include "lockstep/plan/builder.hpp"
+#include "lockstep/plan/checker.hpp"
+#include "lockstep/plan/describe.hpp"
+#include "lockstep/policies/composition.hpp"
+
+namespace lockstep::inline LOCKSTEP_ABI {
+
+/// Trains models under the policies `Ps`, given in any order. It borrows the world and the optimizer, and does not
+/// move. Every method that takes batches or a folder is a collective, as are the constructor, `synchronize` and
+/// `verify`.
+template <class... Ps>
+class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
+  using Composition = detail::Composition<Ps...>;
+  using Models = typename Composition::Models;
+  using Policies = typename Composition::Objects;
+  using Fault = detail::Fault;
+
+ public:
+  /// What a step does: a list of `{op, scope, when}`.
+  static constexpr detail::Plan plan = detail::build_plan(Composition::spec);
+  static_assert(detail::first_flaw(Composition::spec, plan).empty(),
+                "lockstep: this plan is unsound, which is a bug in lockstep.");
+
+  /// Copies rank 0's weights and buffers to all ranks. `settings` are policy objects, in any order.
+  template <class... Settings>
+  Trainer(World& world, Models models, torch::optim::Optimizer& optimizer, Settings... settings)
+      : models_(std::move(models)),
+        policies_(std::move(settings)...),
+        engine_(world, models_.roles(), optimizer, [this](detail::Settings& into) { policies_.configure(into); }) {
+    refuse<Policies::template fault_in_settings<Settings...>()>();
+  }
+
+  /// Takes one step on a `Window`, or without `Accumulate` on a single batch.
+  template <class Input, class Loss>
+  StepResult step(Input&& input, Loss&& loss) {
+    if constexpr (detail::is_window<std::remove_cvref_t<Input>>) {
+      return step_on(input.size(), [&](std::size_t i) { return call(loss, detail::unwrap(input[i])); });
+    } else if constexpr (Composition::spec.batches == 1) {
+      return step_on(1, [&](std::size_t) { return call(loss, input); });
+    } else {
+      refuse<Fault::batch_for_window>();
+      return {};
+    }
+  }
+
+  /// Cuts a range or a loader into windows, as many on every rank. Step once on each.
+  template <class Batches>
+  detail::Windows<Batches> windows(Batches&& batches) {
+    return {engine_, std::forward<Batches>(batches)};
+  }
+
+  /// One pass. It does not synchronize. The result holds the means over its updates.
+  template <class Batches, class Loss>
+  StepResult fit(Batches&& batches, Loss&& loss) {
+    detail::Scores scores;
+    StepResult last;
+    for (auto&& window : windows(std::forward<Batches>(batches))) {
+      last = step(window, loss);
+      if (!last.skipped) scores.add(engine_.step.scores);
+    }
+    last.count = scores.loss().count.read();
+    scores.report(last, engine_.results);
+    return last;
+  }
+
+  /// Several epochs over `data`: an array of tensors, a loader built on `sampler`, or a function that returns a pass.
+  template <class Data, class Loss>
+  StepResult fit(Sampler& sampler, Data&& data, Loss&& loss, const FitOptions& options = {}) {
+    return detail::fit_epochs(*this, engine_, sampler, data, loss, options);
+  }
+
+  /// The loss and the metrics over all ranks' batches, in eval mode and without gradients.
+  template <class Batches, class Loss>
+  StepResult evaluate(Batches&& batches, Loss&& loss) {
+    detail::Scores scores;
+    detail::for_each_batch(engine_, "trainer.evaluate()", batches, [&](auto& batch) {
+      const LossSum sum = call(loss, batch);
+      scores.add(sum, detail::count_of(sum));
+    });
+    return detail::conclude_evaluation(engine_, scores);
+  }
+
+  /// `function(models..., batch)` for every sample of `data`, once each, in the samples' order, on every rank's CPU.
+  template <class Data, class Function>
+  at::Tensor predict(Sampler& sampler, Data&& data, Function&& function) {
+    return detail::predict(engine_, sampler, data, [&](auto& batch) { return call(function, batch).total; });
+  }
+
+  /// Averages now, if ranks have stepped apart. The cadence stays as it is.
+  void synchronize() {
+    engine_.change_weights("trainer.synchronize()", [&] {
+      engine_.refresh();
+      if (engine_.drift.any) run([](detail::When when) { return when == detail::When::round_end; });
+    });
+  }
+
+  /// Throws on every rank, naming the first parameter or buffer whose replicas differ.
+  void verify() {
+    engine_.enter("trainer.verify()");
+    detail::verify_replicas(engine_.job.world(), engine_.registry, engine_.steps);
+  }
+
+  void save(const std::filesystem::path& folder, const Values& extra = {}) {
+    detail::save_checkpoint(engine_, policies_.persistent(engine_), folder.string(), extra);
+  }
+
+  /// Returns the checkpoint's `extra`, or nothing if there is no checkpoint.
+  std::optional<Values> resume(const std::filesystem::path& folder) {
+    return detail::Loader(engine_, policies_.persistent(engine_)).load(folder.string());
+  }
+
+  Values load(const std::filesystem::path& folder) {
+    if (auto extra = resume(folder)) return std::move(*extra);
+    detail::fail({"there is no checkpoint in ", folder.string()});
+  }
+
+  /// The clock: steps so far, skipped ones too.
+  std::int64_t steps() const { return engine_.steps; }
+  /// False while ranks have stepped apart and not yet averaged.
+  bool in_sync() const { return !engine_.drift.any; }
+  const Timing& timing() const { return engine_.timing; }
+  std::string describe() const { return engine_.headline() + detail::describe(plan); }
+
+  /// A policy's settings and state. A changed setting counts from the next step, and must change on all ranks.
+  template <class P>
+  P& policy() {
+    refuse<Policies::template has<P> ? Fault::none : Fault::absent_policy>();
+    return policies_.template get<P>();
+  }
+
+  template <class P>
+  const P& policy() const {
+    return const_cast<Trainer&>(*this).template policy<P>();
+  }
+
+ private:
+  /// A refused list of policies has had its one error already.
+  template <Fault F>
+  static void refuse() {
+    static_cast<void>(detail::Report<Composition::valid ? F : Fault::none>{});
+  }
+
+  template <class Loss, class Batch>
+  LossSum call(Loss& loss, Batch& batch) {
+    if constexpr (Models::template gives<Loss, Batch, at::Tensor> || Models::template gives<Loss, Batch, LossSum>) {
+      return LossSum{models_.call(loss, batch)};
+    } else {
+      refuse<Fault::loss_signature>();
+      return {};
+    }
+  }
+
+  StepResult step_on(std::size_t batches, c10::function_ref<LossSum(std::size_t)> forward) {
+    const auto due = [this](detail::When when) { return engine_.regime().runs(when); };
+    return engine_.run_step({batches, forward}, [&] { run(due); }, [this] { policies_.unwind(engine_); });
+  }
+
+  void run(c10::function_ref<bool(detail::When)> due) {
+    [&]<std::size_t... I>(std::index_sequence<I...>) {
+      ((due(plan[I].when) ? policies_.template run<plan[I].op>(engine_, engine_.group(plan[I].scope)) : void()), ...);
+    }(std::make_index_sequence<plan.size()>{});
+  }
+
+  Models models_;
+  Policies policies_;
+  detail::Engine engine_;
+};
+
+}  // namespace lockstep::inline LOCKSTEP_ABI
