@@ -1,0 +1,8 @@
+lockstep_program(bench_worker worker.cpp OPTIMIZE)
+add_custom_target(benchmarks DEPENDS bench_worker)
+
+# `bench.py compile` runs the compiler itself: this is its command, one word a line, as a consumer would get it.
+set(includes "$<TARGET_PROPERTY:lockstep,INTERFACE_INCLUDE_DIRECTORIES>")
+set(definitions "$<TARGET_PROPERTY:lockstep,INTERFACE_COMPILE_DEFINITIONS>")
+file(GENERATE OUTPUT ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/bench_compiler.txt CONTENT
+  "${CMAKE_CXX_COMPILER}\n-std=c++20\n-isystem\n$<JOIN:${includes},\n-isystem\n>\n-D$<JOIN:${definitions},\n-D>\n")

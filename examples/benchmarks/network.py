@@ -1,0 +1,108 @@
+"""Sync policies over a slow link between two network namespaces, beside their counterparts in PyTorch."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from catalogue import Contender, Work
+from measure import alternate, median
+from report import Report, figure, megabytes, milliseconds, table
+from team import BenchmarkError, Host, Job, Round, Team
+
+WORK = Work("mlp", 8, 256, batch=64)
+BATCHES = 16  # in a round: a whole period of the local policies, and whole windows
+
+# The limit counts Ethernet frames, and a full one of 1514 bytes carries 1448 of TCP's.
+FRAMING = 1514 / 1448
+
+# Each with its batches a step.
+ENTRANTS = (
+    (Contender("SyncEvery", "plain", backend="gloo"), 1),
+    (Contender("DDP", "tuned", python=True), 1),
+    (Contender("Accumulate<8>", "plain", backend="gloo"), 8),
+    (Contender("DDP, no_sync for 7 of 8", "tuned", python=True), 8),
+    (Contender("Compress<kFloat16>", "compress", backend="gloo"), 1),
+    (Contender("DDP, fp16_compress_hook", "compress", python=True), 1),
+    (Contender("LocalSGD<16>", "local", backend="gloo"), 1),
+    (Contender("DiLoCo<16>", "diloco", backend="gloo"), 1),
+    (Contender("DDP, post-local SGD, 16", "local", python=True), 1),
+)
+
+
+def call(*command: str) -> None:
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode != 0:
+        raise BenchmarkError(f"`{' '.join(command)}` failed: {done.stderr.strip()}")
+
+
+@contextlib.contextmanager
+def linked_hosts() -> Iterator[list[Host]]:
+    """Two new namespaces, joined to each other and to nothing else."""
+    if os.geteuid() != 0 or not (shutil.which("ip") and shutil.which("tc")):
+        raise BenchmarkError("the network benchmark makes namespaces, so it needs root, and iproute2's ip and tc")
+    names = [f"lockstep-bench-{os.getpid()}-{index}" for index in range(2)]
+    hosts = [Host(f"10.77.0.{index + 1}", "wire", ("ip", "netns", "exec", name)) for index, name in enumerate(names)]
+    with contextlib.ExitStack() as stack:
+        for name in names:
+            call("ip", "netns", "add", name)
+            stack.callback(call, "ip", "netns", "delete", name)
+        call(*hosts[0].enter, "ip", "link", "add", "wire", "type", "veth", "peer", "name", "wire", "netns", names[1])
+        for host in hosts:
+            call(*host.enter, "ip", "address", "add", f"{host.address}/24", "dev", "wire")
+            call(*host.enter, "ip", "link", "set", "wire", "up")
+            call(*host.enter, "ip", "link", "set", "lo", "up")
+        yield hosts
+
+
+def limit(hosts: Sequence[Host], mbit: int) -> None:
+    # A small burst keeps short messages from passing free, and a long queue keeps packets from being dropped.
+    bucket = ("tbf", "rate", f"{mbit}mbit", "burst", "32kb", "limit", "16mb")
+    for host in hosts:
+        call(*host.enter, "tc", "qdisc", "add", "dev", host.interface, "root", *bucket)
+
+
+def per_batch(rounds: Sequence[Round], accumulate: int) -> list[Round]:
+    return [
+        Round(**{field: None if cost is None else cost / accumulate for field, cost in vars(one).items()})  # type: ignore[arg-type]
+        for one in rounds
+    ]
+
+
+def row(name: str, slow: Sequence[Round], free: Sequence[Round], mbit: int) -> dict[str, object]:
+    # Between two ranks, an all-reduce sends its payload once each way. PyTorch does not count its payload.
+    sent = median(slow, "socket_bytes" if slow[0].payload_bytes is None else "payload_bytes")
+    predicted = 8 * sent * FRAMING / (mbit * 1e6)
+    measured = median(slow, "seconds") - median(free, "seconds")
+    return {
+        "contender": f"`{name}`",
+        "ms": milliseconds(slow),
+        "ms with no limit": milliseconds(free),
+        "MB sent": megabytes(sent),
+        "wire ms, measured": figure(1e3 * measured),
+        "wire ms, predicted": figure(1e3 * predicted),
+        "measured / predicted": f"{measured / predicted:.2f}",
+    }
+
+
+def run(worker: Path, mbit: int, rounds: int) -> Report:
+    with linked_hosts() as hosts, contextlib.ExitStack() as stack:
+        teams = [Team(contender, Job(worker, WORK, accumulate, hosts), stack) for contender, accumulate in ENTRANTS]
+        steps = [BATCHES // accumulate for _, accumulate in ENTRANTS]
+        alternate(teams, steps, rounds=2)  # to warm up
+        free = alternate(teams, steps, rounds)
+        limit(hosts, mbit)
+        slow = alternate(teams, steps, rounds)
+
+    data = {
+        contender.name: {"limited": per_batch(slow[index], accumulate), "free": per_batch(free[index], accumulate)}
+        for index, (contender, accumulate) in enumerate(ENTRANTS)
+    }
+    rows = table(row(name, links["limited"], links["free"], mbit) for name, links in data.items())
+    return Report(
+        f"{WORK.name}, {teams[0].parameters:,} parameters, 2 ranks, {mbit} Mbit/s each way. Figures are a batch's.\n"
+        f"The measured time on the wire is what the limit adds; the predicted one follows from the bytes.\n\n{rows}",
+        data,
+    )

@@ -1,0 +1,161 @@
+// One rank of a C++ contender, driven by bench.py. Each line of input gets one line of JSON in reply:
+//   run STEPS   trains, and replies with the time and traffic
+//   dump PATH   writes the weights as one run of float32
+#include <lockstep/lockstep.hpp>
+
+#include <chrono>
+#include <cstdint>
+#include <cstdlib>
+#include <fstream>
+#include <functional>
+#include <iostream>
+#include <range/v3/view/iota.hpp>
+#include <range/v3/view/transform.hpp>
+#include <string>
+
+#include "../common/flags.hpp"
+#include "floor.hpp"
+#include "models.hpp"
+
+namespace bench {
+namespace {
+
+namespace ls = lockstep;
+using examples::text;
+
+constexpr double rate = 1e-3;
+constexpr int period = 16;
+
+struct Options {
+  std::string method = "plain";
+  std::string model = "mlp";
+  std::string device = "cpu";
+  std::int64_t layers = 8;
+  std::int64_t width = 64;
+  std::int64_t batch = 32;
+  int accumulate = 1;
+};
+
+void reply(const std::string& fields) { std::cout << text('{', fields, "}\n") << std::flush; }
+
+class Worker {
+ public:
+  Worker(const Options& options, int rank, torch::Device device)
+      : accumulate_(options.accumulate),
+        device_(device),
+        model_(make_model(options.model, options.layers, options.width)),
+        data_(*model_, options.batch, options.accumulate, rank, device) {
+    model_->to(device);
+  }
+
+  void serve_floor() {
+    Floor floor(*model_, data_, accumulate_, torch::optim::AdamWOptions(rate));
+    serve([&] { floor.step(); }, nullptr);
+  }
+
+  template <class... Policies>
+  void serve_trainer(ls::World& world) {
+    using Accumulate = ls::Accumulate<ls::dynamic>;
+    torch::optim::AdamW optimizer(ls::parameters(model_), rate);
+    ls::Trainer<std::shared_ptr<Model>, Accumulate, Policies...> trainer(world, model_, optimizer,
+                                                                         Accumulate{accumulate_});
+    // Sized, as a data set is, and longer than any run.
+    auto windows = trainer.windows(ranges::views::iota(0, 1 << 30) |
+                                   ranges::views::transform([this](int index) { return data_[index]; }));
+    auto window = windows.begin();
+    const auto loss = [](std::shared_ptr<Model>& model, const Batch& batch) { return model->loss(batch); };
+    const auto step = [&] {
+      trainer.step(*window, loss);
+      ++window;
+    };
+    serve(step, &world);
+  }
+
+ private:
+  void serve(const std::function<void()>& step, const ls::World* world) const {
+    std::int64_t parameters = 0;
+    for (const torch::Tensor& weight : model_->parameters()) parameters += weight.numel();
+    reply(text(R"("backend": ")", world != nullptr ? world->backend() : "none", R"(", "parameters": )", parameters));
+
+    for (std::string command, argument; std::cin >> command >> std::ws && std::getline(std::cin, argument);) {
+      if (command == "run") {
+        run(step, std::stoi(argument), world);
+      } else {
+        dump(argument);
+      }
+    }
+  }
+
+  void run(const std::function<void()>& step, int steps, const ls::World* world) const {
+    const auto traffic = [&] { return world != nullptr ? world->traffic() : ls::Traffic{}; };
+    const ls::Traffic before = traffic();
+    const auto start = std::chrono::steady_clock::now();
+    for (int i = 0; i < steps; ++i) step();
+    if (device_.is_cuda()) torch::cuda::synchronize(device_.index());
+    const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+    const ls::Traffic after = traffic();
+    reply(text(R"("seconds": )", elapsed.count(), R"(, "bytes": )", after.bytes - before.bytes, R"(, "collectives": )",
+               after.collectives - before.collectives));
+  }
+
+  void dump(const std::string& path) const {
+    std::ofstream file(path, std::ios::binary);
+    for (const torch::Tensor& weight : model_->parameters()) {
+      const auto dense = weight.detach().cpu().contiguous();
+      file.write(static_cast<const char*>(dense.const_data_ptr()), static_cast<std::streamsize>(dense.nbytes()));
+    }
+    if (!file.flush()) examples::fail("cannot write ", path);
+    reply("");
+  }
+
+  int accumulate_;
+  torch::Device device_;
+  std::shared_ptr<Model> model_;
+  Data data_;
+};
+
+/// The floor has no World, so it picks its rank and device as one would.
+void be_floor(const Options& options) {
+  const char* const variable = std::getenv("RANK");
+  const int rank = variable != nullptr ? std::stoi(variable) : 0;
+  torch::Device device(options.device);
+  if (device.is_cuda()) {
+    if (!torch::cuda::is_available()) examples::fail("--device cuda needs a GPU and a CUDA build of LibTorch");
+    device.set_index(static_cast<c10::DeviceIndex>(rank % torch::cuda::device_count()));
+  }
+  Worker(options, rank, device).serve_floor();
+}
+
+void be_rank(const Options& options) {
+  ls::World world = ls::World::from_env();
+  Worker worker(options, world.rank(), world.device());
+  if (options.method == "plain") worker.serve_trainer<>(world);
+  if (options.method == "sharded") worker.serve_trainer<ls::Sharded>(world);
+  if (options.method == "bf16") worker.serve_trainer<ls::Autocast<torch::kBFloat16>>(world);
+  if (options.method == "compress") worker.serve_trainer<ls::Compress<torch::kFloat16>>(world);
+  if (options.method == "local") worker.serve_trainer<ls::LocalSGD<period>>(world);
+  if (options.method == "diloco") worker.serve_trainer<ls::DiLoCo<period>>(world);
+}
+
+}  // namespace
+}  // namespace bench
+
+int main(int argc, char** argv) {
+  return examples::report_errors("bench_worker", [&] {
+    bench::Options options;
+    examples::Flags flags("One rank of a benchmark contender. Run examples/benchmarks/bench.py instead.");
+    flags.choice("--method", options.method, {"floor", "plain", "sharded", "bf16", "compress", "local", "diloco"},
+                 "how to train");
+    flags.choice("--model", options.model, {"mlp", "chain", "gpt", "cnn"}, "what to train");
+    flags.choice("--device", options.device, {"cpu", "cuda"}, "the floor's device; a trainer follows LOCKSTEP_DEVICE");
+    flags.number("--layers", options.layers, 1, "the model's depth");
+    flags.number("--width", options.width, 1, "the model's width");
+    flags.number("--batch", options.batch, 1, "examples in a batch");
+    flags.number("--accumulate", options.accumulate, 1, "batches a step");
+    if (!flags.parse(argc, argv)) return 0;
+
+    torch::set_num_threads(1);
+    (options.method == "floor" ? bench::be_floor : bench::be_rank)(options);
+    return 0;
+  });
+}
