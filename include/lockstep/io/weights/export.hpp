@@ -3,9 +3,7 @@
 
 #include <c10/util/strides.h>
 #include <caffe2/serialize/inline_container.h>
-#include <unistd.h>
 
-#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <cstdio>
@@ -19,6 +17,7 @@
 #include "lockstep/io/weights/pickle.hpp"
 #include "lockstep/io/weights/stored.hpp"
 #include "lockstep/support/file.hpp"
+#include "lockstep/support/text.hpp"
 
 namespace lockstep::inline LOCKSTEP_ABI::detail::weights {
 
@@ -132,8 +131,7 @@ inline void write_state_dict(const std::vector<NamedTensor>& model, File file) {
 
 [[gnu::cold]] inline void export_file(const std::vector<NamedTensor>& model, const std::string& path) {
   // Several ranks may export to one path, so each needs a draft of its own.
-  const auto now = std::chrono::steady_clock::now().time_since_epoch().count();
-  const std::string draft = text({path, ".draft-", ::getpid(), "-", now});
+  const std::string draft = text({path, ".draft-", hex(nonce())});
   try {
     write_state_dict(model, File(draft, O_WRONLY | O_CREAT | O_EXCL));
     publish(draft, path);
