@@ -31,6 +31,24 @@ class Net(nn.Module):
         self.register_buffer("view", torch.randn(3, 2))
 
 
+class Autoencoder(nn.Module):
+    """For TorchScript: a tied weight, an unused one, a buffer that forward replaces, and a method beside forward."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.unused = nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 4)
+        self.second.weight = self.first.weight
+        self.register_buffer("calls", torch.tensor(0))
+
+    def forward(self, x):
+        self.calls = self.calls + 1
+        return self.second(self.first(x).tanh())
+
+    @torch.jit.export
+    def loss(self, x):
+        return (self.forward(x) - x).square().mean()
+
+
 class Trap:
     """Makes a folder when unpickled."""
 
@@ -185,6 +203,10 @@ def test_files_as_people_save_them(imports, exported, initial, tmp_path, monkeyp
     with torch.utils.serialization.config.patch("save.compute_crc32", False):
         no_checksums = saved(STATE)
     with monkeypatch.context() as patch:
+        patch.setattr(torch.serialization, "location_tag", lambda _: "cuda:7")
+        from_gpu = saved(STATE)
+        assert b"cuda:7" in from_gpu
+    with monkeypatch.context() as patch:
         patch.setattr(zipfile, "ZIP64_LIMIT", 10)
         zip64 = rezipped(saved(STATE))
 
@@ -205,6 +227,7 @@ def test_files_as_people_save_them(imports, exported, initial, tmp_path, monkeyp
         "chosen": (saved({"model": OTHER, "ema": STATE}), {"key": "ema"}),
         "submodule": (saved({"sd": prefixed("module.b.") | prefixed("module.a.", OTHER)}), {"key": "sd.module.b"}),
         "strided": saved(strided),
+        "from a GPU": from_gpu,
         "legacy": saved({"model": STATE, "epoch": 1}, _use_new_zipfile_serialization=False),
         "no checksums": no_checksums,
         "zip64": zip64,
@@ -320,6 +343,25 @@ def test_damage_anywhere_is_refused_or_harmless(imports, initial):
         refused = result.report.startswith("lockstep: cannot import")
         assert refused or case in flips, case  # A flip may hit padding or a date.
         assert_same(result.state, initial if refused else STATE)
+
+
+@pytest.mark.parametrize("backend", ["shm", "gloo"])
+def test_torchscript_trains_on_two_ranks_as_in_pytorch(run, tmp_path, backend):
+    torch.manual_seed(0)
+    model, data = Autoencoder(), torch.randn(5, 2, 2, 3, 4)
+    torch.jit.script(model).save(tmp_path / "model.pt")
+    torch.save(data, tmp_path / "data.pt")
+    run(PROGRAM, "train", tmp_path, ranks=2, backend=backend)
+
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    for step in data:
+        optimizer.zero_grad()
+        model.loss(step).backward()
+        optimizer.step()
+    weights = torch.load(tmp_path / "weights.0", weights_only=True)
+    torch.testing.assert_close(weights, model.state_dict() | {"calls": torch.tensor(10)})
+    assert_same(torch.load(tmp_path / "weights.1", weights_only=True), weights)
+    assert_same(torch.jit.load(tmp_path / "trained.1").state_dict(), weights)
 
 
 def test_the_header_leaves_the_json_library_out(compile_command):

@@ -1,7 +1,8 @@
 // The C++ side of test_weights.py.
 //
-//   weights import LIST           Each line of LIST is a quoted model, file and key, then 0 or 1 for strictness.
+//   weights import LIST                 Each line of LIST is a quoted model, file and key, then 1 if strict, else 0.
 //   weights export MODEL FILE [LIMIT]   LIMIT caps the size of files, as a full disk would.
+//   weights train FOLDER                Trains the TorchScript module FOLDER/model.pt on FOLDER/data.pt.
 #include <sys/resource.h>
 #include <torch/script.h>
 #include <torch/torch.h>
@@ -10,7 +11,8 @@
 #include <fstream>
 #include <iomanip>
 #include <iostream>
-#include <lockstep/io/weights.hpp>
+#include <iterator>
+#include <lockstep/lockstep.hpp>
 #include <string>
 #include <vector>
 
@@ -70,6 +72,22 @@ void import_each(const std::string& list) {
   }
 }
 
+/// The data is indexed by step, rank and batch. Each rank saves the module and exports its weights.
+void train(ls::World& world, const std::string& folder) {
+  std::ifstream file(folder + "/data.pt", std::ios::binary);
+  const torch::Tensor data = torch::pickle_load(std::vector<char>(std::istreambuf_iterator<char>(file), {})).toTensor();
+  torch::jit::Module model = torch::jit::load(folder + "/model.pt");
+  model.train();
+
+  torch::optim::SGD optimizer(ls::parameters(model), torch::optim::SGDOptions(0.1).momentum(0.9));
+  ls::Trainer<torch::jit::Module, ls::Accumulate<2>> trainer(world, model, optimizer);
+  trainer.fit(data.select(1, world.rank()).flatten(0, 1).unbind(),
+              [](torch::jit::Module& m, const torch::Tensor& x) { return m.run_method("loss", x).toTensor(); });
+
+  model.save(folder + "/trained." + std::to_string(world.rank()));
+  ls::export_weights(model, folder + "/weights." + std::to_string(world.rank()));
+}
+
 void limit_file_size(rlim_t bytes) {
   const rlimit limit{bytes, bytes};
   std::signal(SIGXFSZ, SIG_IGN);
@@ -80,6 +98,7 @@ void limit_file_size(rlim_t bytes) {
 
 int main(int argc, char** argv) try {
   const std::vector<std::string> args(argv + 1, argv + argc);
+  if (args.at(0) == "train") return ls::launch(argc, argv, [&](ls::World& world) { train(world, args.at(1)); });
   if (args.at(0) == "import") {
     import_each(args.at(1));
   } else {
