@@ -1,0 +1,101 @@
+"""The models of test_weights.py, and files of their weights in many forms."""
+
+import io
+import os
+import struct
+import zipfile
+
+import safetensors.torch
+import torch
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(5, 4)
+        self.body = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3))
+        self.head = nn.Linear(4, 5, bias=False)
+        self.head.weight = self.embed.weight
+        self.register_buffer("view", torch.randn(3, 2))
+
+
+class Autoencoder(nn.Module):
+    """For TorchScript: a tied weight, an unused one, a buffer that forward replaces, and a method beside forward."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.unused = nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 4)
+        self.second.weight = self.first.weight
+        self.register_buffer("calls", torch.tensor(0))
+
+    def forward(self, x):
+        self.calls = self.calls + 1
+        return self.second(self.first(x).tanh())
+
+    @torch.jit.export
+    def loss(self, x):
+        return (self.forward(x) - x).square().mean()
+
+
+class Trap:
+    """Makes a folder when unpickled."""
+
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def trained(seed):
+    torch.manual_seed(seed)
+    net = Net()
+    net.body(torch.randn(8, 4)).sum().backward()
+    return net
+
+
+NET = trained(1)
+STATE = NET.state_dict()
+OTHER = trained(2).state_dict()
+
+
+def saved(value, **options):
+    torch.save(value, buffer := io.BytesIO(), **options)
+    return buffer.getvalue()
+
+
+def safe(state, **options):
+    return safetensors.torch.save({name: tensor.clone() for name, tensor in state.items()}, **options)
+
+
+def prefixed(prefix, state=STATE):
+    return {prefix + name: tensor for name, tensor in state.items()}
+
+
+def without(*names):
+    return {name: tensor for name, tensor in STATE.items() if name not in names}
+
+
+def cast(dtype):
+    return {name: tensor.to(dtype) if tensor.is_floating_point() else tensor for name, tensor in STATE.items()}
+
+
+def rezipped(data, change=lambda name, contents: contents, **options):
+    """The archive with its records changed, and checksums that are right."""
+    with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(buffer := io.BytesIO(), "w", **options) as new:
+        for name in old.namelist():
+            if (contents := change(name, old.read(name))) is not None:
+                new.writestr(name, contents)
+    return buffer.getvalue()
+
+
+def with_record(suffix, change):
+    return rezipped(saved(STATE), lambda name, contents: change(contents) if name.endswith(suffix) else contents)
+
+
+def with_header(change):
+    data = safe(STATE)
+    end = 8 + struct.unpack_from("<Q", data)[0]
+    header = change(data[8:end].rstrip())
+    return struct.pack("<Q", len(header)) + header + data[end:]
