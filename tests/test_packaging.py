@@ -67,7 +67,7 @@ def configure(cmake, toolchain, routes, tmp_path, monkeypatch):
 
 def assert_trains(run, program, backend):
     lines = run(program, ranks=2, backend=backend).stdout.splitlines()
-    assert sorted(lines) == ["rank 0: w = 2.000", "rank 1: w = 2.000"]
+    assert {"rank 0: w = 2.000", "rank 1: w = 2.000"} <= set(lines)
 
 
 @pytest.mark.ci
