@@ -1,5 +1,5 @@
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
-set(LOCKSTEP_UNIT_TESTS "" CACHE STRING "The files of tests/unit to build, as a list of names without .cpp; empty for all")
+set(LOCKSTEP_UNIT_TESTS "" CACHE STRING "The files of tests/unit to build, as a list of names without .cpp; empty or * for all")
 
 find_path(doctest doctest/doctest.h NO_CACHE)
 if(NOT doctest)
@@ -9,8 +9,6 @@ endif()
 include_directories(${CMAKE_CURRENT_SOURCE_DIR})
 include_directories(SYSTEM ${doctest})
 
-file(GLOB main CONFIGURE_DEPENDS unit/main.cpp)
-if(main)
 add_library(lockstep_test_main OBJECT unit/main.cpp)
 lockstep_use_pch(lockstep_test_main)
 
@@ -24,7 +22,6 @@ lockstep_program(lockstep_tests ${unit_tests} $<TARGET_OBJECTS:lockstep_test_mai
 
 file(GLOB gpu_tests CONFIGURE_DEPENDS gpu/*.cpp)
 lockstep_program(lockstep_gpu_tests ${gpu_tests} $<TARGET_OBJECTS:lockstep_test_main> EXCLUDE_FROM_ALL)
-endif()
 
 file(GLOB programs CONFIGURE_DEPENDS programs/*.cpp)
 foreach(source IN LISTS programs)
