@@ -4,7 +4,7 @@ import statistics
 from pathlib import Path
 
 from catalogue import FLOOR, GLOO, LOCKSTEP, SHARDED, WORKS, Work
-from measure import Pace, Result, measure, median
+from measure import Pace, Result, measure
 from report import Report, figure, milliseconds, ratio, table
 from team import Host, Job
 
@@ -34,7 +34,7 @@ def crowd_row(result: Result) -> dict[str, object]:
         "contender": result.contender,
         "over": result.backend,
         "ms": milliseconds(result.rounds),
-        "CPU ms of a rank": figure(1e3 * median(result.rounds, "cpu_seconds")),
+        "CPU ms of a rank": figure(1e3 * statistics.mean(one.cpu_seconds for one in result.rounds)),
     }
 
 

@@ -3,16 +3,17 @@
 import contextlib
 import os
 import shutil
+import statistics
 import subprocess
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from catalogue import Contender, Work
+from catalogue import FLOOR, Contender, Work
 from measure import alternate, median
 from report import Report, figure, megabytes, milliseconds, table
 from team import BenchmarkError, Host, Job, Round, Team
 
-WORK = Work("mlp", 8, 256, batch=64)
+WORK = Work("mlp", 8, 256, batch=16)
 BATCHES = 16  # in a round: a whole period of the local policies, and whole windows
 
 # The limit counts Ethernet frames, and a full one of 1514 bytes carries 1448 of TCP's.
@@ -20,6 +21,8 @@ FRAMING = 1514 / 1448
 
 # Each with its batches a step.
 ENTRANTS = (
+    (FLOOR, 1),
+    (Contender("floor, 8 batches a step", "floor"), 8),
     (Contender("SyncEvery", "plain", backend="gloo"), 1),
     (Contender("DDP", "tuned", python=True), 1),
     (Contender("Accumulate<8>", "plain", backend="gloo"), 8),
@@ -64,26 +67,19 @@ def limit(hosts: Sequence[Host], mbit: int) -> None:
         call(*host.enter, "tc", "qdisc", "add", "dev", host.interface, "root", *bucket)
 
 
-def per_batch(rounds: Sequence[Round], accumulate: int) -> list[Round]:
-    return [
-        Round(**{field: None if cost is None else cost / accumulate for field, cost in vars(one).items()})  # type: ignore[arg-type]
-        for one in rounds
-    ]
-
-
-def row(name: str, slow: Sequence[Round], free: Sequence[Round], mbit: int) -> dict[str, object]:
+def row(name: str, accumulate: int, rounds: Sequence[Round], floor: Sequence[Round], mbit: int) -> dict[str, object]:
     # Between two ranks, an all-reduce sends its payload once each way. PyTorch does not count its payload.
-    sent = median(slow, "socket_bytes" if slow[0].payload_bytes is None else "payload_bytes")
+    sent = median(rounds, "socket_bytes" if rounds[0].payload_bytes is None else "payload_bytes")
     predicted = 8 * sent * FRAMING / (mbit * 1e6)
-    measured = median(slow, "seconds") - median(free, "seconds")
+    measured = statistics.median(a.seconds - b.seconds for a, b in zip(rounds, floor, strict=True))
     return {
         "contender": f"`{name}`",
-        "ms": milliseconds(slow),
-        "ms with no limit": milliseconds(free),
-        "MB sent": megabytes(sent),
-        "wire ms, measured": figure(1e3 * measured),
-        "wire ms, predicted": figure(1e3 * predicted),
-        "measured / predicted": f"{measured / predicted:.2f}",
+        "ms a batch": figure(1e3 * median(rounds, "seconds") / accumulate),
+        "ms a step": milliseconds(rounds),
+        "MB a step": megabytes(sent),
+        "wire ms, measured": figure(1e3 * measured) if sent else None,
+        "wire ms, predicted": figure(1e3 * predicted) if sent else None,
+        "measured / predicted": f"{measured / predicted:.2f}" if sent else None,
     }
 
 
@@ -92,17 +88,13 @@ def run(worker: Path, mbit: int, rounds: int) -> Report:
         teams = [Team(contender, Job(worker, WORK, accumulate, hosts), stack) for contender, accumulate in ENTRANTS]
         steps = [BATCHES // accumulate for _, accumulate in ENTRANTS]
         alternate(teams, steps, rounds=2)  # to warm up
-        free = alternate(teams, steps, rounds)
         limit(hosts, mbit)
-        slow = alternate(teams, steps, rounds)
+        timed = {team.contender.name: each for team, each in zip(teams, alternate(teams, steps, rounds), strict=True)}
 
-    data = {
-        contender.name: {"limited": per_batch(slow[index], accumulate), "free": per_batch(free[index], accumulate)}
-        for index, (contender, accumulate) in enumerate(ENTRANTS)
-    }
-    rows = table(row(name, links["limited"], links["free"], mbit) for name, links in data.items())
+    floors = {accumulate: timed[one.name] for one, accumulate in ENTRANTS if one.method == FLOOR.method}
+    rows = table(row(one.name, accumulate, timed[one.name], floors[accumulate], mbit) for one, accumulate in ENTRANTS)
     return Report(
-        f"{WORK.name}, {teams[0].parameters:,} parameters, 2 ranks, {mbit} Mbit/s each way. Figures are a batch's.\n"
-        f"The measured time on the wire is what the limit adds; the predicted one follows from the bytes.\n\n{rows}",
-        data,
+        f"{WORK.name}, {teams[0].parameters:,} parameters, 2 ranks, {mbit} Mbit/s each way. A step's measured time\n"
+        f"on the wire is all that it takes beyond the floor's; the predicted one follows from the bytes.\n\n{rows}",
+        timed,
     )

@@ -16,6 +16,7 @@ from typing import Any
 from catalogue import Contender, Work
 
 PATIENCE_SECONDS = 300
+LONGEST_REPLY = 256
 
 
 class BenchmarkError(Exception):
@@ -67,8 +68,10 @@ class Team:
     def run(self, steps: int) -> Round:
         cpu, written = self._cpu_seconds(), self._written()
         replies = self._ask([f"run {steps}"] * len(self._ranks))
-        # Gloo writes to its sockets with writev, which the kernel counts here together with the replies.
-        sent = self._written() - written - self._reply_bytes
+        # The kernel counts what Gloo writes to its sockets together with the replies, which alone are no traffic.
+        sent = self._written() - written
+        if sent < LONGEST_REPLY * len(replies):
+            sent = 0
         shares = steps * len(replies)
         counted = "bytes" in replies[0]
         return Round(
@@ -136,7 +139,7 @@ class Team:
 
     def _replies(self) -> list[dict[str, Any]]:
         waiting = [rank.stdout for rank in self._ranks if rank.stdout]
-        replies, self._reply_bytes = [], 0
+        replies = []
         while waiting:
             ready, _, _ = select.select(waiting, [], [], PATIENCE_SECONDS)
             if not ready:
@@ -147,7 +150,6 @@ class Team:
             if line.startswith("{"):  # anything else is a library's chatter
                 waiting.remove(ready[0])
                 replies.append(json.loads(line))
-            self._reply_bytes += len(line)
         return replies
 
     def _failure(self, what: str) -> BenchmarkError:
