@@ -1,6 +1,9 @@
 // Trains a byte-level GPT on text files, and survives being stopped.
 #include <lockstep/lockstep.hpp>
 
+#include <algorithm>
+#include <cctype>
+#include <cmath>
 #include <csignal>
 #include <cstdint>
 #include <filesystem>
@@ -72,6 +75,15 @@ class Run {
   }
 
  private:
+  auto batches_from(std::int64_t step) const {
+    const std::int64_t accumulate = options_.recipe.accumulate;
+    return ranges::views::iota(step * accumulate, options_.steps * accumulate) |
+           ranges::views::transform([this](std::int64_t index) {
+             const auto place = examples::text(options_.seed, ' ', index * world_.size() + world_.rank());
+             return corpus_.random_batch(options_.batch, fingerprint(place));
+           });
+  }
+
   /// Returns false if it was stopped before the last step.
   bool train(auto& trainer, torch::optim::Optimizer& optimizer) {
     const std::int64_t first = trainer.steps();
@@ -97,15 +109,6 @@ class Run {
     meter.report(batches * options_.batch * options_.shape.context, "tokens");
     say(world_, trainer.timing().summary());
     return trainer.steps() == options_.steps;
-  }
-
-  auto batches_from(std::int64_t step) const {
-    const std::int64_t accumulate = options_.recipe.accumulate;
-    return ranges::views::iota(step * accumulate, options_.steps * accumulate) |
-           ranges::views::transform([this](std::int64_t index) {
-             const auto place = examples::text(options_.seed, ' ', index * world_.size() + world_.rank());
-             return corpus_.random_batch(options_.batch, fingerprint(place));
-           });
   }
 
   std::int64_t text_id() const { return static_cast<std::int64_t>(corpus_.fingerprint()); }

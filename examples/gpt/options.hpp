@@ -15,7 +15,7 @@ namespace gpt {
 struct Options {
   std::vector<std::string> paths;
   int ranks = 2;
-  std::int64_t steps = 1500;
+  std::int64_t steps = 2000;
   std::int64_t batch = 8;
   std::int64_t seed = 0;
   std::int64_t sample = 400;
