@@ -12,6 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+# The fuzzers include little of LibTorch and all define the same C function, so they need no PCH and cannot be joined.
+FUZZERS = ROOT / "tests/fuzz"
 # conda's clang would look for a standard library of its own instead of the system's.
 LANGUAGE = ["-std=c++20", "-pthread", f"--target={platform.machine()}-linux-gnu"]
 DIRECTIVE = re.compile(r"^ *#(?:.*\\\n)*.*", re.MULTILINE)
@@ -49,11 +51,13 @@ class Tidy:
     def check(self, source: Path, like: Path) -> Result:
         """Checks `source` with the flags that the build gives to `like`."""
         flags = [*LANGUAGE, *preprocessor_flags(self.commands.get(like, self.default)), f"-iquote{like.parent}"]
-        command = ["clang-tidy", "--quiet", f"--config-file={ROOT}/.clang-tidy", str(source), "--", *flags]
-        return subprocess.run([*command, "-x", "c++", "-include-pch", self.pch], capture_output=True, text=True)
+        if like.parent != FUZZERS:
+            flags += ["-include-pch", str(self.pch)]
+        command = ["clang-tidy", "--quiet", f"--config-file={ROOT}/.clang-tidy", str(source), "--", "-x", "c++", *flags]
+        return subprocess.run(command, capture_output=True, text=True)
 
     def check_folder(self, files: list[Path]) -> list[Result]:
-        if len(files) > 1:
+        if len(files) > 1 and files[0].parent != FUZZERS:
             source = self.build / f"{files[0].parent.name}.{files[0].stem}.unity.cpp"
             source.write_text(unity(files))
             result = self.check(source, like=files[0])
