@@ -62,7 +62,7 @@ class World {
     requires std::is_arithmetic_v<Number>
   auto sum(Number number) {
     using Wide = std::conditional_t<std::integral<Number>, std::int64_t, double>;
-    return sum(at::scalar_tensor(static_cast<Wide>(number), c10::CppTypeToScalarType<Wide>())).template item<Wide>();
+    return sum(at::scalar_tensor(static_cast<Wide>(number), at::dtype<Wide>())).template item<Wide>();
   }
 
   /// Every rank weighs the same. For a mean over samples, return a LossSum from the loss.

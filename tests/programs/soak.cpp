@@ -1,0 +1,66 @@
+// A run that saves all the time and resumes when started again: soak POLICY FOLDER STEPS. It ends by printing a
+// checksum of every rank's state.
+#include <iostream>
+#include <lockstep/lockstep.hpp>
+
+namespace ls = lockstep;
+namespace nn = torch::nn;
+
+namespace {
+
+template <class Optimizer, class... Policies>
+void train(ls::World& world, const std::string& folder, std::int64_t steps, auto... settings) {
+  torch::manual_seed(world.rank());
+  nn::Sequential net(nn::Linear(3, 6), nn::BatchNorm1d(6), nn::Dropout(0.2), nn::Tanh(), nn::Linear(6, 1));
+  Optimizer optimizer(net->parameters(), 0.01);
+  ls::Trainer<nn::Sequential, ls::Accumulate<2>, ls::Ema, Policies...> trainer(world, net, optimizer, ls::Ema{0.9},
+                                                                               settings...);
+  const auto loss = [](nn::Sequential& model, const torch::Tensor& x) {
+    const torch::Tensor errors = model->forward(x).to(torch::kFloat32).flatten() - x.prod(1);
+    return ls::LossSum{errors.square().sum(), x.size(0), {{"error", errors.abs().sum(), x.size(0)}}};
+  };
+
+  const auto extra = trainer.resume(folder);
+  if (extra && extra->at("steps").toInt() != trainer.steps()) throw std::runtime_error("the extra is another save's");
+  std::cout << "process " + std::to_string(::getpid()) + " starts at step " + std::to_string(trainer.steps()) + "\n"
+            << std::flush;
+  while (trainer.steps() < steps) {
+    trainer.step(ls::Window{torch::randn({4 + world.rank(), 3}), torch::randn({3, 3})}, loss);
+    if (trainer.steps() % 2 == 0) trainer.save(folder, {{"steps", trainer.steps()}});
+  }
+
+  ls::detail::Hash state;
+  for (const auto& tensors : {net->parameters(), net->buffers(), trainer.template policy<ls::Ema>().state.averages}) {
+    for (const torch::Tensor& tensor : tensors) state.word(ls::detail::checksum(tensor));
+  }
+  std::string line = "state";
+  for (const std::uint64_t theirs : world.gather(state.value())) line += " " + ls::detail::hex(theirs);
+  if (world.rank() == 0)
+    std::cout << line + "\nsum " +
+                     std::to_string(nn::utils::parameters_to_vector(net->parameters()).sum().item<double>()) + "\n";
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  return ls::launch(argc, argv, [&](ls::World& world) {
+    using torch::optim::AdamW, torch::optim::RMSprop;
+    if (argc != 4) throw std::invalid_argument("usage: soak POLICY FOLDER STEPS");
+    const std::string policy = argv[1], folder = argv[2];
+    const std::int64_t steps = std::stoll(argv[3]);
+    if (policy == "sync") return train<AdamW, ls::GlobalSAM, ls::Compress<torch::kBFloat16>>(world, folder, steps);
+    if (policy == "sharded") {
+      return train<AdamW, ls::Sharded, ls::ClipNorm, ls::Schedule>(world, folder, steps, ls::ClipNorm{1},
+                                                                   ls::Schedule{ls::cosine(500)});
+    }
+    if (policy == "each") return train<RMSprop, ls::Sharded, ls::SyncEveryBatch>(world, folder, steps);
+    if (policy == "local") return train<AdamW, ls::LocalSGD<3>, ls::SAM>(world, folder, steps);
+    if (policy == "post-local") {
+      using Half = ls::Autocast<torch::kFloat16>;
+      return train<AdamW, ls::PostLocalSGD<3, 9>, Half, ls::SkipNonFinite>(world, folder, steps,
+                                                                           Half{.growth_interval = 5});
+    }
+    if (policy == "diloco") return train<AdamW, ls::DiLoCo<5>>(world, folder, steps);
+    throw std::invalid_argument("unknown policy " + policy);
+  });
+}

@@ -1,0 +1,85 @@
+"""Kills a random rank at random moments, and checks that each resumed run ends bit-identical to an unbroken one."""
+
+import argparse
+import contextlib
+import os
+import random
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+POLICIES = ["sync", "sharded", "each", "local", "post-local", "diloco"]
+KILLS_A_RUN = 5
+ENDLESS = 10**9
+
+
+def start(program, policy, folder, steps, ranks, backend):
+    env = os.environ | {"LOCKSTEP_RANKS": str(ranks), "LOCKSTEP_BACKEND": backend, "LOCKSTEP_TIMEOUT": "60"}
+    command = [program, policy, folder, str(steps)]
+    return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def finish(*job):
+    with start(*job) as process:
+        stdout, stderr = process.communicate()
+    assert process.returncode == 0, stderr
+    return re.search(r"^state .*", stdout, re.MULTILINE)[0]
+
+
+def kill_once(rng, program, policy, folder, ranks, backend):
+    """Returns whether the kill cut a save short."""
+    with start(program, policy, folder, ENDLESS, ranks, backend) as launcher:
+        try:
+            lines = [launcher.stdout.readline() for _ in range(ranks)]
+            assert all(lines), launcher.stderr.read()
+            time.sleep(rng.uniform(0, 0.15))
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(int(rng.choice(lines).split()[1]), signal.SIGKILL)
+            _, stderr = launcher.communicate(timeout=60)
+        finally:
+            launcher.kill()
+    assert launcher.returncode != 0, stderr
+    assert "was killed by signal 9" in stderr, stderr
+    return len(list(folder.glob("part-*"))) not in (0, ranks) or any(folder.glob("*.draft"))
+
+
+def saved_steps(folder):
+    manifest = folder / "checkpoint.lockstep"
+    return int(re.search(r"^steps (\d+)", manifest.read_text(), re.MULTILINE)[1]) if manifest.exists() else 0
+
+
+def soak(program, kills, seed, kills_a_run=KILLS_A_RUN):
+    """Returns how many runs there were, how many of them differed, and how many kills fell into a save."""
+    rng = random.Random(seed)
+    runs = differed = in_saves = 0
+    while kills > 0:
+        policy, ranks, backend = POLICIES[runs % len(POLICIES)], rng.choice([2, 3]), rng.choice(["shm", "gloo"])
+        with tempfile.TemporaryDirectory() as temporary:
+            broken, unbroken = Path(temporary, "broken"), Path(temporary, "unbroken")
+            for _ in range(min(kills, kills_a_run)):
+                in_saves += kill_once(rng, program, policy, broken, ranks, backend)
+            steps = saved_steps(broken) + 11
+            states = {finish(program, policy, folder, steps, ranks, backend) for folder in (broken, unbroken)}
+        verdict = "identical" if len(states) == 1 else "DIFFERENT"
+        print(f"{policy} on {ranks} ranks over {backend}, {steps} steps: {verdict}", flush=True)
+        runs, differed, kills = runs + 1, differed + (len(states) > 1), kills - kills_a_run
+    return runs, differed, in_saves
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    build = Path(os.environ.get("LOCKSTEP_BUILD", Path(__file__).resolve().parent.parent / "build"))
+    runs, differed, in_saves = soak(build / "tests/soak", args.kills, args.seed)
+    print(f"{args.kills} kills, {in_saves} of which left a save unfinished; {differed} of {runs} runs differed")
+    return int(differed > 0 or runs == 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,147 @@
+"""A job in which a rank fails, leaves, stalls or disagrees ends, with a message that names the rank and the cause."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+FAULTS = "tests/faults"
+both = pytest.mark.parametrize("backend", ["shm", "gloo"])
+
+
+def message_of(rank, done):
+    found = re.search(rf"^lockstep: \[rank {rank}\] (.*)", done.stderr, re.MULTILINE)
+    assert found, done.stderr
+    return found[1]
+
+
+def endings(done):
+    return re.findall(r"ends at (\S+)", done.stdout)
+
+
+@both
+@pytest.mark.parametrize(
+    ("fault", "pattern"),
+    [
+        ("throw", "rank 1 failed: the loss broke"),
+        ("exit", "rank 1 exited with status 3"),
+        ("exit-0", "(rank 1 exited or was killed|lost contact with rank 1) while rank . waited in .* at step 3"),
+        ("kill", "rank 1 was killed by signal 9"),
+        ("leave", "rank 1 left the job while rank . waited in the gradient reduction at step 3"),
+        ("barrier", r"ranks disagree: .*rank 1 is in world.barrier\(\)"),
+        ("freeze", r"at step 3: .*rank 1 has parameter bias Float\[512\] on CPU without requires_grad"),
+        ("rate", "at step 3: .*rank 1 has lr 0.5 in optimizer group 0"),
+    ],
+)
+def test_the_others_name_the_first_cause(run, backend, fault, pattern):
+    # The default timeout is half an hour, so none of these ends by it. The launcher would end a rank that took
+    # more than 5 s to notice a failure, and that rank's message would be missing.
+    done = run(FAULTS, fault, ranks=3, backend=backend, check=False)
+    assert done.returncode != 0
+    for rank in (0, 2):
+        assert re.search(pattern, message_of(rank, done)), done.stderr
+
+
+@both
+def test_a_stalled_rank_is_named_at_the_timeout(run, backend):
+    done = run(FAULTS, "stall", ranks=2, backend=backend, check=False, env={"LOCKSTEP_TIMEOUT": 4})
+    assert done.returncode != 0
+    assert "after 4 s (LOCKSTEP_TIMEOUT) in the gradient reduction at step 3, waiting for rank 1" in message_of(0, done)
+
+
+@both
+def test_a_slow_rank_is_no_fault(run, backend):
+    assert len(endings(run(FAULTS, "slow", ranks=2, backend=backend))) == 2
+
+
+@both
+def test_ranks_that_wait_for_each_other_in_different_groups(run, backend):
+    done = run(FAULTS, "crossed", ranks=4, backend=backend, check=False)
+    assert re.search(r"ranks disagree: .*rank 1 is in world.barrier\(\)", message_of(0, done))
+
+
+def test_the_environment_can_verify_every_step(run):
+    done = run(FAULTS, "drift", ranks=2, check=False, env={"LOCKSTEP_VERIFY": 1})
+    assert re.search("the replicas differ after step 3: rank 0 has parameter bias", message_of(0, done))
+
+
+def test_a_shortage_of_shared_memory_changes_no_result(run):
+    expected = endings(run(FAULTS, "none", ranks=2))
+    chunked = run(FAULTS, "little-memory", ranks=2)
+    assert "working in chunks" in chunked.stderr
+    assert endings(chunked) == expected
+    fallen_back = run(FAULTS, "no-memory", ranks=2)
+    assert "using Gloo instead" in fallen_back.stderr
+    assert endings(fallen_back) == expected
+
+
+def test_a_save_that_finds_no_room_keeps_the_last_checkpoint(run, tmp_path):
+    done = run(FAULTS, "full-disk", tmp_path, ranks=2)
+    for rank in (0, 1):
+        assert re.search(rf"rank {rank} caught lockstep: cannot write .*-1.zip: .* \(on rank 1\)", done.stdout)
+        assert f"rank {rank} is back at step 4" in done.stdout
+    assert len(list(tmp_path.iterdir())) == 3
+
+
+@contextlib.contextmanager
+def running_job(build, backend):
+    """Yields the launcher of a job that trains for ever, and its ranks' process ids."""
+    env = os.environ | {"LOCKSTEP_RANKS": "2", "LOCKSTEP_BACKEND": backend}
+    with subprocess.Popen([build / FAULTS, "forever"], env=env, stdout=subprocess.PIPE, text=True) as launcher:
+        try:
+            yield launcher, [int(launcher.stdout.readline().split()[-1]) for _ in range(2)]
+        finally:
+            launcher.kill()
+
+
+def alive(process):
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        return Path(f"/proc/{process}/stat").read_text().rsplit(")", 1)[1].split()[0] != "Z"
+    return False
+
+
+def open_files(process):
+    return {path: os.readlink(path) for path in Path(f"/proc/{process}/fd").iterdir() if path.exists()}
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_no_rank_outlives_its_launcher(build, number):
+    with running_job(build, "shm") as (launcher, ranks):
+        launcher.send_signal(number)
+        assert launcher.wait(60) == (-number if number == signal.SIGKILL else 128 + number)
+        deadline = time.monotonic() + 30
+        while any(map(alive, ranks)) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        assert not any(map(alive, ranks))
+
+
+def test_memory_is_nameless_and_private_and_two_jobs_never_meet(build, run):
+    with running_job(build, "shm") as (launcher, ranks):
+        assert "/dev/shm" not in Path(f"/proc/{ranks[0]}/maps").read_text().replace("/dev/shm/__KMP", "")
+        files = open_files(ranks[0])
+        segments = [path for path, target in files.items() if target.startswith("/memfd:lockstep")]
+        assert len(segments) >= 3
+        assert all(path.stat().st_mode & 0o077 == 0 for path in segments)
+        assert not any(target.startswith("socket:") for path, target in files.items() if int(path.name) > 2)
+        assert len(set(endings(run(FAULTS, "none", ranks=3)))) == 1
+        assert launcher.poll() is None
+
+
+def test_a_self_started_job_listens_on_loopback_only(build):
+    with running_job(build, "gloo") as (_, ranks):
+        sockets = set(open_files(ranks[0]).values())
+        tables = [Path(f"/proc/{ranks[0]}/net/{name}") for name in ("tcp", "tcp6")]
+        rows = [line.split() for table in tables if table.exists() for line in table.read_text().splitlines()[1:]]
+        addresses = {row[1].split(":")[0] for row in rows if f"socket:[{row[9]}]" in sockets}
+        assert addresses == {"0100007F"}
+
+
+def test_nccl_without_a_gpu_is_a_clear_error(run):
+    done = run(FAULTS, backend="nccl", check=False, env={"CUDA_VISIBLE_DEVICES": ""})
+    assert done.returncode == 1
+    assert re.search("LOCKSTEP_BACKEND is nccl, but (this build has no NCCL|rank 0 sees no GPU)", done.stderr)

@@ -1,0 +1,138 @@
+"""One program under torchrun, mpirun and srun's variables, and across two network namespaces."""
+
+import os
+import re
+import shutil
+import socket
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+FAULTS = "tests/faults"
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def reports(*outputs):
+    """Each rank's last line, without the weights, which must be equal."""
+    found = sorted(re.findall(r"(rank \d+ of .*), ends at (\S+)", "".join(done.stdout for done in outputs)))
+    assert len({weights for _, weights in found}) == 1
+    return [line for line, _ in found]
+
+
+def on_one_machine(backend):
+    return [f"rank {rank} of 2, local {rank} of 2, over {backend}" for rank in range(2)]
+
+
+def at_once(function, count):
+    with ThreadPoolExecutor(count) as pool:
+        return list(pool.map(function, range(count)))
+
+
+@pytest.fixture
+def torchrun(run, build, prefix):
+    def start(*flags, fault="none", port=None, **settings):
+        place = ["--master-addr=127.0.0.1", f"--master-port={port or free_port()}", "--nproc-per-node=2"]
+        return run(prefix / "bin/torchrun", "--no-python", *place, *flags, build / FAULTS, fault, **settings)
+
+    return start
+
+
+@pytest.mark.parametrize("backend", ["shm", "gloo"])
+def test_torchrun_restarts_a_job_that_lost_a_rank(torchrun, backend):
+    assert reports(torchrun("--max-restarts=1", fault="restart", backend=backend)) == on_one_machine(backend)
+
+
+def test_torchrun_on_two_nodes(torchrun):
+    port = free_port()
+    env = {"GLOO_SOCKET_IFNAME": "lo"}
+    nodes = at_once(lambda node: torchrun("--nnodes=2", f"--node-rank={node}", port=port, backend="", env=env), 2)
+    assert reports(*nodes) == [f"rank {rank} of 4, local {rank % 2} of 2, over gloo" for rank in range(4)]
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("backend", ["shm", "gloo"])
+def test_mpirun(run, build, backend):
+    flags = ["--allow-run-as-root", "--oversubscribe", "--mca", "oob_tcp_if_include", "lo", "-np", "2"]
+    assert reports(run(shutil.which("mpirun"), *flags, build / FAULTS, backend=backend)) == on_one_machine(backend)
+
+
+def test_the_variables_of_srun(run):
+    step = {"SLURM_JOB_ID": os.getpid(), "SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_NUM_NODES": 1}
+    ranks = at_once(lambda rank: run(FAULTS, env=step | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank}), 2)
+    assert reports(*ranks) == on_one_machine("shm")
+
+
+def by_hand(run, fault, size=2, env=lambda rank: {}, **settings):
+    job = {"WORLD_SIZE": size, "MASTER_ADDR": "localhost", "MASTER_PORT": free_port()}
+    return at_once(lambda rank: run(FAULTS, fault, env=job | {"RANK": rank} | env(rank), **settings), size)
+
+
+def test_a_program_with_its_own_main(run):
+    assert reports(*by_hand(run, "own-main", backend="gloo")) == on_one_machine("gloo")
+
+
+@pytest.mark.parametrize("backend", ["shm", "gloo"])
+def test_a_killed_rank_is_named_without_a_launcher(run, backend):
+    ranks = by_hand(run, "kill", size=3, backend=backend, check=False)
+    for done in (ranks[0], ranks[2]):
+        assert done.returncode == 1
+        assert re.search("rank 1 exited or was killed|lost contact with rank 1 ", done.stderr)
+
+
+@pytest.mark.parametrize(
+    ("env", "words"),
+    [
+        (
+            lambda rank: {"LOCKSTEP_BACKEND": ["shm", "gloo"][rank]},
+            "but rank 1 expects a world of 2 with LOCKSTEP_BACKEND='gloo'",
+        ),
+        (lambda rank: {"GLOO_SOCKET_IFNAME": ["lo", "nonesuch"][rank]}, "rank 1 has no network interface for Gloo"),
+    ],
+)
+def test_a_bad_variable_on_one_rank_is_named_on_all(run, env, words):
+    for done in by_hand(run, "none", env=env, backend="gloo", check=False):
+        assert done.returncode == 1
+        assert words in done.stderr
+
+
+@pytest.fixture
+def two_machines():
+    """Two network namespaces, joined by a link that is called `wire` in both."""
+    names = [f"lockstep-test-{os.getpid()}-{index}" for index in range(2)]
+
+    def ip(command):
+        subprocess.run(["ip", *command.split()], check=True)
+
+    try:
+        for name in names:
+            ip(f"netns add {name}")
+        ip(f"link add wire netns {names[0]} type veth peer name wire netns {names[1]}")
+        for index, name in enumerate(names):
+            ip(f"-n {name} address add 10.0.0.{index + 1}/24 dev wire")
+            ip(f"-n {name} link set wire up")
+            ip(f"-n {name} link set lo up")
+        yield names
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name], check=False)
+
+
+@pytest.mark.ci
+def test_two_machines_use_gloo_between_them_and_memory_within(run, build, two_machines):
+    job = {"WORLD_SIZE": 4, "MASTER_ADDR": "10.0.0.1", "MASTER_PORT": 29500, "GLOO_SOCKET_IFNAME": "wire"}
+
+    def start(rank):
+        inside = ["netns", "exec", two_machines[rank // 2], build / FAULTS, "groups"]
+        return run(shutil.which("ip"), *inside, backend="", env=job | {"RANK": rank})
+
+    ranks = at_once(start, 4)
+    assert reports(*ranks) == [f"rank {rank} of 4, local {rank % 2} of 2, over gloo" for rank in range(4)]
+    assert all("shares memory in its group" in done.stdout for done in ranks)
+    across, within = (float(done.stdout.split()[-1]) for done in (ranks[0], run(FAULTS, "groups", ranks=4)))
+    assert across == pytest.approx(within, rel=1e-5)
