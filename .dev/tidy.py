@@ -53,8 +53,10 @@ class Tidy:
         flags = [*LANGUAGE, *preprocessor_flags(self.commands.get(like, self.default)), f"-iquote{like.parent}"]
         if like.parent != FUZZERS:
             flags += ["-include-pch", str(self.pch)]
-        command = ["clang-tidy", "--quiet", f"--config-file={ROOT}/.clang-tidy", str(source), "--", "-x", "c++", *flags]
-        return subprocess.run(command, capture_output=True, text=True)
+        command = ["clang-tidy", "--quiet", f"--config-file={ROOT}/.clang-tidy"]
+        if like.is_relative_to(ROOT / "tests"):
+            command.append("--checks=-performance-*")  # A copy in a test costs nothing.
+        return subprocess.run([*command, source, "--", "-x", "c++", *flags], capture_output=True, text=True)
 
     def check_folder(self, files: list[Path]) -> list[Result]:
         if len(files) > 1 and files[0].parent != FUZZERS:
