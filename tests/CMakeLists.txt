@@ -19,6 +19,8 @@ else()
   list(FILTER unit_tests EXCLUDE REGEX "/main\\.cpp$")
 endif()
 lockstep_program(lockstep_tests ${unit_tests} $<TARGET_OBJECTS:lockstep_test_main>)
+# Every translation unit pays for LibTorch and for the engine once, so the many small files are compiled as few.
+set_target_properties(lockstep_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 9)
 
 file(GLOB gpu_tests CONFIGURE_DEPENDS gpu/*.cpp)
 lockstep_program(lockstep_gpu_tests ${gpu_tests} $<TARGET_OBJECTS:lockstep_test_main> EXCLUDE_FROM_ALL)

@@ -154,7 +154,7 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
 
   template <class Loss, class Batch>
   LossSum call(Loss& loss, Batch& batch) {
-    if constexpr (Models::template gives<Loss, Batch, at::Tensor> || Models::template gives<Loss, Batch, LossSum>) {
+    if constexpr (Models::template accepts<Loss, Batch>) {
       return LossSum{models_.call(loss, batch)};
     } else {
       refuse<Fault::loss_signature>();

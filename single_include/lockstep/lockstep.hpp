@@ -488,7 +488,9 @@ class File {
   }
 
  private:
-  [[noreturn]] void refuse(const char* action) const { fail({"cannot ", action, " ", path_, ": ", last_system_error()}); }
+  [[noreturn]] void refuse(const char* action) const {
+    fail({"cannot ", action, " ", path_, ": ", last_system_error()});
+  }
 
   std::string path_;
   Descriptor file_;
@@ -2567,7 +2569,8 @@ class World {
 
   /// Every rank's tensor, by rank, on the device of this rank's. Shapes and types may differ.
   [[gnu::cold]] std::vector<at::Tensor> gather(const at::Tensor& tensor) {
-    const at::Tensor host = detail::on_host(checked(tensor, "world.gather()"));
+    check_dense(tensor, "world.gather()");
+    const at::Tensor host = detail::on_host(tensor);
     std::string own = detail::text({static_cast<int>(host.scalar_type()), " "});
     for (const std::int64_t length : host.sizes()) own += detail::text({length, " "});
     own.append("\n").append(detail::bytes_of(host));
@@ -2607,7 +2610,8 @@ class World {
   /// Overwrites `tensor` with that of rank `root`, and returns it.
   at::Tensor broadcast(const at::Tensor& tensor, int root = 0) {
     if (root < 0 || root >= size()) detail::fail({"world.broadcast() from rank ", root, " in a world of ", size()});
-    const at::Tensor dense = checked(tensor, "world.broadcast()").detach().contiguous();
+    check_dense(tensor, "world.broadcast()");
+    const at::Tensor dense = tensor.detach().contiguous();
     const Shaped shaped(tensor, "world.broadcast()", root);
     if (dense.numel() == 0) {
       group("world.broadcast()").any(false, shaped.label);
@@ -2649,14 +2653,13 @@ class World {
     return job_->world();
   }
 
-  static const at::Tensor& checked(const at::Tensor& tensor, const char* what) {
+  static void check_dense(const at::Tensor& tensor, const char* what) {
     if (!tensor.defined() || tensor.layout() != at::kStrided) detail::fail({what, " needs a defined, dense tensor"});
-    return tensor;
   }
 
   at::Tensor add_up(const at::Tensor& tensor, const char* what) {
-    if (checked(tensor, what).is_complex())
-      detail::fail({what, " takes no complex tensor; pass torch::view_as_real of it"});
+    check_dense(tensor, what);
+    if (tensor.is_complex()) detail::fail({what, " takes no complex tensor; pass torch::view_as_real of it"});
     const at::ScalarType type = tensor.is_floating_point() ? detail::widened(tensor.scalar_type()) : at::kLong;
     // One more element, so that even an empty tensor makes the ranks meet.
     const at::Tensor flat = at::zeros({tensor.numel() + (tensor.numel() == 0 ? 1 : 0)}, tensor.options().dtype(type));
@@ -4313,6 +4316,18 @@ class Shares {
   std::vector<int> first_;  // The owner, or the first of the ranks that take one element of the remainder each.
 };
 
+/// Ranks would each apply one of the two updates to the same elements, and drift apart.
+[[gnu::cold]] inline void refuse_shared_memory(const NamedTensors& parameters) {
+  ska::flat_hash_map<const void*, std::size_t> starts;
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    if (parameters[i].tensor.numel() == 0 || !parameters[i].tensor.requires_grad()) continue;
+    const auto [first, fresh] = starts.emplace(parameters[i].tensor.const_data_ptr(), i);
+    if (fresh) continue;
+    fail({"parameters ", parameters[first->second].name, " and ", parameters[i].name,
+          " are two tensors over one memory, which Sharded cannot divide; to tie them, register one tensor twice"});
+  }
+}
+
 }  // namespace lockstep::inline LOCKSTEP_ABI::detail
 
 namespace lockstep::inline LOCKSTEP_ABI::detail {
@@ -4325,8 +4340,8 @@ struct Run {
 
   /// The same elements of a contiguous tensor with the parameter's shape.
   at::Tensor of(const at::Tensor& dense) const {
-    return view.numel() == dense.numel() ? dense.view(view.sizes())
-                                         : dense.view(-1).narrow(0, begin, view.numel()).view(view.sizes());
+    if (view.numel() == dense.numel()) return dense.view(view.sizes());
+    return dense.as_strided(view.sizes(), {view.size(1), 1}, dense.storage_offset() + begin);
   }
 };
 
@@ -5635,7 +5650,8 @@ class Updater {
         // The kernels walk raw memory, so a strided weight is updated through a copy.
         at::Tensor weight = place.weight.contiguous();
         if (!weight.is_same(place.weight)) copies.emplace_back(place.weight, weight);
-        if (shares.sharded()) weight = weight.view(-1).narrow(0, place.span.begin, place.span.length);
+        if (shares.sharded())
+          weight = weight.as_strided(place.span.length, 1, weight.storage_offset() + place.span.begin);
         enlist(calls, place, std::move(weight), options, parameters[place.parameter].name, shares);
       }
       for (FusedCall& call : calls) call.run(stock_, options);
@@ -5855,6 +5871,7 @@ class Engine : Immovable {
     collector.reset();
     buckets.reset();
     updater->check(registry);
+    if (settings.sharded) refuse_shared_memory(registry.parameters());
     updater->align_state(registry.parameters(), shares);
     results = registry.result_options();
     Hash models;
@@ -6062,6 +6079,7 @@ class Reducer : Immovable {
   [[gnu::cold]] void reduce_late() {
     const PlainMath plain;
     std::vector<double> flags;
+    flags.reserve(buckets_.places.size());
     for (const Place& place : buckets_.places) flags.push_back(place.late.defined() ? 1 : 0);
     group_.all_reduce(flags, label_);
 
@@ -6376,7 +6394,7 @@ inline void run(Do<Op::measure>, Engine& engine, Group& group) {
     const at::Tensor& values = bucket.share;
     // ATen's sum on the CPU depends on the number of threads, and ranks must get the same bits.
     if (!values.is_cpu()) {
-      squares.add(at::linalg_vector_norm(values, 2, {}, false, at::kDouble).square(), "a norm");
+      squares.add(at::linalg_vector_norm(values).to(at::kDouble).square(), "a norm");
     } else if (values.scalar_type() == at::kFloat) {
       squares.add(sum_of_squares(values.const_data_ptr<float>(), values.numel()), "a norm");
     } else {
@@ -6849,7 +6867,11 @@ class Outer {
       const at::Tensor change = follow(anchors_[i], weight) - weight;
       velocities_[i] =
           velocities_[i].defined() ? follow(velocities_[i], weight).mul_(momentum).add_(change) : change.clone();
-      weight.copy_(anchors_[i].sub_(change.add_(velocities_[i], momentum), lr));
+      anchors_[i].sub_(change.add_(velocities_[i], momentum), lr);
+    }
+    // Only now, since parameters may share memory.
+    for (std::size_t i = 0; i < anchors_.size(); ++i) {
+      if (engine.averaged[i]) parameters[i].tensor.copy_(anchors_[i]);
     }
     anchors_.clear();
   }
@@ -7311,7 +7333,7 @@ class Perturbation {
       const at::Tensor gradient = Buckets::whole(place);
       directions.push_back(adaptive ? gradient * place.weight : gradient);
       weights.push_back({"", place.weight});
-      squares.add(at::linalg_vector_norm(directions.back(), 2, {}, false, at::kDouble).square(), "a norm");
+      squares.add(at::linalg_vector_norm(directions.back()).to(at::kDouble).square(), "a norm");
     }
     // The second sweep's reduction tells the other ranks.
     if (engine.settings.skips_overflow && !std::isfinite(squares.read())) {
@@ -7673,6 +7695,9 @@ struct Listed<Frozen<M>> {
   static constexpr bool frozen = true;
 };
 
+template <class T>
+concept LossValue = std::convertible_to<T, at::Tensor> || std::convertible_to<T, LossSum>;
+
 /// A trainer's copies of its model handles.
 template <class... Ms>
 class Handles {
@@ -7684,9 +7709,10 @@ class Handles {
         [](const auto&... handle) { return std::vector<Role>{Role{Model(handle), Listed<Ms>::frozen}...}; }, handles_);
   }
 
-  /// Whether `function(models..., batch)` gives a `Result`.
-  template <class Function, class Batch, class Result>
-  static constexpr bool gives = std::is_invocable_r_v<Result, Function&, typename Listed<Ms>::Handle&..., Batch&>;
+  template <class Loss, class Batch>
+  static constexpr bool accepts = requires(Loss& loss, typename Listed<Ms>::Handle&... models, Batch& batch) {
+    { std::invoke(loss, models..., batch) } -> LossValue;
+  };
 
   decltype(auto) call(auto& function, auto& batch) {
     return std::apply([&](auto&... handle) -> decltype(auto) { return std::invoke(function, handle..., batch); },
@@ -9064,7 +9090,7 @@ struct NoModels {
   NoModels(const auto&...) {}
   static std::vector<Role> roles() { return {}; }
   template <class...>
-  static constexpr bool gives = false;
+  static constexpr bool accepts = false;
 };
 
 template <class... Ps>
@@ -10222,7 +10248,7 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
 
   template <class Loss, class Batch>
   LossSum call(Loss& loss, Batch& batch) {
-    if constexpr (Models::template gives<Loss, Batch, at::Tensor> || Models::template gives<Loss, Batch, LossSum>) {
+    if constexpr (Models::template accepts<Loss, Batch>) {
       return LossSum{models_.call(loss, batch)};
     } else {
       refuse<Fault::loss_signature>();

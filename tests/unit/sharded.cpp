@@ -50,6 +50,13 @@ TEST_CASE("state from before the trainer is cut and kept, and a stray zero_grad 
   CHECK(distance(weights_of(net), weights_of(plain)) < 1e-12);
 }
 
+TEST_CASE("two parameters over one memory are refused") {
+  Pair pair;
+  pair->v.set_data(pair->w);
+  torch::optim::SGD optimizer(pair->parameters(), 1.0);
+  CHECK_ERROR((ls::Trainer<Pair, ls::Sharded>(world(), pair, optimizer)), "w and v are two tensors over one memory");
+}
+
 TEST_SUITE("two ranks") {
   TEST_CASE("clipping uses the norm of all shards") {
     Probe<ls::Sharded, ls::ClipNorm> probe(world(), ls::ClipNorm{.max_norm = 1});

@@ -75,7 +75,8 @@ class World {
 
   /// Every rank's tensor, by rank, on the device of this rank's. Shapes and types may differ.
   [[gnu::cold]] std::vector<at::Tensor> gather(const at::Tensor& tensor) {
-    const at::Tensor host = detail::on_host(checked(tensor, "world.gather()"));
+    check_dense(tensor, "world.gather()");
+    const at::Tensor host = detail::on_host(tensor);
     std::string own = detail::text({static_cast<int>(host.scalar_type()), " "});
     for (const std::int64_t length : host.sizes()) own += detail::text({length, " "});
     own.append("\n").append(detail::bytes_of(host));
@@ -115,7 +116,8 @@ class World {
   /// Overwrites `tensor` with that of rank `root`, and returns it.
   at::Tensor broadcast(const at::Tensor& tensor, int root = 0) {
     if (root < 0 || root >= size()) detail::fail({"world.broadcast() from rank ", root, " in a world of ", size()});
-    const at::Tensor dense = checked(tensor, "world.broadcast()").detach().contiguous();
+    check_dense(tensor, "world.broadcast()");
+    const at::Tensor dense = tensor.detach().contiguous();
     const Shaped shaped(tensor, "world.broadcast()", root);
     if (dense.numel() == 0) {
       group("world.broadcast()").any(false, shaped.label);
@@ -157,14 +159,13 @@ class World {
     return job_->world();
   }
 
-  static const at::Tensor& checked(const at::Tensor& tensor, const char* what) {
+  static void check_dense(const at::Tensor& tensor, const char* what) {
     if (!tensor.defined() || tensor.layout() != at::kStrided) detail::fail({what, " needs a defined, dense tensor"});
-    return tensor;
   }
 
   at::Tensor add_up(const at::Tensor& tensor, const char* what) {
-    if (checked(tensor, what).is_complex())
-      detail::fail({what, " takes no complex tensor; pass torch::view_as_real of it"});
+    check_dense(tensor, what);
+    if (tensor.is_complex()) detail::fail({what, " takes no complex tensor; pass torch::view_as_real of it"});
     const at::ScalarType type = tensor.is_floating_point() ? detail::widened(tensor.scalar_type()) : at::kLong;
     // One more element, so that even an empty tensor makes the ranks meet.
     const at::Tensor flat = at::zeros({tensor.numel() + (tensor.numel() == 0 ? 1 : 0)}, tensor.options().dtype(type));

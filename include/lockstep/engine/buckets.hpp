@@ -19,8 +19,8 @@ struct Run {
 
   /// The same elements of a contiguous tensor with the parameter's shape.
   at::Tensor of(const at::Tensor& dense) const {
-    return view.numel() == dense.numel() ? dense.view(view.sizes())
-                                         : dense.view(-1).narrow(0, begin, view.numel()).view(view.sizes());
+    if (view.numel() == dense.numel()) return dense.view(view.sizes());
+    return dense.as_strided(view.sizes(), {view.size(1), 1}, dense.storage_offset() + begin);
   }
 };
 

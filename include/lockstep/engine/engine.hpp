@@ -122,6 +122,7 @@ class Engine : Immovable {
     collector.reset();
     buckets.reset();
     updater->check(registry);
+    if (settings.sharded) refuse_shared_memory(registry.parameters());
     updater->align_state(registry.parameters(), shares);
     results = registry.result_options();
     Hash models;

@@ -35,7 +35,7 @@ inline void run(Do<Op::measure>, Engine& engine, Group& group) {
     const at::Tensor& values = bucket.share;
     // ATen's sum on the CPU depends on the number of threads, and ranks must get the same bits.
     if (!values.is_cpu()) {
-      squares.add(at::linalg_vector_norm(values, 2, {}, false, at::kDouble).square(), "a norm");
+      squares.add(at::linalg_vector_norm(values).to(at::kDouble).square(), "a norm");
     } else if (values.scalar_type() == at::kFloat) {
       squares.add(sum_of_squares(values.const_data_ptr<float>(), values.numel()), "a norm");
     } else {

@@ -61,6 +61,7 @@ class Reducer : Immovable {
   [[gnu::cold]] void reduce_late() {
     const PlainMath plain;
     std::vector<double> flags;
+    flags.reserve(buckets_.places.size());
     for (const Place& place : buckets_.places) flags.push_back(place.late.defined() ? 1 : 0);
     group_.all_reduce(flags, label_);
 

@@ -69,4 +69,16 @@ class Shares {
   std::vector<int> first_;  // The owner, or the first of the ranks that take one element of the remainder each.
 };
 
+/// Ranks would each apply one of the two updates to the same elements, and drift apart.
+[[gnu::cold]] inline void refuse_shared_memory(const NamedTensors& parameters) {
+  ska::flat_hash_map<const void*, std::size_t> starts;
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    if (parameters[i].tensor.numel() == 0 || !parameters[i].tensor.requires_grad()) continue;
+    const auto [first, fresh] = starts.emplace(parameters[i].tensor.const_data_ptr(), i);
+    if (fresh) continue;
+    fail({"parameters ", parameters[first->second].name, " and ", parameters[i].name,
+          " are two tensors over one memory, which Sharded cannot divide; to tie them, register one tensor twice"});
+  }
+}
+
 }  // namespace lockstep::inline LOCKSTEP_ABI::detail

@@ -149,7 +149,8 @@ class Updater {
         // The kernels walk raw memory, so a strided weight is updated through a copy.
         at::Tensor weight = place.weight.contiguous();
         if (!weight.is_same(place.weight)) copies.emplace_back(place.weight, weight);
-        if (shares.sharded()) weight = weight.view(-1).narrow(0, place.span.begin, place.span.length);
+        if (shares.sharded())
+          weight = weight.as_strided(place.span.length, 1, weight.storage_offset() + place.span.begin);
         enlist(calls, place, std::move(weight), options, parameters[place.parameter].name, shares);
       }
       for (FusedCall& call : calls) call.run(stock_, options);

@@ -27,7 +27,7 @@ struct NoModels {
   NoModels(const auto&...) {}
   static std::vector<Role> roles() { return {}; }
   template <class...>
-  static constexpr bool gives = false;
+  static constexpr bool accepts = false;
 };
 
 template <class... Ps>

@@ -27,7 +27,11 @@ class Outer {
       const at::Tensor change = follow(anchors_[i], weight) - weight;
       velocities_[i] =
           velocities_[i].defined() ? follow(velocities_[i], weight).mul_(momentum).add_(change) : change.clone();
-      weight.copy_(anchors_[i].sub_(change.add_(velocities_[i], momentum), lr));
+      anchors_[i].sub_(change.add_(velocities_[i], momentum), lr);
+    }
+    // Only now, since parameters may share memory.
+    for (std::size_t i = 0; i < anchors_.size(); ++i) {
+      if (engine.averaged[i]) parameters[i].tensor.copy_(anchors_[i]);
     }
     anchors_.clear();
   }

@@ -24,7 +24,7 @@ class Perturbation {
       const at::Tensor gradient = Buckets::whole(place);
       directions.push_back(adaptive ? gradient * place.weight : gradient);
       weights.push_back({"", place.weight});
-      squares.add(at::linalg_vector_norm(directions.back(), 2, {}, false, at::kDouble).square(), "a norm");
+      squares.add(at::linalg_vector_norm(directions.back()).to(at::kDouble).square(), "a norm");
     }
     // The second sweep's reduction tells the other ranks.
     if (engine.settings.skips_overflow && !std::isfinite(squares.read())) {

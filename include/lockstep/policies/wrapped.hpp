@@ -30,6 +30,9 @@ struct Listed<Frozen<M>> {
   static constexpr bool frozen = true;
 };
 
+template <class T>
+concept LossValue = std::convertible_to<T, at::Tensor> || std::convertible_to<T, LossSum>;
+
 /// A trainer's copies of its model handles.
 template <class... Ms>
 class Handles {
@@ -41,9 +44,10 @@ class Handles {
         [](const auto&... handle) { return std::vector<Role>{Role{Model(handle), Listed<Ms>::frozen}...}; }, handles_);
   }
 
-  /// Whether `function(models..., batch)` gives a `Result`.
-  template <class Function, class Batch, class Result>
-  static constexpr bool gives = std::is_invocable_r_v<Result, Function&, typename Listed<Ms>::Handle&..., Batch&>;
+  template <class Loss, class Batch>
+  static constexpr bool accepts = requires(Loss& loss, typename Listed<Ms>::Handle&... models, Batch& batch) {
+    { std::invoke(loss, models..., batch) } -> LossValue;
+  };
 
   decltype(auto) call(auto& function, auto& batch) {
     return std::apply([&](auto&... handle) -> decltype(auto) { return std::invoke(function, handle..., batch); },

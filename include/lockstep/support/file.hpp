@@ -71,7 +71,9 @@ class File {
   }
 
  private:
-  [[noreturn]] void refuse(const char* action) const { fail({"cannot ", action, " ", path_, ": ", last_system_error()}); }
+  [[noreturn]] void refuse(const char* action) const {
+    fail({"cannot ", action, " ", path_, ": ", last_system_error()});
+  }
 
   std::string path_;
   Descriptor file_;

@@ -1,0 +1,111 @@
+"""Each small example prints the evidence for its claim."""
+
+import json
+import os
+import pty
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
+
+
+def numbers(line):
+    return [float(word) for word in re.findall(r"(?<![\w.])-?\d[\d.e+-]*", line)]
+
+
+@pytest.fixture
+def lines(run):
+    return lambda name, *args, ranks=2: run(f"examples/{name}", *args, ranks=ranks).stdout.splitlines()
+
+
+def test_submodules(lines):
+    collectives, difference = lines("submodules")
+    assert numbers(collectives) == [51, 50]
+    assert numbers(difference) == [0]
+
+
+def test_sam(lines):
+    local, shared = map(numbers, lines("sam"))
+    assert local[0] > 0.001
+    assert local[1:] == [0, 1]
+    assert shared == [0, 0, 2]
+
+
+def test_diffusion(lines):
+    scores, verdict = lines("diffusion")
+    before, after, averaged = numbers(scores)
+    assert averaged < after < before / 10
+    assert verdict.endswith("untouched")
+
+
+def test_post_local_sgd(lines):
+    rows = lines("post_local_sgd", ranks=4)[1:]
+    assert len(rows) == 11
+    for step, sharing, sent, *distances in map(numbers, rows):
+        averaged = step in (3, 7, 11)
+        assert sharing == (4 if step <= 2 else 2)
+        assert round(sent / (4 * 64 * 65)) == 1 + averaged
+        assert distances[1] == 0
+        assert distances[2] == distances[3]
+        assert (distances[2] == 0) == (step <= 2 or averaged)
+
+
+def test_sharding(lines):
+    head, moved, thawed = (numbers(line.split(":")[1]) for line in lines("sharding", ranks=3)[1:])
+    assert head == [2 * 4 * 204 / 3] * 3
+    assert moved == [2 * 8 * 204 / 3] * 3
+    assert thawed == [2 * 8 * (204 + 48000) / 3] * 3
+
+
+def test_gan(lines):
+    real, generated = map(numbers, lines("gan"))
+    assert generated == pytest.approx(real, abs=0.1)
+
+
+def test_own_policy(lines):
+    plain, guarded = map(numbers, lines("own_policy"))
+    assert (plain[0], guarded[0]) == (0, 1)
+    assert guarded[1] < 0.01 < 1 < plain[1]
+
+
+def test_epochs_log_plot_and_resume(lines, run, prefix, tmp_path):
+    first = lines("epochs", tmp_path)
+    assert not any("\r" in line or "\033" in line for line in first)
+    assert re.fullmatch(r"step 189/189  loss \S+, accuracy \S+  lr 0.01  \d+ samples/s  0:00 left", first[-4])
+    accuracy = numbers(first[-3])[-1]
+    assert accuracy > 0.95
+    assert first[-2] == f"{round(1000 * accuracy)} of 1000 right"
+    assert first[-1].startswith("189 steps of ")
+
+    log = tmp_path / "log.jsonl"
+    rows = [json.loads(line) for line in log.read_text().splitlines()]
+    assert [row["step"] for row in rows if row["phase"] == "train"] == list(range(1, 190))
+    assert sum(row["count"] for row in rows if row["phase"] == "train") == 3 * 4000
+
+    again = lines("epochs", tmp_path, ranks=3)
+    assert again[:2] == first[-3:-1]
+    assert again[-1].startswith("0 steps of ")
+
+    log.write_text(log.read_text() + '{"step":190,"phase":"train","loss":null,"metrics":{}}\n{"step":1')
+    done = run(prefix / "bin/python", EXAMPLES / "plot_metrics.py", log, "-o", tmp_path / "plot.png")
+    assert done.stdout.endswith("loss, accuracy, lr\n")
+    assert "left out" in done.stderr
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_terminal_gets_a_bar(build, tmp_path):
+    ours, theirs = pty.openpty()
+    with open(ours, "rb", buffering=0) as terminal:
+        subprocess.run([build / "examples/epochs", tmp_path], stdout=theirs, check=True, timeout=120)
+        os.close(theirs)
+        assert b"\r[########################] step 189/189" in drained(terminal)
+
+
+def drained(terminal):
+    try:
+        return terminal.read(4096) + drained(terminal)
+    except OSError:  # The other end has closed.
+        return b""
