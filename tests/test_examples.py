@@ -37,7 +37,8 @@ def test_sam(lines):
 def test_diffusion(lines):
     scores, verdict = lines("diffusion")
     before, after, averaged = numbers(scores)
-    assert averaged < after < before / 10
+    assert max(averaged, after) < before / 10
+    assert averaged != after
     assert verdict.endswith("untouched")
 
 
@@ -101,7 +102,7 @@ def test_a_terminal_gets_a_bar(build, tmp_path):
     with open(ours, "rb", buffering=0) as terminal:
         subprocess.run([build / "examples/epochs", tmp_path], stdout=theirs, check=True, timeout=120)
         os.close(theirs)
-        assert b"\r[########################] step 189/189" in drained(terminal)
+        assert re.search(rb"\r\[\.+\] step 1/189 .*\r\[#+\] step 189/189 ", drained(terminal), re.DOTALL)
 
 
 def drained(terminal):

@@ -132,6 +132,15 @@ def test_memory_is_nameless_and_private_and_two_jobs_never_meet(build, run):
         assert launcher.poll() is None
 
 
+@pytest.mark.ci
+def test_another_user_cannot_open_a_jobs_memory(build):
+    with running_job(build, "shm") as (_, ranks):
+        segment = next(path for path, target in open_files(ranks[0]).items() if target.startswith("/memfd:lockstep"))
+        read = ["head", "-c1", segment]
+        assert subprocess.run(read, capture_output=True).returncode == 0
+        assert b"denied" in subprocess.run(read, capture_output=True, user=65534, env={"LC_ALL": "C"}).stderr
+
+
 def test_a_self_started_job_listens_on_loopback_only(build):
     with running_job(build, "gloo") as (_, ranks):
         sockets = set(open_files(ranks[0]).values())

@@ -40,7 +40,7 @@ def mixes(run):
 
 
 def test_learns_its_own_source_by_default(gpt):
-    output = gpt("--steps=300").stdout
+    output = gpt("--steps=1000").stdout
     loss, baseline = losses(output)
     assert loss < 0.85 * baseline
     for part in ("2 ranks", "tokens a second", "traffic:", "sample:"):

@@ -98,11 +98,12 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
     return detail::predict(engine_, sampler, data, [&](auto& batch) { return call(function, batch).total; });
   }
 
-  /// Averages now, if ranks have stepped apart. The cadence stays as it is.
+  /// Averages now if ranks have stepped apart, and else copies rank 0's buffers. The cadence stays as it is.
   void synchronize() {
     engine_.change_weights("trainer.synchronize()", [&] {
       engine_.refresh();
-      if (engine_.drift.any) run([](detail::When when) { return when == detail::When::round_end; });
+      if (engine_.drift.any) return run([](detail::When when) { return when == detail::When::round_end; });
+      detail::broadcast_tensors(engine_.job.world(), engine_.registry.buffers(), 0, engine_.label("synchronize()"));
     });
   }
 

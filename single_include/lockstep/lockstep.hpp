@@ -1520,7 +1520,10 @@ class C10dTransport final : public Transport {
     flight.collective = {collective.kind, collective.flat, collective.label};
     flight.signature = collective.signature();
     flight.sequence = manner_.stream_device ? 0 : watch_.issue(block_.size);
-    flight.flat = manner_.stream_device ? collective.flat.to(*manner_.stream_device) : collective.flat;
+    // An operation outlives a failed wait, and so must not be left with memory that the caller only lent.
+    const bool lent = collective.flat.storage().data_ptr().get_context() == nullptr;
+    flight.flat = collective.flat.to(manner_.stream_device.value_or(collective.flat.device()),
+                                     collective.flat.scalar_type(), /*non_blocking=*/false, /*copy=*/lent);
 
     if (collective.kind == Collective::Kind::all_reduce) {
       std::vector<at::Tensor> tensors{flight.flat};
@@ -1546,6 +1549,7 @@ class C10dTransport final : public Transport {
   bool compares_labels() const override { return manner_.tag != nullptr; }
 
   void abandon() noexcept override {
+    if (!manner_.owned && watch_.failure().empty()) return;
     try {
       if (backend_ && manner_.stream_device) backend_->abort();
     } catch (...) {
@@ -2328,7 +2332,11 @@ class Job {
 
   ~Job() {
     if (watch_.failure().empty() && std::uncaught_exceptions() == exceptions_) return;
-    for (auto& [size, group] : groups_) group->abandon();
+    // NCCL's communicators can deadlock if they are aborted one after another.
+    std::vector<std::thread> aborts;
+    aborts.reserve(groups_.size());
+    for (auto& [size, group] : groups_) aborts.emplace_back(&Group::abandon, group.get());
+    for (std::thread& abort : aborts) abort.join();
   }
 
   int rank() const { return place_.rank; }
@@ -2524,13 +2532,16 @@ class World {
     return World(std::make_unique<detail::Job>(0, 1, detail::Choice{"shm", device}));
   }
 
-  /// Works over a backend that the program has made, and does not shut it down.
+  /// Works over a backend that the program has made, and does not shut it down. If the world fails, it is aborted.
   [[gnu::cold]] explicit World(const c10::intrusive_ptr<c10d::Backend>& backend, at::Device device = at::kCPU) {
     if (!backend) detail::fail({"the c10d backend is null"});
     job_ = std::make_unique<detail::Job>(backend->getRank(), backend->getSize(),
                                          detail::Choice{backend->getBackendName(), device});
     detail::C10dTransport::Manner manner{.owned = false};
-    if (this->backend() == "nccl") manner.stream_device = this->device();
+    if (this->backend().starts_with("nccl")) {
+      if (!device.is_cuda()) detail::fail({"an NCCL backend needs this rank's GPU as the World's device"});
+      manner.stream_device = this->device();
+    }
     job_->adopt(std::make_unique<detail::C10dTransport>(backend, manner, job_->watch(), detail::Block{0, size()}));
   }
 
@@ -2624,9 +2635,16 @@ class World {
 
   template <class Number>
     requires std::is_arithmetic_v<Number>
-  Number broadcast(Number number, int root = 0) {
+  [[nodiscard]] Number broadcast(Number number, int root = 0) {
     broadcast(at::from_blob(&number, {sizeof number}, at::kByte), root);
     return number;
+  }
+
+  [[nodiscard]] std::string broadcast(std::string_view text, int root = 0) {
+    std::string received(broadcast(text.size(), root), '\0');
+    text.copy(received.data(), received.size());
+    broadcast(at::from_blob(received.data(), {std::ssize(received)}, at::kByte), root);
+    return received;
   }
 
  private:
@@ -4190,6 +4208,15 @@ class Registry {
     return options;
   }
 
+  /// A parameter that was registered since would be neither trained nor saved. This walks the models, so not every
+  /// step.
+  [[gnu::cold]] void refuse_newcomers() const {
+    for (const NamedTensor& parameter : list(&Model::parameters, false)) {
+      if (!index_of(parameter.tensor))
+        fail({"parameter ", parameter.name, " was registered after the trainer was built; build a new trainer"});
+    }
+  }
+
   /// Changes whenever the buckets have to be built again. Cheap enough for every step.
   void add_layout(Hash& hash) const {
     for (const NamedTensor& parameter : parameters_) {
@@ -4211,7 +4238,7 @@ class Registry {
       lines.push_back(
           fact("parameter ", named, named.tensor.requires_grad() ? " with requires_grad" : " without requires_grad"));
     }
-    for (const NamedTensor& named : buffers()) lines.push_back(fact("buffer ", named, ""));
+    for (const NamedTensor& named : all_buffers()) lines.push_back(fact("buffer ", named, ""));
     for (const NamedTensor& named : frozen_) lines.push_back(fact("frozen parameter ", named, ""));
     return lines;
   }
@@ -4357,14 +4384,16 @@ struct Place {
   bool used = false;    // By this rank during a sweep; after it, by any sharing rank.
   bool filled = false;  // Whether the bucket holds a gradient for it yet.
   bool fired = false;
+  bool missed = false;   // Whether it has ever gone unused.
   at::Tensor late = {};  // What arrived after the bucket had left.
 };
 
 struct Bucket {
   at::Tensor storage;  // `flat`, and in the last bucket room for the tally.
   at::Tensor flat;
-  at::Tensor region;  // This rank's part of `flat`.
-  at::Tensor share;   // Where its reduced gradient ends up: the region, unless several reductions add up.
+  at::Tensor region;   // This rank's part of `flat`.
+  at::Tensor share;    // Where its reduced gradient ends up: the region, unless several reductions add up.
+  at::Tensor padding;  // The indices in `flat` that belong to no parameter, if any.
   std::vector<std::int64_t> bounds;
   std::size_t first = 0;  // Its places are [first, last).
   std::size_t last = 0;
@@ -4476,6 +4505,7 @@ class Buckets {
     bucket.share = options.accumulate ? at::zeros_like(bucket.region) : bucket.region;
 
     std::vector<std::int64_t> offsets = bucket.bounds;
+    std::vector<std::int64_t> padding;
     for (std::size_t i = bucket.first; i < bucket.last; ++i) {
       Place& place = places[i];
       place.span = shares.own(place.parameter, place.weight.numel());
@@ -4483,8 +4513,13 @@ class Buckets {
       place.gradient = alias(bucket.share, offsets[shares.rank()] - own,
                              shaped ? place.weight.sizes() : at::IntArrayRef(place.span.length));
       place.runs = runs_of(place, bucket, shares, offsets);
-      for (int rank = 0; rank < ranks; ++rank) offsets[rank] += room(place, rank);
+      for (int rank = 0; rank < ranks; ++rank) {
+        const std::int64_t filled = offsets[rank] + shares.length(place.parameter, place.weight.numel(), rank);
+        offsets[rank] += room(place, rank);
+        for (std::int64_t index = filled; index < offsets[rank]; ++index) padding.push_back(index);
+      }
     }
+    if (!padding.empty()) bucket.padding = at::tensor(padding, at::kLong).to(sample.device());
   }
 
   [[gnu::cold]] static std::vector<Run> runs_of(const Place& place, const Bucket& bucket, const Shares& shares,
@@ -4703,7 +4738,7 @@ class Collector : Immovable {
       deposit(place.late, gradient, factor, add);
       return;
     }
-    if (place.runs.size() > 1) gradient = gradient.contiguous();
+    if (!place.runs.empty() && place.runs[0].view.sizes() != gradient.sizes()) gradient = gradient.contiguous();
     for (const Run& run : place.runs) {
       deposit(run.view, run.view.sizes() == gradient.sizes() ? gradient : run.of(gradient), factor, place.filled);
     }
@@ -5023,8 +5058,11 @@ struct Ratio {
   Sum count;
 
   at::Tensor quotient(const at::TensorOptions& options) const {
-    if (total.on_host() && count.on_host())
-      return at::scalar_tensor(total.read() / count.read(), at::kDouble).to(options);
+    // ATen refuses a number that overflows the type; a cast makes it infinite.
+    const auto narrowed = [&](double number) {
+      return options.dtype() == at::kFloat ? static_cast<float>(number) : number;
+    };
+    if (total.on_host() && count.on_host()) return at::scalar_tensor(narrowed(total.read() / count.read()), options);
     return (total.tensor(options.device()) / count.tensor(options.device())).to(options);
   }
 };
@@ -5272,6 +5310,7 @@ struct Settings {
   std::optional<c10::ScalarType> wire;
   double loss_scale = 1;
   bool skips_overflow = false;
+  bool weights_swapped = false;  // The models hold other weights than the trained ones just now.
 
   /// What ranks compare, and `describe()` prints. A policy's name has no value.
   struct Line {
@@ -5402,27 +5441,51 @@ inline Stock stock_of(const torch::optim::Optimizer& optimizer) {
 
 /// A group's options, whichever stock optimizer has them.
 struct StockOptions {
+  Stock stock;
   double lr = 0, weight_decay = 0;
   double momentum = 0, dampening = 0;  // Or Adam's two betas.
   double eps = 0;
-  bool variant = false;  // Nesterov, or AMSGrad.
+  double variant = 0;  // 1 for Nesterov, or for AMSGrad.
 
-  StockOptions(Stock stock, const torch::optim::OptimizerOptions& options) {
+  StockOptions(Stock stock, const torch::optim::OptimizerOptions& options) : stock(stock) {
     if (stock == Stock::adam) read_adam(static_cast<const torch::optim::AdamOptions&>(options));
     if (stock == Stock::adamw) read_adam(static_cast<const torch::optim::AdamWOptions&>(options));
     if (stock != Stock::sgd) return;
     const auto& sgd = static_cast<const torch::optim::SGDOptions&>(options);
     lr = sgd.lr(), weight_decay = sgd.weight_decay(), momentum = sgd.momentum(), dampening = sgd.dampening();
-    variant = sgd.nesterov();
+    variant = sgd.nesterov() ? 1 : 0;
+  }
+
+  void write(torch::optim::OptimizerOptions& options) const {
+    if (stock == Stock::adam) write_adam(static_cast<torch::optim::AdamOptions&>(options));
+    if (stock == Stock::adamw) write_adam(static_cast<torch::optim::AdamWOptions&>(options));
+    if (stock != Stock::sgd) return;
+    auto& sgd = static_cast<torch::optim::SGDOptions&>(options);
+    sgd.lr(lr).weight_decay(weight_decay).momentum(momentum).dampening(dampening).nesterov(variant != 0);
+  }
+
+  /// Calls `visit(name, field)` for each option that this optimizer has.
+  void each(c10::function_ref<void(const char*, double&)> visit) {
+    const bool sgd = stock == Stock::sgd;
+    visit("lr", lr);
+    visit("weight_decay", weight_decay);
+    visit(sgd ? "momentum" : "beta1", momentum);
+    visit(sgd ? "dampening" : "beta2", dampening);
+    visit(sgd ? "nesterov" : "amsgrad", variant);
+    if (!sgd) visit("eps", eps);
   }
 
   /// How many of `StockState::tensors` are in use.
-  std::size_t moments(Stock stock) const { return stock == Stock::sgd ? (momentum != 0 ? 1 : 0) : (variant ? 3 : 2); }
+  std::size_t moments() const { return stock == Stock::sgd ? (momentum != 0 ? 1 : 0) : (variant != 0 ? 3 : 2); }
 
  private:
   void read_adam(const auto& adam) {
-    lr = adam.lr(), weight_decay = adam.weight_decay(), eps = adam.eps(), variant = adam.amsgrad();
+    lr = adam.lr(), weight_decay = adam.weight_decay(), eps = adam.eps(), variant = adam.amsgrad() ? 1 : 0;
     std::tie(momentum, dampening) = adam.betas();
+  }
+
+  void write_adam(auto& adam) const {
+    adam.lr(lr).weight_decay(weight_decay).eps(eps).amsgrad(variant != 0).betas(std::tuple(momentum, dampening));
   }
 };
 
@@ -5474,17 +5537,17 @@ class FusedCall {
     steps_.push_back(same ? steps_.back() : at::full({}, last_step_, at::dtype(at::kFloat).device(device_)));
   }
 
-  void run(Stock stock, const StockOptions& o) {
-    if (stock == Stock::adamw) {
+  void run(const StockOptions& o) {
+    if (o.stock == Stock::adamw) {
       at::_fused_adamw_(weights_, gradients_, moments_[0], moments_[1], moments_[2], steps_, o.lr, o.momentum,
-                        o.dampening, o.weight_decay, o.eps, o.variant, /*maximize=*/false);
-    } else if (stock == Stock::adam) {
+                        o.dampening, o.weight_decay, o.eps, o.variant != 0, /*maximize=*/false);
+    } else if (o.stock == Stock::adam) {
       at::_fused_adam_(weights_, gradients_, moments_[0], moments_[1], moments_[2], steps_, o.lr, o.momentum,
-                       o.dampening, o.weight_decay, o.eps, o.variant, /*maximize=*/false);
+                       o.dampening, o.weight_decay, o.eps, o.variant != 0, /*maximize=*/false);
     } else if (device_.is_cpu() && type_ != widened(type_)) {
       plain_sgd(o);  // The CPU's fused kernel is wrong for 16-bit floats in LibTorch 2.12 and 2.13.
     } else {
-      at::_fused_sgd_(weights_, gradients_, moments_[0], o.weight_decay, o.momentum, o.lr, o.dampening, o.variant,
+      at::_fused_sgd_(weights_, gradients_, moments_[0], o.weight_decay, o.momentum, o.lr, o.dampening, o.variant != 0,
                       /*maximize=*/false, first_);
     }
   }
@@ -5496,7 +5559,7 @@ class FusedCall {
       if (o.momentum != 0) {
         const at::Tensor& velocity = moments_[0][i];
         first_ ? velocity.copy_(change) : velocity.mul_(o.momentum).add_(change, 1 - o.dampening);
-        change = o.variant ? change.add(velocity, o.momentum) : velocity;
+        change = o.variant != 0 ? change.add(velocity, o.momentum) : velocity;
       }
       weights_[i].add_(change, -o.lr);
     }
@@ -5600,15 +5663,11 @@ class Updater {
   void visit_options(c10::function_ref<void(std::size_t, const char*, double)> visit) const {
     for (std::size_t group = 0; has_rate_ && group < optimizer_.param_groups().size(); ++group) {
       const auto& options = optimizer_.param_groups()[group].options();
-      visit(group, "lr", options.get_lr());
-      if (stock_ == Stock::none) continue;
-      const StockOptions o(stock_, options);
-      const bool sgd = stock_ == Stock::sgd;
-      visit(group, "weight_decay", o.weight_decay);
-      visit(group, sgd ? "momentum" : "beta1", o.momentum);
-      visit(group, sgd ? "dampening" : "beta2", o.dampening);
-      visit(group, sgd ? "nesterov" : "amsgrad", o.variant ? 1 : 0);
-      if (!sgd) visit(group, "eps", o.eps);
+      if (stock_ == Stock::none) {
+        visit(group, "lr", options.get_lr());
+      } else {
+        StockOptions(stock_, options).each([&](const char* name, double& value) { visit(group, name, value); });
+      }
     }
   }
 
@@ -5654,7 +5713,7 @@ class Updater {
           weight = weight.as_strided(place.span.length, 1, weight.storage_offset() + place.span.begin);
         enlist(calls, place, std::move(weight), options, parameters[place.parameter].name, shares);
       }
-      for (FusedCall& call : calls) call.run(stock_, options);
+      for (FusedCall& call : calls) call.run(options);
       for (const auto& [weight, copy] : copies) weight.copy_(copy);
     }
   }
@@ -5673,7 +5732,7 @@ class Updater {
 
   void enlist(std::vector<FusedCall>& calls, const Place& place, at::Tensor weight, const StockOptions& options,
               const std::string& name, const Shares& shares) {
-    const std::size_t moments = options.moments(stock_);
+    const std::size_t moments = options.moments();
     std::optional<StockState> state;
     bool first = false;
     if (moments > 0) {
@@ -5870,6 +5929,7 @@ class Engine : Immovable {
 
     collector.reset();
     buckets.reset();
+    registry.refuse_newcomers();
     updater->check(registry);
     if (settings.sharded) refuse_shared_memory(registry.parameters());
     updater->align_state(registry.parameters(), shares);
@@ -5970,6 +6030,7 @@ class Engine : Immovable {
   }
 
   [[gnu::cold]] void build_buckets() {
+    registry.refuse_newcomers();
     Group& local = group(settings.cadence.period > 0 ? Scope::group : Scope::world);
     Group& widest = settings.cadence.warmup > 0 ? job.world() : local;
     const bool released = shares.sharded() && settings.reduce_each;
@@ -6124,6 +6185,9 @@ class Reducer : Immovable {
       for (const Run& run : buckets_.places[i].runs) run.view.zero_();
     }
 
+    // Norms include the padding, and clipping by a NaN would have spoilt it for good.
+    if (bucket.padding.defined()) bucket.flat.index_fill_(0, bucket.padding, 0);
+
     at::Tensor flat = bucket.flat;
     if (options_.wire)
       flat = wires_.emplace_back((wire_factor == 1 ? flat : flat.mul_(wire_factor)).to(*options_.wire));
@@ -6275,11 +6339,20 @@ class Sweep : Immovable {
     step_.result.count = step_.count;
     step_.result.ranks = group_.size();
     step_.result.skipped = step_.count == 0;
-    const auto used = [](const Place& place) { return place.used; };
-    if (step_.count > 0 && !buckets_.places.empty() &&
-        std::none_of(buckets_.places.begin(), buckets_.places.end(), used)) {
-      TORCH_WARN_ONCE("lockstep: the loss depends on none of the trainer's parameters, so this step trains nothing");
+    if (step_.count > 0) look_into_unused();
+  }
+
+  /// A parameter that falls out of use may have been replaced.
+  void look_into_unused() {
+    bool any_used = false;
+    bool newly_missed = false;
+    for (Place& place : buckets_.places) {
+      any_used = any_used || place.used;
+      if (!place.used && !std::exchange(place.missed, true)) newly_missed = true;
     }
+    if (!newly_missed) return;
+    engine_.registry.refuse_newcomers();
+    if (!any_used) warn({"the loss depends on none of the trainer's parameters, so this step trains nothing"});
   }
 
   /// Only trainable parameters have a place, and those are fixed for the step.
@@ -6299,7 +6372,7 @@ class Sweep : Immovable {
     for (const Place& place : buckets_.places) tally.put_flag(place.used);
     if (probe_) return;
 
-    const NamedTensors& buffers = engine_.registry.buffers();
+    const NamedTensors& buffers = engine_.registry.all_buffers();
     for (int rank = 0; !buffers.empty() && rank < group_.size(); ++rank) {
       tally.put_flag(rank == group_.rank() && step_.passes.count > 0);
     }
@@ -6318,7 +6391,7 @@ class Sweep : Immovable {
     for (Place& place : buckets_.places) place.used = tally.take_flag();
     if (probe_) return;
 
-    const NamedTensors& buffers = engine_.registry.buffers();
+    const NamedTensors& buffers = engine_.registry.all_buffers();
     int root = -1;
     for (int rank = 0; !buffers.empty() && rank < group_.size(); ++rank) {
       if (tally.take_flag() && root < 0) root = rank;
@@ -6436,6 +6509,7 @@ inline void run(Do<Op::update>, Engine& engine, Group&) {
 
 /// Averages what any rank has updated, and copies the buffers of the lowest rank that ran a batch.
 inline void run(Do<Op::average>, Engine& engine, Group& group) {
+  if (engine.settings.weights_swapped) fail({"other weights are swapped in; synchronize before you swap"});
   const Phase phase("lockstep::waiting", engine.timing.waiting);
   const Label label = engine.label("the averaging of weights");
   const NamedTensors& parameters = engine.registry.parameters();
@@ -6453,7 +6527,7 @@ inline void run(Do<Op::average>, Engine& engine, Group& group) {
   average_tensors(group, tensors, label);
   int root = 0;
   while (root < group.size() && flags[parameters.size() + root] == 0) ++root;
-  broadcast_tensors(group, engine.registry.buffers(), root % group.size(), label);
+  broadcast_tensors(group, engine.registry.all_buffers(), root % group.size(), label);
 
   engine.drift = {.updated = std::vector<bool>(parameters.size())};
   engine.step.result.averaged = true;
@@ -6854,6 +6928,9 @@ class Outer {
   /// Anchors are taken anew for each round, so weights that the user sets between rounds are honoured.
   void anchor(Engine& engine) {
     if (!anchors_.empty()) return;
+    if (std::find(engine.drift.updated.begin(), engine.drift.updated.end(), true) != engine.drift.updated.end()) {
+      fail({"DiLoCo cannot take over in the middle of another policy's round; call synchronize() before save()"});
+    }
     for (const NamedTensor& parameter : engine.registry.parameters()) anchors_.push_back(wide_copy(parameter.tensor));
   }
 
@@ -7210,6 +7287,7 @@ struct Ema {
 
   friend void declare_fields(const Ema& ema, detail::Settings& settings) {
     settings.field("decay", ema.decay, ema.decay >= 0 && ema.decay <= 1, "from 0 to 1");
+    settings.weights_swapped = ema.state.swapped;
   }
 };
 
@@ -7493,7 +7571,11 @@ struct detail::Traits<Schedule> {
   /// So that between steps the optimizer shows the rate of the next, as it does under PyTorch's schedulers. That step
   /// may never come, so its factor is not judged yet.
   static void run(Do<Op::next_rate>, Schedule& policy, Engine& engine, Group&) {
-    set_rates(policy, engine, policy.factor(engine.steps));
+    try {
+      set_rates(policy, engine, policy.factor(engine.steps));
+    } catch (const std::exception&) {
+      return;
+    }
   }
 
   static Values save(Schedule& policy, Engine& engine) {
@@ -7702,7 +7784,9 @@ concept LossValue = std::convertible_to<T, at::Tensor> || std::convertible_to<T,
 template <class... Ms>
 class Handles {
  public:
-  Handles(typename Listed<Ms>::Handle... handles) : handles_(std::move(handles)...) {}
+  template <class... Given>
+    requires(sizeof...(Given) == sizeof...(Ms)) && (std::convertible_to<Given, typename Listed<Ms>::Handle> && ...)
+  Handles(Given... handles) : handles_(static_cast<typename Listed<Ms>::Handle>(std::move(handles))...) {}
 
   std::vector<Role> roles() const {
     return std::apply(
@@ -7770,6 +7854,8 @@ struct Traits<Frozen<M>> {
 #include <optional>
 #include <range/v3/range/concepts.hpp>
 #include <range/v3/range/primitives.hpp>
+#include <range/v3/view/generate.hpp>
+#include <range/v3/view/generate_n.hpp>
 #include <type_traits>
 #include <utility>
 
@@ -7788,6 +7874,14 @@ auto& iterable(Source& source) {
 
 template <class Source>
 using Iterable = std::remove_reference_t<decltype(iterable(std::declval<Source&>()))>;
+
+/// These keep their latest value until `++`, which only drops it. Left there, a later pass would get it again.
+template <class Range>
+inline constexpr bool generates = false;
+template <class Function>
+inline constexpr bool generates<ranges::generate_view<Function>> = true;
+template <class Function>
+inline constexpr bool generates<ranges::generate_n_view<Function>> = true;
 
 /// One pass. An iterator's `++` may read the next batch, so it is put off until that batch is wanted.
 template <class Range>
@@ -7822,12 +7916,15 @@ class Reader {
   std::optional<Batch> read() {
     if (std::exchange(spent_, false)) ++next_;
     if (next_ == end_) return std::nullopt;
-    spent_ = true;
+    std::optional<Batch> batch;
     if constexpr (copies || refers) {
-      return std::optional<Batch>(std::in_place, *next_);
+      batch.emplace(*next_);
     } else {
-      return std::optional<Batch>(std::in_place, std::move(*next_));
+      batch.emplace(std::move(*next_));
     }
+    spent_ = !generates<Range>;
+    if (!spent_) ++next_;
+    return batch;
   }
 
  private:
@@ -8080,7 +8177,7 @@ class Window {
       : batches_(batches) {}
 
   template <std::same_as<Batch>... Batches>
-    requires(!std::copy_constructible<Batch>)
+    requires(sizeof...(Batches) > 0)
   explicit Window(Batches... batches) {
     (push_back(std::move(batches)), ...);
   }
@@ -8815,8 +8912,8 @@ namespace lockstep::inline LOCKSTEP_ABI::detail {
   const Updater& updater = *engine.updater;
   Values values;
   const Lines groups = updater.group_names(engine.registry);
-  for (std::size_t i = 0; i < groups.size(); ++i)
-    values["lr/" + groups[i]] = updater.optimizer().param_groups()[i].options().get_lr();
+  updater.visit_options(
+      [&](std::size_t group, const char* name, double value) { values[text({name, "/", groups[group]})] = value; });
 
   const NamedTensors& parameters = engine.registry.parameters();
   for (std::size_t i = 0; i < parameters.size(); ++i) {
@@ -8844,7 +8941,7 @@ class StockAssembly {
 
   [[gnu::cold]] void take_from(PartReader& part) {
     const bool first = !std::exchange(started_, true);
-    if (first) read_rates(part);
+    if (first) read_options(part);
     for (std::size_t i = 0; i < states_.size(); ++i) {
       const auto& [name, weight] = engine_.registry.parameters()[i];
       if (!part.has(key("begin", name))) continue;
@@ -8866,7 +8963,7 @@ class StockAssembly {
       if (states_[i])
         optimizer.state()[engine_.registry.parameters()[i].tensor.unsafeGetTensorImpl()] = std::move(states_[i]);
     }
-    for (std::size_t i = 0; i < rates_.size(); ++i) optimizer.param_groups()[i].options().set_lr(rates_[i]);
+    for (std::size_t i = 0; i < options_.size(); ++i) options_[i].write(optimizer.param_groups()[i].options());
   }
 
  private:
@@ -8874,14 +8971,18 @@ class StockAssembly {
     return text({shared_sections[optimizer_section], field, "/", name});
   }
 
-  [[gnu::cold]] void read_rates(PartReader& part) {
+  [[gnu::cold]] void read_options(PartReader& part) {
     const Lines groups = engine_.updater->group_names(engine_.registry);
     const Lines saved = part.names(key("lr", ""));
     if (std::set(saved.begin(), saved.end()) != std::set(groups.begin(), groups.end())) {
       fail({"it is for an optimizer with other parameter groups: it has ", saved.size(), ", and this one has ",
             groups.size()});
     }
-    for (const std::string& group : groups) rates_.push_back(part.read(key("lr", group)).toDouble());
+    for (std::size_t i = 0; i < groups.size(); ++i) {
+      options_.emplace_back(stock_, engine_.updater->optimizer().param_groups()[i].options());
+      options_.back().each(
+          [&](const char* name, double& value) { value = part.read(key(name, groups[i])).toDouble(); });
+    }
   }
 
   [[gnu::cold]] void take_piece(PartReader& part, const std::string& moment, std::size_t parameter, at::Tensor& share) {
@@ -8906,7 +9007,7 @@ class StockAssembly {
   Engine& engine_;
   Stock stock_;
   std::vector<std::unique_ptr<torch::optim::OptimizerParamState>> states_;
-  std::vector<double> rates_;
+  std::vector<StockOptions> options_;
   std::int64_t missing_ = 0;
   bool started_ = false;
 };
@@ -9289,6 +9390,7 @@ inline std::string policy_prefix(const Persistent& policy) {
   together(world, label, [&] {
     folder.emplace(path);
     engine.refresh();
+    engine.registry.refuse_newcomers();
     const bool stock = engine.updater->stock() != Stock::none;
     if (stock) engine.updater->align_state(engine.registry.parameters(), engine.shares);
     sections[model_section] = save_model(engine.registry);
@@ -9435,7 +9537,7 @@ class Loader {
     }
   }
 
-  /// A policy that is new starts afresh. One that is gone may take counters with it, but no tensors.
+  /// A policy that is new is left as it is. One that is gone may take counters with it, but no tensors.
   [[gnu::cold]] void read_policies(PartReader& part) {
     Values rest = part.section(shared_sections[policies_section]);
     const Lines titles = unpack_lines(rest.at("titles").toStringRef());
@@ -10192,11 +10294,12 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
     return detail::predict(engine_, sampler, data, [&](auto& batch) { return call(function, batch).total; });
   }
 
-  /// Averages now, if ranks have stepped apart. The cadence stays as it is.
+  /// Averages now if ranks have stepped apart, and else copies rank 0's buffers. The cadence stays as it is.
   void synchronize() {
     engine_.change_weights("trainer.synchronize()", [&] {
       engine_.refresh();
-      if (engine_.drift.any) run([](detail::When when) { return when == detail::When::round_end; });
+      if (engine_.drift.any) return run([](detail::When when) { return when == detail::When::round_end; });
+      detail::broadcast_tensors(engine_.job.world(), engine_.registry.buffers(), 0, engine_.label("synchronize()"));
     });
   }
 

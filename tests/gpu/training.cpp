@@ -92,3 +92,29 @@ TEST_CASE("a checkpoint restores the GPU's generator and state") {
   trainer.load(folder.path);
   CHECK(step().equal(expected));
 }
+
+TEST_CASE("buckets leave from autograd's own thread, and fused SGD takes them") {
+  nn::Sequential net(nn::Linear(2048, 2048), nn::Linear(2048, 2048), nn::Linear(2048, 2048));
+  net->to(gpu());
+  torch::optim::SGD optimizer(net->parameters(), torch::optim::SGDOptions(0.1).momentum(0.9));
+  ls::Trainer<nn::Sequential> trainer(world(), net, optimizer);
+  const auto loss = [](nn::Sequential& n, int r) { return n->forward(torch::full({2048}, 1.0 + r, gpu())).mean(); };
+  for (int r = 0; r < world().size(); ++r) (loss(net, r) / world().size()).backward();
+  std::vector<Tensor> expected;
+  for (const Tensor& weight : net->parameters()) expected.push_back(weight - 0.1 * weight.grad());
+  CHECK(traffic_of([&] { trainer.step(rank(), loss); }).collectives > 3);
+  CHECK(distance(weights_of(net), flat(expected)) < 1e-6);
+}
+
+// One rank has nothing to shard, so its trainers never ask NCCL for these.
+TEST_CASE("reduce-scatter and all-gather") {
+  using ls::detail::Collective;
+  std::vector<std::int64_t> bounds{0};
+  for (int r = 0; r < world().size(); ++r) bounds.push_back(bounds.back() + 8);
+  const Tensor values = torch::ones({bounds.back()}, gpu());
+  for (const auto kind : {Collective::Kind::reduce_scatter, Collective::Kind::all_gather}) {
+    job_of(world()).world().submit({kind, values, {"a test"}, bounds});
+    job_of(world()).world().finish();
+  }
+  CHECK(values.eq(world().size()).all().item<bool>());
+}

@@ -34,6 +34,9 @@ void check_resume(auto... settings) {
   CHECK_FALSE(unbroken.trainer.resume(folder.path));
   torch::manual_seed(rank());
   unbroken.train_to(4);
+  if (auto* options = dynamic_cast<torch::optim::AdamWOptions*>(&unbroken.optimizer.param_groups()[0].options())) {
+    options->weight_decay(0.5).betas({0.5, 0.6});
+  }
   unbroken.trainer.save(folder.path, {{"rank", rank()}});
   const Tensor expected = unbroken.train_to(8);
 

@@ -173,3 +173,29 @@ TEST_CASE("a trainer that has ended leaves no hook behind") {
   graph.backward();
   CHECK(pair->w.grad().item<double>() == 5);
 }
+
+TEST_CASE("a layer that is replaced behind the trainer's back is named") {
+  ls::World alone = ls::World::single();
+  nn::Linear head(4, 2);
+  const auto net = std::make_shared<nn::Module>();
+  net->register_module("head", head);
+  torch::optim::SGD optimizer(net->parameters(), 1.0);
+  ls::Trainer<std::shared_ptr<nn::Module>> trainer(alone, net, optimizer);
+  const auto loss = [&](auto&, const Tensor& x) { return head(x).sum(); };
+  trainer.step(ls::Window<Tensor>(torch::ones(4)), loss);
+  head = net->replace_module("head", nn::Linear(4, 2));
+  CHECK_ERROR(trainer.step(torch::ones(4), loss), "parameter head.weight was registered after the trainer was built");
+}
+
+TEST_CASE("the statistics of a frozen model in training mode stay equal, as do those moved between steps") {
+  Pair pair(1);
+  nn::Sequential critic = mlp(torch::kFloat64, /*batch_norm=*/true);
+  torch::optim::SGD optimizer(pair->parameters(), 1.0), critic_optimizer(critic->parameters(), 1.0);
+  ls::Trainer<ls::Wrapped<Pair, ls::Frozen<nn::Sequential>>> trainer(world(), {pair, critic}, optimizer);
+  ls::Trainer<nn::Sequential> judge(world(), critic, critic_optimizer);
+  trainer.step(batch_of(rank(), 0), [](Pair& p, nn::Sequential& c, const Batch& b) { return p->w * mlp_loss(c, b); });
+  CHECK(same_on_all_ranks(flat(critic->buffers())));
+  mlp_loss(critic, batch_of(rank(), 1));
+  judge.synchronize();
+  CHECK(same_on_all_ranks(flat(critic->buffers())));
+}

@@ -76,3 +76,18 @@ TEST_CASE("the schedule helpers") {
   CHECK(ls::warmup(2)(50) == 1);
   CHECK_ERROR(ls::linear(0), "linear needs 1 step or more");
 }
+
+TEST_CASE("a schedule need not know the step after the last") {
+  const std::vector factors{1.0, 0.5};
+  Probe<ls::Schedule> probe(world(), ls::Schedule{[&](std::int64_t step) { return factors.at(step); }});
+  probe.trainer.fit(factors, linear_loss);
+  CHECK(probe.applied() == near(1.25));
+}
+
+TEST_CASE("swapped-in averages are never averaged in place of the weights") {
+  ls::World alone = ls::World::single();
+  Probe<ls::LocalSGD<2>, ls::Ema> probe(alone, ls::Ema{.decay = 0.5});
+  probe.trainer.step(1.0, linear_loss);
+  const auto guard = probe.trainer.policy<ls::Ema>().swap_in();
+  CHECK_ERROR(probe.trainer.synchronize(), "synchronize before you swap");
+}

@@ -84,3 +84,21 @@ TEST_SUITE("two ranks") {
     CHECK(engine.buckets->buckets[0].share.sum().item<double>() == near(1));
   }
 }
+
+TEST_CASE("a strided weight with fewer elements than there are ranks") {
+  nn::Linear linear(nn::LinearOptions(2, 2).bias(false));
+  linear->weight.set_data(torch::zeros({2, 2}).t());
+  torch::optim::SGD optimizer(linear->parameters(), 1.0);
+  ls::Trainer<nn::Linear, ls::Sharded> trainer(world(), linear.ptr(), optimizer);
+  trainer.step(torch::arange(4.0).view({2, 2}), [](nn::Linear& l, const Tensor& x) { return (l->weight * x).sum(); });
+  CHECK(distance(linear->weight, -torch::arange(4.0).view({2, 2})) < 1e-6);
+}
+
+TEST_CASE("a run that clipped by a NaN recovers from a checkpoint") {
+  const SharedFolder folder;
+  Probe<ls::Sharded, ls::ClipNorm> probe(world(), ls::ClipNorm{.max_norm = 10});
+  probe.trainer.save(folder.path);
+  probe.trainer.step(1.0 * NAN, linear_loss);
+  probe.trainer.load(folder.path);
+  CHECK(probe.trainer.step(2.0, linear_loss).grad_norm.item<double>() == near(2));
+}

@@ -54,6 +54,7 @@ TEST_CASE("nothing is read beyond the current window") {
   CHECK(windows::sizes_in(probe.trainer, probe.trainer.windows(endless) | ranges::views::take(2)) ==
         windows::Sizes{3, 3});
   CHECK(made == 6);
+  CHECK((*probe.trainer.windows(endless).begin())[0] == 7);
 
   std::istringstream stream("1 2 3 4");
   for (auto&& window : probe.trainer.windows(ranges::istream<double>(stream))) {

@@ -47,7 +47,10 @@ class C10dTransport final : public Transport {
     flight.collective = {collective.kind, collective.flat, collective.label};
     flight.signature = collective.signature();
     flight.sequence = manner_.stream_device ? 0 : watch_.issue(block_.size);
-    flight.flat = manner_.stream_device ? collective.flat.to(*manner_.stream_device) : collective.flat;
+    // An operation outlives a failed wait, and so must not be left with memory that the caller only lent.
+    const bool lent = collective.flat.storage().data_ptr().get_context() == nullptr;
+    flight.flat = collective.flat.to(manner_.stream_device.value_or(collective.flat.device()),
+                                     collective.flat.scalar_type(), /*non_blocking=*/false, /*copy=*/lent);
 
     if (collective.kind == Collective::Kind::all_reduce) {
       std::vector<at::Tensor> tensors{flight.flat};
@@ -73,6 +76,7 @@ class C10dTransport final : public Transport {
   bool compares_labels() const override { return manner_.tag != nullptr; }
 
   void abandon() noexcept override {
+    if (!manner_.owned && watch_.failure().empty()) return;
     try {
       if (backend_ && manner_.stream_device) backend_->abort();
     } catch (...) {

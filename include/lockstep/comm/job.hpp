@@ -55,7 +55,11 @@ class Job {
 
   ~Job() {
     if (watch_.failure().empty() && std::uncaught_exceptions() == exceptions_) return;
-    for (auto& [size, group] : groups_) group->abandon();
+    // NCCL's communicators can deadlock if they are aborted one after another.
+    std::vector<std::thread> aborts;
+    aborts.reserve(groups_.size());
+    for (auto& [size, group] : groups_) aborts.emplace_back(&Group::abandon, group.get());
+    for (std::thread& abort : aborts) abort.join();
   }
 
   int rank() const { return place_.rank; }

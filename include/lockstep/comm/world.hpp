@@ -30,13 +30,16 @@ class World {
     return World(std::make_unique<detail::Job>(0, 1, detail::Choice{"shm", device}));
   }
 
-  /// Works over a backend that the program has made, and does not shut it down.
+  /// Works over a backend that the program has made, and does not shut it down. If the world fails, it is aborted.
   [[gnu::cold]] explicit World(const c10::intrusive_ptr<c10d::Backend>& backend, at::Device device = at::kCPU) {
     if (!backend) detail::fail({"the c10d backend is null"});
     job_ = std::make_unique<detail::Job>(backend->getRank(), backend->getSize(),
                                          detail::Choice{backend->getBackendName(), device});
     detail::C10dTransport::Manner manner{.owned = false};
-    if (this->backend() == "nccl") manner.stream_device = this->device();
+    if (this->backend().starts_with("nccl")) {
+      if (!device.is_cuda()) detail::fail({"an NCCL backend needs this rank's GPU as the World's device"});
+      manner.stream_device = this->device();
+    }
     job_->adopt(std::make_unique<detail::C10dTransport>(backend, manner, job_->watch(), detail::Block{0, size()}));
   }
 
@@ -130,9 +133,16 @@ class World {
 
   template <class Number>
     requires std::is_arithmetic_v<Number>
-  Number broadcast(Number number, int root = 0) {
+  [[nodiscard]] Number broadcast(Number number, int root = 0) {
     broadcast(at::from_blob(&number, {sizeof number}, at::kByte), root);
     return number;
+  }
+
+  [[nodiscard]] std::string broadcast(std::string_view text, int root = 0) {
+    std::string received(broadcast(text.size(), root), '\0');
+    text.copy(received.data(), received.size());
+    broadcast(at::from_blob(received.data(), {std::ssize(received)}, at::kByte), root);
+    return received;
   }
 
  private:

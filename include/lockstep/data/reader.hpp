@@ -6,6 +6,8 @@
 #include <optional>
 #include <range/v3/range/concepts.hpp>
 #include <range/v3/range/primitives.hpp>
+#include <range/v3/view/generate.hpp>
+#include <range/v3/view/generate_n.hpp>
 #include <type_traits>
 #include <utility>
 
@@ -26,6 +28,14 @@ auto& iterable(Source& source) {
 
 template <class Source>
 using Iterable = std::remove_reference_t<decltype(iterable(std::declval<Source&>()))>;
+
+/// These keep their latest value until `++`, which only drops it. Left there, a later pass would get it again.
+template <class Range>
+inline constexpr bool generates = false;
+template <class Function>
+inline constexpr bool generates<ranges::generate_view<Function>> = true;
+template <class Function>
+inline constexpr bool generates<ranges::generate_n_view<Function>> = true;
 
 /// One pass. An iterator's `++` may read the next batch, so it is put off until that batch is wanted.
 template <class Range>
@@ -60,12 +70,15 @@ class Reader {
   std::optional<Batch> read() {
     if (std::exchange(spent_, false)) ++next_;
     if (next_ == end_) return std::nullopt;
-    spent_ = true;
+    std::optional<Batch> batch;
     if constexpr (copies || refers) {
-      return std::optional<Batch>(std::in_place, *next_);
+      batch.emplace(*next_);
     } else {
-      return std::optional<Batch>(std::in_place, std::move(*next_));
+      batch.emplace(std::move(*next_));
     }
+    spent_ = !generates<Range>;
+    if (!spent_) ++next_;
+    return batch;
   }
 
  private:

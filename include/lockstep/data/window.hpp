@@ -22,7 +22,7 @@ class Window {
       : batches_(batches) {}
 
   template <std::same_as<Batch>... Batches>
-    requires(!std::copy_constructible<Batch>)
+    requires(sizeof...(Batches) > 0)
   explicit Window(Batches... batches) {
     (push_back(std::move(batches)), ...);
   }

@@ -36,14 +36,16 @@ struct Place {
   bool used = false;    // By this rank during a sweep; after it, by any sharing rank.
   bool filled = false;  // Whether the bucket holds a gradient for it yet.
   bool fired = false;
+  bool missed = false;   // Whether it has ever gone unused.
   at::Tensor late = {};  // What arrived after the bucket had left.
 };
 
 struct Bucket {
   at::Tensor storage;  // `flat`, and in the last bucket room for the tally.
   at::Tensor flat;
-  at::Tensor region;  // This rank's part of `flat`.
-  at::Tensor share;   // Where its reduced gradient ends up: the region, unless several reductions add up.
+  at::Tensor region;   // This rank's part of `flat`.
+  at::Tensor share;    // Where its reduced gradient ends up: the region, unless several reductions add up.
+  at::Tensor padding;  // The indices in `flat` that belong to no parameter, if any.
   std::vector<std::int64_t> bounds;
   std::size_t first = 0;  // Its places are [first, last).
   std::size_t last = 0;
@@ -155,6 +157,7 @@ class Buckets {
     bucket.share = options.accumulate ? at::zeros_like(bucket.region) : bucket.region;
 
     std::vector<std::int64_t> offsets = bucket.bounds;
+    std::vector<std::int64_t> padding;
     for (std::size_t i = bucket.first; i < bucket.last; ++i) {
       Place& place = places[i];
       place.span = shares.own(place.parameter, place.weight.numel());
@@ -162,8 +165,13 @@ class Buckets {
       place.gradient = alias(bucket.share, offsets[shares.rank()] - own,
                              shaped ? place.weight.sizes() : at::IntArrayRef(place.span.length));
       place.runs = runs_of(place, bucket, shares, offsets);
-      for (int rank = 0; rank < ranks; ++rank) offsets[rank] += room(place, rank);
+      for (int rank = 0; rank < ranks; ++rank) {
+        const std::int64_t filled = offsets[rank] + shares.length(place.parameter, place.weight.numel(), rank);
+        offsets[rank] += room(place, rank);
+        for (std::int64_t index = filled; index < offsets[rank]; ++index) padding.push_back(index);
+      }
     }
+    if (!padding.empty()) bucket.padding = at::tensor(padding, at::kLong).to(sample.device());
   }
 
   [[gnu::cold]] static std::vector<Run> runs_of(const Place& place, const Bucket& bucket, const Shares& shares,

@@ -87,7 +87,7 @@ class Collector : Immovable {
       deposit(place.late, gradient, factor, add);
       return;
     }
-    if (place.runs.size() > 1) gradient = gradient.contiguous();
+    if (!place.runs.empty() && place.runs[0].view.sizes() != gradient.sizes()) gradient = gradient.contiguous();
     for (const Run& run : place.runs) {
       deposit(run.view, run.view.sizes() == gradient.sizes() ? gradient : run.of(gradient), factor, place.filled);
     }

@@ -121,6 +121,7 @@ class Engine : Immovable {
 
     collector.reset();
     buckets.reset();
+    registry.refuse_newcomers();
     updater->check(registry);
     if (settings.sharded) refuse_shared_memory(registry.parameters());
     updater->align_state(registry.parameters(), shares);
@@ -221,6 +222,7 @@ class Engine : Immovable {
   }
 
   [[gnu::cold]] void build_buckets() {
+    registry.refuse_newcomers();
     Group& local = group(settings.cadence.period > 0 ? Scope::group : Scope::world);
     Group& widest = settings.cadence.warmup > 0 ? job.world() : local;
     const bool released = shares.sharded() && settings.reduce_each;

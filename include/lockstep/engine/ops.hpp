@@ -77,6 +77,7 @@ inline void run(Do<Op::update>, Engine& engine, Group&) {
 
 /// Averages what any rank has updated, and copies the buffers of the lowest rank that ran a batch.
 inline void run(Do<Op::average>, Engine& engine, Group& group) {
+  if (engine.settings.weights_swapped) fail({"other weights are swapped in; synchronize before you swap"});
   const Phase phase("lockstep::waiting", engine.timing.waiting);
   const Label label = engine.label("the averaging of weights");
   const NamedTensors& parameters = engine.registry.parameters();
@@ -94,7 +95,7 @@ inline void run(Do<Op::average>, Engine& engine, Group& group) {
   average_tensors(group, tensors, label);
   int root = 0;
   while (root < group.size() && flags[parameters.size() + root] == 0) ++root;
-  broadcast_tensors(group, engine.registry.buffers(), root % group.size(), label);
+  broadcast_tensors(group, engine.registry.all_buffers(), root % group.size(), label);
 
   engine.drift = {.updated = std::vector<bool>(parameters.size())};
   engine.step.result.averaged = true;

@@ -106,6 +106,9 @@ class Reducer : Immovable {
       for (const Run& run : buckets_.places[i].runs) run.view.zero_();
     }
 
+    // Norms include the padding, and clipping by a NaN would have spoilt it for good.
+    if (bucket.padding.defined()) bucket.flat.index_fill_(0, bucket.padding, 0);
+
     at::Tensor flat = bucket.flat;
     if (options_.wire)
       flat = wires_.emplace_back((wire_factor == 1 ? flat : flat.mul_(wire_factor)).to(*options_.wire));

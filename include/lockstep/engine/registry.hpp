@@ -74,6 +74,15 @@ class Registry {
     return options;
   }
 
+  /// A parameter that was registered since would be neither trained nor saved. This walks the models, so not every
+  /// step.
+  [[gnu::cold]] void refuse_newcomers() const {
+    for (const NamedTensor& parameter : list(&Model::parameters, false)) {
+      if (!index_of(parameter.tensor))
+        fail({"parameter ", parameter.name, " was registered after the trainer was built; build a new trainer"});
+    }
+  }
+
   /// Changes whenever the buckets have to be built again. Cheap enough for every step.
   void add_layout(Hash& hash) const {
     for (const NamedTensor& parameter : parameters_) {
@@ -95,7 +104,7 @@ class Registry {
       lines.push_back(
           fact("parameter ", named, named.tensor.requires_grad() ? " with requires_grad" : " without requires_grad"));
     }
-    for (const NamedTensor& named : buffers()) lines.push_back(fact("buffer ", named, ""));
+    for (const NamedTensor& named : all_buffers()) lines.push_back(fact("buffer ", named, ""));
     for (const NamedTensor& named : frozen_) lines.push_back(fact("frozen parameter ", named, ""));
     return lines;
   }

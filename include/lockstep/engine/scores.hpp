@@ -55,8 +55,11 @@ struct Ratio {
   Sum count;
 
   at::Tensor quotient(const at::TensorOptions& options) const {
-    if (total.on_host() && count.on_host())
-      return at::scalar_tensor(total.read() / count.read(), at::kDouble).to(options);
+    // ATen refuses a number that overflows the type; a cast makes it infinite.
+    const auto narrowed = [&](double number) {
+      return options.dtype() == at::kFloat ? static_cast<float>(number) : number;
+    };
+    if (total.on_host() && count.on_host()) return at::scalar_tensor(narrowed(total.read() / count.read()), options);
     return (total.tensor(options.device()) / count.tensor(options.device())).to(options);
   }
 };

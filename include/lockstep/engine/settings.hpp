@@ -41,6 +41,7 @@ struct Settings {
   std::optional<c10::ScalarType> wire;
   double loss_scale = 1;
   bool skips_overflow = false;
+  bool weights_swapped = false;  // The models hold other weights than the trained ones just now.
 
   /// What ranks compare, and `describe()` prints. A policy's name has no value.
   struct Line {

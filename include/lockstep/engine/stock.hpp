@@ -24,27 +24,51 @@ inline Stock stock_of(const torch::optim::Optimizer& optimizer) {
 
 /// A group's options, whichever stock optimizer has them.
 struct StockOptions {
+  Stock stock;
   double lr = 0, weight_decay = 0;
   double momentum = 0, dampening = 0;  // Or Adam's two betas.
   double eps = 0;
-  bool variant = false;  // Nesterov, or AMSGrad.
+  double variant = 0;  // 1 for Nesterov, or for AMSGrad.
 
-  StockOptions(Stock stock, const torch::optim::OptimizerOptions& options) {
+  StockOptions(Stock stock, const torch::optim::OptimizerOptions& options) : stock(stock) {
     if (stock == Stock::adam) read_adam(static_cast<const torch::optim::AdamOptions&>(options));
     if (stock == Stock::adamw) read_adam(static_cast<const torch::optim::AdamWOptions&>(options));
     if (stock != Stock::sgd) return;
     const auto& sgd = static_cast<const torch::optim::SGDOptions&>(options);
     lr = sgd.lr(), weight_decay = sgd.weight_decay(), momentum = sgd.momentum(), dampening = sgd.dampening();
-    variant = sgd.nesterov();
+    variant = sgd.nesterov() ? 1 : 0;
+  }
+
+  void write(torch::optim::OptimizerOptions& options) const {
+    if (stock == Stock::adam) write_adam(static_cast<torch::optim::AdamOptions&>(options));
+    if (stock == Stock::adamw) write_adam(static_cast<torch::optim::AdamWOptions&>(options));
+    if (stock != Stock::sgd) return;
+    auto& sgd = static_cast<torch::optim::SGDOptions&>(options);
+    sgd.lr(lr).weight_decay(weight_decay).momentum(momentum).dampening(dampening).nesterov(variant != 0);
+  }
+
+  /// Calls `visit(name, field)` for each option that this optimizer has.
+  void each(c10::function_ref<void(const char*, double&)> visit) {
+    const bool sgd = stock == Stock::sgd;
+    visit("lr", lr);
+    visit("weight_decay", weight_decay);
+    visit(sgd ? "momentum" : "beta1", momentum);
+    visit(sgd ? "dampening" : "beta2", dampening);
+    visit(sgd ? "nesterov" : "amsgrad", variant);
+    if (!sgd) visit("eps", eps);
   }
 
   /// How many of `StockState::tensors` are in use.
-  std::size_t moments(Stock stock) const { return stock == Stock::sgd ? (momentum != 0 ? 1 : 0) : (variant ? 3 : 2); }
+  std::size_t moments() const { return stock == Stock::sgd ? (momentum != 0 ? 1 : 0) : (variant != 0 ? 3 : 2); }
 
  private:
   void read_adam(const auto& adam) {
-    lr = adam.lr(), weight_decay = adam.weight_decay(), eps = adam.eps(), variant = adam.amsgrad();
+    lr = adam.lr(), weight_decay = adam.weight_decay(), eps = adam.eps(), variant = adam.amsgrad() ? 1 : 0;
     std::tie(momentum, dampening) = adam.betas();
+  }
+
+  void write_adam(auto& adam) const {
+    adam.lr(lr).weight_decay(weight_decay).eps(eps).amsgrad(variant != 0).betas(std::tuple(momentum, dampening));
   }
 };
 
@@ -96,17 +120,17 @@ class FusedCall {
     steps_.push_back(same ? steps_.back() : at::full({}, last_step_, at::dtype(at::kFloat).device(device_)));
   }
 
-  void run(Stock stock, const StockOptions& o) {
-    if (stock == Stock::adamw) {
+  void run(const StockOptions& o) {
+    if (o.stock == Stock::adamw) {
       at::_fused_adamw_(weights_, gradients_, moments_[0], moments_[1], moments_[2], steps_, o.lr, o.momentum,
-                        o.dampening, o.weight_decay, o.eps, o.variant, /*maximize=*/false);
-    } else if (stock == Stock::adam) {
+                        o.dampening, o.weight_decay, o.eps, o.variant != 0, /*maximize=*/false);
+    } else if (o.stock == Stock::adam) {
       at::_fused_adam_(weights_, gradients_, moments_[0], moments_[1], moments_[2], steps_, o.lr, o.momentum,
-                       o.dampening, o.weight_decay, o.eps, o.variant, /*maximize=*/false);
+                       o.dampening, o.weight_decay, o.eps, o.variant != 0, /*maximize=*/false);
     } else if (device_.is_cpu() && type_ != widened(type_)) {
       plain_sgd(o);  // The CPU's fused kernel is wrong for 16-bit floats in LibTorch 2.12 and 2.13.
     } else {
-      at::_fused_sgd_(weights_, gradients_, moments_[0], o.weight_decay, o.momentum, o.lr, o.dampening, o.variant,
+      at::_fused_sgd_(weights_, gradients_, moments_[0], o.weight_decay, o.momentum, o.lr, o.dampening, o.variant != 0,
                       /*maximize=*/false, first_);
     }
   }
@@ -118,7 +142,7 @@ class FusedCall {
       if (o.momentum != 0) {
         const at::Tensor& velocity = moments_[0][i];
         first_ ? velocity.copy_(change) : velocity.mul_(o.momentum).add_(change, 1 - o.dampening);
-        change = o.variant ? change.add(velocity, o.momentum) : velocity;
+        change = o.variant != 0 ? change.add(velocity, o.momentum) : velocity;
       }
       weights_[i].add_(change, -o.lr);
     }

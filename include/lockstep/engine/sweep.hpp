@@ -117,11 +117,20 @@ class Sweep : Immovable {
     step_.result.count = step_.count;
     step_.result.ranks = group_.size();
     step_.result.skipped = step_.count == 0;
-    const auto used = [](const Place& place) { return place.used; };
-    if (step_.count > 0 && !buckets_.places.empty() &&
-        std::none_of(buckets_.places.begin(), buckets_.places.end(), used)) {
-      TORCH_WARN_ONCE("lockstep: the loss depends on none of the trainer's parameters, so this step trains nothing");
+    if (step_.count > 0) look_into_unused();
+  }
+
+  /// A parameter that falls out of use may have been replaced.
+  void look_into_unused() {
+    bool any_used = false;
+    bool newly_missed = false;
+    for (Place& place : buckets_.places) {
+      any_used = any_used || place.used;
+      if (!place.used && !std::exchange(place.missed, true)) newly_missed = true;
     }
+    if (!newly_missed) return;
+    engine_.registry.refuse_newcomers();
+    if (!any_used) warn({"the loss depends on none of the trainer's parameters, so this step trains nothing"});
   }
 
   /// Only trainable parameters have a place, and those are fixed for the step.
@@ -141,7 +150,7 @@ class Sweep : Immovable {
     for (const Place& place : buckets_.places) tally.put_flag(place.used);
     if (probe_) return;
 
-    const NamedTensors& buffers = engine_.registry.buffers();
+    const NamedTensors& buffers = engine_.registry.all_buffers();
     for (int rank = 0; !buffers.empty() && rank < group_.size(); ++rank) {
       tally.put_flag(rank == group_.rank() && step_.passes.count > 0);
     }
@@ -160,7 +169,7 @@ class Sweep : Immovable {
     for (Place& place : buckets_.places) place.used = tally.take_flag();
     if (probe_) return;
 
-    const NamedTensors& buffers = engine_.registry.buffers();
+    const NamedTensors& buffers = engine_.registry.all_buffers();
     int root = -1;
     for (int rank = 0; !buffers.empty() && rank < group_.size(); ++rank) {
       if (tally.take_flag() && root < 0) root = rank;

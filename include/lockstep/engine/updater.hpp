@@ -99,15 +99,11 @@ class Updater {
   void visit_options(c10::function_ref<void(std::size_t, const char*, double)> visit) const {
     for (std::size_t group = 0; has_rate_ && group < optimizer_.param_groups().size(); ++group) {
       const auto& options = optimizer_.param_groups()[group].options();
-      visit(group, "lr", options.get_lr());
-      if (stock_ == Stock::none) continue;
-      const StockOptions o(stock_, options);
-      const bool sgd = stock_ == Stock::sgd;
-      visit(group, "weight_decay", o.weight_decay);
-      visit(group, sgd ? "momentum" : "beta1", o.momentum);
-      visit(group, sgd ? "dampening" : "beta2", o.dampening);
-      visit(group, sgd ? "nesterov" : "amsgrad", o.variant ? 1 : 0);
-      if (!sgd) visit(group, "eps", o.eps);
+      if (stock_ == Stock::none) {
+        visit(group, "lr", options.get_lr());
+      } else {
+        StockOptions(stock_, options).each([&](const char* name, double& value) { visit(group, name, value); });
+      }
     }
   }
 
@@ -153,7 +149,7 @@ class Updater {
           weight = weight.as_strided(place.span.length, 1, weight.storage_offset() + place.span.begin);
         enlist(calls, place, std::move(weight), options, parameters[place.parameter].name, shares);
       }
-      for (FusedCall& call : calls) call.run(stock_, options);
+      for (FusedCall& call : calls) call.run(options);
       for (const auto& [weight, copy] : copies) weight.copy_(copy);
     }
   }
@@ -172,7 +168,7 @@ class Updater {
 
   void enlist(std::vector<FusedCall>& calls, const Place& place, at::Tensor weight, const StockOptions& options,
               const std::string& name, const Shares& shares) {
-    const std::size_t moments = options.moments(stock_);
+    const std::size_t moments = options.moments();
     std::optional<StockState> state;
     bool first = false;
     if (moments > 0) {

@@ -14,6 +14,9 @@ class Outer {
   /// Anchors are taken anew for each round, so weights that the user sets between rounds are honoured.
   void anchor(Engine& engine) {
     if (!anchors_.empty()) return;
+    if (std::find(engine.drift.updated.begin(), engine.drift.updated.end(), true) != engine.drift.updated.end()) {
+      fail({"DiLoCo cannot take over in the middle of another policy's round; call synchronize() before save()"});
+    }
     for (const NamedTensor& parameter : engine.registry.parameters()) anchors_.push_back(wide_copy(parameter.tensor));
   }
 

@@ -93,6 +93,7 @@ struct Ema {
 
   friend void declare_fields(const Ema& ema, detail::Settings& settings) {
     settings.field("decay", ema.decay, ema.decay >= 0 && ema.decay <= 1, "from 0 to 1");
+    settings.weights_swapped = ema.state.swapped;
   }
 };
 

@@ -77,7 +77,11 @@ struct detail::Traits<Schedule> {
   /// So that between steps the optimizer shows the rate of the next, as it does under PyTorch's schedulers. That step
   /// may never come, so its factor is not judged yet.
   static void run(Do<Op::next_rate>, Schedule& policy, Engine& engine, Group&) {
-    set_rates(policy, engine, policy.factor(engine.steps));
+    try {
+      set_rates(policy, engine, policy.factor(engine.steps));
+    } catch (const std::exception&) {
+      return;
+    }
   }
 
   static Values save(Schedule& policy, Engine& engine) {

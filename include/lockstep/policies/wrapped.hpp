@@ -37,7 +37,9 @@ concept LossValue = std::convertible_to<T, at::Tensor> || std::convertible_to<T,
 template <class... Ms>
 class Handles {
  public:
-  Handles(typename Listed<Ms>::Handle... handles) : handles_(std::move(handles)...) {}
+  template <class... Given>
+    requires(sizeof...(Given) == sizeof...(Ms)) && (std::convertible_to<Given, typename Listed<Ms>::Handle> && ...)
+  Handles(Given... handles) : handles_(static_cast<typename Listed<Ms>::Handle>(std::move(handles))...) {}
 
   std::vector<Role> roles() const {
     return std::apply(

@@ -101,7 +101,7 @@ class Loader {
     }
   }
 
-  /// A policy that is new starts afresh. One that is gone may take counters with it, but no tensors.
+  /// A policy that is new is left as it is. One that is gone may take counters with it, but no tensors.
   [[gnu::cold]] void read_policies(PartReader& part) {
     Values rest = part.section(shared_sections[policies_section]);
     const Lines titles = unpack_lines(rest.at("titles").toStringRef());

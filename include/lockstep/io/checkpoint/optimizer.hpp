@@ -16,8 +16,8 @@ namespace lockstep::inline LOCKSTEP_ABI::detail {
   const Updater& updater = *engine.updater;
   Values values;
   const Lines groups = updater.group_names(engine.registry);
-  for (std::size_t i = 0; i < groups.size(); ++i)
-    values["lr/" + groups[i]] = updater.optimizer().param_groups()[i].options().get_lr();
+  updater.visit_options(
+      [&](std::size_t group, const char* name, double value) { values[text({name, "/", groups[group]})] = value; });
 
   const NamedTensors& parameters = engine.registry.parameters();
   for (std::size_t i = 0; i < parameters.size(); ++i) {
@@ -45,7 +45,7 @@ class StockAssembly {
 
   [[gnu::cold]] void take_from(PartReader& part) {
     const bool first = !std::exchange(started_, true);
-    if (first) read_rates(part);
+    if (first) read_options(part);
     for (std::size_t i = 0; i < states_.size(); ++i) {
       const auto& [name, weight] = engine_.registry.parameters()[i];
       if (!part.has(key("begin", name))) continue;
@@ -67,7 +67,7 @@ class StockAssembly {
       if (states_[i])
         optimizer.state()[engine_.registry.parameters()[i].tensor.unsafeGetTensorImpl()] = std::move(states_[i]);
     }
-    for (std::size_t i = 0; i < rates_.size(); ++i) optimizer.param_groups()[i].options().set_lr(rates_[i]);
+    for (std::size_t i = 0; i < options_.size(); ++i) options_[i].write(optimizer.param_groups()[i].options());
   }
 
  private:
@@ -75,14 +75,18 @@ class StockAssembly {
     return text({shared_sections[optimizer_section], field, "/", name});
   }
 
-  [[gnu::cold]] void read_rates(PartReader& part) {
+  [[gnu::cold]] void read_options(PartReader& part) {
     const Lines groups = engine_.updater->group_names(engine_.registry);
     const Lines saved = part.names(key("lr", ""));
     if (std::set(saved.begin(), saved.end()) != std::set(groups.begin(), groups.end())) {
       fail({"it is for an optimizer with other parameter groups: it has ", saved.size(), ", and this one has ",
             groups.size()});
     }
-    for (const std::string& group : groups) rates_.push_back(part.read(key("lr", group)).toDouble());
+    for (std::size_t i = 0; i < groups.size(); ++i) {
+      options_.emplace_back(stock_, engine_.updater->optimizer().param_groups()[i].options());
+      options_.back().each(
+          [&](const char* name, double& value) { value = part.read(key(name, groups[i])).toDouble(); });
+    }
   }
 
   [[gnu::cold]] void take_piece(PartReader& part, const std::string& moment, std::size_t parameter, at::Tensor& share) {
@@ -107,7 +111,7 @@ class StockAssembly {
   Engine& engine_;
   Stock stock_;
   std::vector<std::unique_ptr<torch::optim::OptimizerParamState>> states_;
-  std::vector<double> rates_;
+  std::vector<StockOptions> options_;
   std::int64_t missing_ = 0;
   bool started_ = false;
 };

@@ -75,6 +75,7 @@ inline std::string policy_prefix(const Persistent& policy) {
   together(world, label, [&] {
     folder.emplace(path);
     engine.refresh();
+    engine.registry.refuse_newcomers();
     const bool stock = engine.updater->stock() != Stock::none;
     if (stock) engine.updater->align_state(engine.registry.parameters(), engine.shares);
     sections[model_section] = save_model(engine.registry);
