@@ -1,6 +1,8 @@
 """The benchmarks run, and count what they claim to. No time is judged here."""
 
 import json
+import resource
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -29,3 +31,14 @@ def test_contenders_reach_the_same_weights_with_the_same_bytes(bench, tmp_path):
     assert shm["rounds"][0]["payload_bytes"] == gradient
     assert "| lockstep | shm |" in (tmp_path / "speed.md").read_text()
     assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_steady_steps_take_no_fresh_pages(build):
+    def faults(steps):
+        before = resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt
+        command = [build / "examples/bench_worker", "--model=cnn", "--batch=64", "--accumulate=4"]
+        subprocess.run(command, input=f"run {steps}\n", text=True, capture_output=True, check=True, timeout=120)
+        return resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt - before
+
+    # With glibc left as it starts, each of these steps takes about 2,500.
+    assert (faults(50) - faults(20)) / 30 < 250

@@ -1977,6 +1977,139 @@ class alignas(64) Barrier {
 
 }  // namespace lockstep::inline LOCKSTEP_ABI::detail
 
+// ---- lockstep/support/streaming.hpp
+// Copies that go past the caches. An ordinary store first fetches the line that it overwrites, which for a block that
+// is too large to stay cached is a third of the traffic.
+
+#include <cstdint>
+#include <cstring>
+
+// ---- lockstep/support/kernels.hpp
+// Loops over raw memory. They use 16-byte vectors, which every 64-bit CPU has, so they need no -march flag and give
+// the same bits on every machine and with any number of threads.
+
+#include <cstddef>
+#include <cstring>
+#include <span>
+#include <type_traits>
+
+namespace lockstep::inline LOCKSTEP_ABI::detail {
+
+template <class T>
+struct Lanes {
+  typedef T Vector __attribute__((vector_size(16), aligned(alignof(T)), may_alias));  // NOLINT(modernize-use-using)
+  static constexpr std::size_t width = 16 / sizeof(T);
+};
+
+/// Adds the elements [begin, end) of all `inputs`, in their order, and writes the sums to each of `outputs`.
+template <class T>
+void sum_into(std::span<char* const> inputs, std::span<char* const> outputs, std::size_t begin, std::size_t end) {
+  std::size_t i = begin;
+  if constexpr (std::is_arithmetic_v<T>) {
+    using Vector = typename Lanes<T>::Vector;
+    for (; i + 4 * Lanes<T>::width <= end; i += 4 * Lanes<T>::width) {
+      const auto* first = reinterpret_cast<const Vector*>(inputs[0] + i * sizeof(T));
+      Vector a = first[0], b = first[1], c = first[2], d = first[3];
+      for (char* input : inputs.subspan(1)) {
+        const auto* next = reinterpret_cast<const Vector*>(input + i * sizeof(T));
+        a += next[0], b += next[1], c += next[2], d += next[3];
+      }
+      for (char* output : outputs) {
+        auto* sums = reinterpret_cast<Vector*>(output + i * sizeof(T));
+        sums[0] = a, sums[1] = b, sums[2] = c, sums[3] = d;
+      }
+    }
+  }
+  // 16-bit floats add up in 32 bits and are rounded once.
+  using Wide = std::conditional_t<std::is_arithmetic_v<T>, T, float>;
+  for (; i < end; ++i) {
+    auto sum = static_cast<Wide>(reinterpret_cast<const T*>(inputs[0])[i]);
+    for (char* input : inputs.subspan(1)) sum += static_cast<Wide>(reinterpret_cast<const T*>(input)[i]);
+    for (char* output : outputs) reinterpret_cast<T*>(output)[i] = static_cast<T>(sum);
+  }
+}
+
+/// `to = factor * from`, or `to += factor * from`.
+template <class T>
+void scale_into(T* to, const T* from, std::size_t count, T factor, bool add) {
+  using Vector = typename Lanes<T>::Vector;
+  std::size_t i = 0;
+  for (; i + Lanes<T>::width <= count; i += Lanes<T>::width) {
+    const Vector scaled = *reinterpret_cast<const Vector*>(from + i) * factor;
+    auto* target = reinterpret_cast<Vector*>(to + i);
+    *target = add ? *target + scaled : scaled;
+  }
+  for (; i < count; ++i) to[i] = add ? to[i] + from[i] * factor : from[i] * factor;
+}
+
+/// In double, where the square of a finite float cannot overflow.
+template <class T>
+double sum_of_squares(const T* values, std::size_t count) {
+  using Pair = Lanes<double>::Vector;
+  Pair a{}, b{}, c{}, d{};
+  std::size_t i = 0;
+  for (; i + 8 <= count; i += 8) {
+    const T* v = values + i;
+    const Pair p{v[0], v[1]}, q{v[2], v[3]}, r{v[4], v[5]}, s{v[6], v[7]};
+    a += p * p, b += q * q, c += r * r, d += s * s;
+  }
+  const Pair both = (a + b) + (c + d);
+  double sum = both[0] + both[1];
+  for (; i < count; ++i) sum += static_cast<double>(values[i]) * values[i];
+  return sum;
+}
+
+}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+
+namespace lockstep::inline LOCKSTEP_ABI::detail {
+
+/// Smaller blocks are better left in the cache.
+inline constexpr std::size_t streaming_bytes = std::size_t{512} * 1024;
+
+inline void store_past_cache(Lanes<float>::Vector* to, Lanes<float>::Vector value) {
+#if defined(__x86_64__) && defined(__clang__)
+  using Aligned = float __attribute__((vector_size(16)));
+  __builtin_nontemporal_store(static_cast<Aligned>(value), reinterpret_cast<Aligned*>(to));
+#elif defined(__x86_64__)
+  __builtin_ia32_movntps(reinterpret_cast<float*>(to), value);
+#else
+  *to = value;
+#endif
+}
+
+/// Copies bytes as they are, or with `Scales` floats times `factor`.
+template <bool Scales = false>
+void stream_into(void* to, const void* from, std::size_t bytes, float factor = 1) {
+  auto* const target = static_cast<char*>(to);
+  const auto* const source = static_cast<const char*>(from);
+  const auto plainly = [&](std::size_t begin, std::size_t end) {
+    if constexpr (Scales) {
+      scale_into(reinterpret_cast<float*>(target + begin), reinterpret_cast<const float*>(source + begin),
+                 (end - begin) / sizeof(float), factor, false);
+    } else if (begin < end) {
+      std::memcpy(target + begin, source + begin, end - begin);
+    }
+  };
+  if (bytes < streaming_bytes) return plainly(0, bytes);
+
+  constexpr std::size_t line = 64;
+  std::size_t i = -reinterpret_cast<std::uintptr_t>(to) % line;
+  plainly(0, i);
+  for (; i + line <= bytes; i += line) {
+    Lanes<float>::Vector values[4];  // NOLINT(modernize-avoid-c-arrays)
+    std::memcpy(values, source + i, line);
+    auto* const lanes = reinterpret_cast<Lanes<float>::Vector*>(target + i);
+#pragma GCC unroll 4
+    for (int k = 0; k < 4; ++k) store_past_cache(lanes + k, Scales ? values[k] * factor : values[k]);
+  }
+  plainly(i, bytes);
+#if defined(__x86_64__)
+  __builtin_ia32_sfence();  // No other fence is sure to order these stores.
+#endif
+}
+
+}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+
 namespace lockstep::inline LOCKSTEP_ABI::detail {
 
 class Exchange {
@@ -2100,7 +2233,7 @@ class Exchange {
       for (int rank = 0; rank < ranks_; ++rank) {
         const std::size_t from = bound(rank) * request.element_bytes;
         const std::size_t to = bound(rank + 1) * request.element_bytes;
-        if (rank != rank_) std::memcpy(chunks_[rank_] + from, chunks_[rank] + from, to - from);
+        if (rank != rank_) stream_into(chunks_[rank_] + from, chunks_[rank] + from, to - from);
       }
     }
   }
@@ -2112,83 +2245,6 @@ class Exchange {
   std::vector<char*> chunks_;                               // Each rank's current chunk, as we see it.
   std::map<std::int64_t, std::unique_ptr<Segment>> peers_;  // A reused descriptor replaces its stale mapping.
 };
-
-}  // namespace lockstep::inline LOCKSTEP_ABI::detail
-
-// ---- lockstep/support/kernels.hpp
-// Loops over raw memory. They use 16-byte vectors, which every 64-bit CPU has, so they need no -march flag and give
-// the same bits on every machine and with any number of threads.
-
-#include <cstddef>
-#include <cstring>
-#include <span>
-#include <type_traits>
-
-namespace lockstep::inline LOCKSTEP_ABI::detail {
-
-template <class T>
-struct Lanes {
-  typedef T Vector __attribute__((vector_size(16), aligned(alignof(T)), may_alias));  // NOLINT(modernize-use-using)
-  static constexpr std::size_t width = 16 / sizeof(T);
-};
-
-/// Adds the elements [begin, end) of all `inputs`, in their order, and writes the sums to each of `outputs`.
-template <class T>
-void sum_into(std::span<char* const> inputs, std::span<char* const> outputs, std::size_t begin, std::size_t end) {
-  std::size_t i = begin;
-  if constexpr (std::is_arithmetic_v<T>) {
-    using Vector = typename Lanes<T>::Vector;
-    for (; i + 4 * Lanes<T>::width <= end; i += 4 * Lanes<T>::width) {
-      const auto* first = reinterpret_cast<const Vector*>(inputs[0] + i * sizeof(T));
-      Vector a = first[0], b = first[1], c = first[2], d = first[3];
-      for (char* input : inputs.subspan(1)) {
-        const auto* next = reinterpret_cast<const Vector*>(input + i * sizeof(T));
-        a += next[0], b += next[1], c += next[2], d += next[3];
-      }
-      for (char* output : outputs) {
-        auto* sums = reinterpret_cast<Vector*>(output + i * sizeof(T));
-        sums[0] = a, sums[1] = b, sums[2] = c, sums[3] = d;
-      }
-    }
-  }
-  // 16-bit floats add up in 32 bits and are rounded once.
-  using Wide = std::conditional_t<std::is_arithmetic_v<T>, T, float>;
-  for (; i < end; ++i) {
-    auto sum = static_cast<Wide>(reinterpret_cast<const T*>(inputs[0])[i]);
-    for (char* input : inputs.subspan(1)) sum += static_cast<Wide>(reinterpret_cast<const T*>(input)[i]);
-    for (char* output : outputs) reinterpret_cast<T*>(output)[i] = static_cast<T>(sum);
-  }
-}
-
-/// `to = factor * from`, or `to += factor * from`.
-template <class T>
-void scale_into(T* to, const T* from, std::size_t count, T factor, bool add) {
-  using Vector = typename Lanes<T>::Vector;
-  std::size_t i = 0;
-  for (; i + Lanes<T>::width <= count; i += Lanes<T>::width) {
-    const Vector scaled = *reinterpret_cast<const Vector*>(from + i) * factor;
-    auto* target = reinterpret_cast<Vector*>(to + i);
-    *target = add ? *target + scaled : scaled;
-  }
-  for (; i < count; ++i) to[i] = add ? to[i] + from[i] * factor : from[i] * factor;
-}
-
-/// In double, where the square of a finite float cannot overflow.
-template <class T>
-double sum_of_squares(const T* values, std::size_t count) {
-  using Pair = Lanes<double>::Vector;
-  Pair a{}, b{}, c{}, d{};
-  std::size_t i = 0;
-  for (; i + 8 <= count; i += 8) {
-    const T* v = values + i;
-    const Pair p{v[0], v[1]}, q{v[2], v[3]}, r{v[4], v[5]}, s{v[6], v[7]};
-    a += p * p, b += q * q, c += r * r, d += s * s;
-  }
-  const Pair both = (a + b) + (c + d);
-  double sum = both[0] + both[1];
-  for (; i < count; ++i) sum += static_cast<double>(values[i]) * values[i];
-  return sum;
-}
 
 }  // namespace lockstep::inline LOCKSTEP_ABI::detail
 
@@ -4544,6 +4600,50 @@ class Buckets {
 
 }  // namespace lockstep::inline LOCKSTEP_ABI::detail
 
+// ---- lockstep/engine/copies.hpp
+// Copies into and out of the buckets. A loop of our own is used where it beats ATen: on small tensors, whose dispatch
+// costs more than the work, and on large ones if ATen has no second thread.
+
+#include <ATen/ATen.h>
+#include <ATen/Parallel.h>
+
+namespace lockstep::inline LOCKSTEP_ABI::detail {
+
+inline bool is_small(const at::Tensor& tensor) { return tensor.numel() <= 32768; }
+
+inline bool are_plain_floats(const at::Tensor& to, const at::Tensor& from) {
+  return to.is_cpu() && to.scalar_type() == at::kFloat && from.scalar_type() == at::kFloat && to.is_contiguous() &&
+         from.is_contiguous() && !to.is_neg() && !from.is_neg() && !from._is_zerotensor();
+}
+
+/// `to = factor * from`, or `to += factor * from`. The bits do not depend on the number of threads.
+inline void deposit(at::Tensor to, const at::Tensor& from, double factor, bool add) {
+  const bool plain = are_plain_floats(to, from);
+  if (plain && !add && (is_small(to) || at::get_num_threads() == 1)) {
+    stream_into<true>(to.mutable_data_ptr(), from.const_data_ptr(), to.nbytes(), static_cast<float>(factor));
+  } else if (plain && is_small(to)) {
+    scale_into(to.mutable_data_ptr<float>(), from.const_data_ptr<float>(), to.numel(), static_cast<float>(factor), add);
+  } else if (add) {
+    to.add_(from, factor);
+  } else if (to.scalar_type() != from.scalar_type()) {
+    to.copy_(from).mul_(factor);
+  } else {
+    at::mul_out(to, from, at::scalar_tensor(factor, at::kDouble));
+  }
+}
+
+/// `to.copy_(from)`, for tensors of one shape.
+inline void transfer(const at::Tensor& to, const at::Tensor& from) {
+  if (are_plain_floats(to, from) && (is_small(to) || at::get_num_threads() == 1)) {
+    stream_into(to.mutable_data_ptr(), from.const_data_ptr(), to.nbytes());
+    to.unsafeGetTensorImpl()->bump_version();
+  } else {
+    to.copy_(from);
+  }
+}
+
+}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+
 // ---- lockstep/engine/guards.hpp
 // What a step changes for a while, and must change back.
 
@@ -4743,22 +4843,6 @@ class Collector : Immovable {
       deposit(run.view, run.view.sizes() == gradient.sizes() ? gradient : run.of(gradient), factor, place.filled);
     }
     place.filled = true;
-  }
-
-  static void deposit(at::Tensor to, const at::Tensor& from, double factor, bool add) {
-    // ATen would not use threads at this size, and its dispatch would cost more than the loop.
-    const bool small = to.is_cpu() && to.numel() <= 32768 && to.is_contiguous() && from.is_contiguous() &&
-                       !from.is_neg() && !from._is_zerotensor();
-    if (to.scalar_type() != from.scalar_type()) {
-      add ? to.add_(from, factor) : to.copy_(from).mul_(factor);
-    } else if (small && to.scalar_type() == at::kFloat) {
-      scale_into(to.mutable_data_ptr<float>(), from.const_data_ptr<float>(), to.numel(), static_cast<float>(factor),
-                 add);
-    } else if (add) {
-      to.add_(from, factor);
-    } else {
-      at::mul_out(to, from, at::scalar_tensor(factor, at::kDouble));
-    }
   }
 
   using Node = decltype(torch::autograd::impl::grad_accumulator(std::declval<at::Tensor>()));
@@ -5823,6 +5907,24 @@ class Updater {
 
 }  // namespace lockstep::inline LOCKSTEP_ABI::detail
 
+// ---- lockstep/support/heap.hpp
+// Keeps the C library from returning each batch's memory to the kernel.
+
+#include <cstddef>
+#include <cstdlib>
+
+namespace lockstep::inline LOCKSTEP_ABI::detail {
+
+/// glibc keeps free memory up to twice the largest block that it has unmapped, counting blocks under 32 MB. Past that,
+/// every batch faults its activations and gradients in anew. Freeing one such block, untouched, raises the allowance
+/// to 64 MB just as freeing a tensor of that size would. Unlike mallopt, it leaves a user's own settings in force.
+[[gnu::cold]] inline void keep_freed_memory() {
+  void* volatile block = std::malloc(std::size_t{31} << 20);  // Volatile, or the pair is optimised away.
+  std::free(block);
+}
+
+}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+
 namespace lockstep::inline LOCKSTEP_ABI::detail {
 
 /// A window, with its types erased.
@@ -6031,6 +6133,7 @@ class Engine : Immovable {
 
   [[gnu::cold]] void build_buckets() {
     registry.refuse_newcomers();
+    if (results.device().is_cpu()) keep_freed_memory();
     Group& local = group(settings.cadence.period > 0 ? Scope::group : Scope::world);
     Group& widest = settings.cadence.warmup > 0 ? job.world() : local;
     const bool released = shares.sharded() && settings.reduce_each;
@@ -7647,7 +7750,7 @@ struct detail::Traits<Sharded> {
   static bool offer(const Place& place) {
     if (!place.used) return false;
     for (const Run& run : place.runs) {
-      if (run.own) run.view.copy_(run.of(place.weight.contiguous()));
+      if (run.own) transfer(run.view, run.of(place.weight.contiguous()));
     }
     return !place.runs.empty();
   }
@@ -7656,7 +7759,7 @@ struct detail::Traits<Sharded> {
     if (!place.used) return;
     const at::Tensor dense = place.weight.contiguous();
     for (const Run& run : place.runs) {
-      if (!run.own) run.of(dense).copy_(run.view);
+      if (!run.own) transfer(run.of(dense), run.view);
     }
     if (!dense.is_same(place.weight)) place.weight.copy_(dense);
   }

@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "lockstep/engine/buckets.hpp"
+#include "lockstep/engine/copies.hpp"
 #include "lockstep/engine/guards.hpp"
-#include "lockstep/support/kernels.hpp"
 
 namespace lockstep::inline LOCKSTEP_ABI::detail {
 
@@ -92,22 +92,6 @@ class Collector : Immovable {
       deposit(run.view, run.view.sizes() == gradient.sizes() ? gradient : run.of(gradient), factor, place.filled);
     }
     place.filled = true;
-  }
-
-  static void deposit(at::Tensor to, const at::Tensor& from, double factor, bool add) {
-    // ATen would not use threads at this size, and its dispatch would cost more than the loop.
-    const bool small = to.is_cpu() && to.numel() <= 32768 && to.is_contiguous() && from.is_contiguous() &&
-                       !from.is_neg() && !from._is_zerotensor();
-    if (to.scalar_type() != from.scalar_type()) {
-      add ? to.add_(from, factor) : to.copy_(from).mul_(factor);
-    } else if (small && to.scalar_type() == at::kFloat) {
-      scale_into(to.mutable_data_ptr<float>(), from.const_data_ptr<float>(), to.numel(), static_cast<float>(factor),
-                 add);
-    } else if (add) {
-      to.add_(from, factor);
-    } else {
-      at::mul_out(to, from, at::scalar_tensor(factor, at::kDouble));
-    }
   }
 
   using Node = decltype(torch::autograd::impl::grad_accumulator(std::declval<at::Tensor>()));

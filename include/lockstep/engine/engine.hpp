@@ -14,6 +14,7 @@
 #include "lockstep/engine/settings.hpp"
 #include "lockstep/engine/timing.hpp"
 #include "lockstep/engine/updater.hpp"
+#include "lockstep/support/heap.hpp"
 
 namespace lockstep::inline LOCKSTEP_ABI::detail {
 
@@ -223,6 +224,7 @@ class Engine : Immovable {
 
   [[gnu::cold]] void build_buckets() {
     registry.refuse_newcomers();
+    if (results.device().is_cpu()) keep_freed_memory();
     Group& local = group(settings.cadence.period > 0 ? Scope::group : Scope::world);
     Group& widest = settings.cadence.warmup > 0 ? job.world() : local;
     const bool released = shares.sharded() && settings.reduce_each;

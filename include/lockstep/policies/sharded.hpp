@@ -42,7 +42,7 @@ struct detail::Traits<Sharded> {
   static bool offer(const Place& place) {
     if (!place.used) return false;
     for (const Run& run : place.runs) {
-      if (run.own) run.view.copy_(run.of(place.weight.contiguous()));
+      if (run.own) transfer(run.view, run.of(place.weight.contiguous()));
     }
     return !place.runs.empty();
   }
@@ -51,7 +51,7 @@ struct detail::Traits<Sharded> {
     if (!place.used) return;
     const at::Tensor dense = place.weight.contiguous();
     for (const Run& run : place.runs) {
-      if (!run.own) run.of(dense).copy_(run.view);
+      if (!run.own) transfer(run.of(dense), run.view);
     }
     if (!dense.is_same(place.weight)) place.weight.copy_(dense);
   }

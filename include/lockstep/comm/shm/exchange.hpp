@@ -13,6 +13,7 @@
 
 #include "lockstep/comm/shm/barrier.hpp"
 #include "lockstep/comm/shm/segment.hpp"
+#include "lockstep/support/streaming.hpp"
 
 namespace lockstep::inline LOCKSTEP_ABI::detail {
 
@@ -137,7 +138,7 @@ class Exchange {
       for (int rank = 0; rank < ranks_; ++rank) {
         const std::size_t from = bound(rank) * request.element_bytes;
         const std::size_t to = bound(rank + 1) * request.element_bytes;
-        if (rank != rank_) std::memcpy(chunks_[rank_] + from, chunks_[rank] + from, to - from);
+        if (rank != rank_) stream_into(chunks_[rank_] + from, chunks_[rank] + from, to - from);
       }
     }
   }
