@@ -47,6 +47,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     main.add_argument("--contender", nargs="+", choices=CONTENDERS, help="[all, but bf16 on short steps only]")
     main.add_argument("--accumulate", nargs="+", type=count, default=[1, 4], metavar="N", help="batches a step [1 4]")
     main.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    main.add_argument("--tuned-malloc", action="store_true", help="have glibc keep freed memory, in every contender")
 
     held = add("memory", "Sharded beside ZeroRedundancyOptimizer, and memory over a long run")
     held.add_argument("--work", choices=WORKS, default="mlp-4x2048")
@@ -56,7 +57,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
 
     compiled = add("compile", "the compile time of one trainer, beside the same loop in plain LibTorch")
     compiled.add_argument("--level", nargs="+", choices=["0", "1", "2", "3"], default=["2", "0"], help="-O [2 0]")
-    compiled.add_argument("--jobs", type=count, default=2, help="compiles at once [%(default)s]")
+    compiled.add_argument("--jobs", type=count, default=1, help="compiles at once [%(default)s]")
 
     linked = add("network", "sync policies over a slow link between two network namespaces; needs root")
     linked.add_argument("--mbit", type=count, default=200, help="the link's rate [%(default)s]")
@@ -77,7 +78,7 @@ def run_speed(options: argparse.Namespace, worker: Path, picture: Path) -> Repor
     chosen = [CONTENDERS[name] for name in dict.fromkeys(options.contender or [])]
     for work in dict.fromkeys(options.work):
         for accumulate in dict.fromkeys(options.accumulate):
-            job = Job(worker, WORKS[work], accumulate, [Host()] * options.ranks, options.device)
+            job = Job(worker, WORKS[work], accumulate, [Host()] * options.ranks, options.device, options.tuned_malloc)
             results += measure(chosen or speed.default_contenders(job), job, Pace(options.rounds, options.seconds))
     if importlib.util.find_spec("matplotlib"):
         speed.plot(results, picture)

@@ -42,7 +42,7 @@ def run(worker: Path, ranks: int, pace: Pace) -> Report:
     results, overheads = [], []
     for what, works in TENFOLD.items():
         for work in works:
-            floor, *trainers = measure([FLOOR, LOCKSTEP, SHARDED], Job(worker, work), pace)
+            floor, *trainers = measure([FLOOR, LOCKSTEP, SHARDED], Job(worker, work, tuned_malloc=True), pace)
             results += [floor, *trainers]
             overheads += [overhead_row(what, trainer, floor, work) for trainer in trainers]
 
@@ -51,7 +51,7 @@ def run(worker: Path, ranks: int, pace: Pace) -> Report:
         crowded += measure([FLOOR, LOCKSTEP, GLOO], Job(worker, WORKS[name], hosts=[Host()] * ranks), pace)
 
     return Report(
-        f"### Ten times the model, 2 ranks\n\n{table(overheads)}\n\n"
+        f"### Ten times the model, 2 ranks, malloc tuned\n\n{table(overheads)}\n\n"
         f"### {ranks} ranks\n\nA rank that spins while it waits takes more CPU time than the floor's.\n\n"
         f"{table(map(crowd_row, crowded))}",
         results + crowded,

@@ -85,7 +85,8 @@ def row(name: str, accumulate: int, rounds: Sequence[Round], floor: Sequence[Rou
 
 def run(worker: Path, mbit: int, rounds: int) -> Report:
     with linked_hosts() as hosts, contextlib.ExitStack() as stack:
-        teams = [Team(contender, Job(worker, WORK, accumulate, hosts), stack) for contender, accumulate in ENTRANTS]
+        # Page faults that only the floor pays would be taken off the time on the wire.
+        teams = [Team(one, Job(worker, WORK, batches, hosts, tuned_malloc=True), stack) for one, batches in ENTRANTS]
         steps = [BATCHES // accumulate for _, accumulate in ENTRANTS]
         alternate(teams, steps, rounds=2)  # to warm up
         limit(hosts, mbit)

@@ -18,6 +18,9 @@ from catalogue import Contender, Work
 PATIENCE_SECONDS = 300
 LONGEST_REPLY = 256
 
+# With these, glibc keeps what is freed, and a steady step takes no page faults.
+TUNED_MALLOC = f"glibc.malloc.mmap_threshold={32 << 20}:glibc.malloc.trim_threshold={1 << 30}"
+
 
 class BenchmarkError(Exception):
     """A measurement could not be made, or is not to be trusted."""
@@ -39,6 +42,7 @@ class Job:
     accumulate: int = 1
     hosts: Sequence[Host] = (Host(), Host())
     device: str = "cpu"
+    tuned_malloc: bool = False
 
 
 @dataclass(frozen=True)
@@ -113,6 +117,7 @@ class Team:
             "MKL_NUM_THREADS": 1,
             "LOCKSTEP_DEVICE": job.device,
             "LOCKSTEP_BACKEND": self.contender.backend,
+            "GLIBC_TUNABLES": TUNED_MALLOC if job.tuned_malloc else None,
         }
         inherited = {name: value for name, value in os.environ.items() if name not in {*settings, "LOCKSTEP_RANKS"}}
         return subprocess.Popen(
