@@ -6187,6 +6187,7 @@ class Engine : Immovable {
 // ---- lockstep/engine/reducer.hpp
 // Sends the buckets, in their order, and waits for them.
 
+#include <cmath>
 #include <optional>
 #include <vector>
 
@@ -6211,8 +6212,13 @@ class Reducer : Immovable {
     begin_round();
   }
 
-  /// Multiplies what goes on a 16-bit wire, to keep it in range. A power of two, so it changes no digit.
-  double wire_factor = 1;
+  /// Starts a round. fp16 has too little range for gradients that are not yet divided by their count, so for it the
+  /// round's `count`, in the buckets' unit, goes ahead while backward runs.
+  void announce(double count) {
+    if (options_.wire != at::kHalf) return;
+    announced_ = at::full({1}, count, at::kDouble);
+    group_.submit({Collective::Kind::all_reduce, announced_, label_});
+  }
 
   void send_next() { send(nullptr); }
 
@@ -6280,8 +6286,15 @@ class Reducer : Immovable {
     return last.flat.is_cpu() && last.flat.numel() + std::ssize(tally.cells()) <= last.storage.numel();
   }
 
+  void learn_wire_factor() {
+    group_.finish();
+    const auto count = std::exchange(announced_, {}).item<double>();
+    wire_factor_ = count > 0 ? std::exp2(std::floor(-std::log2(count))) : 1;
+  }
+
   void send(Tally* tally) {
     const PlainMath plain;
+    if (announced_.defined()) learn_wire_factor();
     Bucket& bucket = buckets_.buckets[collector_.sent++];
     for (std::size_t i = bucket.first; i < bucket.last; ++i) {
       if (buckets_.places[i].filled) continue;
@@ -6293,7 +6306,7 @@ class Reducer : Immovable {
 
     at::Tensor flat = bucket.flat;
     if (options_.wire)
-      flat = wires_.emplace_back((wire_factor == 1 ? flat : flat.mul_(wire_factor)).to(*options_.wire));
+      flat = wires_.emplace_back((wire_factor_ == 1 ? flat : flat.mul_(wire_factor_)).to(*options_.wire));
     if (tally) {
       tally->copy_to(bucket.storage, flat.numel());
       flat = bucket.storage.narrow(0, 0, flat.numel() + std::ssize(tally->cells()));
@@ -6310,7 +6323,7 @@ class Reducer : Immovable {
     if (options_.wire) {
       const at::Tensor& wanted = options_.scatter ? bucket.region : bucket.flat;
       wanted.copy_(wires_[index].narrow(0, wanted.storage_offset(), wanted.numel()));
-      if (wire_factor != 1) wanted.mul_(1 / wire_factor);
+      if (wire_factor_ != 1) wanted.mul_(1 / wire_factor_);
     }
     if (!options_.into_share || bucket.share.is_same(bucket.region)) return;
     rounds_ == 0 ? bucket.share.copy_(bucket.region) : bucket.share.add_(bucket.region);
@@ -6330,6 +6343,8 @@ class Reducer : Immovable {
   Label label_;
   Options options_;
   std::vector<at::Tensor> wires_;
+  at::Tensor announced_;
+  double wire_factor_ = 1;  // Keeps what goes on a 16-bit wire in range. A power of two changes no digit.
   int rounds_ = 0;
 };
 
@@ -6408,13 +6423,9 @@ class Sweep : Immovable {
     return step_.passes.forward(batch);
   }
 
-  /// fp16 has too little range for gradients that are not yet divided by their count, so for it the count goes first.
   void prepare_round() {
     buckets_.acquire();
-    if (engine_.settings.wire != at::kHalf || !group_.communicates()) return;
-    std::vector<double> count{round_count_};
-    group_.all_reduce(count, label_);
-    reducer_.wire_factor = count[0] > 0 ? std::exp2(std::floor(std::log2(unit_ / count[0]))) : 1;
+    reducer_.announce(round_count_ / unit_);
   }
 
   void finish_round(Tally* tally) {

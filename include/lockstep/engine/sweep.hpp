@@ -83,13 +83,9 @@ class Sweep : Immovable {
     return step_.passes.forward(batch);
   }
 
-  /// fp16 has too little range for gradients that are not yet divided by their count, so for it the count goes first.
   void prepare_round() {
     buckets_.acquire();
-    if (engine_.settings.wire != at::kHalf || !group_.communicates()) return;
-    std::vector<double> count{round_count_};
-    group_.all_reduce(count, label_);
-    reducer_.wire_factor = count[0] > 0 ? std::exp2(std::floor(std::log2(unit_ / count[0]))) : 1;
+    reducer_.announce(round_count_ / unit_);
   }
 
   void finish_round(Tally* tally) {
