@@ -71,15 +71,20 @@ def row(name: str, accumulate: int, rounds: Sequence[Round], floor: Sequence[Rou
     # Between two ranks, an all-reduce sends its payload once each way. PyTorch does not count its payload.
     sent = median(rounds, "socket_bytes" if rounds[0].payload_bytes is None else "payload_bytes")
     predicted = 8 * sent * FRAMING / (mbit * 1e6)
-    measured = statistics.median(a.seconds - b.seconds for a, b in zip(rounds, floor, strict=True))
+    beyond = statistics.median(a.seconds - b.seconds for a, b in zip(rounds, floor, strict=True))
+    waiting = median(rounds, "waiting_seconds") if rounds[0].payload_bytes else None
+
+    def against_prediction(seconds: float | None) -> str | None:
+        return f"{figure(1e3 * seconds)} ({seconds / predicted:.2f})" if sent and seconds else None
+
     return {
         "contender": f"`{name}`",
         "ms a batch": figure(1e3 * median(rounds, "seconds") / accumulate),
         "ms a step": milliseconds(rounds),
         "MB a step": megabytes(sent),
-        "wire ms, measured": figure(1e3 * measured) if sent else None,
         "wire ms, predicted": figure(1e3 * predicted) if sent else None,
-        "measured / predicted": f"{measured / predicted:.2f}" if sent else None,
+        "ms communicating": against_prediction(waiting),
+        "ms beyond the floor": against_prediction(beyond),
     }
 
 
@@ -95,7 +100,7 @@ def run(worker: Path, mbit: int, rounds: int) -> Report:
     floors = {accumulate: timed[one.name] for one, accumulate in ENTRANTS if one.method == FLOOR.method}
     rows = table(row(one.name, accumulate, timed[one.name], floors[accumulate], mbit) for one, accumulate in ENTRANTS)
     return Report(
-        f"{WORK.name}, {teams[0].parameters:,} parameters, 2 ranks, {mbit} Mbit/s each way. A step's measured time\n"
-        f"on the wire is all that it takes beyond the floor's; the predicted one follows from the bytes.\n\n{rows}",
+        f"{WORK.name}, {teams[0].parameters:,} parameters, 2 ranks, {mbit} Mbit/s each way. The prediction follows\n"
+        f"from the bytes, and in brackets are the measured times over it.\n\n{rows}",
         timed,
     )

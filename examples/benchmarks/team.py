@@ -52,8 +52,9 @@ class Round:
     seconds: float
     cpu_seconds: float
     socket_bytes: float
-    payload_bytes: float | None  # only lockstep counts these two
+    payload_bytes: float | None  # only lockstep counts these three
     collectives: float | None
+    waiting_seconds: float | None  # of the rank that arrives last, and so waits for the transport alone
 
 
 class Team:
@@ -84,6 +85,7 @@ class Team:
             socket_bytes=sent / shares,
             payload_bytes=sum(reply["bytes"] for reply in replies) / shares if counted else None,
             collectives=sum(reply["collectives"] for reply in replies) / shares if counted else None,
+            waiting_seconds=min(reply["waiting"] for reply in replies) / steps if counted else None,
         )
 
     def dump(self, folder: Path) -> list[Path]:
@@ -117,7 +119,7 @@ class Team:
             "MKL_NUM_THREADS": 1,
             "LOCKSTEP_DEVICE": job.device,
             "LOCKSTEP_BACKEND": self.contender.backend,
-            "GLIBC_TUNABLES": TUNED_MALLOC if job.tuned_malloc else None,
+            "GLIBC_TUNABLES": TUNED_MALLOC if job.tuned_malloc else os.environ.get("GLIBC_TUNABLES"),
         }
         inherited = {name: value for name, value in os.environ.items() if name not in {*settings, "LOCKSTEP_RANKS"}}
         return subprocess.Popen(

@@ -68,6 +68,7 @@ class Worker {
       trainer.step(*window, loss);
       ++window;
     };
+    timing_ = &trainer.timing();
     serve(step, &world);
   }
 
@@ -88,14 +89,16 @@ class Worker {
 
   void run(const std::function<void()>& step, int steps, const ls::World* world) const {
     const auto traffic = [&] { return world != nullptr ? world->traffic() : ls::Traffic{}; };
+    const auto waiting = [&] { return timing_ != nullptr ? timing_->waiting : 0.0; };
     const ls::Traffic before = traffic();
+    const double waited = waiting();
     const auto start = std::chrono::steady_clock::now();
     for (int i = 0; i < steps; ++i) step();
     if (device_.is_cuda()) torch::cuda::synchronize(device_.index());
     const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
     const ls::Traffic after = traffic();
     reply(text(R"("seconds": )", elapsed.count(), R"(, "bytes": )", after.bytes - before.bytes, R"(, "collectives": )",
-               after.collectives - before.collectives));
+               after.collectives - before.collectives, R"(, "waiting": )", waiting() - waited));
   }
 
   void dump(const std::string& path) const {
@@ -112,6 +115,7 @@ class Worker {
   torch::Device device_;
   std::shared_ptr<Model> model_;
   Data data_;
+  const ls::Timing* timing_ = nullptr;
 };
 
 /// The floor has no World, so it picks its rank and device as one would.
