@@ -150,6 +150,8 @@ ${CMAKE_MATCH_1}.${CMAKE_MATCH_2}. Add the prefix of a newer one to CMAKE_PREFIX
     list(APPEND includes "${json}")
   endif()
 
+  # The 2.11 wheel exports parts of std::filesystem, and its remove_all crashes. The first library to be linked wins.
+  list(APPEND libraries stdc++)
   foreach(name torch torch_cpu c10)
     list(APPEND libraries "${torch_root}/lib/lib${name}.so")
   endforeach()

@@ -149,7 +149,7 @@ def test_old_compiler_is_one_message(configure, tmp_path):
 
 def link(toolchain, objects, program):
     folder = toolchain["torch"] / "lib"
-    libraries = [f"-L{folder}", f"-Wl,-rpath,{folder}", "-ltorch", "-ltorch_cpu", "-lc10"]
+    libraries = [f"-L{folder}", f"-Wl,-rpath,{folder}", "-lstdc++", "-ltorch", "-ltorch_cpu", "-lc10"]
     return call(toolchain["compiler"], *objects, *libraries, "-o", program, check=False)
 
 
