@@ -19,6 +19,9 @@ target_compile_features(lockstep INTERFACE cxx_std_20)
 target_include_directories(lockstep INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(lockstep INTERFACE lockstep::dependencies)
 
+include(.cmake/compiled.cmake)
+lockstep_add_compiled(${PROJECT_BINARY_DIR}/compiled)
+
 if(LOCKSTEP_INSTALL)
   include(.cmake/install.cmake)
 endif()

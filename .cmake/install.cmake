@@ -12,5 +12,5 @@ install(EXPORT lockstep-targets NAMESPACE lockstep:: DESTINATION ${package_dir})
 install(DIRECTORY include/lockstep DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(DIRECTORY include/gloo_stand_ins DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/lockstep)
 install(FILES ${PROJECT_BINARY_DIR}/lockstep-config.cmake ${PROJECT_BINARY_DIR}/lockstep-config-version.cmake
-              ${CMAKE_CURRENT_LIST_DIR}/dependencies.cmake
+              ${CMAKE_CURRENT_LIST_DIR}/dependencies.cmake ${CMAKE_CURRENT_LIST_DIR}/compiled.cmake
         DESTINATION ${package_dir})

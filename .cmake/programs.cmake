@@ -31,11 +31,30 @@ function(lockstep_use_pch name)
   target_precompile_headers(${name} REUSE_FROM lockstep_pch)
 endfunction()
 
-# lockstep_program(NAME SOURCES... [OPTIMIZE | C10_ONLY] [EXCLUDE_FROM_ALL])
+# Our own programs link lockstep::compiled. Here it has a source for each folder, so that an edit rebuilds little.
+file(GLOB_RECURSE definitions CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/include
+     ${PROJECT_SOURCE_DIR}/include/lockstep/*-inl.hpp)
+list(TRANSFORM definitions REPLACE "^lockstep/([^/]+)/.*" "\\1" OUTPUT_VARIABLE folders)
+list(REMOVE_DUPLICATES folders)
+set(sources "")
+foreach(folder IN LISTS folders)
+  set(includes ${definitions})
+  list(FILTER includes INCLUDE REGEX "^lockstep/${folder}/")
+  list(TRANSFORM includes REPLACE ".+" "#include \"\\0\"\n")
+  list(JOIN includes "" includes)
+  file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/compiled/${folder}.cpp CONTENT "${includes}")
+  list(APPEND sources ${PROJECT_BINARY_DIR}/compiled/${folder}.cpp)
+endforeach()
+set_target_properties(lockstep_compiled PROPERTIES SOURCES "${sources}" POSITION_INDEPENDENT_CODE OFF CXX_STANDARD 20
+                      CXX_EXTENSIONS OFF)
+lockstep_use_pch(lockstep_compiled)
+
+# lockstep_program(NAME SOURCES... [OPTIMIZE | HEADER_ONLY | C10_ONLY] [EXCLUDE_FROM_ALL])
 # Most time goes to LibTorch's kernels or to the compiler, so programs are -O0 unless they ask to be optimised.
+# OPTIMIZE and HEADER_ONLY programs compile all of lockstep themselves; the others link lockstep::compiled.
 # C10_ONLY is for programs without tensors, which sanitizers and fuzzers then run without loading the rest of LibTorch.
 function(lockstep_program name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "OPTIMIZE;C10_ONLY;EXCLUDE_FROM_ALL" "" SOURCES)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "OPTIMIZE;HEADER_ONLY;C10_ONLY;EXCLUDE_FROM_ALL" "" SOURCES)
   add_executable(${name} ${arg_UNPARSED_ARGUMENTS} ${arg_SOURCES})
   set_target_properties(${name} PROPERTIES EXCLUDE_FROM_ALL ${arg_EXCLUDE_FROM_ALL})
   if(arg_OPTIMIZE)
@@ -53,5 +72,8 @@ function(lockstep_program name)
     target_link_libraries(${name} PRIVATE ${torch}/lib/libc10.so -pthread)
   else()
     lockstep_use_pch(${name})
+    if(NOT arg_HEADER_ONLY)
+      target_link_libraries(${name} PRIVATE lockstep::compiled)
+    endif()
   endif()
 endfunction()

@@ -124,6 +124,8 @@ need_zlib() {
 }
 
 need_build_tools() {
+  # With a precompiled header, clang takes less than half of g++'s time.
+  if [[ -z ${CXX:-} ]] && has clang++; then export CXX=clang++; fi
   has "${CXX:-c++}" || die "a C++20 compiler is needed. Install g++, or set CXX."
   PATH=$deps/tools/bin:$PATH
   local version=0

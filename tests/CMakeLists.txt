@@ -11,6 +11,7 @@ include_directories(SYSTEM ${doctest})
 
 add_library(lockstep_test_main OBJECT unit/main.cpp)
 lockstep_use_pch(lockstep_test_main)
+target_link_libraries(lockstep_test_main PRIVATE lockstep::compiled)
 
 if(LOCKSTEP_UNIT_TESTS AND NOT LOCKSTEP_UNIT_TESTS STREQUAL "*")
   list(TRANSFORM LOCKSTEP_UNIT_TESTS REPLACE ".+" "unit/\\0.cpp" OUTPUT_VARIABLE unit_tests)

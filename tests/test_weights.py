@@ -289,6 +289,6 @@ def test_torchscript_trains_on_two_ranks_as_in_pytorch(run, tmp_path, backend):
 
 def test_the_header_leaves_the_json_library_out(compile_command):
     flags = [word for word in compile_command if "pch" not in word and word not in ("-include", "-Xclang")]
-    source = "#include <lockstep/io/weights.hpp>"
+    source = "#include <lockstep/weights/weights.hpp>"
     headers = subprocess.run([*flags, "-M", "-x", "c++", "-"], input=source, capture_output=True, text=True, check=True)
     assert "nlohmann/json_fwd.hpp" in headers.stdout and "nlohmann/json.hpp" not in headers.stdout

@@ -17,8 +17,7 @@
 #include "floor.hpp"
 #include "models.hpp"
 
-namespace bench {
-namespace {
+namespace bench { namespace {
 
 namespace ls = lockstep;
 using examples::text;
@@ -141,8 +140,7 @@ void be_rank(const Options& options) {
   if (options.method == "diloco") worker.serve_trainer<ls::DiLoCo<period>>(world);
 }
 
-}  // namespace
-}  // namespace bench
+}}  // namespace bench
 
 int main(int argc, char** argv) {
   return examples::report_errors("bench_worker", [&] {

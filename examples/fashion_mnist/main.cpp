@@ -11,8 +11,7 @@
 #include "idx.hpp"
 #include "model.hpp"
 
-namespace fashion {
-namespace {
+namespace fashion { namespace {
 
 namespace ls = lockstep;
 using examples::fixed;
@@ -88,8 +87,7 @@ void run(ls::World& world, const Options& options, const Split& training, const 
   });
 }
 
-}  // namespace
-}  // namespace fashion
+}}  // namespace fashion
 
 int main(int argc, char** argv) {
   return examples::report_errors("fashion_mnist", [&] {

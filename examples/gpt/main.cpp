@@ -17,8 +17,7 @@
 #include "model.hpp"
 #include "options.hpp"
 
-namespace gpt {
-namespace {
+namespace gpt { namespace {
 
 namespace ls = lockstep;
 using examples::fixed;
@@ -147,8 +146,7 @@ class Run {
   fs::path checkpoint_;
 };
 
-}  // namespace
-}  // namespace gpt
+}}  // namespace gpt
 
 int main(int argc, char** argv) {
   return examples::report_errors("gpt", [&] {

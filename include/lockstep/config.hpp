@@ -13,6 +13,17 @@
 #define LOCKSTEP_WITH_NCCL 0
 #endif
 
+// The CMake target lockstep::compiled sets this. The definitions in the *-inl.hpp files are then built once, in that
+// library, and not in every file that includes lockstep.
+#ifndef LOCKSTEP_COMPILED
+#define LOCKSTEP_COMPILED 0
+#endif
+#if LOCKSTEP_COMPILED
+#define LOCKSTEP_INLINE
+#else
+#define LOCKSTEP_INLINE inline
+#endif
+
 // Everything lives in an inline namespace named after the switches, so files built with different ones fail to link
 // together instead of sharing whichever inline function the linker saw first.
 #if LOCKSTEP_WITH_GLOO && LOCKSTEP_WITH_NCCL

@@ -3,8 +3,7 @@
 
 #include <torch/torch.h>
 
-#include "lockstep/comm/launch.hpp"
-#include "lockstep/io/weights.hpp"
+#include "lockstep/launch/launch.hpp"
 #include "lockstep/policies/accumulate.hpp"
 #include "lockstep/policies/autocast.hpp"
 #include "lockstep/policies/clip_norm.hpp"
@@ -21,3 +20,8 @@
 #include "lockstep/policies/sync_every.hpp"
 #include "lockstep/policies/wrapped.hpp"
 #include "lockstep/trainer.hpp"
+#include "lockstep/weights/weights.hpp"
+
+#if !LOCKSTEP_COMPILED
+#include "lockstep/definitions.hpp"
+#endif

@@ -6,16 +6,16 @@
 #include <string>
 #include <utility>
 
-#include "lockstep/data/predictions.hpp"
-#include "lockstep/data/windows.hpp"
-#include "lockstep/io/checkpoint/load.hpp"
-#include "lockstep/io/epochs.hpp"
+#include "lockstep/checkpoint/load.hpp"
+#include "lockstep/loop/epochs.hpp"
+#include "lockstep/loop/predictions.hpp"
+#include "lockstep/loop/windows.hpp"
 #include "lockstep/plan/builder.hpp"
 #include "lockstep/plan/checker.hpp"
 #include "lockstep/plan/describe.hpp"
 #include "lockstep/policies/composition.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI {
+namespace lockstep { inline namespace LOCKSTEP_ABI {
 
 /// Trains models under the policies `Ps`, given in any order. It borrows the world and the optimizer, and does not
 /// move. Every method that takes batches or a folder is a collective, as are the constructor, `synchronize` and
@@ -179,4 +179,4 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
   detail::Engine engine_;
 };
 
-}  // namespace lockstep::inline LOCKSTEP_ABI
+}}  // namespace lockstep::LOCKSTEP_ABI

@@ -2,7 +2,7 @@
 #include <cstdint>
 #include <cstdlib>
 
-#include "lockstep/io/checkpoint/format.hpp"
+#include "lockstep/checkpoint/format.hpp"
 
 namespace {
 

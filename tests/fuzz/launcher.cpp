@@ -3,7 +3,7 @@
 #include <cstdlib>
 #include <map>
 
-#include "lockstep/comm/environment.hpp"
+#include "lockstep/launch/environment.hpp"
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   using namespace lockstep::detail;

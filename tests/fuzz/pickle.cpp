@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "lockstep/io/weights/torch_reader.hpp"
+#include "lockstep/weights/torch_reader.hpp"
 #include "stored_tensors.hpp"
 
 namespace weights = lockstep::detail::weights;

@@ -1,5 +1,5 @@
 // Any bytes, as a safetensors file, give tensors that lie within it, or an Error.
-#include "lockstep/io/weights/safetensors.hpp"
+#include "lockstep/weights/safetensors.hpp"
 
 #include <cstddef>
 #include <cstdint>

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "lockstep/io/weights/stored.hpp"
+#include "lockstep/weights/stored.hpp"
 
 /// Works the extents out again in floating point, which cannot wrap around.
 inline void check_within(const std::vector<lockstep::detail::weights::StoredTensor>& tensors, std::string_view data) {

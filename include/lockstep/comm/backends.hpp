@@ -13,7 +13,7 @@
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 #endif
 
-namespace lockstep::inline LOCKSTEP_ABI::detail {
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// A store for one backend. All members meet first, since a backend's own waits cannot be interrupted by a failure.
 [[gnu::cold]] inline StorePointer meet_for(const char* backend, Watch& watch, Block block) {
@@ -80,4 +80,4 @@ inline std::unique_ptr<Transport> connect_nccl(Watch&, Block, at::Device) { fail
 
 #endif
 
-}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -9,7 +9,7 @@
 
 #include "lockstep/comm/wait.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI::detail {
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 using BackendPointer = c10::intrusive_ptr<c10d::Backend>;
 
@@ -171,4 +171,4 @@ class C10dTransport final : public Transport {
   std::vector<Flight> flights_;
 };
 
-}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

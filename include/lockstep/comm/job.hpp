@@ -8,13 +8,13 @@
 #include <string>
 
 #include "lockstep/comm/backends.hpp"
-#include "lockstep/comm/choice.hpp"
-#include "lockstep/comm/group.hpp"
+#include "lockstep/comm/communicator.hpp"
 #include "lockstep/comm/shm/transport.hpp"
-#include "lockstep/comm/store.hpp"
+#include "lockstep/launch/choice.hpp"
+#include "lockstep/launch/store.hpp"
 #include "lockstep/support/cores.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI::detail {
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 class Job {
  public:
@@ -58,7 +58,7 @@ class Job {
     // NCCL's communicators can deadlock if they are aborted one after another.
     std::vector<std::thread> aborts;
     aborts.reserve(groups_.size());
-    for (auto& [size, group] : groups_) aborts.emplace_back(&Group::abandon, group.get());
+    for (auto& [size, group] : groups_) aborts.emplace_back(&Communicator::abandon, group.get());
     for (std::thread& abort : aborts) abort.join();
   }
 
@@ -70,11 +70,11 @@ class Job {
   Traffic traffic() const { return traffic_; }
   Watch& watch() { return watch_; }
 
-  Group& world() { return group(size()); }
+  Communicator& world() { return group(size()); }
 
   /// This rank's block of `ranks` consecutive ranks. The first call for a size is a collective.
-  Group& group(int ranks) {
-    std::unique_ptr<Group>& found = groups_[ranks];
+  Communicator& group(int ranks) {
+    std::unique_ptr<Communicator>& found = groups_[ranks];
     if (!found) {
       try {
         found = connect({rank() / ranks * ranks, ranks});
@@ -88,7 +88,7 @@ class Job {
 
   /// Gives the world a transport made elsewhere.
   void adopt(std::unique_ptr<Transport> transport) {
-    groups_[size()] = std::make_unique<Group>(watch_, traffic_, Block{0, size()}, std::move(transport), nullptr);
+    groups_[size()] = std::make_unique<Communicator>(watch_, traffic_, Block{0, size()}, std::move(transport), nullptr);
   }
 
   /// Tells trainers apart in labels. Building one is a collective, so the ranks count alike.
@@ -138,7 +138,7 @@ class Job {
     runtime.setDevice(choice_.device);
   }
 
-  [[gnu::cold]] std::unique_ptr<Group> connect(Block block) {
+  [[gnu::cold]] std::unique_ptr<Communicator> connect(Block block) {
     if (block.size > 1 && roster_.members.empty()) {
       fail({"a World made from a c10d backend cannot form groups; use a group_size of 1, or World::from_env()"});
     }
@@ -146,7 +146,7 @@ class Job {
     const bool nccl = choice_.backend == "nccl" && !roster_.members.empty() && (block.size > 1 || size() == 1);
     auto host = block.size > 1 || nccl ? connect_host(block) : nullptr;
     auto gpu = nccl ? connect_nccl(watch_, block, choice_.device) : nullptr;
-    return std::make_unique<Group>(watch_, traffic_, block, std::move(host), std::move(gpu));
+    return std::make_unique<Communicator>(watch_, traffic_, block, std::move(host), std::move(gpu));
   }
 
   [[gnu::cold]] std::unique_ptr<Transport> connect_host(Block block) {
@@ -174,7 +174,7 @@ class Job {
   Traffic traffic_;
   std::int64_t trainers_ = 0;
   int exceptions_ = std::uncaught_exceptions();
-  std::map<int, std::unique_ptr<Group>> groups_;
+  std::map<int, std::unique_ptr<Communicator>> groups_;
 };
 
-}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -10,14 +10,14 @@
 #include "lockstep/support/hash.hpp"
 #include "lockstep/support/text.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI::detail {
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// What a collective is for. Ranks whose labels differ get an error instead of a result.
 struct Label {
   const char* what = "";
-  std::int64_t step = -1;                         // Counted from 1; negative outside a step.
-  std::uint64_t facts = 0;                        // A hash of all else that the ranks must agree on...
-  const std::function<Lines()>* spell = nullptr;  // ...and the same in words, asked for only after a mismatch.
+  std::int64_t step = -1;                           // Counted from 1; negative outside a step.
+  std::uint64_t facts = 0;                          // A hash of all else that the ranks must agree on...
+  const std::function<Strings()>* spell = nullptr;  // ...and the same in words, asked for only after a mismatch.
 };
 
 /// An operation in place on one flat, contiguous tensor.
@@ -69,4 +69,4 @@ class Transport {
   virtual void abandon() noexcept {}
 };
 
-}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -8,10 +8,10 @@
 #include "lockstep/comm/transport.hpp"
 #include "lockstep/comm/watch.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI::detail {
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// Names the first line in which two ranks' facts differ; empty if there is none.
-[[gnu::cold]] inline std::string first_difference(int rank_a, const Lines& a, int rank_b, const Lines& b) {
+[[gnu::cold]] inline std::string first_difference(int rank_a, const Strings& a, int rank_b, const Strings& b) {
   const auto [line_a, line_b] = std::mismatch(a.begin(), a.end(), b.begin(), b.end());
   if (line_a == a.end() && line_b == b.end()) return {};
   return text({"rank ", rank_a, " has ", line_a == a.end() ? "nothing more" : line_a->c_str(), ", but rank ", rank_b,
@@ -123,15 +123,15 @@ class Wait {
       watch_.fail_job(
           text({"ranks disagree: rank ", watch_.rank(), " is in ", ours, ", but rank ", peer, " is in ", theirs}));
     }
-    Lines facts = collective_.label.spell ? (*collective_.label.spell)() : Lines{};
+    Strings facts = collective_.label.spell ? (*collective_.label.spell)() : Strings{};
     facts.push_back(text({collective_.flat.numel(), " elements of ", c10::toString(collective_.flat.scalar_type())}));
-    watch_.post(text({"facts/", watch_.rank()}), pack_lines(facts));
+    watch_.post(text({"facts/", watch_.rank()}), pack_strings(facts));
 
     std::string difference;
     for (const auto start = Clock::now(); seconds_since(start) < 2; back_off(start)) {
       watch_.look_for_failure();
       if (const auto posted = watch_.read(text({"facts/", peer}))) {
-        difference = first_difference(watch_.rank(), facts, peer, unpack_lines(*posted));
+        difference = first_difference(watch_.rank(), facts, peer, unpack_strings(*posted));
         break;
       }
     }
@@ -162,4 +162,4 @@ class Wait {
   int turn_ = 0;
 };
 
-}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

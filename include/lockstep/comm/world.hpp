@@ -11,7 +11,7 @@
 #include "lockstep/comm/job.hpp"
 #include "lockstep/support/tensors.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI {
+namespace lockstep { inline namespace LOCKSTEP_ABI {
 
 /// Every method from `barrier` to `broadcast` is a collective: all ranks call it, in the same order, from one thread.
 class World {
@@ -154,17 +154,17 @@ class World {
     Shaped(const at::Tensor& tensor, const char* what, int root = -1)
         : spell(
               [shape = detail::text({detail::shape_of(tensor), root < 0 ? "" : detail::text({" from rank ", root})})] {
-                return detail::Lines{shape};
+                return detail::Strings{shape};
               }),
           label{what, -1, detail::Hash().bytes(spell()[0]).value(), &spell} {}
 
-    std::function<detail::Lines()> spell;
+    std::function<detail::Strings()> spell;
     detail::Label label;
   };
 
   explicit World(std::unique_ptr<detail::Job> job) : job_(std::move(job)) {}
 
-  detail::Group& group(const char* what) {
+  detail::Communicator& group(const char* what) {
     job_->forbid_in_loss(what);
     return job_->world();
   }
@@ -187,4 +187,4 @@ class World {
   std::unique_ptr<detail::Job> job_;
 };
 
-}  // namespace lockstep::inline LOCKSTEP_ABI
+}}  // namespace lockstep::LOCKSTEP_ABI

@@ -7,7 +7,7 @@
 
 #include "lockstep/support/hash.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI::detail {
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// A permutation of [0, size) that is computed and not stored, so any position of any data set costs the same. Resumed
 /// runs depend on it, so it may never change.
@@ -40,4 +40,4 @@ class Order {
   bool shuffle_;
 };
 
-}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

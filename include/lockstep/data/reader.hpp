@@ -13,7 +13,7 @@
 
 #include "lockstep/support/error.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI::detail {
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// A loader is no range, though it has `begin` and `end`, and it usually comes in a `unique_ptr`.
 template <class Source>
@@ -87,4 +87,4 @@ class Reader {
   bool spent_ = false;
 };
 
-}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -13,7 +13,7 @@
 #include "lockstep/comm/world.hpp"
 #include "lockstep/data/order.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI {
+namespace lockstep { inline namespace LOCKSTEP_ABI {
 
 struct SamplerOptions {
   std::int64_t batch_size = 1;  // On each rank.
@@ -177,4 +177,4 @@ decltype(auto) pass_over(Sampler& sampler, Data& data) {
 }
 
 }  // namespace detail
-}  // namespace lockstep::inline LOCKSTEP_ABI
+}}  // namespace lockstep::LOCKSTEP_ABI

@@ -9,7 +9,7 @@
 
 #include "lockstep/config.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI {
+namespace lockstep { inline namespace LOCKSTEP_ABI {
 
 /// Owns its batches. `step` knows a window by this type, since a batch may itself be a range.
 template <class Batch>
@@ -66,4 +66,4 @@ auto& unwrap(Batch& batch) {
 }
 
 }  // namespace detail
-}  // namespace lockstep::inline LOCKSTEP_ABI
+}}  // namespace lockstep::LOCKSTEP_ABI

@@ -9,7 +9,7 @@
 #include "lockstep/comm/shm/transport.hpp"
 #include "lockstep/engine/shares.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI::detail {
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// The pieces of one parameter that neighbouring ranks hold, all of one length: a row of `view` for each.
 struct Run {
@@ -194,4 +194,4 @@ class Buckets {
   }
 };
 
-}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -14,7 +14,7 @@
 #include "lockstep/engine/copies.hpp"
 #include "lockstep/engine/guards.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI::detail {
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// Taking a gradient at once frees its memory for the next one, and lets a full bucket leave during backward. Results
 /// never depend on the hooks: `gather` takes whatever they missed.
@@ -104,4 +104,4 @@ class Collector : Immovable {
   const std::function<void()>* send_ = nullptr;
 };
 
-}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -7,7 +7,7 @@
 
 #include "lockstep/support/streaming.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI::detail {
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 inline bool is_small(const at::Tensor& tensor) { return tensor.numel() <= 32768; }
 
@@ -42,4 +42,4 @@ inline void transfer(const at::Tensor& to, const at::Tensor& from) {
   }
 }
 
-}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -16,7 +16,7 @@
 #include "lockstep/engine/updater.hpp"
 #include "lockstep/support/heap.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI::detail {
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// A window, with its types erased.
 struct Passes {
@@ -29,11 +29,11 @@ struct StepState {
   Passes passes;
   StepResult result;
   Scores scores;
-  Group* sharing = nullptr;  // The ranks of the last sweep.
-  bool probed = false;       // SAM's first sweep has run.
-  bool probing = false;      // The buckets hold its gradient.
-  double count = 0;          // The last sweep's, over its ranks.
-  bool tainted = false;      // A gradient that is no longer there was not finite.
+  Communicator* sharing = nullptr;  // The ranks of the last sweep.
+  bool probed = false;              // SAM's first sweep has run.
+  bool probing = false;             // The buckets hold its gradient.
+  double count = 0;                 // The last sweep's, over its ranks.
+  bool tainted = false;             // A gradient that is no longer there was not finite.
   bool scaler_skip = false;
   bool vetoed = false;
 };
@@ -64,7 +64,7 @@ class Engine : Immovable {
   StepState step;
   Drift drift;
   std::vector<bool> averaged;  // The parameters that the last averaging covered.
-  Lines metric_names;          // Those that the sharing ranks have met, and keep room for.
+  Strings metric_names;        // Those that the sharing ranks have met, and keep room for.
   Timing timing;
 
   // Kept between steps only for their memory.
@@ -78,7 +78,7 @@ class Engine : Immovable {
     job.forbid_in_loss("a trainer's constructor");
     const Label label{"building a trainer"};
     std::vector<bool> optimized;
-    together(job.world(), label, [&] {
+    run_on_all_ranks(job.world(), label, [&] {
       registry = Registry(roles);
       updater.emplace(optimizer);
       read_settings();
@@ -181,7 +181,7 @@ class Engine : Immovable {
 
   Regime regime() const { return settings.cadence.regime(number_, step.result.skipped); }
 
-  Group& group(Scope scope) {
+  Communicator& group(Scope scope) {
     if (scope == Scope::sharing) return *step.sharing;
     if (scope == Scope::world) return job.world();
     return scope == Scope::group ? job.group(static_cast<int>(settings.cadence.group_size)) : alone_;
@@ -225,8 +225,8 @@ class Engine : Immovable {
   [[gnu::cold]] void build_buckets() {
     registry.refuse_newcomers();
     if (results.device().is_cpu()) keep_freed_memory();
-    Group& local = group(settings.cadence.period > 0 ? Scope::group : Scope::world);
-    Group& widest = settings.cadence.warmup > 0 ? job.world() : local;
+    Communicator& local = group(settings.cadence.period > 0 ? Scope::group : Scope::world);
+    Communicator& widest = settings.cadence.warmup > 0 ? job.world() : local;
     const bool released = shares.sharded() && settings.reduce_each;
     const auto flags = std::ssize(registry.parameters()) + job.size();
     const BucketOptions options{
@@ -239,8 +239,8 @@ class Engine : Immovable {
     buckets = std::move(fresh);
   }
 
-  [[gnu::cold]] Lines model_facts() {
-    Lines lines = registry.facts();
+  [[gnu::cold]] Strings model_facts() {
+    Strings lines = registry.facts();
     lines.push_back("the optimizer " + updater->name());
     for (std::size_t i = 0; i < registry.parameters().size(); ++i) {
       const NamedTensor& parameter = registry.parameters()[i];
@@ -250,8 +250,8 @@ class Engine : Immovable {
     return lines;
   }
 
-  [[gnu::cold]] Lines facts(bool options) {
-    Lines lines{text({"trainer number ", ordinal_}), text({"the policies <", settings.spell(), ">"})};
+  [[gnu::cold]] Strings facts(bool options) {
+    Strings lines{text({"trainer number ", ordinal_}), text({"the policies <", settings.spell(), ">"})};
     for (std::string& line : model_facts()) lines.push_back(std::move(line));
     if (!options) return lines;
     updater->visit_options([&](std::size_t group, const char* name, double value) {
@@ -261,10 +261,10 @@ class Engine : Immovable {
   }
 
   std::function<void(Settings&)> configure_;
-  std::function<Lines()> spell_ = [this] { return facts(false); };
-  std::function<Lines()> spell_with_options_ = [this] { return facts(true); };
+  std::function<Strings()> spell_ = [this] { return facts(false); };
+  std::function<Strings()> spell_with_options_ = [this] { return facts(true); };
   Traffic no_traffic_;
-  Group alone_{job.watch(), no_traffic_, {job.rank(), 1}, nullptr, nullptr};
+  Communicator alone_{job.watch(), no_traffic_, {job.rank(), 1}, nullptr, nullptr};
   std::optional<Cadence> fixed_;
   std::int64_t ordinal_ = 0;
   std::int64_t number_ = 0;  // Of the step that is running, counted from 1.
@@ -273,4 +273,4 @@ class Engine : Immovable {
   bool stepping_ = false;
 };
 
-}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

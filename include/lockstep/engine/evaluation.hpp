@@ -3,7 +3,7 @@
 
 #include "lockstep/engine/engine.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI::detail {
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// Calls `next` until it returns false: in eval mode and without gradients. Ranks may call it different numbers of
 /// times, so it may not communicate.
@@ -29,4 +29,4 @@ inline StepResult conclude_evaluation(Engine& engine, Scores& scores) {
   return result;
 }
 
-}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -8,7 +8,7 @@
 
 #include "lockstep/engine/registry.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI::detail {
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 struct Immovable {
   Immovable() = default;
@@ -119,4 +119,4 @@ class Snapshot {
   std::vector<at::Tensor> copies_;
 };
 
-}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -5,14 +5,14 @@
 
 #include "lockstep/engine/sweep.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI::detail {
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// Selects an op's executor by overloading.
 template <Op O>
 struct Do {};
 
-inline void run(Do<Op::sweep>, Engine& engine, Group& group) { Sweep(engine, Op::sweep, group).run(); }
-inline void run(Do<Op::sweep_each>, Engine& engine, Group& group) { Sweep(engine, Op::sweep_each, group).run(); }
+inline void run(Do<Op::sweep>, Engine& engine, Communicator& group) { Sweep(engine, Op::sweep, group).run(); }
+inline void run(Do<Op::sweep_each>, Engine& engine, Communicator& group) { Sweep(engine, Op::sweep_each, group).run(); }
 
 /// Multiplies this rank's part of the gradient.
 inline void scale_gradient(Engine& engine, const at::Tensor& factor) {
@@ -22,13 +22,13 @@ inline void scale_gradient(Engine& engine, const at::Tensor& factor) {
   }
 }
 
-inline void run(Do<Op::normalise>, Engine& engine, Group&) {
+inline void run(Do<Op::normalise>, Engine& engine, Communicator&) {
   const double unit = gradient_unit(engine, *engine.step.sharing);
   if (engine.step.count == unit) return;
   scale_gradient(engine, at::scalar_tensor(engine.step.count > 0 ? unit / engine.step.count : 0.0, at::kDouble));
 }
 
-inline void run(Do<Op::measure>, Engine& engine, Group& group) {
+inline void run(Do<Op::measure>, Engine& engine, Communicator& group) {
   const PlainMath plain;
   Sum squares;
   for (const Bucket& bucket : engine.buckets->buckets) {
@@ -57,12 +57,12 @@ inline bool gradient_is_finite(const Engine& engine) {
 
 inline bool loss_is_finite(const Engine& engine) { return std::isfinite(engine.step.scores.loss().total.read()); }
 
-inline void run(Do<Op::vote>, Engine& engine, Group& group) {
+inline void run(Do<Op::vote>, Engine& engine, Communicator& group) {
   const Phase phase("lockstep::waiting", engine.timing.waiting);
   engine.step.result.skipped = group.any(engine.step.vetoed, engine.label("the vote on the update"));
 }
 
-inline void run(Do<Op::update>, Engine& engine, Group&) {
+inline void run(Do<Op::update>, Engine& engine, Communicator&) {
   const Phase phase("lockstep::update", engine.timing.update);
   const PlainMath plain;
   engine.updater->step(engine.buckets->places, engine.registry.parameters(), engine.shares);
@@ -76,7 +76,7 @@ inline void run(Do<Op::update>, Engine& engine, Group&) {
 }
 
 /// Averages what any rank has updated, and copies the buffers of the lowest rank that ran a batch.
-inline void run(Do<Op::average>, Engine& engine, Group& group) {
+inline void run(Do<Op::average>, Engine& engine, Communicator& group) {
   if (engine.settings.weights_swapped) fail({"other weights are swapped in; synchronize before you swap"});
   const Phase phase("lockstep::waiting", engine.timing.waiting);
   const Label label = engine.label("the averaging of weights");
@@ -101,6 +101,6 @@ inline void run(Do<Op::average>, Engine& engine, Group& group) {
   engine.step.result.averaged = true;
 }
 
-inline void run(Do<Op::tick>, Engine& engine, Group&) { ++engine.steps; }
+inline void run(Do<Op::tick>, Engine& engine, Communicator&) { ++engine.steps; }
 
-}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

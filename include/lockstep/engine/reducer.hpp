@@ -5,11 +5,11 @@
 #include <optional>
 #include <vector>
 
-#include "lockstep/comm/group.hpp"
+#include "lockstep/comm/communicator.hpp"
 #include "lockstep/engine/collector.hpp"
 #include "lockstep/engine/tally.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI::detail {
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// The rounds of one sweep. A round sends every bucket once.
 class Reducer : Immovable {
@@ -20,7 +20,7 @@ class Reducer : Immovable {
     std::optional<at::ScalarType> wire = std::nullopt;
   };
 
-  Reducer(Buckets& buckets, Collector& collector, Group& group, const Label& label, Options options)
+  Reducer(Buckets& buckets, Collector& collector, Communicator& group, const Label& label, Options options)
       : buckets_(buckets), collector_(collector), group_(group), label_(label), options_(options) {
     if (!group.communicates()) options_.wire.reset();
     for (Place& place : buckets.places) {
@@ -157,7 +157,7 @@ class Reducer : Immovable {
 
   Buckets& buckets_;
   Collector& collector_;
-  Group& group_;
+  Communicator& group_;
   Label label_;
   Options options_;
   std::vector<at::Tensor> wires_;
@@ -166,4 +166,4 @@ class Reducer : Immovable {
   int rounds_ = 0;
 };
 
-}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

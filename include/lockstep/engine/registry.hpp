@@ -5,10 +5,10 @@
 #include <string>
 #include <vector>
 
-#include "lockstep/engine/model.hpp"
+#include "lockstep/parameters/model.hpp"
 #include "lockstep/support/tensors.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI::detail {
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 using NamedTensors = std::vector<NamedTensor>;
 
@@ -94,12 +94,12 @@ class Registry {
   }
 
   /// What the ranks must agree on.
-  [[gnu::cold]] Lines facts() {
+  [[gnu::cold]] Strings facts() {
     const auto fact = [](const char* kind, const NamedTensor& named, const char* more) {
       return text({kind, named.name, " ", shape_of(named.tensor), " on ",
                    c10::DeviceTypeName(named.tensor.device().type()), more});
     };
-    Lines lines;
+    Strings lines;
     for (const NamedTensor& named : parameters_) {
       lines.push_back(
           fact("parameter ", named, named.tensor.requires_grad() ? " with requires_grad" : " without requires_grad"));
@@ -145,4 +145,4 @@ class Registry {
   bool replaces_buffers_ = false;
 };
 
-}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -8,7 +8,7 @@
 #include "lockstep/engine/buckets.hpp"
 #include "lockstep/engine/guards.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI::detail {
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// Cuts `tensors` into stretches of one device and widened type, each about a bucket's size at most.
 inline void for_each_stretch(std::span<const at::Tensor> tensors, bool any_type,
@@ -30,7 +30,7 @@ inline void for_each_stretch(std::span<const at::Tensor> tensors, bool any_type,
 }
 
 /// Copies the tensors of rank `root` to all, bit for bit.
-inline void broadcast_tensors(Group& group, const NamedTensors& named, int root, const Label& label) {
+inline void broadcast_tensors(Communicator& group, const NamedTensors& named, int root, const Label& label) {
   if (group.size() == 1) return;
   const PlainMath plain;
   std::vector<at::Tensor> tensors;
@@ -57,7 +57,7 @@ inline void broadcast_tensors(Group& group, const NamedTensors& named, int root,
 }
 
 /// Replaces each tensor with its mean over the ranks.
-inline void average_tensors(Group& group, std::span<const at::Tensor> tensors, const Label& label) {
+inline void average_tensors(Communicator& group, std::span<const at::Tensor> tensors, const Label& label) {
   if (group.size() == 1) return;
   const PlainMath plain;
   for_each_stretch(tensors, false, [&](std::span<const at::Tensor> stretch, std::int64_t elements) {
@@ -75,8 +75,8 @@ inline void average_tensors(Group& group, std::span<const at::Tensor> tensors, c
 }
 
 /// Throws on every rank, naming the first tensor whose checksums differ.
-[[gnu::cold]] inline void verify_replicas(Group& group, Registry& registry, std::int64_t step) {
-  Lines facts;
+[[gnu::cold]] inline void verify_replicas(Communicator& group, Registry& registry, std::int64_t step) {
+  Strings facts;
   for (const NamedTensor& each : registry.parameters())
     facts.push_back(text({"parameter ", each.name, " with checksum ", hex(checksum(each.tensor))}));
   for (const NamedTensor& each : registry.buffers())
@@ -84,4 +84,4 @@ inline void average_tensors(Group& group, std::span<const at::Tensor> tensors, c
   agree(group, facts, {"verify()", step}, text({"the replicas differ after step ", step}).c_str());
 }
 
-}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

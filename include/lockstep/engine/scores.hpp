@@ -6,11 +6,11 @@
 #include <string>
 
 #include "lockstep/comm/agree.hpp"
-#include "lockstep/engine/loss.hpp"
 #include "lockstep/engine/tally.hpp"
+#include "lockstep/extend/loss.hpp"
 #include "lockstep/support/tensors.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI::detail {
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// What lives on a GPU is added up there, so that the host need not wait for it.
 class Sum {
@@ -94,16 +94,16 @@ class Scores {
   }
 
   /// Makes the metrics the same on all ranks. An idle rank has none of its own.
-  [[gnu::cold]] void share_names(Group& group, const Label& label) {
-    Lines own;
+  [[gnu::cold]] void share_names(Communicator& group, const Label& label) {
+    Strings own;
     for (const auto& [name, ratio] : metrics_) own.push_back(name);
-    for (const std::string& theirs : gather_text(group, pack_lines(own), label)) {
-      for (const std::string& name : unpack_lines(theirs)) metrics_[name];
+    for (const std::string& theirs : gather_text(group, pack_strings(own), label)) {
+      for (const std::string& name : unpack_strings(theirs)) metrics_[name];
     }
   }
 
   /// Sums over the ranks, on `device`. They have the same metrics.
-  void all_reduce(Group& group, at::Device device, const Label& label) {
+  void all_reduce(Communicator& group, at::Device device, const Label& label) {
     std::vector<Sum*> sums{&loss_.total, &loss_.count};
     for (auto& [name, ratio] : metrics_) sums.insert(sums.end(), {&ratio.total, &ratio.count});
     std::vector<at::Tensor> parts;
@@ -115,7 +115,7 @@ class Scores {
   }
 
   /// Says which of the `known` metrics this rank has and whether it has others, with the sums if they may be read.
-  void put(Tally& tally, const Lines& known, bool sums) const {
+  void put(Tally& tally, const Strings& known, bool sums) const {
     const auto put_ratio = [&](const Ratio& ratio) {
       if (sums) tally.put_number(ratio.total.read());
       if (sums) tally.put_number(ratio.count.read());
@@ -132,7 +132,7 @@ class Scores {
   }
 
   /// Completes what `put` began, with further collectives only for a new name or for sums on a GPU.
-  void take(Tally& tally, Lines& known, bool sums, Group& group, at::Device device, const Label& label) {
+  void take(Tally& tally, Strings& known, bool sums, Communicator& group, at::Device device, const Label& label) {
     const auto take_ratio = [&] {
       Ratio ratio;
       if (sums) ratio.total.set(tally.take_number());
@@ -179,4 +179,4 @@ inline double count_of(const LossSum& batch) {
   return count;
 }
 
-}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -10,7 +10,7 @@
 #include "lockstep/plan/plan.hpp"
 #include "lockstep/support/error.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI::detail {
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// When ranks step on their own, and when they average. Steps count from 1.
 struct Cadence {
@@ -80,4 +80,4 @@ struct Settings {
   const char* policy_ = "";
 };
 
-}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -7,7 +7,7 @@
 
 #include "lockstep/engine/registry.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI::detail {
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// A range of a parameter's elements, in logical order.
 struct Span {
@@ -81,4 +81,4 @@ class Shares {
   }
 }
 
-}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -11,7 +11,7 @@
 
 #include "lockstep/support/tensors.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI::detail {
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 enum class Stock : std::uint8_t { none, sgd, adam, adamw };
 
@@ -156,4 +156,4 @@ class FusedCall {
   std::array<std::vector<at::Tensor>, 3> moments_;
 };
 
-}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

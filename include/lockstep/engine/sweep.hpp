@@ -10,18 +10,18 @@
 #include "lockstep/engine/engine.hpp"
 #include "lockstep/engine/reducer.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI::detail {
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// The buckets hold the sum of the totals' gradients over this. A full window of mean losses is then already
 /// normalised.
-inline double gradient_unit(const Engine& engine, const Group& group) {
+inline double gradient_unit(const Engine& engine, const Communicator& group) {
   return static_cast<double>(engine.settings.batches) * group.size();
 }
 
 class Sweep : Immovable {
  public:
   /// `op` is `probe`, `sweep` or `sweep_each`.
-  Sweep(Engine& engine, Op op, Group& group)
+  Sweep(Engine& engine, Op op, Communicator& group)
       : engine_(engine),
         step_(engine.step),
         buckets_(*engine.buckets),
@@ -196,7 +196,7 @@ class Sweep : Immovable {
   Engine& engine_;
   StepState& step_;
   Buckets& buckets_;
-  Group& group_;
+  Communicator& group_;
   bool probe_;
   bool each_;
   bool repeat_;    // SAM's second sweep, which gives only a gradient.
@@ -209,4 +209,4 @@ class Sweep : Immovable {
   double round_count_ = 0;
 };
 
-}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

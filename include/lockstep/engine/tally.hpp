@@ -11,7 +11,7 @@
 
 #include "lockstep/config.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI::detail {
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// Every rank puts the same sequence of items; the cells are summed over the ranks; every rank takes that sequence.
 class Tally {
@@ -88,4 +88,4 @@ class Tally {
   std::size_t next_ = 0;
 };
 
-}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -9,7 +9,7 @@
 
 #include "lockstep/comm/watch.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI {
+namespace lockstep { inline namespace LOCKSTEP_ABI {
 
 /// Seconds that this rank's host has spent in steps. A GPU works on behind the host; use the profiler to see that.
 struct Timing {
@@ -54,4 +54,4 @@ class Phase {
 };
 
 }  // namespace detail
-}  // namespace lockstep::inline LOCKSTEP_ABI
+}}  // namespace lockstep::LOCKSTEP_ABI

@@ -11,7 +11,7 @@
 #include "lockstep/engine/buckets.hpp"
 #include "lockstep/engine/stock.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI::detail {
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 [[gnu::cold]] inline std::string bytes_of(torch::serialize::OutputArchive& archive) {
   std::string bytes;
@@ -76,8 +76,8 @@ class Updater {
   std::size_t group_of(std::size_t parameter) const { return group_of_[parameter]; }
 
   /// In checkpoints a group goes by the least of its parameters' names, so the order of neither matters.
-  [[gnu::cold]] Lines group_names(const Registry& registry) const {
-    Lines names;
+  [[gnu::cold]] Strings group_names(const Registry& registry) const {
+    Strings names;
     for (const auto& group : optimizer_.param_groups()) {
       std::string least = text({"\x7f", names.size()});
       for (const at::Tensor& tensor : group.params())
@@ -257,4 +257,4 @@ class Updater {
   std::vector<Home> homes_;  // Where each parameter was when last seen.
 };
 
-}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -4,7 +4,7 @@
 #include "lockstep/plan/plan.hpp"
 #include "lockstep/plan/spec.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI::detail {
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 constexpr void add_shared(Plan& plan, Op sweep, const Spec& spec) {
   if (spec.sync == Sync::post_local) {
@@ -47,4 +47,4 @@ constexpr Plan build_plan(const Spec& spec) {
   return plan;
 }
 
-}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

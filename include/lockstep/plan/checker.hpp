@@ -6,7 +6,7 @@
 #include "lockstep/plan/plan.hpp"
 #include "lockstep/plan/spec.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI::detail {
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 class Checker {
  public:
@@ -159,4 +159,4 @@ constexpr std::string_view first_flaw(const Spec& spec, const Plan& plan) {
   return {};
 }
 
-}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -7,7 +7,7 @@
 
 #include "lockstep/plan/plan.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI::detail {
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 struct OpText {
   std::string_view name;
@@ -60,4 +60,4 @@ inline constexpr std::array<OpText, op_count> op_texts{{
   return out;
 }
 
-}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -7,7 +7,7 @@
 
 #include "lockstep/config.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI::detail {
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 enum class Op : std::uint8_t {
   set_rate,
@@ -84,4 +84,4 @@ class Plan {
   std::size_t size_ = 0;
 };
 
-}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -3,7 +3,7 @@
 
 #include "lockstep/plan/spec.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI::detail {
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 constexpr bool at_least(std::int64_t number, std::int64_t least) { return number == dynamic || number >= least; }
 
@@ -94,4 +94,4 @@ struct Report {
                 "lockstep: the trainer does not have this policy. Write policy<P>() with P as Trainer<...> lists it.");
 };
 
-}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -8,7 +8,7 @@
 
 #include "lockstep/config.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI {
+namespace lockstep { inline namespace LOCKSTEP_ABI {
 
 /// In place of a policy's number: the number is a setting, given at run time.
 inline constexpr std::int64_t dynamic = std::numeric_limits<std::int64_t>::min();
@@ -96,4 +96,4 @@ struct Spec {
 };
 
 }  // namespace detail
-}  // namespace lockstep::inline LOCKSTEP_ABI
+}}  // namespace lockstep::LOCKSTEP_ABI

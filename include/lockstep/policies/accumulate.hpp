@@ -3,7 +3,7 @@
 
 #include "lockstep/policies/traits.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI {
+namespace lockstep { inline namespace LOCKSTEP_ABI {
 
 /// A step takes a window of up to N batches.
 template <std::int64_t N>
@@ -29,4 +29,4 @@ struct detail::Traits<Accumulate<N>> {
   }
 };
 
-}  // namespace lockstep::inline LOCKSTEP_ABI
+}}  // namespace lockstep::LOCKSTEP_ABI

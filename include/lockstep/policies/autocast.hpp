@@ -5,7 +5,7 @@
 
 #include "lockstep/policies/traits.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI {
+namespace lockstep { inline namespace LOCKSTEP_ABI {
 
 /// Runs each forward under autocast to `torch::kBFloat16` or `torch::kFloat16`.
 template <at::ScalarType Type>
@@ -54,7 +54,7 @@ struct detail::Traits<Autocast<at::kHalf>> {
     settings.skips_overflow = true;
   }
 
-  static void run(Do<Op::adapt_scale>, Policy& policy, Engine& engine, Group&) {
+  static void run(Do<Op::adapt_scale>, Policy& policy, Engine& engine, Communicator&) {
     if (engine.step.result.skipped) return;
     if (!gradient_is_finite(engine)) {
       engine.step.result.skipped = true;
@@ -79,4 +79,4 @@ struct detail::Traits<Autocast<at::kHalf>> {
   static constexpr double most = 0x1p64;
 };
 
-}  // namespace lockstep::inline LOCKSTEP_ABI
+}}  // namespace lockstep::LOCKSTEP_ABI

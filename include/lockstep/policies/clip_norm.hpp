@@ -3,7 +3,7 @@
 
 #include "lockstep/policies/traits.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI {
+namespace lockstep { inline namespace LOCKSTEP_ABI {
 
 /// Scales the whole reduced gradient down to `max_norm`, once a step, as `clip_grad_norm_` does.
 struct ClipNorm {
@@ -21,7 +21,7 @@ struct detail::Traits<ClipNorm> {
     settings.field("max_norm", policy.max_norm, policy.max_norm > 0, "above 0");
   }
 
-  static void run(Do<Op::clip>, ClipNorm& policy, Engine& engine, Group&) {
+  static void run(Do<Op::clip>, ClipNorm& policy, Engine& engine, Communicator&) {
     const at::Tensor& norm = engine.step.result.grad_norm;
     // On a GPU, a needless multiplication by 1 costs less than finding out.
     if (norm.is_cpu() && norm.item<double>() + 1e-6 <= policy.max_norm) return;
@@ -29,4 +29,4 @@ struct detail::Traits<ClipNorm> {
   }
 };
 
-}  // namespace lockstep::inline LOCKSTEP_ABI
+}}  // namespace lockstep::LOCKSTEP_ABI

@@ -8,7 +8,7 @@
 #include "lockstep/plan/rules.hpp"
 #include "lockstep/policies/traits.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI {
+namespace lockstep { inline namespace LOCKSTEP_ABI {
 namespace detail {
 
 template <class T, class... Ts>
@@ -82,7 +82,7 @@ class Policies {
 
   /// The op's executor is in the policies that claim it, or else in the engine.
   template <Op O>
-  void run(Engine& engine, Group& group) {
+  void run(Engine& engine, Communicator& group) {
     if constexpr ((executes<Ps, O> || ...)) {
       each([&]<class P>(P& policy) {
         if constexpr (executes<P, O>) Traits<P>::run(Do<O>{}, policy, engine, group);
@@ -115,7 +115,7 @@ class Policies {
 
   template <class P, Op O>
   static constexpr bool executes =
-      requires(P& policy, Engine& engine, Group& group) { Traits<P>::run(Do<O>{}, policy, engine, group); };
+      requires(P& policy, Engine& engine, Communicator& group) { Traits<P>::run(Do<O>{}, policy, engine, group); };
 
   template <class P>
   static P pick() {
@@ -160,4 +160,4 @@ struct Composition {
 template <class... Ps>
 inline constexpr bool composable = detail::first_fault(detail::spec_of<Ps...>()) == detail::Fault::none;
 
-}  // namespace lockstep::inline LOCKSTEP_ABI
+}}  // namespace lockstep::LOCKSTEP_ABI

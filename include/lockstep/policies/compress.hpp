@@ -3,7 +3,7 @@
 
 #include "lockstep/policies/traits.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI {
+namespace lockstep { inline namespace LOCKSTEP_ABI {
 
 /// Gradients travel as `torch::kBFloat16` or `torch::kFloat16`. Weights, counts and flags keep their precision.
 template <at::ScalarType Type>
@@ -20,4 +20,4 @@ struct detail::Traits<Compress<Type>> {
   }
 };
 
-}  // namespace lockstep::inline LOCKSTEP_ABI
+}}  // namespace lockstep::LOCKSTEP_ABI

@@ -5,7 +5,7 @@
 
 #include "lockstep/policies/local_sgd.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI {
+namespace lockstep { inline namespace LOCKSTEP_ABI {
 namespace detail {
 
 /// The outer optimizer. Its tensors are by parameter, and the same on all ranks.
@@ -106,8 +106,8 @@ struct detail::Traits<DiLoCo<K>> {
     settings.field("momentum", policy.momentum, policy.momentum >= 0 && policy.momentum < 1, "at least 0 and below 1");
   }
 
-  static void run(Do<Op::anchor>, DiLoCo<K>& policy, Engine& engine, Group&) { policy.state.anchor(engine); }
-  static void run(Do<Op::outer_step>, DiLoCo<K>& policy, Engine& engine, Group&) {
+  static void run(Do<Op::anchor>, DiLoCo<K>& policy, Engine& engine, Communicator&) { policy.state.anchor(engine); }
+  static void run(Do<Op::outer_step>, DiLoCo<K>& policy, Engine& engine, Communicator&) {
     policy.state.step(engine, policy.lr, policy.momentum);
   }
 
@@ -117,4 +117,4 @@ struct detail::Traits<DiLoCo<K>> {
   }
 };
 
-}  // namespace lockstep::inline LOCKSTEP_ABI
+}}  // namespace lockstep::LOCKSTEP_ABI

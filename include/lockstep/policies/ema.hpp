@@ -5,7 +5,7 @@
 
 #include "lockstep/policies/hooks.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI {
+namespace lockstep { inline namespace LOCKSTEP_ABI {
 
 /// After each step that was not skipped, `average = decay * average + (1 - decay) * weights`, in 32 bits or more. The
 /// average starts at the weights before the first update. Buffers are not averaged.
@@ -97,4 +97,4 @@ struct Ema {
   }
 };
 
-}  // namespace lockstep::inline LOCKSTEP_ABI
+}}  // namespace lockstep::LOCKSTEP_ABI

@@ -10,7 +10,7 @@
 
 #include "lockstep/policies/traits.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI {
+namespace lockstep { inline namespace LOCKSTEP_ABI {
 
 /// A type is a policy if it has `static constexpr Hooks hooks{...}`. Naming the hooks as well as defining them is what
 /// makes a misspelt one a compiler error.
@@ -133,7 +133,7 @@ struct Traits<P> {
     if constexpr (requires { declare_fields(policy, settings); }) declare_fields(policy, settings);
   }
 
-  static void run(Do<Op::before_update>, P& policy, Engine& engine, Group&)
+  static void run(Do<Op::before_update>, P& policy, Engine& engine, Communicator&)
     requires(P::hooks.before_update)
   {
     if constexpr (Vetoes<P>) {
@@ -143,7 +143,7 @@ struct Traits<P> {
     }
   }
 
-  static void run(Do<Op::after_step>, P& policy, Engine& engine, Group&)
+  static void run(Do<Op::after_step>, P& policy, Engine& engine, Communicator&)
     requires(P::hooks.after_step)
   {
     policy.after_step(Step(engine));
@@ -159,4 +159,4 @@ struct Traits<P> {
 };
 
 }  // namespace detail
-}  // namespace lockstep::inline LOCKSTEP_ABI
+}}  // namespace lockstep::LOCKSTEP_ABI

@@ -3,7 +3,7 @@
 
 #include "lockstep/policies/traits.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI {
+namespace lockstep { inline namespace LOCKSTEP_ABI {
 
 /// Gradients are shared only within groups of consecutive ranks. Weights are averaged after steps K, 2K, ...
 template <std::int64_t K>
@@ -44,4 +44,4 @@ struct Traits<LocalSGD<K>> {
 };
 
 }  // namespace detail
-}  // namespace lockstep::inline LOCKSTEP_ABI
+}}  // namespace lockstep::LOCKSTEP_ABI

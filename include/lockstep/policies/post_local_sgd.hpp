@@ -3,7 +3,7 @@
 
 #include "lockstep/policies/local_sgd.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI {
+namespace lockstep { inline namespace LOCKSTEP_ABI {
 
 /// W global steps, then local ones. Weights are averaged after steps W + 1, W + 1 + K, ..., as PyTorch does.
 template <std::int64_t K, std::int64_t W>
@@ -54,4 +54,4 @@ struct detail::Traits<PostLocalSGD<K, W>> {
   }
 };
 
-}  // namespace lockstep::inline LOCKSTEP_ABI
+}}  // namespace lockstep::LOCKSTEP_ABI

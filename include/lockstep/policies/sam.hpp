@@ -7,7 +7,7 @@
 #include "lockstep/engine/generators.hpp"
 #include "lockstep/policies/traits.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI {
+namespace lockstep { inline namespace LOCKSTEP_ABI {
 namespace detail {
 
 class Perturbation {
@@ -90,19 +90,19 @@ struct Traits<P> {
     settings.field("adaptive", policy.adaptive ? 1 : 0);
   }
 
-  static void run(Do<Op::probe>, P& policy, Engine& engine, Group& group) {
+  static void run(Do<Op::probe>, P& policy, Engine& engine, Communicator& group) {
     policy.state.generators = Generators::read(engine.results.device());
     Sweep(engine, Op::probe, group).run();
   }
 
-  static void run(Do<Op::perturb>, P& policy, Engine& engine, Group&) {
+  static void run(Do<Op::perturb>, P& policy, Engine& engine, Communicator&) {
     policy.state.apply(engine, policy.rho, policy.adaptive);
     policy.state.generators.write(engine.results.device());
   }
 
-  static void run(Do<Op::restore>, P& policy, Engine&, Group&) { policy.state.undo(); }
+  static void run(Do<Op::restore>, P& policy, Engine&, Communicator&) { policy.state.undo(); }
   static void unwind(P& policy, Engine&) { policy.state.undo(); }
 };
 
 }  // namespace detail
-}  // namespace lockstep::inline LOCKSTEP_ABI
+}}  // namespace lockstep::LOCKSTEP_ABI

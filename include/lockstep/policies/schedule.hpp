@@ -9,7 +9,7 @@
 
 #include "lockstep/policies/traits.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI {
+namespace lockstep { inline namespace LOCKSTEP_ABI {
 
 /// Each group's rate is its starting rate times `factor(trainer.steps())`.
 struct Schedule {
@@ -67,7 +67,7 @@ struct detail::Traits<Schedule> {
       fail({"Schedule has no factor; give it a function of the step, such as lockstep::cosine(1000)"});
   }
 
-  static void run(Do<Op::set_rate>, Schedule& policy, Engine& engine, Group&) {
+  static void run(Do<Op::set_rate>, Schedule& policy, Engine& engine, Communicator&) {
     const double factor = policy.factor(engine.steps);
     if (!(factor >= 0 && std::isfinite(factor)))
       fail({"Schedule's factor(", engine.steps, ") is ", factor, ", but must be finite and not negative"});
@@ -76,7 +76,7 @@ struct detail::Traits<Schedule> {
 
   /// So that between steps the optimizer shows the rate of the next, as it does under PyTorch's schedulers. That step
   /// may never come, so its factor is not judged yet.
-  static void run(Do<Op::next_rate>, Schedule& policy, Engine& engine, Group&) {
+  static void run(Do<Op::next_rate>, Schedule& policy, Engine& engine, Communicator&) {
     try {
       set_rates(policy, engine, policy.factor(engine.steps));
     } catch (const std::exception&) {
@@ -86,7 +86,7 @@ struct detail::Traits<Schedule> {
 
   static Values save(Schedule& policy, Engine& engine) {
     Values values;
-    const Lines names = engine.updater->group_names(engine.registry);
+    const Strings names = engine.updater->group_names(engine.registry);
     for (std::size_t i = 0; i < policy.state.starting_rates.size(); ++i)
       values[names.at(i)] = policy.state.starting_rates[i];
     return values;
@@ -109,4 +109,4 @@ struct detail::Traits<Schedule> {
   }
 };
 
-}  // namespace lockstep::inline LOCKSTEP_ABI
+}}  // namespace lockstep::LOCKSTEP_ABI

@@ -5,7 +5,7 @@
 
 #include "lockstep/policies/traits.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI {
+namespace lockstep { inline namespace LOCKSTEP_ABI {
 
 /// Each rank receives the gradient of its share, keeps the optimizer state for it, updates it and hands it out.
 struct Sharded {};
@@ -21,7 +21,7 @@ struct detail::Traits<Sharded> {
   }
 
   /// The weights travel in the buckets, whose gradients are spent.
-  static void run(Do<Op::hand_out>, Sharded&, Engine& engine, Group& group) {
+  static void run(Do<Op::hand_out>, Sharded&, Engine& engine, Communicator& group) {
     if (!engine.shares.sharded()) return;
     const Phase phase("lockstep::waiting", engine.timing.waiting);
     const PlainMath plain;
@@ -57,4 +57,4 @@ struct detail::Traits<Sharded> {
   }
 };
 
-}  // namespace lockstep::inline LOCKSTEP_ABI
+}}  // namespace lockstep::LOCKSTEP_ABI

@@ -3,7 +3,7 @@
 
 #include "lockstep/policies/traits.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI {
+namespace lockstep { inline namespace LOCKSTEP_ABI {
 
 /// A NaN or inf in the loss or the gradient skips the update on all sharing ranks, and restores the buffers. More than
 /// `max_in_a_row` such steps in a row throw.
@@ -28,11 +28,11 @@ struct detail::Traits<SkipNonFinite> {
     settings.skips_overflow = true;
   }
 
-  static void run(Do<Op::keep_buffers>, SkipNonFinite& policy, Engine& engine, Group&) {
+  static void run(Do<Op::keep_buffers>, SkipNonFinite& policy, Engine& engine, Communicator&) {
     policy.state.buffers.take(engine.registry.all_buffers());
   }
 
-  static void run(Do<Op::skip_non_finite>, SkipNonFinite& policy, Engine& engine, Group&) {
+  static void run(Do<Op::skip_non_finite>, SkipNonFinite& policy, Engine& engine, Communicator&) {
     if (gradient_is_finite(engine) && loss_is_finite(engine)) {
       if (!engine.step.result.skipped) policy.state.in_a_row = 0;
       return;
@@ -51,4 +51,4 @@ struct detail::Traits<SkipNonFinite> {
   }
 };
 
-}  // namespace lockstep::inline LOCKSTEP_ABI
+}}  // namespace lockstep::LOCKSTEP_ABI

@@ -5,7 +5,7 @@
 #include "lockstep/plan/spec.hpp"
 #include "lockstep/support/values.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI {
+namespace lockstep { inline namespace LOCKSTEP_ABI {
 
 /// Fills no slot, and may be repeated: the other arm of a `std::conditional_t`.
 struct None {};
@@ -16,7 +16,7 @@ namespace detail {
 ///
 ///     static constexpr bool needs_settings      it has a field with no default
 ///     configure(const P&, Settings&)            checks its fields, and tells the engine
-///     run(Do<op>, P&, Engine&, Group&)          the executor of one of its ops
+///     run(Do<op>, P&, Engine&, Communicator&)          the executor of one of its ops
 ///     unwind(P&, Engine&)                       the step has thrown
 ///     title(), save(P&, Engine&), load(P&, Engine&, const Values&)
 template <class P>
@@ -59,4 +59,4 @@ inline at::Tensor wide_copy(const at::Tensor& parameter) {
 }
 
 }  // namespace detail
-}  // namespace lockstep::inline LOCKSTEP_ABI
+}}  // namespace lockstep::LOCKSTEP_ABI

@@ -6,7 +6,7 @@
 
 #include "lockstep/policies/traits.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI {
+namespace lockstep { inline namespace LOCKSTEP_ABI {
 
 /// Models that train as one. The constructor takes them in braces, and the loss takes them in this order.
 template <class... Models>
@@ -82,4 +82,4 @@ struct Traits<Frozen<M>> {
 };
 
 }  // namespace detail
-}  // namespace lockstep::inline LOCKSTEP_ABI
+}}  // namespace lockstep::LOCKSTEP_ABI

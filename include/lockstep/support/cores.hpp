@@ -9,7 +9,7 @@
 #include "lockstep/support/file.hpp"
 #include "lockstep/support/text.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI::detail {
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// The affinity mask, or a container's quota if that is less.
 [[gnu::cold]] inline int usable_cores() {
@@ -28,4 +28,4 @@ namespace lockstep::inline LOCKSTEP_ABI::detail {
   return static_cast<int>(std::max<std::int64_t>(cores, 1));
 }
 
-}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

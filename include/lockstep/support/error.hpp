@@ -14,7 +14,7 @@
 
 #include "lockstep/config.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI {
+namespace lockstep { inline namespace LOCKSTEP_ABI {
 
 /// What lockstep throws. The message starts with "lockstep: " and names the cause.
 class Error : public std::runtime_error {
@@ -79,4 +79,4 @@ class Piece {
 }
 
 }  // namespace detail
-}  // namespace lockstep::inline LOCKSTEP_ABI
+}}  // namespace lockstep::LOCKSTEP_ABI

@@ -14,7 +14,7 @@
 
 #include "lockstep/support/error.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI::detail {
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 [[gnu::cold]] inline std::string last_system_error() { return std::generic_category().message(errno); }
 
@@ -87,4 +87,4 @@ inline void publish(const std::string& draft, const std::string& path) {
   File(slash == std::string::npos ? "." : path.substr(0, slash + 1), O_RDONLY).sync();
 }
 
-}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -9,7 +9,7 @@
 
 #include "lockstep/config.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI::detail {
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// SplitMix64's finaliser: a bijection in which every input bit reaches every output bit.
 constexpr std::uint64_t scramble(std::uint64_t x) {
@@ -46,4 +46,4 @@ class Hash {
   std::uint64_t state_ = 1;
 };
 
-}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

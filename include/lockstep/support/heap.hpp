@@ -6,7 +6,7 @@
 
 #include "lockstep/config.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI::detail {
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// glibc keeps free memory up to twice the largest block that it has unmapped, counting blocks under 32 MB. Past that,
 /// every batch faults its activations and gradients in anew. Freeing one such block, untouched, raises the allowance
@@ -16,4 +16,4 @@ namespace lockstep::inline LOCKSTEP_ABI::detail {
   std::free(block);
 }
 
-}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

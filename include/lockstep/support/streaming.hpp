@@ -7,7 +7,7 @@
 
 #include "lockstep/support/kernels.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI::detail {
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// Smaller blocks are better left in the cache.
 inline constexpr std::size_t streaming_bytes = std::size_t{512} * 1024;
@@ -54,4 +54,4 @@ void stream_into(void* to, const void* from, std::size_t bytes, float factor = 1
 #endif
 }
 
-}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -9,7 +9,7 @@
 #include "lockstep/support/hash.hpp"
 #include "lockstep/support/text.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI::detail {
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// At least 32 bits, for whatever adds up many values of `type`.
 inline at::ScalarType widened(at::ScalarType type) { return type == at::kDouble ? at::kDouble : at::kFloat; }
@@ -56,4 +56,4 @@ inline std::string shape_of(const at::Tensor& tensor) { return shape_of(tensor.s
   return Hash().bytes(shape_of(tensor)).bytes(bytes_of(on_host(tensor))).value();
 }
 
-}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

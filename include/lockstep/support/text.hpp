@@ -14,9 +14,9 @@
 
 #include "lockstep/support/error.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI::detail {
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-using Lines = std::vector<std::string>;
+using Strings = std::vector<std::string>;
 
 /// The number that all of `digits` spells, if any.
 template <class Number>
@@ -40,15 +40,15 @@ inline std::int64_t take_number(std::string_view& rest, char separator = ' ') {
   return parse_number<std::int64_t>(take_until(rest, separator)).value_or(-1);
 }
 
-/// Joins strings of any content so that `unpack_lines` gives them back.
-[[gnu::cold]] inline std::string pack_lines(const Lines& lines) {
+/// Joins strings of any content so that `unpack_strings` gives them back.
+[[gnu::cold]] inline std::string pack_strings(const Strings& lines) {
   std::string packed;
   for (const std::string& line : lines) packed += text({line.size(), ":", line});
   return packed;
 }
 
-[[gnu::cold]] inline Lines unpack_lines(std::string_view packed) {
-  Lines lines;
+[[gnu::cold]] inline Strings unpack_strings(std::string_view packed) {
+  Strings lines;
   while (!packed.empty()) {
     const auto length = static_cast<std::size_t>(take_number(packed, ':'));
     lines.emplace_back(packed.substr(0, length));
@@ -75,4 +75,4 @@ inline std::int64_t take_number(std::string_view& rest, char separator = ' ') {
   std::fputs(text({"lockstep: ", text(pieces), "\n"}).c_str(), stderr);
 }
 
-}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

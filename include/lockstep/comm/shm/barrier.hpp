@@ -13,7 +13,7 @@
 
 #include "lockstep/config.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI::detail {
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// Zeroed memory is a valid barrier. std::barrier and atomic::wait do not work between processes, nor time out.
 class alignas(64) Barrier {
@@ -61,4 +61,4 @@ class alignas(64) Barrier {
   std::atomic<int> sleepers_;
 };
 
-}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

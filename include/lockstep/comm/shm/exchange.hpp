@@ -15,7 +15,7 @@
 #include "lockstep/comm/shm/segment.hpp"
 #include "lockstep/support/streaming.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI::detail {
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 class Exchange {
  public:
@@ -151,4 +151,4 @@ class Exchange {
   std::map<std::int64_t, std::unique_ptr<Segment>> peers_;  // A reused descriptor replaces its stale mapping.
 };
 
-}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -15,7 +15,7 @@
 #include "lockstep/support/file.hpp"
 #include "lockstep/support/text.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI::detail {
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// All that a peer needs to map a segment.
 struct Address {
@@ -108,4 +108,4 @@ class Segment {
   char* data_ = nullptr;
 };
 
-}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -9,7 +9,7 @@
 #include "lockstep/comm/wait.hpp"
 #include "lockstep/support/kernels.hpp"
 
-namespace lockstep::inline LOCKSTEP_ABI::detail {
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 inline void delete_segment(void* segment) { delete static_cast<Segment*>(segment); }
 
@@ -106,4 +106,4 @@ class ShmTransport final : public Transport {
   Exchange exchange_;
 };
 
-}  // namespace lockstep::inline LOCKSTEP_ABI::detail
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -1,0 +1,4 @@
+// Every *-inl.hpp. lockstep.hpp includes this, unless lockstep::compiled has built it once.
+#pragma once
+
+#include "lockstep/launch/launch-inl.hpp"

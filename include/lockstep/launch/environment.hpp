@@ -1,0 +1,179 @@
+// What the environment says about this process's place in a job.
+#pragma once
+
+#include <array>
+#include <cstdlib>
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "lockstep/support/text.hpp"
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// Sums of this many one-byte digits are exact in a float, which the tally relies on.
+inline constexpr int max_ranks = 65536;
+
+/// Where a launcher put this process.
+struct Placement {
+  int rank = 0;
+  int size = 1;
+  int local_rank = -1;  // Negative where the launcher does not say.
+  int local_size = -1;
+  std::string node = {};
+
+  // The store is in a file that the launcher holds open, at an address, or in a file named after the job.
+  int store_descriptor = -1;
+  std::string address = {};
+  int port = 0;
+  bool launcher_serves = false;
+  std::string job = {};
+};
+
+struct Preferences {
+  std::string backend = {};  // Empty for the default.
+  std::string device = {};
+  double timeout = 1800;
+  bool verify = false;
+};
+
+class Environment {
+ public:
+  using Lookup = std::function<const char*(const char*)>;
+  explicit Environment(Lookup lookup = [](const char* name) { return std::getenv(name); })
+      : lookup_(std::move(lookup)) {}
+
+  /// An empty variable counts as unset.
+  [[gnu::cold]] std::string get(const char* name) const {
+    const char* const value = lookup_(name);
+    return value ? value : "";
+  }
+  bool has(const char* name) const { return !get(name).empty(); }
+
+  [[gnu::cold]] Preferences preferences() const {
+    Preferences chosen{.backend = one_of("LOCKSTEP_BACKEND", {"shm", "gloo", "nccl"}),
+                       .device = one_of("LOCKSTEP_DEVICE", {"cpu", "cuda"}),
+                       .verify = one_of("LOCKSTEP_VERIFY", {"0", "1"}) == "1"};
+    if (has("LOCKSTEP_TIMEOUT")) {
+      chosen.timeout = parse_number<double>(get("LOCKSTEP_TIMEOUT")).value_or(0);
+      if (!(chosen.timeout > 0 && chosen.timeout <= 1e6))
+        refuse("LOCKSTEP_TIMEOUT", "a number of seconds above 0, up to 1000000");
+    }
+    return chosen;
+  }
+
+  int ranks_to_start(int otherwise) const {
+    return has("LOCKSTEP_RANKS") ? number("LOCKSTEP_RANKS", 1, max_ranks) : otherwise;
+  }
+
+  /// Nothing if no launcher started this process. The innermost launcher wins, as torchrun does under srun.
+  [[gnu::cold]] std::optional<Placement> placement(int parent) const {
+    if (auto own = self_started(parent)) return own;
+    for (const Launcher& launcher : launchers) {
+      // A batch script has SLURM_PROCID with no step, and an interactive shell is a step of one task.
+      const bool slurm = &launcher == &launchers.back();
+      if (slurm ? has(launcher.size) && get(launcher.size) != "1" : has(launcher.rank) || has(launcher.size)) {
+        return read(launcher);
+      }
+    }
+    return std::nullopt;
+  }
+
+ private:
+  struct Launcher {
+    const char* rank;
+    const char* size;
+    const char* local_rank;
+    const char* local_size;
+    const char* node;
+    std::array<const char*, 2> job;
+  };
+
+  static constexpr std::array<Launcher, 4> launchers{{
+      {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", {"", ""}},
+      {"OMPI_COMM_WORLD_RANK",
+       "OMPI_COMM_WORLD_SIZE",
+       "OMPI_COMM_WORLD_LOCAL_RANK",
+       "OMPI_COMM_WORLD_LOCAL_SIZE",
+       "",
+       {"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"}},
+      {"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", "", {"SLURM_JOB_ID", "SLURM_STEP_ID"}},
+      {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "", "SLURM_NODEID", {"SLURM_JOB_ID", "SLURM_STEP_ID"}},
+  }};
+
+  /// LOCKSTEP_JOB is "launcher descriptor rank size". A program that a rank starts inherits it, and is no rank.
+  [[gnu::cold]] std::optional<Placement> self_started(int parent) const {
+    const std::string job = get("LOCKSTEP_JOB");
+    std::string_view rest = job;
+    if (job.empty() || take_number(rest) != parent) return std::nullopt;
+    const std::int64_t descriptor = take_number(rest);
+    const std::int64_t rank = take_number(rest);
+    const std::int64_t size = take_number(rest);
+    if (descriptor < 0 || descriptor > 1 << 30 || rank < 0 || rank >= size || size > max_ranks) {
+      refuse("LOCKSTEP_JOB", "left to lockstep::launch");
+    }
+    return Placement{.rank = static_cast<int>(rank),
+                     .size = static_cast<int>(size),
+                     .store_descriptor = static_cast<int>(descriptor)};
+  }
+
+  [[gnu::cold]] Placement read(const Launcher& names) const {
+    require(names.rank, names.size);
+    require(names.size, names.rank);
+    Placement place{.rank = number(names.rank, 0, max_ranks - 1),
+                    .size = number(names.size, 1, max_ranks),
+                    .node = get(names.node)};
+    if (has(names.local_rank)) place.local_rank = number(names.local_rank, 0, max_ranks - 1);
+    if (has(names.local_size)) place.local_size = number(names.local_size, 1, max_ranks);
+    if (place.rank >= place.size) contradict(names.rank, names.size);
+    if (place.local_rank >= place.size) contradict(names.local_rank, names.size);
+    if (place.local_size > place.size) contradict(names.local_size, names.size);
+    if (place.local_size > 0 && place.local_rank >= place.local_size) contradict(names.local_rank, names.local_size);
+    if (place.size == 1) return place;
+
+    // mpirun and srun name no address, and on one machine none is needed.
+    const bool one_machine = place.local_size == place.size || get("SLURM_STEP_NUM_NODES") == "1";
+    if (one_machine && &names != launchers.data() && !has("MASTER_ADDR") && !has("MASTER_PORT")) {
+      place.job = text({"job ", get(names.job[0]), " ", get(names.job[1])});
+      return place;
+    }
+    if (!has("MASTER_ADDR") || !has("MASTER_PORT")) {
+      fail({names.size, " is ", place.size, ", but ", has("MASTER_ADDR") ? "MASTER_PORT" : "MASTER_ADDR",
+            " is not set; give every rank MASTER_ADDR and MASTER_PORT, the address of rank 0 and a free port there"});
+    }
+    place.address = get("MASTER_ADDR");
+    place.port = number("MASTER_PORT", 1, 65535);
+    place.launcher_serves = get("TORCHELASTIC_USE_AGENT_STORE") == "True";
+    return place;
+  }
+
+  [[gnu::cold]] int number(const char* name, int least, int most) const {
+    const int value = parse_number<int>(get(name)).value_or(least - 1);
+    if (value < least || value > most) refuse(name, text({"a whole number from ", least, " to ", most}));
+    return value;
+  }
+
+  [[gnu::cold]] std::string one_of(const char* name, std::initializer_list<const char*> choices) const {
+    std::string value = get(name);
+    std::string listed;
+    for (const char* choice : choices) {
+      if (value.empty() || value == choice) return value;
+      listed += text({listed.empty() ? "one of " : ", ", choice});
+    }
+    refuse(name, listed);
+  }
+
+  void require(const char* name, const char* because) const {
+    if (!has(name)) fail({because, " is set, but ", name, " is not; set both or neither"});
+  }
+  [[noreturn]] void refuse(const char* name, const std::string& wanted) const {
+    fail({name, " is '", get(name).substr(0, 80), "', but must be ", wanted});
+  }
+  [[noreturn]] void contradict(const char* a, const char* b) const {
+    fail({a, "=", get(a), " contradicts ", b, "=", get(b)});
+  }
+
+  Lookup lookup_;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -1,0 +1,52 @@
+// Starts the ranks, or runs this process as one of them.
+#pragma once
+
+#include <ATen/Parallel.h>
+
+#include "lockstep/launch/launch.hpp"
+#include "lockstep/launch/spawn.hpp"
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// mpirun and srun leave every rank to think that it has the machine to itself.
+[[gnu::cold]] inline void share_cores(const World& world) {
+  if (world.local_size() == 1 || Environment().has("OMP_NUM_THREADS")) return;
+  const int machine = static_cast<int>(std::thread::hardware_concurrency());
+  at::set_num_threads(std::max(1, std::min(at::get_num_threads(), machine / world.local_size())));
+}
+
+[[gnu::cold]] inline int run_rank(World& world, c10::function_ref<int(World&)> body) {
+  Job& job = job_of(world);
+  try {
+    share_cores(world);
+    const int status = body(world);
+    if (status != 0 && world.size() > 1) job.watch().report(text({"rank ", world.rank(), " returned status ", status}));
+    job.leave();
+    return status;
+  } catch (...) {
+    const std::string cause = current_cause();
+    warn({world.size() > 1 ? text({"[rank ", world.rank(), "] "}) : "", cause});
+    job.watch().report(text({"rank ", world.rank(), " failed: ", cause}));
+    job.leave();
+    return 1;
+  }
+}
+
+LOCKSTEP_INLINE int launch_ranks(int argc, char** argv, c10::function_ref<int(World&)> body, int default_ranks) {
+  try {
+    if (default_ranks < 1 || default_ranks > max_ranks)
+      fail({"cannot launch ", default_ranks, " ranks; ask for 1 to ", max_ranks});
+    const Environment environment;
+    environment.preferences();  // Refuses bad values once, before there are several processes to do so.
+    const auto placement = environment.placement(::getppid());
+    const int ranks = placement ? 1 : environment.ranks_to_start(default_ranks);
+    if (ranks > 1) return Spawner().run(argc, argv, ranks);
+    World world = World::from_env();
+    return run_rank(world, body);
+  } catch (...) {
+    warn({current_cause()});
+    return 1;
+  }
+}
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

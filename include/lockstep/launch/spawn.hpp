@@ -1,0 +1,163 @@
+// Starting copies of this program as ranks, and seeing them to their end.
+#pragma once
+
+#include <sys/prctl.h>
+#include <sys/wait.h>
+
+#include <array>
+#include <atomic>
+#include <csignal>
+#include <cstring>
+#include <string>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <vector>
+
+#include "lockstep/launch/store.hpp"
+#include "lockstep/support/cores.hpp"
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// While it lives, collects the signals that are meant for the ranks.
+class Signals {
+ public:
+  Signals() {
+    struct sigaction action{};
+    action.sa_flags = SA_SIGINFO | SA_NOCLDSTOP;
+    action.sa_sigaction = [](int number, siginfo_t* info, void*) {
+      // A terminal sends its signals to the ranks as well. SIGCHLD only has to end our sleep.
+      const bool from_terminal = number == SIGINT && info->si_code == SI_KERNEL;
+      if (number != SIGCHLD && !from_terminal) pending().fetch_or(1U << static_cast<unsigned>(number));
+    };
+    for (std::size_t i = 0; i < numbers.size(); ++i) {
+      ::sigaction(numbers[i], &action, &previous_[i]);
+      // What nohup ignores stays ignored.
+      if (previous_[i].sa_handler == SIG_IGN && numbers[i] == SIGHUP) ::sigaction(numbers[i], &previous_[i], nullptr);
+    }
+  }
+  Signals(const Signals&) = delete;
+  Signals& operator=(const Signals&) = delete;
+  ~Signals() {
+    for (std::size_t i = 0; i < numbers.size(); ++i) ::sigaction(numbers[i], &previous_[i], nullptr);
+  }
+
+  /// A bit for each signal since the last call.
+  static unsigned take() { return pending().exchange(0); }
+
+  static constexpr std::array numbers{SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2, SIGCHLD};
+
+ private:
+  static std::atomic<unsigned>& pending() {
+    static std::atomic<unsigned> bits{0};
+    return bits;
+  }
+
+  std::array<struct sigaction, numbers.size()> previous_{};
+};
+
+class Spawner {
+ public:
+  /// Returns the job's exit status: that of the first rank to fail, or 0.
+  [[gnu::cold]] int run(int argc, char** argv, int ranks) {
+    std::fflush(nullptr);
+    try {
+      for (int rank = 0; rank < ranks; ++rank) children_.push_back(start(argc, argv, rank, ranks));
+    } catch (const Error&) {
+      warn({current_cause()});
+      note_failure(1);
+    }
+    while (reap() > 0) {
+      const unsigned received = Signals::take();
+      for (const int number : Signals::numbers) {
+        if ((received >> static_cast<unsigned>(number) & 1U) != 0) send(number);
+      }
+      // The others get time to fail by themselves, with a message, and then to clean up.
+      if (status_ != 0 && seconds_since(failed_at_) > 5 && !std::exchange(terminated_, true)) send(SIGTERM);
+      if (status_ != 0 && seconds_since(failed_at_) > 7) send(SIGKILL);
+      const timespec nap{.tv_sec = 0, .tv_nsec = 50'000'000};
+      ::nanosleep(&nap, nullptr);
+    }
+    return status_;
+  }
+
+ private:
+  /// Ranks are executed afresh, since a bare fork is unsafe once OpenMP, autograd or CUDA has started a thread.
+  [[gnu::cold]] pid_t start(int argc, char** argv, int rank, int ranks) const {
+    const pid_t launcher = ::getpid();
+    const std::string job = text({"LOCKSTEP_JOB=", launcher, " ", store_.file.get(), " ", rank, " ", ranks});
+    const std::string threads = text({"OMP_NUM_THREADS=", std::max(1, usable_cores() / ranks)});
+    std::vector<const char*> variables{job.c_str()};
+    for (char** variable = environ; *variable; ++variable) {
+      if (!std::string_view(*variable).starts_with("LOCKSTEP_JOB=")) variables.push_back(*variable);
+    }
+    if (!Environment().has("OMP_NUM_THREADS")) variables.insert(variables.begin(), threads.c_str());
+    variables.push_back(nullptr);
+
+    std::vector<char*> arguments(argv, argv + argc);
+    arguments.push_back(nullptr);
+    // Under its real path, a rank has the program's name in `top`.
+    std::array<char, 4096> path{};
+    const bool named =
+        ::readlink("/proc/self/exe", path.data(), path.size() - 1) > 0 && ::access(path.data(), X_OK) == 0;
+
+    const pid_t child = ::fork();
+    if (child < 0) fail({"cannot start rank ", rank, ": ", last_system_error()});
+    if (child > 0) return child;
+    ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+    if (::getppid() == launcher) {
+      ::execve(named ? path.data() : "/proc/self/exe", arguments.data(), const_cast<char* const*>(variables.data()));
+    }
+    ::_exit(127);
+  }
+
+  /// Returns how many ranks still run.
+  [[gnu::cold]] int reap() {
+    int running = 0;
+    for (std::size_t rank = 0; rank < children_.size(); ++rank) {
+      int status = 0;
+      if (children_[rank] == 0) continue;
+      if (::waitpid(children_[rank], &status, WNOHANG) == 0) {
+        ++running;
+        continue;
+      }
+      children_[rank] = 0;
+      ended(rank, status);
+    }
+    return running;
+  }
+
+  [[gnu::cold]] void ended(std::size_t rank, int status) {
+    const auto prefix = Watch(store_.store, 0, 1).read("lockstep/prefix");
+    Watch watch(c10::make_intrusive<c10d::PrefixStore>(prefix.value_or(""), store_.store), 0, 1);
+    const bool orderly = watch.read(text({"gone/", rank})).has_value();
+    watch.post(text({"gone/", rank}), "yes");
+    if (status == 0 || status_ != 0) return;
+
+    const bool killed = WIFSIGNALED(status);
+    const std::string cause = killed ? text({"rank ", rank, " was killed by signal ", WTERMSIG(status), " (",
+                                             ::strsignal(WTERMSIG(status)), ")"})
+                                     : text({"rank ", rank, " exited with status ", WEXITSTATUS(status)});
+    watch.report(cause);
+    if (killed || !orderly) warn({cause});
+    note_failure(killed ? 128 + WTERMSIG(status) : WEXITSTATUS(status));
+  }
+
+  void note_failure(int status) {
+    status_ = status;
+    failed_at_ = Clock::now();
+  }
+
+  void send(int number) const {
+    for (const pid_t child : children_) {
+      if (child != 0) ::kill(child, number);
+    }
+  }
+
+  Signals signals_;
+  OpenStore store_ = file_store(anonymous_file());
+  std::vector<pid_t> children_;  // By rank; 0 once it has ended.
+  int status_ = 0;
+  Clock::time_point failed_at_;
+  bool terminated_ = false;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
