@@ -2,3 +2,4 @@
 #pragma once
 
 #include "lockstep/launch/launch-inl.hpp"
+#include "lockstep/step/runner-inl.hpp"

@@ -58,44 +58,32 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
   /// Cuts a range or a loader into windows, as many on every rank. Step once on each.
   template <class Batches>
   detail::Windows<Batches> windows(Batches&& batches) {
-    return {engine_, std::forward<Batches>(batches)};
+    return {runner_, std::forward<Batches>(batches)};
   }
 
   /// One pass. It does not synchronize. The result holds the means over its updates.
   template <class Batches, class Loss>
   StepResult fit(Batches&& batches, Loss&& loss) {
-    detail::Scores scores;
-    StepResult last;
-    for (auto&& window : windows(std::forward<Batches>(batches))) {
-      last = step(window, loss);
-      if (!last.skipped) scores.add(engine_.step.scores);
-    }
-    last.count = scores.loss().count.read();
-    scores.report(last, engine_.results);
-    return last;
+    return detail::fit_pass(runner_, windows(std::forward<Batches>(batches)),
+                            [&](auto& window) { return step(window, loss); });
   }
 
   /// Several epochs over `data`: an array of tensors, a loader built on `sampler`, or a function that returns a pass.
   template <class Data, class Loss>
   StepResult fit(Sampler& sampler, Data&& data, Loss&& loss, const FitOptions& options = {}) {
-    return detail::fit_epochs(*this, engine_, sampler, data, loss, options);
+    return detail::fit_epochs(*this, runner_, sampler, data, loss, options);
   }
 
   /// The loss and the metrics over all ranks' batches, in eval mode and without gradients.
   template <class Batches, class Loss>
   StepResult evaluate(Batches&& batches, Loss&& loss) {
-    detail::Scores scores;
-    detail::for_each_batch(engine_, "trainer.evaluate()", batches, [&](auto& batch) {
-      const LossSum sum = call(loss, batch);
-      scores.add(sum, detail::count_of(sum));
-    });
-    return detail::conclude_evaluation(engine_, scores);
+    return detail::evaluate(runner_, batches, [&](auto& batch) { return call(loss, batch); });
   }
 
   /// `function(models..., batch)` for every sample of `data`, once each, in the samples' order, on every rank's CPU.
   template <class Data, class Function>
   at::Tensor predict(Sampler& sampler, Data&& data, Function&& function) {
-    return detail::predict(engine_, sampler, data, [&](auto& batch) { return call(function, batch).total; });
+    return detail::predict(runner_, sampler, data, [&](auto& batch) { return call(function, batch).total; });
   }
 
   /// Averages now if ranks have stepped apart, and else copies rank 0's buffers. The cadence stays as it is.
@@ -177,6 +165,7 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
   Models models_;
   Policies policies_;
   detail::Engine engine_;
+  detail::Runner runner_{engine_};
 };
 
 }}  // namespace lockstep::LOCKSTEP_ABI

@@ -36,6 +36,7 @@ struct StepState {
   bool tainted = false;             // A gradient that is no longer there was not finite.
   bool scaler_skip = false;
   bool vetoed = false;
+  unsigned requests = 0;  // This rank's, and after a sweep those of all its ranks.
 };
 
 /// What has happened on this rank since the replicas were last equal.
@@ -66,6 +67,7 @@ class Engine : Immovable {
   std::vector<bool> averaged;  // The parameters that the last averaging covered.
   Strings metric_names;        // Those that the sharing ranks have met, and keep room for.
   Timing timing;
+  unsigned raised_requests = 0;  // For the next step.
 
   // Kept between steps only for their memory.
   Tally tally;
@@ -208,6 +210,7 @@ class Engine : Immovable {
     number_ = steps + 1;
     step = {};
     step.passes = passes;
+    step.requests = std::exchange(raised_requests, 0);
     refresh();
     if (std::cmp_greater(passes.count, settings.batches)) {
       fail({"the window has ", passes.count, " batches, but Accumulate allows ", settings.batches});

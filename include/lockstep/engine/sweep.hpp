@@ -9,6 +9,7 @@
 
 #include "lockstep/engine/engine.hpp"
 #include "lockstep/engine/reducer.hpp"
+#include "lockstep/step/runner.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -142,6 +143,7 @@ class Sweep : Immovable {
     tally.clear();
     tally.put_number(count_);
     tally.put_flag(step_.tainted);
+    for (unsigned bit = 0; bit < Runner::request_bits; ++bit) tally.put_flag((step_.requests >> bit & 1U) != 0);
     tally.put_flag(reducer_.has_late());
     for (const Place& place : buckets_.places) tally.put_flag(place.used);
     if (probe_) return;
@@ -161,6 +163,7 @@ class Sweep : Immovable {
     Tally& tally = engine_.tally;
     step_.count = tally.take_number();
     step_.tainted = tally.take_flag();
+    for (unsigned bit = 0; bit < Runner::request_bits; ++bit) step_.requests |= tally.take_flag() ? 1U << bit : 0;
     if (tally.take_flag()) reducer_.reduce_late();
     for (Place& place : buckets_.places) place.used = tally.take_flag();
     if (probe_) return;

@@ -27,39 +27,37 @@ namespace detail {
 /// What an epochs' run shows and logs.
 class Reporter {
  public:
-  [[gnu::cold]] Reporter(Engine& engine, const Sampler& sampler, const FitOptions& options)
-      : engine_(engine), epochs_(options.epochs) {
-    if (!options.log.empty()) log_.emplace(engine.world, options.log);
+  [[gnu::cold]] Reporter(Runner& runner, const Sampler& sampler, const FitOptions& options)
+      : runner_(runner), epochs_(options.epochs) {
+    if (!options.log.empty()) log_.emplace(runner.world(), options.log);
     if (!options.progress) return;
     // Rank 0, which prints, has the most batches.
     const auto steps_in = [&](std::int64_t batches) {
-      return (batches + engine.settings.batches - 1) / engine.settings.batches;
+      return (batches + runner.window_size() - 1) / runner.window_size();
     };
-    const std::int64_t whole = Sampler(engine.world, sampler.samples(), sampler.options()).batches_left();
+    const std::int64_t whole = Sampler(runner.world(), sampler.samples(), sampler.options()).batches_left();
     const std::int64_t later = options.epochs - sampler.position().epoch - 1;
-    progress_.emplace(engine.world, engine.steps + steps_in(sampler.batches_left()) + later * steps_in(whole));
+    progress_.emplace(runner.world(), runner.steps() + steps_in(sampler.batches_left()) + later * steps_in(whole));
   }
 
   /// A mean loss counts 1 for a whole batch, so throughput goes by the sampler.
   void step(StepResult result, std::int64_t samples) {
-    const auto& groups = engine_.updater->optimizer().param_groups();
-    const auto rate =
-        engine_.updater->has_rate() && !groups.empty() ? std::optional(groups[0].options().get_lr()) : std::nullopt;
+    const auto rate = runner_.learning_rate();
     if (log_)
-      log_->write(engine_.steps, result, "train",
+      log_->write(runner_.steps(), result, "train",
                   rate ? std::map<std::string, double>{{"lr", *rate}} : std::map<std::string, double>{});
     result.count = static_cast<double>(samples);
-    result.ranks = engine_.job.size();
-    if (progress_) progress_->update(engine_.steps, result, rate);
+    result.ranks = runner_.world().size();
+    if (progress_) progress_->update(runner_.steps(), result, rate);
   }
 
   [[gnu::cold]] void evaluation(std::int64_t epoch, const StepResult& result) {
-    if (log_) log_->write(engine_.steps, result, "evaluate");
+    if (log_) log_->write(runner_.steps(), result, "evaluate");
     if (progress_) progress_->print(text({"epoch ", epoch + 1, "/", epochs_, ": ", scores_in_words(result)}));
   }
 
  private:
-  Engine& engine_;
+  Runner& runner_;
   std::int64_t epochs_;
   std::optional<Progress> progress_;
   std::optional<MetricsLog> log_;
@@ -74,7 +72,7 @@ class Reporter {
 }
 
 /// Returns the last evaluation, or else the last step's result.
-StepResult fit_epochs(auto& trainer, Engine& engine, Sampler& sampler, auto& data, auto& loss,
+StepResult fit_epochs(auto& trainer, Runner& runner, Sampler& sampler, auto& data, auto& loss,
                       const FitOptions& options) {
   if (options.epochs < 0 || options.save_every < 0) fail({"fit()'s epochs and save_every cannot be negative"});
   if (options.save_every > 0 && options.checkpoint.empty()) fail({"fit()'s save_every needs a checkpoint folder"});
@@ -86,7 +84,7 @@ StepResult fit_epochs(auto& trainer, Engine& engine, Sampler& sampler, auto& dat
     sampler.seek(saved_position(*extra, options.checkpoint));
   }
 
-  Reporter reporter(engine, sampler, options);
+  Reporter reporter(runner, sampler, options);
   StepResult result;
   if (sampler.position().epoch >= options.epochs && options.evaluate) {
     result = options.evaluate();
@@ -96,14 +94,14 @@ StepResult fit_epochs(auto& trainer, Engine& engine, Sampler& sampler, auto& dat
     sampler.seek(start);
     const std::int64_t count = sampler.batches_left();
     std::int64_t batches = 0;
-    for (auto&& window : Windows<decltype(pass_over(sampler, data))>(engine, pass_over(sampler, data), count)) {
+    for (auto&& window : Windows<decltype(pass_over(sampler, data))>(runner, pass_over(sampler, data), count)) {
       if (sampler.position() == start)
         fail({"fit()'s data does not draw from its sampler; build the loader or the batches with it"});
       const Position before = sampler.position_after(batches);
-      const Position after = sampler.position_after(batches += engine.settings.batches);
+      const Position after = sampler.position_after(batches += runner.window_size());
       result = trainer.step(window, loss);
       reporter.step(result, after.sample - before.sample);
-      if (options.save_every > 0 && engine.steps % options.save_every == 0) save(after);
+      if (options.save_every > 0 && runner.steps() % options.save_every == 0) save(after);
     }
     trainer.synchronize();
     if (options.evaluate) reporter.evaluation(start.epoch, result = options.evaluate());

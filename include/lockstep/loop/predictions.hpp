@@ -8,26 +8,40 @@
 #include "lockstep/data/reader.hpp"
 #include "lockstep/data/sampler.hpp"
 #include "lockstep/data/window.hpp"
-#include "lockstep/engine/evaluation.hpp"
+#include "lockstep/step/runner.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
+/// Holds one batch at a time for the runner, which does not know its type.
 template <class Batches>
-void for_each_batch(Engine& engine, const char* what, Batches& batches, const auto& forward) {
-  Reader<Iterable<Batches>> reader(iterable(batches));
-  without_training(engine, what, [&] {
-    auto batch = reader.read();
-    const AutocastGuard autocast(engine.settings.autocast, engine.results.device().type());
-    if (batch) forward(unwrap(*batch));
-    return batch.has_value();
-  });
+class BatchCursor {
+ public:
+  explicit BatchCursor(Batches& batches) : reader_(iterable(batches)) {}
+
+  bool operator()() {
+    batch_.reset();
+    if (auto next = reader_.read()) batch_.emplace(std::move(*next));
+    return batch_.has_value();
+  }
+
+  auto& batch() { return unwrap(*batch_); }
+
+ private:
+  Reader<Iterable<Batches>> reader_;
+  std::optional<typename Reader<Iterable<Batches>>::Batch> batch_;
+};
+
+StepResult evaluate(Runner& runner, auto& batches, const auto& loss) {
+  BatchCursor cursor(batches);
+  return runner.evaluate(cursor, [&] { return loss(cursor.batch()); });
 }
 
 /// `outputs` are this rank's, batch by batch, for a whole pass in `epoch`.
-[[gnu::cold]] inline at::Tensor gather_in_order(World& world, const Sampler& sampler, std::int64_t epoch,
+[[gnu::cold]] inline at::Tensor gather_in_order(Runner& runner, const Sampler& sampler, std::int64_t epoch,
                                                 const std::vector<at::Tensor>& outputs) {
   at::Tensor own = at::empty({0});
-  run_on_all_ranks(job_of(world).world(), {"predict()"}, [&] {
+  World& world = runner.world();
+  runner.run_on_all_ranks("predict()", [&] {
     if (!outputs.empty()) own = at::cat(outputs).cpu();
     const std::int64_t wanted = std::ssize(sampler.shard(epoch));
     if (own.size(0) != wanted)
@@ -45,14 +59,15 @@ void for_each_batch(Engine& engine, const char* what, Batches& batches, const au
 }
 
 /// One whole pass, which leaves the sampler where it was.
-at::Tensor predict(Engine& engine, Sampler& sampler, auto& data, const auto& forward) {
+at::Tensor predict(Runner& runner, Sampler& sampler, auto& data, const auto& forward) {
   const Position before = sampler.position();
   const auto back = c10::make_scope_exit([&] { sampler.seek(before); });
   sampler.seek({before.epoch, 0});
   std::vector<at::Tensor> outputs;
   auto&& batches = pass_over(sampler, data);
-  for_each_batch(engine, "trainer.predict()", batches, [&](auto& batch) { outputs.push_back(forward(batch)); });
-  return gather_in_order(engine.world, sampler, before.epoch, outputs);
+  BatchCursor cursor(batches);
+  runner.infer("trainer.predict()", cursor, [&] { outputs.push_back(forward(cursor.batch())); });
+  return gather_in_order(runner, sampler, before.epoch, outputs);
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -8,7 +8,7 @@
 
 #include "lockstep/data/reader.hpp"
 #include "lockstep/data/window.hpp"
-#include "lockstep/engine/engine.hpp"
+#include "lockstep/step/runner.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -16,17 +16,14 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 class Pace {
  public:
   /// With the number of this rank's batches, the ranks agree now and never again.
-  Pace(Engine& engine, std::optional<std::int64_t> batches) : engine_(&engine) {
-    engine.enter("trainer.windows()");
+  Pace(Runner& runner, std::optional<std::int64_t> batches) : runner_(&runner) {
+    runner.enter("trainer.windows()");
     if (!batches) return;
-    const auto all = gather_numbers(engine.job.world(), *batches, engine.label("the start of windows()"));
+    const auto all = runner.gather(*batches, "the start of windows()");
     longest_ = *std::max_element(all.begin(), all.end());
   }
 
-  std::int64_t window_size() const {
-    engine_->read_settings();
-    return engine_->settings.batches;
-  }
+  std::int64_t window_size() const { return runner_->window_size(); }
 
   /// Of a sized pass.
   std::size_t windows() const { return (longest_.value_or(0) + window_size() - 1) / window_size(); }
@@ -34,15 +31,15 @@ class Pace {
 
   /// Whether there is another step, given whether this rank has a batch for it.
   bool goes_on(bool has_batch) {
-    given_ += engine_->settings.batches;
+    given_ += window_size();
     if (longest_ || promised_-- > 0) return true;
-    engine_->enter("trainer.windows()");
-    promised_ = engine_->settings.cadence.steps_to_meeting(engine_->steps + 1) - 1;
-    return engine_->job.world().any(has_batch, engine_->label("the check of windows() for more batches"));
+    runner_->enter("trainer.windows()");
+    promised_ = runner_->steps_to_meeting() - 1;
+    return runner_->any(has_batch, "the check of windows() for more batches");
   }
 
  private:
-  Engine* engine_;
+  Runner* runner_;
   std::optional<std::int64_t> longest_;  // The most batches that any rank has.
   std::int64_t given_ = 0;
   std::int64_t promised_ = 0;  // Steps that all ranks will take without asking.
@@ -56,8 +53,8 @@ class Windows : public ranges::view_base {
 
   class State {
    public:
-    State(Engine& engine, Source&& source, std::optional<std::int64_t> batches)
-        : engine_(engine), source_(std::forward<Source>(source)), known_(batches), pace_(engine, size()) {}
+    State(Runner& runner, Source&& source, std::optional<std::int64_t> batches)
+        : runner_(runner), source_(std::forward<Source>(source)), known_(batches), pace_(runner, size()) {}
 
     const Pace& pace() const { return pace_; }
 
@@ -65,7 +62,7 @@ class Windows : public ranges::view_base {
     void restart() {
       if (!reader_) return;
       reader_.reset();
-      pace_ = Pace(engine_, size());
+      pace_ = Pace(runner_, size());
       filled_ = ended_ = false;
     }
 
@@ -97,7 +94,7 @@ class Windows : public ranges::view_base {
       ended_ = !pace_.goes_on(!window_.empty());
     }
 
-    Engine& engine_;
+    Runner& runner_;
     Source source_;
     std::optional<std::int64_t> known_;
     Pace pace_;
@@ -128,8 +125,8 @@ class Windows : public ranges::view_base {
   Windows() = default;
 
   /// `batches` is the size of a source that does not know its own.
-  Windows(Engine& engine, Source&& source, std::optional<std::int64_t> batches = std::nullopt)
-      : state_(std::make_shared<State>(engine, std::forward<Source>(source), batches)) {}
+  Windows(Runner& runner, Source&& source, std::optional<std::int64_t> batches = std::nullopt)
+      : state_(std::make_shared<State>(runner, std::forward<Source>(source), batches)) {}
 
   Iterator begin() const {
     state_->restart();
@@ -147,5 +144,16 @@ class Windows : public ranges::view_base {
  private:
   std::shared_ptr<State> state_;
 };
+
+/// Calls `step` on every window, and returns the means over the updates.
+StepResult fit_pass(Runner& runner, const auto& windows, const auto& step) {
+  auto next = windows.begin();
+  return runner.mean_over_steps([&](StepResult& result) {
+    if (next == windows.end()) return false;
+    result = step(*next);
+    ++next;
+    return true;
+  });
+}
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

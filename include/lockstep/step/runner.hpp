@@ -1,0 +1,72 @@
+// What a loop over batches may ask of a trainer. Nothing here is a template.
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "lockstep/extend/loss.hpp"
+#include "lockstep/support/text.hpp"
+
+namespace lockstep { inline namespace LOCKSTEP_ABI {
+
+class World;
+
+namespace detail {
+
+class Engine;
+
+class Runner {
+ public:
+  /// Fetches this rank's next batch for the function that goes with it, or returns false at the end.
+  using ReadBatch = c10::function_ref<bool()>;
+
+  explicit Runner(Engine& engine) : engine_(engine) {}
+
+  World& world() const;
+  /// Steps so far, skipped ones too.
+  std::int64_t steps() const;
+  /// The most batches that the next step takes on each rank.
+  std::int64_t window_size();
+  /// How many more steps, the next one included, until all ranks have next met. It is 1 before a global step.
+  std::int64_t steps_to_meeting() const;
+  /// That of the optimizer's first group, if it has one.
+  std::optional<double> learning_rate() const;
+
+  /// Throws, naming `what`, inside a loss or a step, or once the world has failed.
+  void enter(const char* what) const;
+
+  // Collectives over all ranks. Ranks that differ in `purpose`, trainer or step get an error.
+
+  bool any(bool flag, const char* purpose);
+  std::vector<std::int64_t> gather(std::int64_t number, const char* purpose);
+  /// Throws on every rank, with `complaint` and the first difference, unless all have the same facts.
+  void agree(const Strings& facts, const char* purpose, const char* complaint);
+  /// If `work` throws on any rank, this throws on all, and the world still works.
+  void run_on_all_ranks(const char* purpose, c10::function_ref<void()> work);
+
+  /// Calls `forward` after each successful `read`: in eval mode, without gradients and under the trainer's autocast.
+  /// Ranks may have different numbers of batches.
+  void infer(const char* what, ReadBatch read, c10::function_ref<void()> forward);
+  /// As `infer`, and returns the means over all ranks' batches.
+  StepResult evaluate(ReadBatch read, c10::function_ref<LossSum()> loss);
+  /// Calls `step`, which takes one step and fills in its result, until it returns false. Returns the last result, with
+  /// the loss, the metrics and the count of all steps that were not skipped.
+  StepResult mean_over_steps(c10::function_ref<bool(StepResult&)> step);
+
+  /// Requests are flags that one rank raises and all obey. They travel with a step's counts, at no extra collective.
+  static constexpr unsigned request_bits = 4;
+  /// Sets this rank's requests, for the next step only.
+  void raise_requests(unsigned requests);
+  /// The union of the requests that all ranks raised for the last step. It is empty, on all ranks, if they did not all
+  /// share that step's counts.
+  std::optional<unsigned> agreed_requests() const;
+
+ private:
+  Engine& engine_;
+};
+
+}  // namespace detail
+}}  // namespace lockstep::LOCKSTEP_ABI
