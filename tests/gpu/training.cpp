@@ -113,8 +113,7 @@ TEST_CASE("reduce-scatter and all-gather") {
   for (int r = 0; r < world().size(); ++r) bounds.push_back(bounds.back() + 8);
   const Tensor values = torch::ones({bounds.back()}, gpu());
   for (const auto kind : {Collective::Kind::reduce_scatter, Collective::Kind::all_gather}) {
-    job_of(world()).world().submit({kind, values, {"a test"}, bounds});
-    job_of(world()).world().finish();
+    job_of(world()).world().submit({kind, values, {"a test"}, bounds}).wait();
   }
   CHECK(values.eq(world().size()).all().item<bool>());
 }

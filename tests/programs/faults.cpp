@@ -4,6 +4,7 @@
 #include <csignal>
 #include <fstream>
 #include <iostream>
+#include <lockstep/comm/job.hpp>
 #include <lockstep/lockstep.hpp>
 #include <thread>
 

@@ -1,4 +1,5 @@
 // Launchers' variables, and the choice of backend and device.
+#include "lockstep/launch/choice.hpp"
 #include "support.hpp"
 
 namespace environment {
@@ -14,8 +15,8 @@ auto place(const Variables& variables) { return of(variables).placement(/*parent
 
 /// What rank 1 of two decides, as in "nccl cuda:1".
 std::string choice(int gpus, bool one_machine, const ls::detail::Preferences& wanted = {}, bool nccl = true) {
-  const ls::detail::Roster roster{"", {{"a", "", "", gpus}, {one_machine ? "a" : "b", "", "", gpus}}};
-  const auto chosen = choose(roster, 1, wanted, {.gloo = true, .nccl = nccl});
+  const ls::detail::RankTable table{"", {{"a", "", "", gpus}, {one_machine ? "a" : "b", "", "", gpus}}};
+  const auto chosen = choose(table, 1, wanted, {.gloo = true, .nccl = nccl});
   return chosen.backend + " " + chosen.device.str();
 }
 

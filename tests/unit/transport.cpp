@@ -1,38 +1,50 @@
 // Steps over transports that record, that complete late, and that the user made.
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
+
+#include "lockstep/comm/job.hpp"
 #include "support.hpp"
 
 namespace transport {
 
 using ls::detail::Collective;
 
-/// Passes collectives on to the real world, but only at `finish`, as a GPU's stream might. Until then their tensors
-/// hold rubbish, which spoils the result of whoever reads one early; a write to one is noticed too.
+/// Passes collectives on to the real world, but only when they are joined, as a GPU's stream might. Until then their
+/// tensors hold rubbish, which spoils the result of whoever reads one early; a write to one is noticed too.
 class Late final : public ls::detail::Transport {
  public:
   explicit Late(std::vector<std::string>& record) : record_(record) {}
 
-  void submit(const Collective& collective) override {
+  std::unique_ptr<ls::detail::Pending> submit(const Collective& collective) override {
     const std::array kinds{"all_reduce ", "reduce_scatter ", "all_gather "};
     record_.push_back(kinds.at(static_cast<std::size_t>(collective.kind)) + std::string(collective.label.what));
-    held_.push_back({collective, collective.bounds.vec(), collective.flat.clone()});
-    ls::detail::as_bytes(collective.flat).fill_(255);
-  }
-
-  void finish() override {
-    for (auto& [collective, bounds, contents] : std::exchange(held_, {})) {
-      CHECK(ls::detail::as_bytes(collective.flat).eq(255).all().item<bool>());
-      collective.flat.copy_(contents);
-      collective.bounds = bounds;
-      job_of(world()).world().submit(collective);
-      job_of(world()).world().finish();
-    }
+    return std::make_unique<Held>(collective);
   }
 
   bool overlaps() const override { return true; }
 
  private:
+  struct Held final : ls::detail::Pending {
+    explicit Held(const Collective& given)
+        : collective(given), bounds(given.bounds.vec()), contents(given.flat.clone()) {
+      collective.bounds = bounds;
+      ls::detail::as_bytes(collective.flat).fill_(255);
+    }
+
+    void join() override {
+      CHECK(ls::detail::as_bytes(collective.flat).eq(255).all().item<bool>());
+      collective.flat.copy_(contents);
+      job_of(world()).world().submit(collective).wait();
+    }
+
+    bool completed() override { return false; }
+
+    Collective collective;
+    std::vector<std::int64_t> bounds;
+    Tensor contents;
+  };
+
   std::vector<std::string>& record_;
-  std::vector<std::tuple<Collective, std::vector<std::int64_t>, Tensor>> held_;
 };
 
 struct LateWorld {
@@ -120,7 +132,7 @@ TEST_SUITE("two ranks") {
   TEST_CASE("a World over the user's own backend trains, by the calls that NCCL gets, and notices a mismatch") {
     auto options = c10d::ProcessGroupGloo::Options::create();
     options->devices.push_back(c10d::ProcessGroupGloo::createDeviceForHostname("127.0.0.1"));
-    const auto store = c10::make_intrusive<c10d::PrefixStore>("own", job_of(world()).watch().store());
+    const auto store = c10::make_intrusive<c10d::PrefixStore>("own", job_of(world()).monitor().store());
     const auto gloo = c10::make_intrusive<c10d::ProcessGroupGloo>(store, rank(), 2, options);
     ls::World own(gloo, torch::kCPU);
     Probe<ls::Sharded> probe(own);

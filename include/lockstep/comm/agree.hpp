@@ -1,11 +1,13 @@
 // Collectives on text, by which ranks compare facts and share errors. After an error from here the world still works.
 #pragma once
 
-#include <cstring>
+#include <ATen/ATen.h>
+
+#include <algorithm>
 #include <string>
 
 #include "lockstep/comm/communicator.hpp"
-#include "lockstep/comm/wait.hpp"
+#include "lockstep/comm/difference.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 

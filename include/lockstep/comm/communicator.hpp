@@ -1,128 +1,90 @@
 // Ranks that communicate, and the transports between them.
 #pragma once
 
-#include <ATen/ATen.h>
+#include <c10/util/FunctionRef.h>
 
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "lockstep/comm/transport.hpp"
-#include "lockstep/comm/watch.hpp"
+#include "lockstep/extend/group.hpp"
 
-namespace lockstep { inline namespace LOCKSTEP_ABI {
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-/// What this rank has handed to collectives so far. `bytes` is their payload; how much of it crosses a wire depends on
-/// the transport and the number of ranks.
-struct Traffic {
-  std::int64_t collectives = 0;
-  std::int64_t bytes = 0;
+class Job;
+struct CallLog;
+
+/// What the copies of a Work share. Until it is finished its communicator holds it too, so that dropping a Work frees
+/// no memory that a transport is using.
+struct WorkState {
+  Communicator* owner = nullptr;  // Null once the World has ended.
+  std::string what;
+  std::vector<std::unique_ptr<Pending>> parts;
+  bool finished = false;
 };
 
-namespace detail {
-
+/// After any error in a transport the ranks are out of step, so it fails the job.
 class Communicator {
  public:
   /// A rank on its own needs no transport. `gpu`, if given, takes the tensors that are not on the CPU.
-  Communicator(Watch& watch, Traffic& traffic, Block block, std::unique_ptr<Transport> host,
-               std::unique_ptr<Transport> gpu)
-      : watch_(watch), traffic_(traffic), block_(block), host_(std::move(host)), gpu_(std::move(gpu)) {}
+  Communicator(Job& job, const CallLog& log, std::unique_ptr<Transport> host, std::unique_ptr<Transport> gpu);
+  Communicator(const Communicator&) = delete;
+  Communicator& operator=(const Communicator&) = delete;
+  ~Communicator();
 
-  int rank() const { return watch_.rank() - block_.first; }
-  int size() const { return block_.size; }
+  Job& job() const { return job_; }
+  int rank() const { return rank_; }
+  int size() const { return static_cast<int>(world_ranks_.size()); }
+  const std::vector<int>& world_ranks() const { return world_ranks_; }
   bool communicates() const { return host_ || gpu_; }
   bool overlaps(at::Device device) const { return communicates() && transport_for(device).overlaps(); }
   bool shares_memory() const { return host_ && host_->shares_memory(); }
 
-  void submit(const Collective& collective) {
-    if (!communicates()) return;
-    guarded(collective.label, [&] {
-      Transport& transport = transport_for(collective.flat.device());
-      // The first label of a batch stands for the rest, which follow from the same facts.
-      if (!transport.compares_labels() && !std::exchange(compared_, true)) compare_labels(collective);
-      hand_over(transport, collective);
-    });
-  }
+  /// Within a step, NCCL's labels are compared once for a run of submissions with one label and no wait between them.
+  /// So all members must wait at the same places in such a run.
+  Work submit(const Collective& collective);
 
-  void finish() {
-    if (!communicates()) return;
-    guarded({"joining collectives"}, [&] {
-      if (host_) host_->finish();
-      if (gpu_) gpu_->finish();
-    });
-    compared_ = false;
-  }
+  /// A collective without data, which still compares labels and shapes.
+  Work meet(const Label& label, std::uint64_t shape);
 
-  void all_reduce(const at::Tensor& flat, const Label& label) {
-    submit({Collective::Kind::all_reduce, flat, label});
-    finish();
-  }
+  /// In a communicator of two ranks, fills each one's `incoming` with the other's `outgoing`.
+  Work swap(const at::Tensor& outgoing, const at::Tensor& incoming, const Label& label, std::uint64_t shape);
 
-  /// Sums numbers of the host in place.
-  void all_reduce(std::vector<double>& numbers, const Label& label) {
-    all_reduce(at::from_blob(numbers.data(), {static_cast<std::int64_t>(numbers.size())}, at::kDouble), label);
-  }
+  void wait(WorkState& work);
 
-  void all_gather(const at::Tensor& flat, at::IntArrayRef bounds, const Label& label) {
-    submit({Collective::Kind::all_gather, flat, label, bounds});
-    finish();
-  }
+  // These wait for their result.
+  void all_reduce(const at::Tensor& flat, const Label& label);
+  void all_reduce(std::vector<double>& numbers, const Label& label);
+  void all_gather(const at::Tensor& flat, at::IntArrayRef bounds, const Label& label);
+  void broadcast(const at::Tensor& flat, int root, const Label& label);
+  bool any(bool flag, const Label& label);
 
-  void broadcast(const at::Tensor& flat, int root, const Label& label) {
-    std::vector<std::int64_t> bounds(size() + 1, flat.numel());
-    std::fill_n(bounds.begin(), root + 1, 0);
-    all_gather(flat, bounds, label);
-  }
+  /// The bounds with which an all-gather is a broadcast.
+  std::vector<std::int64_t> broadcast_bounds(std::int64_t elements, int root) const;
 
-  bool any(bool flag, const Label& label) {
-    std::vector<double> flags{flag ? 1.0 : 0.0};
-    all_reduce(flags, label);
-    return flags[0] > 0;
-  }
+  /// Whether a collective that nobody has waited for is still running.
+  bool busy();
 
-  void abandon() noexcept {
-    if (gpu_) gpu_->abandon();
-    if (host_) host_->abandon();
-  }
+  /// The job has failed: gives up whatever is in flight.
+  void abandon() noexcept;
 
  private:
   Transport& transport_for(at::Device device) const { return gpu_ && (!device.is_cpu() || !host_) ? *gpu_ : *host_; }
+  void guarded(const char* what, c10::function_ref<void()> action);
+  void count(const at::Tensor& payload);
+  void start(const Collective& collective, Work& work);
+  bool continues_compared_run(const Label& label);
+  [[gnu::cold]] void compare_labels(const Collective& collective);
+  void release_dropped();
 
-  /// After any error in a transport the ranks are out of step, so the job is over.
-  void guarded(const Label& label, c10::function_ref<void()> action) {
-    if (!watch_.failure().empty()) fail({"the world has failed: ", watch_.failure()});
-    try {
-      action();
-    } catch (...) {
-      watch_.fail_job(text({"rank ", watch_.rank(), " failed in ", label.what, ": ", current_cause()}));
-    }
-  }
-
-  void hand_over(Transport& transport, const Collective& collective) {
-    ++traffic_.collectives;
-    traffic_.bytes += static_cast<std::int64_t>(collective.flat.nbytes());
-    transport.submit(collective);
-  }
-
-  /// For backends that would mix different operations: a small one of fixed size goes first, by the host if it can.
-  [[gnu::cold]] void compare_labels(const Collective& collective) {
-    const auto signature = static_cast<std::int64_t>(collective.signature() >> 24U);
-    Collective check{Collective::Kind::all_reduce, at::full({1}, signature, at::kLong), collective.label};
-    check.label.facts = collective.signature();
-    Transport& transport = transport_for(at::kCPU);
-    hand_over(transport, check);
-    transport.finish();
-    if (*check.flat.const_data_ptr<std::int64_t>() == signature * size()) return;
-    watch_.fail_job(text(
-        {"ranks disagree on the operation, step or layout: rank ", watch_.rank(), " is in ", collective.purpose()}));
-  }
-
-  Watch& watch_;
-  Traffic& traffic_;
-  Block block_;
+  Job& job_;
+  std::vector<int> world_ranks_;
+  int rank_;
   std::unique_ptr<Transport> host_;
   std::unique_ptr<Transport> gpu_;
-  bool compared_ = false;
+  std::vector<std::shared_ptr<WorkState>> unfinished_;
+  std::uint64_t compared_ = 0;  // A hash of the label that was last compared, or 0 after a wait.
 };
 
-}  // namespace detail
-}}  // namespace lockstep::LOCKSTEP_ABI
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

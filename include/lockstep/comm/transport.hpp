@@ -4,21 +4,12 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
-#include <functional>
-#include <string>
+#include <memory>
 
 #include "lockstep/support/hash.hpp"
-#include "lockstep/support/text.hpp"
+#include "lockstep/support/label.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
-
-/// What a collective is for. Ranks whose labels differ get an error instead of a result.
-struct Label {
-  const char* what = "";
-  std::int64_t step = -1;                           // Counted from 1; negative outside a step.
-  std::uint64_t facts = 0;                          // A hash of all else that the ranks must agree on...
-  const std::function<Strings()>* spell = nullptr;  // ...and the same in words, asked for only after a mismatch.
-};
 
 /// An operation in place on one flat, contiguous tensor.
 struct Collective {
@@ -32,31 +23,38 @@ struct Collective {
   at::Tensor flat;
   Label label;
   at::IntArrayRef bounds = {};  // Rank r's part is [bounds[r], bounds[r + 1]). Read during `submit` only.
+  std::uint64_t shape = 0;      // A hash of what flattening has hidden, if the ranks must agree on that too.
 
   std::uint64_t signature() const {
     Hash hash;
     hash.bytes(label.what).word(label.step).word(label.facts).word(static_cast<std::uint64_t>(kind));
-    hash.word(static_cast<std::uint64_t>(flat.scalar_type())).word(flat.numel());
+    hash.word(static_cast<std::uint64_t>(flat.scalar_type())).word(flat.numel()).word(shape);
     for (const std::int64_t bound : bounds) hash.word(bound);
     return hash.value();
   }
+};
 
-  [[gnu::cold]] std::string purpose() const {
-    return label.step < 0 ? label.what : text({label.what, " at step ", label.step});
-  }
+/// A collective that a transport has started. Its destructor neither communicates nor blocks.
+class Pending {
+ public:
+  virtual ~Pending() = default;
+
+  /// Waits, and puts the result in place. On a GPU that orders the current stream, and may leave the host running
+  /// ahead.
+  virtual void join() = 0;
+
+  /// Whether the transport has stopped using its memory. It does not wait.
+  virtual bool completed() = 0;
 };
 
 class Transport {
  public:
   virtual ~Transport() = default;
 
-  /// Starts a collective. Its tensor is the transport's until `finish` returns.
-  virtual void submit(const Collective& collective) = 0;
+  /// Starts a collective, whose tensor is the transport's until it is joined. Returns null if it is already complete.
+  virtual std::unique_ptr<Pending> submit(const Collective& collective) = 0;
 
-  /// Joins all that was submitted. On a GPU that orders the current stream, and may leave the host running ahead.
-  virtual void finish() = 0;
-
-  /// Whether work goes on between `submit` and `finish`.
+  /// Whether work goes on between `submit` and `join`.
   virtual bool overlaps() const = 0;
 
   /// Whether it notices by itself that ranks submit different collectives.

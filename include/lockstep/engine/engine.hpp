@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 
+#include "lockstep/comm/job.hpp"
 #include "lockstep/comm/world.hpp"
 #include "lockstep/engine/collector.hpp"
 #include "lockstep/engine/replicas.hpp"
@@ -178,7 +179,7 @@ class Engine : Immovable {
   void enter(const char* what) const {
     job.forbid_in_loss(what);
     if (stepping_) fail({what, " was called inside this trainer's own step"});
-    if (!job.watch().failure().empty()) fail({"the world has failed: ", job.watch().failure()});
+    job.throw_if_failed();
   }
 
   Regime regime() const { return settings.cadence.regime(number_, step.result.skipped); }
@@ -186,7 +187,7 @@ class Engine : Immovable {
   Communicator& group(Scope scope) {
     if (scope == Scope::sharing) return *step.sharing;
     if (scope == Scope::world) return job.world();
-    return scope == Scope::group ? job.group(static_cast<int>(settings.cadence.group_size)) : alone_;
+    return scope == Scope::group ? job.group(static_cast<int>(settings.cadence.group_size)) : job.alone();
   }
 
   /// With `options`, for ranks that share a gradient, it covers the optimizer's too.
@@ -195,7 +196,7 @@ class Engine : Immovable {
     hash.word(ordinal_).word(models_);
     for (const Settings::Line& line : settings.lines) hash.real(line.value.value_or(0));
     if (options) updater->visit_options([&](std::size_t, const char*, double value) { hash.real(value); });
-    return {what, stepping_ ? number_ : steps, hash.value(), options ? &spell_with_options_ : &spell_};
+    return {what, stepping_ ? number_ : steps, hash.value(), options ? explain_with_options_ : explain_};
   }
 
   [[gnu::cold]] std::string headline() const {
@@ -264,10 +265,9 @@ class Engine : Immovable {
   }
 
   std::function<void(Settings&)> configure_;
-  std::function<Strings()> spell_ = [this] { return facts(false); };
-  std::function<Strings()> spell_with_options_ = [this] { return facts(true); };
-  Traffic no_traffic_;
-  Communicator alone_{job.watch(), no_traffic_, {job.rank(), 1}, nullptr, nullptr};
+  using Explain = const std::function<Strings()>;
+  std::shared_ptr<Explain> explain_ = std::make_shared<Explain>([this] { return facts(false); });
+  std::shared_ptr<Explain> explain_with_options_ = std::make_shared<Explain>([this] { return facts(true); });
   std::optional<Cadence> fixed_;
   std::int64_t ordinal_ = 0;
   std::int64_t number_ = 0;  // Of the step that is running, counted from 1.

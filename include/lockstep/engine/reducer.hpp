@@ -35,7 +35,7 @@ class Reducer : Immovable {
   void announce(double count) {
     if (options_.wire != at::kHalf) return;
     announced_ = at::full({1}, count, at::kDouble);
-    group_.submit({Collective::Kind::all_reduce, announced_, label_});
+    submit({Collective::Kind::all_reduce, announced_, label_});
   }
 
   void send_next() { send(nullptr); }
@@ -47,9 +47,9 @@ class Reducer : Immovable {
     while (collector_.sent < count) send(rides && collector_.sent + 1 == count ? tally : nullptr);
     if (tally && !rides) {
       const auto cells = static_cast<std::int64_t>(tally->cells().size());
-      group_.submit({Collective::Kind::all_reduce, at::from_blob(tally->cells().data(), {cells}, at::kDouble), label_});
+      submit({Collective::Kind::all_reduce, at::from_blob(tally->cells().data(), {cells}, at::kDouble), label_});
     }
-    group_.finish();
+    wait_for_all();
 
     const PlainMath plain;
     if (rides) tally->copy_from(buckets_.buckets.back().storage, buckets_.buckets.back().flat.numel());
@@ -92,6 +92,13 @@ class Reducer : Immovable {
   }
 
  private:
+  void submit(const Collective& collective) { works_.push_back(group_.submit(collective)); }
+
+  void wait_for_all() {
+    for (Work& work : works_) work.wait();
+    works_.clear();
+  }
+
   void begin_round() {
     collector_.sent = 0;
     wires_.clear();
@@ -105,7 +112,7 @@ class Reducer : Immovable {
   }
 
   void learn_wire_factor() {
-    group_.finish();
+    wait_for_all();
     const auto count = std::exchange(announced_, {}).item<double>();
     wire_factor_ = count > 0 ? std::exp2(std::floor(-std::log2(count))) : 1;
   }
@@ -131,9 +138,9 @@ class Reducer : Immovable {
     }
     if (flat.numel() == 0) return;
     if (options_.scatter) {
-      group_.submit({Collective::Kind::reduce_scatter, flat, label_, bucket.bounds});
+      submit({Collective::Kind::reduce_scatter, flat, label_, bucket.bounds});
     } else {
-      group_.submit({Collective::Kind::all_reduce, flat, label_});
+      submit({Collective::Kind::all_reduce, flat, label_});
     }
   }
 
@@ -160,6 +167,7 @@ class Reducer : Immovable {
   Communicator& group_;
   Label label_;
   Options options_;
+  std::vector<Work> works_;
   std::vector<at::Tensor> wires_;
   at::Tensor announced_;
   double wire_factor_ = 1;  // Keeps what goes on a 16-bit wire in range. A power of two changes no digit.

@@ -7,7 +7,7 @@
 #include <cstdio>
 #include <string>
 
-#include "lockstep/comm/watch.hpp"
+#include "lockstep/support/clock.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 

@@ -1,4 +1,4 @@
-// Which backend and device a job uses. Every rank decides alone, from the same roster, and so decides the same.
+// Which backend and device a job uses. Every rank decides alone, from the same table, and so decides the same.
 #pragma once
 
 #include <c10/core/Device.h>
@@ -10,32 +10,26 @@
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-struct Choice {
-  std::string backend;
-  c10::Device device = c10::kCPU;
-};
-
 struct Features {
   bool gloo = LOCKSTEP_WITH_GLOO != 0;
   bool nccl = LOCKSTEP_WITH_NCCL != 0;
 };
 
-[[gnu::cold]] inline Choice choose(const Roster& roster, int rank, const Preferences& wanted, Features built = {}) {
-  const int size = static_cast<int>(roster.members.size());
+[[gnu::cold]] inline Choice choose(const RankTable& table, int rank, const Preferences& wanted, Features built = {}) {
+  const int size = static_cast<int>(table.ranks.size());
   int without_gpu = -1;
   std::set<std::string> gpus;
   for (int peer = size - 1; peer >= 0; --peer) {
-    const Member& member = roster.members[peer];
-    if (member.wishes != roster.members[0].wishes) {
-      fail({"ranks disagree: rank 0 expects ", roster.members[0].wishes, ", but rank ", peer, " expects ",
-            member.wishes});
+    const RankInfo& member = table.ranks[peer];
+    if (member.wishes != table.ranks[0].wishes) {
+      fail({"ranks disagree: rank 0 expects ", table.ranks[0].wishes, ", but rank ", peer, " expects ", member.wishes});
     }
     if (member.gpus == 0) without_gpu = peer;
     if (member.gpus > 0)
-      gpus.insert(text({member.machine, " ", member.visible_gpus, " ", roster.local_rank(peer) % member.gpus}));
+      gpus.insert(text({member.machine, " ", member.visible_gpus, " ", table.local_rank(peer) % member.gpus}));
   }
   const bool gpu_each = static_cast<int>(gpus.size()) == size;
-  const bool one_machine = roster.one_machine({0, size});
+  const bool one_machine = table.one_machine();
 
   if (wanted.backend == "nccl") {
     const char* const asked = "LOCKSTEP_BACKEND is nccl, but ";
@@ -54,7 +48,7 @@ struct Features {
   Choice choice{.backend = wanted.backend};
   const bool cuda = wanted.device == "cuda" || wanted.backend == "nccl" || (wanted.backend.empty() && without_gpu < 0);
   if (cuda)
-    choice.device = {c10::kCUDA, static_cast<c10::DeviceIndex>(roster.local_rank(rank) % roster.members[rank].gpus)};
+    choice.device = {c10::kCUDA, static_cast<c10::DeviceIndex>(table.local_rank(rank) % table.ranks[rank].gpus)};
   if (!choice.backend.empty()) return choice;
   if (cuda && gpu_each && built.nccl && size > 1) {
     choice.backend = "nccl";

@@ -7,12 +7,10 @@
 #include <optional>
 #include <string>
 
+#include "lockstep/comm/preferences.hpp"
 #include "lockstep/support/text.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
-
-/// Sums of this many one-byte digits are exact in a float, which the tally relies on.
-inline constexpr int max_ranks = 65536;
 
 /// Where a launcher put this process.
 struct Placement {
@@ -28,13 +26,6 @@ struct Placement {
   int port = 0;
   bool launcher_serves = false;
   std::string job = {};
-};
-
-struct Preferences {
-  std::string backend = {};  // Empty for the default.
-  std::string device = {};
-  double timeout = 1800;
-  bool verify = false;
 };
 
 class Environment {

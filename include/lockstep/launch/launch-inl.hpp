@@ -3,6 +3,9 @@
 
 #include <ATen/Parallel.h>
 
+#include <thread>
+
+#include "lockstep/comm/job.hpp"
 #include "lockstep/launch/launch.hpp"
 #include "lockstep/launch/spawn.hpp"
 
@@ -20,13 +23,14 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
   try {
     share_cores(world);
     const int status = body(world);
-    if (status != 0 && world.size() > 1) job.watch().report(text({"rank ", world.rank(), " returned status ", status}));
+    if (status != 0 && world.size() > 1)
+      job.monitor().report(text({"rank ", world.rank(), " returned status ", status}));
     job.leave();
     return status;
   } catch (...) {
     const std::string cause = current_cause();
     warn({world.size() > 1 ? text({"[rank ", world.rank(), "] "}) : "", cause});
-    job.watch().report(text({"rank ", world.rank(), " failed: ", cause}));
+    job.monitor().report(text({"rank ", world.rank(), " failed: ", cause}));
     job.leave();
     return 1;
   }

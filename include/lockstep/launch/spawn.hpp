@@ -126,17 +126,17 @@ class Spawner {
   }
 
   [[gnu::cold]] void ended(std::size_t rank, int status) {
-    const auto prefix = Watch(store_.store, 0, 1).read("lockstep/prefix");
-    Watch watch(c10::make_intrusive<c10d::PrefixStore>(prefix.value_or(""), store_.store), 0, 1);
-    const bool orderly = watch.read(text({"gone/", rank})).has_value();
-    watch.post(text({"gone/", rank}), "yes");
+    const auto prefix = Monitor(store_.store, 0, 1, 1).read("lockstep/prefix");
+    Monitor monitor(c10::make_intrusive<c10d::PrefixStore>(prefix.value_or(""), store_.store), 0, 1, 1);
+    const bool orderly = monitor.read(text({"gone/", rank})).has_value();
+    monitor.post(text({"gone/", rank}), "yes");
     if (status == 0 || status_ != 0) return;
 
     const bool killed = WIFSIGNALED(status);
     const std::string cause = killed ? text({"rank ", rank, " was killed by signal ", WTERMSIG(status), " (",
                                              ::strsignal(WTERMSIG(status)), ")"})
                                      : text({"rank ", rank, " exited with status ", WEXITSTATUS(status)});
-    watch.report(cause);
+    monitor.report(cause);
     if (killed || !orderly) warn({cause});
     note_failure(killed ? 128 + WTERMSIG(status) : WEXITSTATUS(status));
   }

@@ -8,8 +8,8 @@
 #include <torch/csrc/distributed/c10d/FileStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
+#include "lockstep/comm/monitor.hpp"
 #include "lockstep/comm/shm/segment.hpp"
-#include "lockstep/comm/watch.hpp"
 #include "lockstep/launch/environment.hpp"
 #include "lockstep/support/hash.hpp"
 

@@ -12,6 +12,7 @@
 
 #include "lockstep/comm/world.hpp"
 #include "lockstep/extend/loss.hpp"
+#include "lockstep/support/clock.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 namespace detail {

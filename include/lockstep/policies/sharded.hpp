@@ -28,12 +28,13 @@ struct detail::Traits<Sharded> {
     Buckets& buckets = *engine.buckets;
     const Label label = engine.label("the exchange of updated shares");
     buckets.acquire();
+    std::vector<Work> works;
     for (const Bucket& bucket : buckets.buckets) {
       bool used = false;
       for (std::size_t i = bucket.first; i < bucket.last; ++i) used = offer(buckets.places[i]) || used;
-      if (used) group.submit({Collective::Kind::all_gather, bucket.flat, label, bucket.bounds});
+      if (used) works.push_back(group.submit({Collective::Kind::all_gather, bucket.flat, label, bucket.bounds}));
     }
-    group.finish();
+    for (Work& work : works) work.wait();
     for (const Place& place : buckets.places) accept(place);
     if (engine.settings.reduce_each) buckets.release();
   }

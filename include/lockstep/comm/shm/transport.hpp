@@ -26,19 +26,20 @@ inline void delete_segment(void* segment) { delete static_cast<Segment*>(segment
 
 class ShmTransport final : public Transport {
  public:
-  /// A collective over `block`. If any rank cannot take part, all return null, with the reason in `problem`.
-  [[gnu::cold]] static std::unique_ptr<Transport> connect(Watch& watch, Block block, bool spin, std::string& problem) {
-    const std::string key = text({"shm/", block.first, "+", block.size, "/"});
-    const int rank = watch.rank() - block.first;
+  /// A collective over the group. If any rank cannot take part, all return null, with the reason in `problem`.
+  [[gnu::cold]] static std::unique_ptr<Transport> connect(Monitor& monitor, CallLog& log, bool spin,
+                                                          std::string& problem) {
+    const std::string key = text({"shm/", log.id, "/"});
+    const int rank = log.own;
     Address address;
     if (rank > 0) {
-      const std::string posted = watch.await(key + "address", block.first, "setting up shared memory");
+      const std::string posted = monitor.await(key + "address", log.ranks[0], "setting up shared memory");
       std::memcpy(&address, posted.data(), std::min(posted.size(), sizeof address));
     }
 
     std::shared_ptr<Segment> control;
     try {
-      if (rank == 0) control = std::make_shared<Segment>(Exchange::control_bytes(block.size));
+      if (rank == 0) control = std::make_shared<Segment>(Exchange::control_bytes(log.size()));
       if (rank > 0) control = std::make_shared<Segment>(address);
       control->disown();
       control->mark(rank);
@@ -46,21 +47,21 @@ class ShmTransport final : public Transport {
     } catch (const Error&) {
       problem = current_cause();
     }
-    if (rank == 0) watch.post(key + "address", std::string(reinterpret_cast<const char*>(&address), sizeof address));
+    if (rank == 0) monitor.post(key + "address", std::string(reinterpret_cast<const char*>(&address), sizeof address));
 
-    watch.post(text({key, rank}), "." + std::exchange(problem, ""));
-    for (int peer = 0; peer < block.size; ++peer) {
-      const std::string theirs = watch.await(text({key, peer}), block.first + peer, "setting up shared memory");
+    monitor.post(text({key, rank}), "." + std::exchange(problem, ""));
+    for (int peer = 0; peer < log.size(); ++peer) {
+      const std::string theirs = monitor.await(text({key, peer}), log.ranks[peer], "setting up shared memory");
       if (problem.empty()) problem = theirs.substr(1);
     }
     if (!problem.empty()) return nullptr;
-    return std::make_unique<ShmTransport>(watch, block, Exchange(std::move(control), rank, block.size, spin));
+    return std::make_unique<ShmTransport>(monitor, log, Exchange(std::move(control), rank, log.size(), spin));
   }
 
-  ShmTransport(Watch& watch, Block block, Exchange exchange)
-      : watch_(watch), block_(block), exchange_(std::move(exchange)) {}
+  ShmTransport(Monitor& monitor, CallLog& log, Exchange exchange)
+      : monitor_(monitor), log_(log), exchange_(std::move(exchange)) {}
 
-  void submit(const Collective& collective) override {
+  std::unique_ptr<Pending> submit(const Collective& collective) override {
     const at::Tensor host = collective.flat.is_cpu() ? collective.flat : collective.flat.cpu();
     const Exchange::Request request{
         .signature = collective.signature(),
@@ -70,12 +71,12 @@ class ShmTransport final : public Transport {
         .segment = host.numel() > 0 ? host.storage().data_ptr().cast_context<Segment>(delete_segment) : nullptr,
         .sum = collective.kind == Collective::Kind::all_gather ? nullptr : sum_for(host.scalar_type()),
         .bounds = {collective.bounds.data(), collective.bounds.size()}};
-    Observer observer(Wait(watch_, block_, watch_.issue(block_.size), request.signature, collective), block_.first);
+    const LoggedCall call(log_, collective.label, request.signature, host);
+    Observer observer(monitor_, call);
     exchange_.run(request, observer);
     if (!collective.flat.is_cpu()) collective.flat.copy_(host);
+    return nullptr;
   }
-
-  void finish() override {}
 
   /// The ranks' own cores do the adding, so starting early would only make them wait for each other more often.
   bool overlaps() const override { return false; }
@@ -83,26 +84,26 @@ class ShmTransport final : public Transport {
 
  private:
   struct Observer final : Exchange::Observer {
-    Observer(const Wait& wait, int first) : wait(wait), first(first) {}
+    Observer(Monitor& monitor, const LoggedCall& call) : wait(monitor, call) {}
     void mismatched() override { wait.mismatched(); }
-    void lost(int rank) override { wait.lost(first + rank); }
+    void lost(int member) override { wait.lost(member); }
     void waiting() override { wait.check(); }
 
     Wait wait;
-    int first;
   };
 
   static Exchange::Sum sum_for(at::ScalarType type) {
     if (type == at::kFloat) return sum_into<float>;
     if (type == at::kDouble) return sum_into<double>;
     if (type == at::kLong) return sum_into<std::uint64_t>;  // The same bits, and it may wrap.
+    if (type == at::kInt) return sum_into<std::uint32_t>;
     if (type == at::kBFloat16) return sum_into<at::BFloat16>;
     if (type == at::kHalf) return sum_into<at::Half>;
     fail({"cannot add tensors of ", c10::toString(type)});
   }
 
-  Watch& watch_;
-  Block block_;
+  Monitor& monitor_;
+  CallLog& log_;
   Exchange exchange_;
 };
 

@@ -1,41 +1,32 @@
-// The job's notice board. It lives in the c10d store, apart from the transports, so it works when they do not.
+// Failures, and where each rank stands. They travel through the c10d store, which works when the transports do not.
 #pragma once
 
-#include <algorithm>
-#include <chrono>
+#include <list>
 #include <optional>
 #include <string>
-#include <thread>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 #include <vector>
 
-#include "lockstep/support/text.hpp"
+#include "lockstep/comm/status.hpp"
+#include "lockstep/support/clock.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-using Clock = std::chrono::steady_clock;
 using StorePointer = c10::intrusive_ptr<c10d::Store>;
 
-inline double seconds_since(Clock::time_point start) {
-  return std::chrono::duration<double>(Clock::now() - start).count();
-}
-
-inline std::chrono::milliseconds milliseconds(double seconds) {
-  return std::chrono::milliseconds(static_cast<std::int64_t>(seconds * 1000) + 1);
-}
-
-/// Sleeps between looks at the store: briefly at first, then up to a tenth of a second.
-inline void back_off(Clock::time_point start) {
-  std::this_thread::sleep_for(milliseconds(std::min(seconds_since(start) / 10, 0.1)));
-}
-
-class Watch {
+/// Knows whether the job has failed, and what this rank has started in each of its groups.
+class Monitor {
  public:
   /// Without a store, failures stay on this rank.
-  Watch(StorePointer store, int rank, double timeout) : store_(std::move(store)), rank_(rank), timeout_(timeout) {}
+  Monitor(StorePointer store, int rank, int size, double timeout)
+      : store_(std::move(store)), rank_(rank), size_(size), timeout_(timeout) {}
 
   int rank() const { return rank_; }
+  int size() const { return size_; }
   double timeout() const { return timeout_; }
+
+  /// For LibTorch's own timeouts: ours comes first, and explains more.
+  std::chrono::milliseconds last_resort() const { return milliseconds(timeout_ + 30); }
 
   /// Null if there is none, or if its host has gone.
   const StorePointer& store() const { return store_; }
@@ -60,11 +51,11 @@ class Watch {
 
   /// Waits for another rank to post `key`.
   [[gnu::cold]] std::string await(const std::string& key, int from, const char* what) {
-    for (const auto start = Clock::now();; back_off(start)) {
+    for (Stopwatch waited;; waited.pause()) {
       if (auto value = read(key)) return *value;
       look_for_failure();
       if (store_lost_) fail_job(text({"rank 0, which holds the job's store, ended during ", what}));
-      if (seconds_since(start) > timeout_) fail_job(timed_out(what, text({"rank ", from})));
+      if (waited.seconds() > timeout_) fail_job(timed_out(what, text({"rank ", from})));
     }
   }
 
@@ -96,24 +87,41 @@ class Watch {
     if (const auto cause = read("failure")) fail_job(*cause);
   }
 
-  /// Counts a collective among the block of `size` consecutive ranks, and returns how many came before it.
-  std::int64_t issue(int size) {
-    if (issued_.size() <= static_cast<std::size_t>(size)) issued_.resize(size + 1);
-    return issued_[size]++;
+  void throw_if_failed() const {
+    if (!failure_.empty()) fail({"the world has failed: ", failure_});
   }
 
-  std::int64_t issued(std::int64_t size) const {
-    return static_cast<std::size_t>(size) < issued_.size() ? issued_[size] : 0;
+  /// Begins the log of a group of ascending `ranks`, which include this one. It lives as long as the monitor.
+  [[gnu::cold]] CallLog& add_group(const std::vector<int>& ranks) {
+    CallLog& log = logs_.emplace_back();
+    log.ranks = ranks;
+    log.own = static_cast<int>(std::find(ranks.begin(), ranks.end(), rank_) - ranks.begin());
+    log.id = hex(Hash().bytes(rank_ranges(ranks)).value());
+    return log;
   }
 
-  /// Tells the others where this rank stands: `state`, then its count of collectives in each block.
-  [[gnu::cold]] void post_note(const std::string& state) {
-    std::string counts;
-    for (std::size_t size = 0; size < issued_.size(); ++size) {
-      if (issued_[size] > 0) counts += text({size, " ", issued_[size], " "});
+  const std::list<CallLog>& groups() const { return logs_; }
+
+  /// Tells the others that this rank waits for `call`, or with null that it has left.
+  [[gnu::cold]] Status post_status(const LoggedCall* call) {
+    Status status;
+    if (call) {
+      status.group = call->log().id;
+      status.sequence = call->sequence;
+      status.members = rank_ranges(call->log().ranks);
+      status.purpose = call->purpose();
     }
-    post(text({"note/", rank_}), text({counts, "\n", state}));
+    for (const CallLog& log : logs_) {
+      if (log.size() < size_ && log.size() == 1) continue;
+      status.counts += text({log.id, " ", log.started, " "});
+      for (const Call* open : log.unfinished)
+        status.unfinished.push_back(text({Status::key(log, *open), hex(open->signature), " ", open->purpose()}));
+    }
+    post(text({"status/", rank_}), status.pack());
+    return status;
   }
+
+  [[gnu::cold]] Status status_of(int rank) { return Status::unpack(read(text({"status/", rank})).value_or("")); }
 
  private:
   void lose_store() {
@@ -123,16 +131,11 @@ class Watch {
 
   StorePointer store_;
   int rank_;
+  int size_;
   double timeout_;
   bool store_lost_ = false;
   std::string failure_;
-  std::vector<std::int64_t> issued_;
-};
-
-/// Consecutive ranks that communicate: the world, or one of its equal parts.
-struct Block {
-  int first = 0;
-  int size = 1;
+  std::list<CallLog> logs_;
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
