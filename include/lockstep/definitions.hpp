@@ -1,6 +1,7 @@
 // Every *-inl.hpp. lockstep.hpp includes this, unless lockstep::compiled has built it once.
 #pragma once
 
+#include "lockstep/checkpoint/checkpointer-inl.hpp"
 #include "lockstep/comm/communicator-inl.hpp"
 #include "lockstep/comm/group-inl.hpp"
 #include "lockstep/comm/job-inl.hpp"

@@ -6,7 +6,8 @@
 #include <string>
 #include <utility>
 
-#include "lockstep/checkpoint/load.hpp"
+#include "lockstep/checkpoint/checkpointer.hpp"
+#include "lockstep/engine/saved_state.hpp"
 #include "lockstep/loop/epochs.hpp"
 #include "lockstep/loop/predictions.hpp"
 #include "lockstep/loop/windows.hpp"
@@ -101,18 +102,27 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
     detail::verify_replicas(engine_.job.world(), engine_.registry, engine_.steps);
   }
 
-  void save(const std::filesystem::path& folder, const Values& extra = {}) {
-    detail::save_checkpoint(engine_, policies_.persistent(engine_), folder.string(), extra);
+  void save(const std::filesystem::path& folder, const Values& extra = {}, const SaveOptions& options = {}) {
+    checkpointer_.save(folder.string(), extra, options);
   }
+
+  /// Returns once a background save is on the disk, and throws on every rank if it failed. A collective.
+  void wait_for_save() { checkpointer_.wait_for_save(); }
 
   /// Returns the checkpoint's `extra`, or nothing if there is no checkpoint.
-  std::optional<Values> resume(const std::filesystem::path& folder) {
-    return detail::Loader(engine_, policies_.persistent(engine_)).load(folder.string());
+  std::optional<Values> resume(const std::filesystem::path& folder) { return checkpointer_.resume(folder.string()); }
+
+  Values load(const std::filesystem::path& folder) { return checkpointer_.load(folder.string()); }
+
+  /// From now on this trainer's checkpoints also hold the module, under `name`.
+  void checkpoint_with(const std::string& name, const detail::ModelHandle auto& module) {
+    checkpointer_.add(name, detail::Model(module));
   }
 
-  Values load(const std::filesystem::path& folder) {
-    if (auto extra = resume(folder)) return std::move(*extra);
-    detail::fail({"there is no checkpoint in ", folder.string()});
+  /// The same for another trainer, which is borrowed.
+  template <class... Others>
+  void checkpoint_with(const std::string& name, Trainer<Others...>& other) {
+    checkpointer_.add(name, other.checkpointer_);
   }
 
   /// The clock: steps so far, skipped ones too.
@@ -135,6 +145,9 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
   }
 
  private:
+  template <class...>
+  friend class Trainer;
+
   /// A refused list of policies has had its one error already.
   template <Fault F>
   static void refuse() {
@@ -166,6 +179,8 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
   Policies policies_;
   detail::Engine engine_;
   detail::Runner runner_{engine_};
+  detail::SavedTrainer saved_{engine_, policies_.persistent(engine_)};
+  detail::Checkpointer checkpointer_{engine_.world, saved_};
 };
 
 }}  // namespace lockstep::LOCKSTEP_ABI

@@ -2,7 +2,8 @@
 #include <cstdint>
 #include <cstdlib>
 
-#include "lockstep/checkpoint/format.hpp"
+#include "lockstep/checkpoint/index.hpp"
+#include "lockstep/checkpoint/manifest.hpp"
 
 namespace {
 
@@ -24,7 +25,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   const std::string input(reinterpret_cast<const char*>(data), size);
   round_trip(input, parse_index, print_index);
   // With a right checksum too, or mutations would never get past it.
-  for (const std::string& manifest : {input, input + Manifest::seal(input)}) {
+  for (const std::string& manifest : {input, input + Manifest::seal(input, 1), input + Manifest::seal(input, 2)}) {
     round_trip(manifest, Manifest::parse, [](const Manifest& parsed) { return parsed.print(); });
   }
   return 0;

@@ -1,6 +1,7 @@
 // Saving, loading, and refusing to load.
 #include <fstream>
 
+#include "lockstep/checkpoint/part.hpp"
 #include "support.hpp"
 
 namespace checkpoint {
@@ -198,7 +199,7 @@ TEST_CASE("a damaged checkpoint is refused on all ranks, with the file, and chan
   refused(files.back(), [](std::string& s) { s[s.size() / 2] ^= 1; }, "its checksum is wrong");
   refused(files[0], [](std::string& s) { s.resize(s.size() / 2); }, "its checksum is wrong");
   refused(files[0], [](std::string& s) { s[s.find("steps 1") + 6] = '7'; }, "its checksum is wrong");
-  refused(files[0], [](std::string& s) { s[s.find('1')] = '2'; }, "it has format version 2");
+  refused(files[0], [](std::string& s) { s[s.find('2')] = '3'; }, "it has format version 3");
   refused(files[0], [](std::string& s) { s = "PK"; }, "it is not a lockstep checkpoint");
   on_rank_0([&] { std::filesystem::remove(files.back()); });
   CHECK_ERROR(run.trainer.load(folder.path), files.back().string());
@@ -216,7 +217,8 @@ TEST_CASE("a size that does not match its data is refused before anything is all
     writer.writeRecord("data/0", "four", 4);
     writer.writeRecord("index", index.data(), index.size());
   }
-  CHECK_ERROR(ls::detail::PartReader(path, 1000).read("huge"), "the size of huge does not match its data");
+  const ls::detail::File file(path, O_RDONLY);
+  CHECK_ERROR(ls::detail::PartReader(file, 2).read("huge"), "the size of huge does not match its data");
   CHECK_ERROR(ls::detail::parse_index("Float 2 4294967296 4294967296 1:x\n"), "size of a tensor");
 }
 

@@ -1,101 +1,131 @@
-// A checkpoint's folder: finding its manifest, opening its parts, and clearing out old ones.
+// A checkpoint's folder, and the order of writes that keeps a whole checkpoint in it at every moment:
+//
+//   checkpoint-NEW.draft    is made empty, and marks the files of generation NEW as ours to remove
+//   part-NEW-RANK.zip       are written
+//   checkpoint-OLD.draft    is made empty, and marks those of the checkpoint that is being replaced
+//   checkpoint-NEW.draft    gets the manifest, and is renamed to checkpoint.lockstep
+//
+// Then the files of every marked generation are removed, and last its mark. No other file is ever removed.
 #pragma once
 
 #include <filesystem>
-#include <memory>
 #include <optional>
 #include <string>
 
-#include "lockstep/checkpoint/part.hpp"
+#include "lockstep/checkpoint/manifest.hpp"
+#include "lockstep/support/file.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
+/// Runs `work`, and names the file in whatever it throws.
+[[gnu::cold]] inline void while_loading(const std::string& file, c10::function_ref<void()> work) {
+  try {
+    work();
+  } catch (const std::exception&) {
+    const std::string cause = current_cause();
+    fail({cause.starts_with("cannot load ") ? "" : text({"cannot load ", file, ": "}), cause});
+  }
+}
+
 class Folder {
  public:
+  /// A background save leaves this beside a finished part, for rank 0 to find.
+  static constexpr const char* receipt_suffix = ".receipt";
+
+  Folder() = default;
   explicit Folder(std::string path) : path_(std::move(path)) {
     if (path_.empty()) fail({"a checkpoint needs the path of a folder, and this one is empty"});
   }
 
+  const std::string& path() const { return path_; }
   std::string file(const std::string& name) const { return text({path_, "/", name}); }
-
-  /// Runs `work`, and names the file in whatever it throws.
-  [[gnu::cold]] void reading(const std::string& name, c10::function_ref<void()> work) const {
-    try {
-      work();
-    } catch (const std::exception&) {
-      const std::string cause = current_cause();
-      fail({cause.starts_with("cannot load ") ? "" : text({"cannot load ", file(name), ": "}), cause});
-    }
-  }
 
   /// Nothing if no save has ever completed here.
   [[gnu::cold]] std::optional<Manifest> manifest() const {
-    if (::access(file(Manifest::file).c_str(), F_OK) != 0 && errno == ENOENT) return std::nullopt;
+    const std::string path = file(Manifest::file);
+    if (::access(path.c_str(), F_OK) != 0 && errno == ENOENT) return std::nullopt;
     std::optional<Manifest> found;
-    reading(Manifest::file, [&] {
-      File source(file(Manifest::file), O_RDONLY);
-      std::string content(
-          std::min<std::size_t>(std::filesystem::file_size(file(Manifest::file)), max_manifest_bytes) + 1, '\0');
-      content.resize(source.read(content.data(), content.size()));
-      found = Manifest::parse(content);
-    });
+    while_loading(path, [&] { found = Manifest::parse(File(path, O_RDONLY).contents(max_metadata_bytes + 1)); });
     return found;
   }
 
-  [[gnu::cold]] void verify(const Manifest& manifest, std::size_t rank) const {
-    reading(manifest.part_file(rank), [&] {
-      const Manifest::Part found = measure_file(file(manifest.part_file(rank)));
-      const Manifest::Part& wanted = manifest.parts[rank];
-      if (found.bytes != wanted.bytes) fail({"it has ", found.bytes, " bytes, but was saved with ", wanted.bytes});
-      if (found.checksum != wanted.checksum) fail({"its checksum is wrong, so it was altered"});
-    });
+  [[gnu::cold]] Strings names() const {
+    Strings found;
+    std::error_code ignored;
+    for (const auto& entry : std::filesystem::directory_iterator(path_, ignored))
+      found.push_back(entry.path().filename().string());
+    return found;
   }
 
-  [[gnu::cold]] void read(const Manifest& manifest, std::size_t rank, c10::function_ref<void(PartReader&)> work) const {
-    reading(manifest.part_file(rank), [&] {
-      PartReader reader(file(manifest.part_file(rank)), manifest.parts[rank].bytes);
-      work(reader);
-    });
-  }
-
-  /// Makes the folder, and frees the room that interrupted saves have taken.
-  [[gnu::cold]] void prepare() const {
-    std::error_code error;
-    if (std::filesystem::create_directories(path_, error)) File(file(".."), O_RDONLY).sync();
-    if (error) fail({"cannot create ", path_, ": ", error.message()});
-    try {
-      remove_parts_but(manifest().value_or(Manifest{}).generation);
-    } catch (const Error&) {
-      return;  // Nobody can say which parts a manifest that we cannot read needs.
+  /// For a folder without a manifest.
+  [[gnu::cold]] void warn_of_orphans() const {
+    for (const std::string& name : names()) {
+      const std::string generation = generation_of_part(name);
+      if (generation.empty() || ::access(mark(generation).c_str(), F_OK) == 0) continue;
+      warn({path_, " holds parts of a checkpoint, such as ", name, ", but its manifest ", Manifest::file,
+            " is missing, so they cannot be loaded; they are kept"});
+      return;
     }
   }
 
-  /// The one step at which the new checkpoint replaces the old.
-  [[gnu::cold]] void commit(const Manifest& manifest) const {
+  /// Every rank calls this, since NFS may remember on its machine that the folder was absent.
+  [[gnu::cold]] void create() const {
+    std::error_code error;
+    if (std::filesystem::create_directories(path_, error)) File(file(".."), O_RDONLY).sync();
+    if (error) fail({"cannot create ", path_, ": ", error.message()});
+  }
+
+  [[gnu::cold]] void mark_for_removal(const std::string& generation) const {
+    File(mark(generation), O_WRONLY | O_CREAT).sync_and_close();
+  }
+
+  /// Frees the room that replaced checkpoints and interrupted saves take.
+  [[gnu::cold]] void remove_marked_but(const std::string& kept) const {
+    const Strings all = names();
+    for (const std::string& name : all) {
+      const std::string generation = name.substr(std::min(name.size(), mark_prefix.size()), 16);
+      if (!is_generation(generation) || file(name) != mark(generation) || generation == kept) continue;
+      bool removed = true;
+      for (const std::string& part : all) {
+        if (generation_of_part(part) == generation && ::unlink(file(part).c_str()) != 0) removed = false;
+      }
+      if (removed) ::unlink(file(name).c_str());
+    }
+  }
+
+  /// The one step at which the new checkpoint replaces the old, whose generation is `replaced` if it has one.
+  [[gnu::cold]] void commit(const Manifest& manifest, const std::string& replaced) const {
     for (std::size_t rank = 0; rank < manifest.parts.size(); ++rank) {
       if (::access(file(manifest.part_file(rank)).c_str(), F_OK) == 0) continue;
       fail({"rank 0 cannot see ", file(manifest.part_file(rank)),
             "; all ranks must save to one folder on a shared file system"});
     }
+    const std::string content = manifest.print();
+    while_loading(mark(manifest.generation), [&] { Manifest::parse(content); });
+    if (!replaced.empty()) mark_for_removal(replaced);
+    File draft(mark(manifest.generation), O_WRONLY | O_CREAT | O_TRUNC);
+    draft.write(content);
+    draft.sync_and_close();
     File(path_, O_RDONLY).sync();
-    const std::string draft = file(text({Manifest::file, ".draft"}));
-    File(draft, O_WRONLY | O_CREAT | O_TRUNC).write(manifest.print());
-    publish(draft, file(Manifest::file));
-    remove_parts_but(manifest.generation);
+    publish(mark(manifest.generation), file(Manifest::file));
+    remove_marked_but(manifest.generation);
   }
 
  private:
-  /// Touches only files with the exact form of our names.
-  [[gnu::cold]] void remove_parts_but(const std::string& generation) const {
-    std::error_code ignored;
-    for (const auto& entry : std::filesystem::directory_iterator(path_, ignored)) {
-      const std::string name = entry.path().filename().string();
-      std::string_view rest = name;
-      if (take_until(rest, '-') != "part") continue;
-      const std::string_view theirs = take_until(rest, '-');
-      const bool ours = theirs.size() == 16 && take_number(rest, '.') >= 0 && rest == "zip";
-      if (ours && theirs != generation) std::filesystem::remove(entry.path(), ignored);
-    }
+  static constexpr std::string_view mark_prefix = "checkpoint-";
+
+  std::string mark(const std::string& generation) const { return file(text({mark_prefix, generation, ".draft"})); }
+
+  static bool is_generation(std::string_view digits) {
+    return digits.size() == 16 && digits.find_first_not_of("0123456789abcdef") == std::string_view::npos;
+  }
+
+  /// Empty unless the name has the exact form of a part's or a receipt's.
+  static std::string generation_of_part(std::string_view name) {
+    if (take_until(name, '-') != "part") return {};
+    const std::string_view generation = take_until(name, '-');
+    if (!is_generation(generation) || take_number(name, '.') < 0) return {};
+    return name == "zip" || name == text({"zip", receipt_suffix}) ? std::string(generation) : std::string();
   }
 
   std::string path_;

@@ -1,203 +1,164 @@
-// Reading a checkpoint. Every rank reads and checks all that it needs before any changes anything.
+// Loading a checkpoint. Every rank reads and checks all that it needs before any changes anything.
 #pragma once
 
+#include <memory>
 #include <optional>
-#include <set>
 #include <string>
 #include <vector>
 
-#include "lockstep/checkpoint/save.hpp"
+#include "lockstep/checkpoint/members.hpp"
+#include "lockstep/checkpoint/ownership.hpp"
+#include "lockstep/checkpoint/reader.hpp"
+#include "lockstep/comm/agree.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-class Loader {
+/// One member of a checkpoint, as this rank takes it up.
+class SavedMember final : public SavedState {
  public:
-  Loader(Engine& engine, std::vector<Persistent> policies)
-      : engine_(engine), world_(engine.job.world()), policies_(std::move(policies)), stock_(engine) {}
-
-  /// Nothing if there is no checkpoint.
-  [[gnu::cold]] std::optional<Values> load(const std::string& path) {
-    engine_.enter("trainer.load()");
-    const PlainMath plain;
-    const Label label{"trainer.load()"};
-    std::optional<Manifest> found;
-    run_on_all_ranks(world_, label, [&] {
-      folder_.emplace(path);
-      engine_.refresh();
-      found = folder_->manifest();
-    });
-    agree(world_, {found ? "checkpoint " + found->generation : "no checkpoint"}, label,
-          text({"the ranks see different things in ", path}).c_str());
-    if (!found) return std::nullopt;
-    manifest_ = *found;
-
-    run_on_all_ranks(world_, label, [&] {
-      for (std::size_t part = world_.rank(); part < manifest_.parts.size(); part += world_.size())
-        folder_->verify(manifest_, part);
-    });
-    run_on_all_ranks(world_, label, [&] { read(); });
-    // Only these run code that is not ours, and so may still refuse.
-    try {
-      run_on_all_ranks(world_, label, [&] { folder_->reading(Manifest::file, [&] { install_what_may_refuse(); }); });
-    } catch (const Error&) {
-      for (auto undo = undo_.rbegin(); undo != undo_.rend(); ++undo) (*undo)();
-      throw;
-    }
-    install();
-    return std::move(extra_);
+  SavedMember(const CheckpointReader& reader, std::size_t position, const Communicator& world, Checkpointable& into)
+      : reader_(reader), position_(position), member_(reader.manifest().members[position]), rank_(world.rank()) {
+    regrouped_ = ranks() != world.size() || summary().group_size % into.sharing_size(summary().steps + 1) != 0;
   }
 
- private:
-  [[gnu::cold]] void read() {
-    const bool same_size = std::ssize(manifest_.parts) == world_.size();
-    const bool own = same_size && manifest_.group_size % sharing_size(engine_, manifest_.steps + 1) == 0;
-    folder_->reading(Manifest::file, [&] {
-      if (manifest_.optimizer != engine_.updater->name())
-        fail({"it is for the optimizer ", manifest_.optimizer, ", not ", engine_.updater->name()});
-      if (!own) check_replicas_equal();
-    });
+  const CheckpointSummary& summary() const override { return member_.summary; }
+  int ranks() const override { return static_cast<int>(member_.owners.size()); }
+  int replica() const override { return regrouped_ ? 0 : rank_; }
+  bool regrouped() const override { return regrouped_; }
 
-    const auto& owners = manifest_.parts[own ? world_.rank() : 0].owners;
-    folder_->read(manifest_, owners[model_section], [&](PartReader& part) { read_model(part); });
-    folder_->read(manifest_, owners[policies_section], [&](PartReader& part) { read_policies(part); });
-    read_optimizer(owners[optimizer_section]);
-    folder_->read(manifest_, own ? world_.rank() : 0, [&](PartReader& part) { read_round(part); });
-    folder_->read(manifest_, same_size ? world_.rank() : 0, [&](PartReader& part) { extra_ = part.section("extra/"); });
-    // A new rank keeps its own generators; with another's, it would draw the same dropout.
-    if (world_.rank() >= std::ssize(manifest_.parts)) return;
-    folder_->read(manifest_, world_.rank(), [&](PartReader& part) {
-      generators_.cpu = part.read("random/cpu").toTensor();
-      if (part.has("random/gpu")) generators_.gpu = part.read("random/gpu").toTensor();
+  void read_optimizer(std::int64_t shard, Reader reader) override {
+    const std::int64_t size = summary().shard_size;
+    reader_.read(replica() / size * size + (rank_ + shard) % size, position_, optimizer_section, reader);
+  }
+  void read_policies(Reader reader) override { reader_.read(replica(), position_, policies_section, reader); }
+  void read_rank(int rank, Reader reader) override { reader_.read(rank, position_, rank_section, reader); }
+
+  /// A buffer may have become local since it was saved, or have ceased to be, and is then rank 0's.
+  [[gnu::cold]] void read_model(const ModelTensors& model, PendingTensors& into) const {
+    Values local;
+    reader_.read(0, position_, local_buffers_section, [&](SavedValues& saved) { local = saved.read_all(); });
+    if (rank_ >= ranks()) {
+      for (const NamedTensor& buffer : model.local_buffers) local.erase(buffer.name);
+    } else if (!model.local_buffers.empty()) {
+      reader_.read(rank_, position_, local_buffers_section, [&](SavedValues& saved) {
+        for (const NamedTensor& buffer : model.local_buffers) {
+          if (saved.has(buffer.name)) local[buffer.name] = saved.read(buffer.name);
+        }
+      });
+    }
+    reader_.read(replica(), position_, model_section, [&](SavedValues& saved) {
+      local.merge(saved.read_all());
+      into.add(model, std::move(local));
     });
   }
 
   /// Ranks that are regrouped all continue from rank 0.
   [[gnu::cold]] void check_replicas_equal() const {
     bool states_differ = false;
-    for (const Manifest::Part& part : manifest_.parts) {
-      if (part.owners[model_section] != 0) {
-        fail({"its ", manifest_.parts.size(),
-              " replicas differ, so it loads only on that many ranks, grouped as they were; "
+    for (int rank = 0; rank < ranks(); ++rank) {
+      const Manifest::Owners& owners = member_.owners[rank];
+      if (owners[model_section] != 0) {
+        fail({"its ", ranks(), " replicas", member_.name.empty() ? "" : " of ", member_.name,
+              " differ, so it loads only on that many ranks, grouped as they were; "
               "call synchronize() before save() to lift that"});
       }
-      states_differ = states_differ || part.owners[policies_section] != 0 ||
-                      (!manifest_.sharded && part.owners[optimizer_section] != 0);
+      const Manifest::Owners& first_replica = member_.owners[rank % summary().shard_size];
+      states_differ = states_differ || owners[policies_section] != 0 ||
+                      owners[optimizer_section] != first_replica[optimizer_section];
     }
-    if (states_differ && world_.rank() == 0)
+    if (states_differ && rank_ == 0)
       warn({"the saved ranks had equal weights but their own optimizer or policy state; all continue with rank 0's"});
   }
 
-  [[gnu::cold]] void read_model(PartReader& part) {
-    model_ = part.section(shared_sections[model_section]);
-    const Values wanted = save_model(engine_.registry);
-    for (const auto& [name, tensor] : wanted) {
-      if (!model_.contains(name)) fail({"it is for another model: it lacks ", name});
-      const std::string saved = shape_of(model_[name].toTensor());
-      if (saved != shape_of(tensor.toTensor()))
-        fail({"it is for another model: it has ", name, " as ", saved, ", not ", shape_of(tensor.toTensor())});
+ private:
+  const CheckpointReader& reader_;
+  std::size_t position_;
+  const Manifest::Member& member_;
+  int rank_;
+  bool regrouped_ = false;
+};
+
+/// One attempt to load. Its methods are collectives.
+class Load {
+ public:
+  Load(Communicator& world, const CheckpointMembers& members) : world_(world), members_(members) {}
+
+  /// Nothing if there is no checkpoint.
+  [[gnu::cold]] std::optional<Values> run(const std::string& path) {
+    bool found = false;
+    run_on_all_ranks(world_, label_, [&] {
+      for (const CheckpointMember& member : members_) member.state->refresh();
+      found = reader_.open(path);
+    });
+    agree(world_, {found ? "checkpoint " + reader_.manifest().generation : "no checkpoint"}, label_,
+          text({"the ranks see different things in ", path}).c_str());
+    if (!found) {
+      if (world_.rank() == 0) reader_.folder().warn_of_orphans();
+      return std::nullopt;
     }
-    for (const auto& [name, tensor] : model_) {
-      if (!wanted.contains(name)) fail({"it is for another model: this one has no ", name});
+
+    run_on_all_ranks(world_, label_, [&] {
+      for (std::size_t part = world_.rank(); part < reader_.manifest().parts.size(); part += world_.size())
+        reader_.verify(part);
+    });
+    on_all_ranks([&] { read(); });
+    try {
+      on_all_ranks([&] {
+        for (const auto& pending : pending_) pending->install_what_may_refuse();
+      });
+    } catch (const Error&) {
+      for (std::size_t i = pending_.size(); i-- > 0;) pending_[i]->undo();
+      throw;
     }
+    tensors_.install();
+    for (const auto& pending : pending_) pending->install();
+    Ownership::of_process().claim(reader_.manifest().writer, identity_of(members_));
+    return std::move(extra_);
   }
 
-  /// A policy that is new is left as it is. One that is gone may take counters with it, but no tensors.
-  [[gnu::cold]] void read_policies(PartReader& part) {
-    Values rest = part.section(shared_sections[policies_section]);
-    const Strings titles = unpack_strings(rest.at("titles").toStringRef());
-    for (const Persistent& policy : policies_) {
-      auto& values = policy_values_.emplace_back();
-      if (std::find(titles.begin(), titles.end(), policy.title) == titles.end()) continue;
-      values.emplace();
-      const std::string prefix = policy_prefix(policy);
-      for (auto at = rest.lower_bound(prefix); at != rest.end() && at->first.starts_with(prefix); at = rest.erase(at)) {
-        (*values)[at->first.substr(prefix.size())] = at->second;
+  /// After `run` threw: whether another job's save may be the cause.
+  bool overtaken() { return world_.any(reader_.replaced(), label_); }
+
+ private:
+  void on_all_ranks(c10::function_ref<void()> work) {
+    run_on_all_ranks(world_, label_, [&] { while_loading(reader_.manifest_path(), work); });
+  }
+
+  [[gnu::cold]] void read() {
+    const Manifest& manifest = reader_.manifest();
+    for (const Manifest::Member& saved : manifest.members) {
+      bool wanted = false;
+      for (const CheckpointMember& member : members_) wanted = wanted || member.name == saved.name;
+      if (!wanted) fail({"it also holds '", saved.name, "'; give that to checkpoint_with() before you load"});
+    }
+    saved_.reserve(members_.size());  // The pending loads point into it.
+    for (const auto& [name, state] : members_) {
+      std::size_t position = 0;
+      while (position < manifest.members.size() && manifest.members[position].name != name) ++position;
+      if (position == manifest.members.size()) fail({"it was saved without '", name, "'"});
+      SavedMember& saved = saved_.emplace_back(reader_, position, world_, *state);
+      try {
+        if (saved.regrouped()) saved.check_replicas_equal();
+        saved.read_model(state->tensors(), tensors_);
+        if (auto pending = state->read(saved)) pending_.push_back(std::move(pending));
+      } catch (const Error&) {
+        if (name.empty()) throw;
+        fail({current_cause(), " (in '", name, "')"});
       }
     }
-    for (const auto& [name, value] : rest) {
-      if (value.isTensor())
-        fail({"it holds ", name.substr(name.find(':') + 1), ", and this trainer lacks that policy"});
-    }
+    const bool same_size = std::ssize(manifest.parts) == world_.size();
+    reader_.read(same_size ? world_.rank() : 0, 0, extra_section,
+                 [&](SavedValues& saved) { extra_ = saved.read_all(); });
   }
 
-  [[gnu::cold]] void read_optimizer(std::size_t owner) {
-    const bool stock = engine_.updater->stock() != Stock::none;
-    const std::size_t count = manifest_.parts.size();
-    // Shards are cut by name, so at the same size a rank's own part is all that it needs.
-    for (std::size_t i = 0; i < (manifest_.sharded ? count : 1) && !stock_.complete(); ++i) {
-      const std::size_t source = manifest_.sharded ? (world_.rank() + i) % count : owner;
-      if (stock) folder_->read(manifest_, source, [&](PartReader& part) { stock_.take_from(part); });
-      if (!stock) foreign_sources_.push_back(source);
-    }
-    if (stock && !stock_.complete()) folder_->reading(Manifest::file, [] { fail({"its optimizer state has gaps"}); });
-  }
-
-  [[gnu::cold]] void read_round(PartReader& part) {
-    const NamedTensors& parameters = engine_.registry.parameters();
-    metric_names_ = unpack_strings(part.read("round/metrics").toStringRef());
-    drift_.updated.resize(parameters.size());
-    if (!engine_.settings.cadence.local(manifest_.steps + 1)) return;
-    drift_.any = part.read("round/open").toBool();
-    drift_.ran = part.read("round/ran").toBool();
-    const Strings names = unpack_strings(part.read("round/updated").toStringRef());
-    const std::set<std::string> updated(names.begin(), names.end());
-    for (std::size_t i = 0; i < parameters.size(); ++i) drift_.updated[i] = updated.contains(parameters[i].name);
-  }
-
-  [[gnu::cold]] void install_what_may_refuse() {
-    const at::Device device = engine_.results.device();
-    undo_.emplace_back([device, before = Generators::read(device)] { before.write(device); });
-    generators_.write(device);
-
-    for (std::size_t i = 0; i < policies_.size(); ++i) {
-      const std::optional<Values>& values = policy_values_[i];
-      if (!values) continue;
-      Values before = policies_[i].save();
-      for (auto& [name, value] : before) value = value.deepcopy();
-      undo_.emplace_back([this, i, before] { policies_[i].load(before); });
-      policies_[i].load(*values);
-    }
-
-    if (foreign_sources_.empty()) return;
-    undo_.emplace_back([this, before = save_foreign_optimizer(engine_)] {
-      engine_.updater->optimizer().state().clear();
-      load_foreign_optimizer(engine_, before);
-    });
-    engine_.updater->optimizer().state().clear();
-    for (const std::size_t source : foreign_sources_) {
-      folder_->read(manifest_, source, [&](PartReader& part) {
-        load_foreign_optimizer(engine_, part.section(shared_sections[optimizer_section]));
-      });
-      engine_.updater->align_state(engine_.registry.parameters(), engine_.shares);
-    }
-  }
-
-  [[gnu::cold]] void install() {
-    for (const auto& [name, tensor] : save_model(engine_.registry))
-      overwrite(tensor.toTensor(), model_[name].toTensor());
-    if (foreign_sources_.empty()) stock_.install();
-    engine_.updater->align_state(engine_.registry.parameters(), engine_.shares);
-    engine_.steps = manifest_.steps;
-    engine_.drift = drift_;
-    engine_.metric_names = metric_names_;
-    at::autocast::clear_cache();
-  }
-
-  Engine& engine_;
   Communicator& world_;
-  std::vector<Persistent> policies_;
-  std::optional<Folder> folder_;
-  Manifest manifest_;
-
-  Values model_;
-  StockAssembly stock_;
-  std::vector<std::size_t> foreign_sources_;
-  std::vector<std::optional<Values>> policy_values_;
-  Generators generators_;
-  Drift drift_;
-  Strings metric_names_;
+  const CheckpointMembers& members_;
+  Label label_{"trainer.load()"};
+  CheckpointReader reader_;
+  std::vector<SavedMember> saved_;
+  std::vector<std::unique_ptr<PendingLoad>> pending_;
+  PendingTensors tensors_;
   Values extra_;
-  std::vector<std::function<void()>> undo_;
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -1,130 +1,221 @@
-// Writing a checkpoint: every rank its own part, and then rank 0 the manifest.
+// Saving a checkpoint: every rank writes its own part, and then rank 0 the manifest.
 #pragma once
 
-#include <algorithm>
 #include <array>
+#include <memory>
 #include <string>
 #include <vector>
 
-#include "lockstep/checkpoint/folder.hpp"
-#include "lockstep/checkpoint/optimizer.hpp"
-#include "lockstep/engine/generators.hpp"
-#include "lockstep/policies/composition.hpp"
+#include "lockstep/checkpoint/members.hpp"
+#include "lockstep/checkpoint/ownership.hpp"
+#include "lockstep/checkpoint/part.hpp"
+#include "lockstep/comm/agree.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-/// How many consecutive ranks share the gradient of `step`.
-inline std::int64_t sharing_size(const Engine& engine, std::int64_t step) {
-  return engine.settings.cadence.local(step) ? engine.settings.cadence.group_size : engine.job.size();
-}
-
-/// Titles may hold any character, so their length goes first.
-inline std::string policy_prefix(const Persistent& policy) {
-  return text({policy.title.size(), ":", policy.title, "/"});
-}
-
-[[gnu::cold]] inline Values save_model(Registry& registry) {
-  Values values;
-  for (const NamedTensor& parameter : registry.parameters()) values[parameter.name] = parameter.tensor;
-  for (const NamedTensor& buffer : registry.buffers()) values[buffer.name] = buffer.tensor;
-  return values;
-}
-
-[[gnu::cold]] inline Values save_policies(const std::vector<Persistent>& policies) {
-  Values values;
-  Strings titles;
-  for (const Persistent& policy : policies) {
-    if (std::find(titles.begin(), titles.end(), policy.title) != titles.end())
-      fail({"two policies have the name ", policy.title});
-    titles.push_back(policy.title);
-    add_section(values, policy_prefix(policy), policy.save());
-  }
-  values["titles"] = pack_strings(titles);
-  return values;
-}
-
-/// What is a rank's alone, even where the replicas are equal.
-[[gnu::cold]] inline Values save_rank(Engine& engine, const Values& extra) {
-  const Generators generators = Generators::read(engine.results.device());
-  Strings updated;
-  for (std::size_t i = 0; i < engine.drift.updated.size(); ++i) {
-    if (engine.drift.updated[i]) updated.push_back(engine.registry.parameters()[i].name);
-  }
-  Values values{{"random/cpu", generators.cpu},
-                {"round/open", engine.drift.any},
-                {"round/ran", engine.drift.ran},
-                {"round/updated", pack_strings(updated)},
-                // They set the tally's length, and with it the order in which Gloo adds up.
-                {"round/metrics", pack_strings(engine.metric_names)}};
-  if (generators.gpu.defined()) values["random/gpu"] = generators.gpu;
-  add_section(values, "extra/", extra);
-  return values;
-}
-
-[[gnu::cold]] inline void save_checkpoint(Engine& engine, const std::vector<Persistent>& policies,
-                                          const std::string& path, const Values& extra) {
-  engine.enter("trainer.save()");
-  const PlainMath plain;
-  Communicator& world = engine.job.world();
-  const Label label{"trainer.save()", engine.steps};
-  std::optional<Folder> folder;
-  std::array<Values, shared_sections.size()> sections;
-  std::array<std::uint64_t, shared_sections.size()> identities{};
-  Values own;
-
-  run_on_all_ranks(world, label, [&] {
-    folder.emplace(path);
-    engine.refresh();
-    engine.registry.refuse_newcomers();
-    const bool stock = engine.updater->stock() != Stock::none;
-    if (stock) engine.updater->align_state(engine.registry.parameters(), engine.shares);
-    sections[model_section] = save_model(engine.registry);
-    sections[optimizer_section] = stock ? save_stock_optimizer(engine) : save_foreign_optimizer(engine);
-    sections[policies_section] = save_policies(policies);
-    for (std::size_t i = 0; i < sections.size(); ++i) identities[i] = checksum(sections[i]);
-    // An optimizer's own archive holds addresses, so equal ones have different checksums.
-    if (!stock) identities[optimizer_section] = world.rank() / sharing_size(engine, engine.steps);
-    if (engine.shares.sharded()) identities[optimizer_section] = world.rank();
-    own = save_rank(engine, extra);
-    if (world.rank() == 0) folder->prepare();
-  });
-
-  Manifest manifest{.generation = hex(gather_numbers(world, static_cast<std::int64_t>(nonce()), label)[0]),
-                    .steps = engine.steps,
-                    .group_size = sharing_size(engine, engine.steps),
-                    .sharded = engine.shares.sharded(),
-                    .optimizer = engine.updater->name(),
-                    .parts = std::vector<Manifest::Part>(world.size())};
-  for (std::size_t i = 0; i < sections.size(); ++i) {
-    std::map<std::int64_t, int> first_with;
-    int rank = 0;
-    for (const std::int64_t identity : gather_numbers(world, static_cast<std::int64_t>(identities[i]), label)) {
-      manifest.parts[rank].owners[i] = first_with.emplace(identity, rank).first->second;
-      ++rank;
-    }
-    if (manifest.parts[world.rank()].owners[i] == world.rank()) add_section(own, shared_sections[i], sections[i]);
-  }
-
-  const std::string file = folder->file(manifest.part_file(world.rank()));
-  Manifest::Part written;
-  try {
-    run_on_all_ranks(world, label, [&] {
-      write_part(file, own);
-      written = measure_file(file);
+/// One save, in three stages: `begin`, `write` and `finish`. The first and the last are collectives. Between them,
+/// another thread may have the object to itself.
+class Save {
+ public:
+  /// Collects the state, decides which rank stores what, and takes the folder. Nothing is written if it throws.
+  [[gnu::cold]] void begin(Communicator& world, const CheckpointMembers& members, const std::string& path,
+                           const Values& extra, bool omit_frozen) {
+    rank_ = world.rank();
+    manifest_.parts.resize(world.size());
+    std::vector<Sections> shared(members.size());
+    std::string identities;
+    run_on_all_ranks(world, label_, [&] {
+      folder_ = Folder(std::filesystem::absolute(Folder(path).path()).string());
+      for (std::size_t i = 0; i < members.size(); ++i) identities += collect(members[i], i, omit_frozen, shared[i]);
+      add(extra_section, extra);
     });
-  } catch (const Error&) {
-    ::unlink(file.c_str());
-    throw;
+    const CheckpointSummary& summary = manifest_.members[0].summary;
+    agree(world, {text({"step ", summary.steps})}, label_, "the ranks' trainers differ");
+    choose_owners(gather_text(world, identities, label_), shared);
+
+    run_on_all_ranks(world, label_, [&] {
+      index_ = index_of_part(values_);
+      folder_.create();
+      if (rank_ == 0) take_folder(identity_of(members));
+    });
+    manifest_.generation = gather_text(world, manifest_.generation, label_)[0];
   }
-  const Strings measures = gather_text(world, text({written.bytes, " ", written.checksum}), label);
-  for (int rank = 0; rank < world.size(); ++rank) {
-    std::string_view rest = measures[rank];
-    manifest.parts[rank].bytes = take_number(rest);
-    manifest.parts[rank].checksum = rest;
+
+  /// Replaces the live tensors with copies, which reuse the memory of those in `copies` and are left there.
+  [[gnu::cold]] void copy_tensors(Values& copies) {
+    for (auto& [name, value] : values_) {
+      if (!value.isTensor()) continue;
+      const at::Tensor live = value.toTensor().detach();
+      at::Tensor copy = copies[name].isTensor() ? copies[name].toTensor() : at::Tensor();
+      if (!copy.defined() || copy.sizes() != live.sizes() || copy.scalar_type() != live.scalar_type()) {
+        const c10::InferenceMode reusable(false);
+        copy = at::empty(live.sizes(), live.scalar_type());
+      }
+      value = copy.copy_(live);
+    }
+    copies = values_;
   }
-  run_on_all_ranks(world, label, [&] {
-    if (world.rank() == 0) folder->commit(manifest);
-  });
-}
+
+  /// Writes this rank's part. `finish` throws what went wrong.
+  [[gnu::cold]] void write() {
+    attempt([&] { manifest_.parts[rank_] = write_part(part_path(rank_), index_, values_); });
+    if (!error_.empty()) ::unlink(part_path(rank_).c_str());
+    values_.clear();
+  }
+
+  [[gnu::cold]] void finish(Communicator& world) {
+    const auto raise = [&] {
+      if (!error_.empty()) fail({error_});
+    };
+    try {
+      run_on_all_ranks(world, label_, raise);
+    } catch (const Error&) {
+      if (rank_ == 0 && !commit_tried_) folder_.remove_marked_but(replaced_);
+      throw;
+    }
+    const Strings receipts = gather_text(world, receipt(), label_);
+    if (rank_ == 0 && !commit_tried_) commit(receipts);
+    run_on_all_ranks(world, label_, raise);
+  }
+
+  /// What rank 0 must know of this rank's part: one line, which says "failed" if there is no part.
+  std::string receipt() const {
+    const Manifest::Part& part = manifest_.parts[rank_];
+    return error_.empty() ? text({part.bytes, " ", part.checksum, "\n"}) : "failed\n";
+  }
+
+  /// On rank 0, with every rank's receipt.
+  [[gnu::cold]] void commit(const Strings& receipts) {
+    commit_tried_ = true;
+    attempt([&] {
+      for (std::size_t rank = 0; rank < receipts.size(); ++rank) {
+        FieldParser fields(receipts[rank]);
+        manifest_.parts[rank] = {fields.number(' ', 0, INT64_MAX, "size of a part"), fields.hex_digits('\n')};
+      }
+      folder_.commit(manifest_, replaced_);
+    });
+    lock_.release();
+  }
+
+  /// Keeps the first error for `finish`.
+  void attempt(c10::function_ref<void()> work) {
+    try {
+      work();
+    } catch (...) {
+      if (error_.empty()) error_ = current_cause();
+    }
+  }
+
+  int rank() const { return rank_; }
+  std::size_t ranks() const { return manifest_.parts.size(); }
+  const Folder& folder() const { return folder_; }
+  std::string part_path(std::size_t rank) const { return folder_.file(manifest_.part_file(rank)); }
+  const std::string& error() const { return error_; }
+  bool committed() const { return commit_tried_ && error_.empty(); }
+  /// On rank 0, the lock that keeps other jobs out of the folder between saves.
+  const std::shared_ptr<File>& reservation() const { return reservation_; }
+
+ private:
+  using Sections = std::array<Values, shared_sections.size()>;
+  static constexpr std::size_t identity_digits = 16;
+
+  void add(const std::string& prefix, const Values& section) {
+    for (const auto& [name, value] : section) values_[prefix + name] = value;
+  }
+
+  /// Returns an identity for each shared section. Ranks with the same identity have the same values.
+  [[gnu::cold]] std::string collect(const CheckpointMember& member, std::size_t position, bool omit_frozen,
+                                    Sections& shared) {
+    member.state->refresh();
+    const ModelTensors model = member.state->tensors();
+    CollectedState state = member.state->collect();
+    manifest_.members.push_back({member.name, state.summary, std::vector<Manifest::Owners>(ranks())});
+    for (const auto& [name, tensor] : model.parameters) shared[model_section][name] = tensor;
+    for (const auto& [name, tensor] : model.buffers) shared[model_section][name] = tensor;
+    for (const auto& [name, tensor] : model.frozen)
+      shared[model_section][name] = omit_frozen ? c10::IValue(fingerprint(tensor)) : c10::IValue(tensor);
+    shared[optimizer_section] = std::move(state.optimizer);
+    shared[policies_section] = std::move(state.policies);
+    add(section_prefix(position, rank_section), state.rank);
+    for (const auto& [name, tensor] : model.local_buffers)
+      values_[section_prefix(position, local_buffers_section) + name] = tensor;
+
+    std::string identities;
+    for (std::size_t section = 0; section < shared.size(); ++section) {
+      Hash identity;
+      if (section == optimizer_section) identity.word(rank_ % state.summary.shard_size);
+      if (section == optimizer_section && !state.optimizer_comparable) {
+        identity.word(rank_ / state.summary.group_size);
+      } else if (ranks() > 1) {
+        for (const auto& [name, value] : shared[section]) {
+          identity.bytes(print_index({index_entry(shared_sections[section] + name, value)}));
+          identity.bytes(bytes_of(to_record(value)));
+        }
+      }
+      identities += hex(identity.value());
+    }
+    return identities;
+  }
+
+  /// The lowest rank that has a section stores it.
+  [[gnu::cold]] void choose_owners(const Strings& identities, const std::vector<Sections>& shared) {
+    std::size_t offset = 0;
+    for (std::size_t member = 0; member < shared.size(); ++member) {
+      std::vector<Manifest::Owners>& owners = manifest_.members[member].owners;
+      for (std::size_t section = 0; section < shared_sections.size(); ++section, offset += identity_digits) {
+        std::map<std::string, std::size_t> first_with;
+        for (std::size_t rank = 0; rank < ranks(); ++rank) {
+          const auto first = first_with.emplace(identities[rank].substr(offset, identity_digits), rank).first;
+          owners[rank][section] = static_cast<int>(first->second);
+        }
+        if (owners[rank_][section] == rank_)
+          add(section_prefix(member, shared_sections[section]), shared[member][section]);
+      }
+    }
+  }
+
+  [[gnu::cold]] void take_folder(const std::vector<at::Tensor>& model) {
+    Ownership& ownership = Ownership::of_process();
+    reservation_ = ownership.reserve(folder_);
+    lock_.acquire(folder_);
+    manifest_.generation = hex(nonce());
+    std::optional<Manifest> old;
+    try {
+      old = folder_.manifest();
+      if (!old) folder_.warn_of_orphans();
+    } catch (const Error&) {
+      keep_unreadable_manifest();
+    }
+    manifest_.writer = old ? ownership.succeed(*old, model, folder_) : hex(nonce());
+    ownership.claim(manifest_.writer, model);
+    if (old) replaced_ = old->generation;
+    folder_.remove_marked_but(replaced_);
+    folder_.mark_for_removal(manifest_.generation);
+  }
+
+  /// It may be of a later format, or be mended. Its parts stay too, since nothing marks them.
+  [[gnu::cold]] void keep_unreadable_manifest() const {
+    const std::string cause = current_cause();
+    const std::string copy = folder_.file(text({"unreadable-", manifest_.generation, ".lockstep"}));
+    std::error_code error;
+    std::filesystem::copy_file(folder_.file(Manifest::file), copy, error);
+    if (error) fail({"will not save over a checkpoint that cannot be read: ", cause});
+    warn({cause, ". The save goes on, and keeps that file as ", copy, ", with its parts"});
+  }
+
+  Label label_{"trainer.save()"};
+  int rank_ = 0;
+  Folder folder_;
+  Manifest manifest_;
+  Values values_;
+  std::string index_;
+  std::string error_;
+
+  // Only on rank 0.
+  std::shared_ptr<File> reservation_;
+  SaveLock lock_;
+  std::string replaced_;
+  bool commit_tried_ = false;
+};
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

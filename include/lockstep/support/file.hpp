@@ -2,8 +2,10 @@
 #pragma once
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cerrno>
 #include <cstddef>
 #include <cstdio>
@@ -17,6 +19,12 @@
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 [[gnu::cold]] inline std::string last_system_error() { return std::generic_category().message(errno); }
+
+/// Set when a write has failed with nobody left to throw to, so that the program should not report success.
+inline std::atomic<bool>& output_was_lost() {
+  static std::atomic<bool> lost = false;
+  return lost;
+}
 
 /// Owns a file descriptor.
 class Descriptor {
@@ -32,6 +40,7 @@ class Descriptor {
   }
 
   int get() const { return number_; }
+  int release() { return std::exchange(number_, -1); }
   explicit operator bool() const { return number_ >= 0; }
 
  private:
@@ -57,6 +66,34 @@ class File {
     return done;
   }
 
+  /// As `read`, from `offset` on, and without moving in the file.
+  std::size_t read_at(std::size_t offset, char* into, std::size_t bytes) const {
+    std::size_t done = 0;
+    while (done < bytes) {
+      const ssize_t got = ::pread(file_.get(), into + done, bytes - done, static_cast<off_t>(offset + done));
+      if (got == 0) break;
+      if (got < 0 && errno != EINTR) refuse("read");
+      if (got > 0) done += static_cast<std::size_t>(got);
+    }
+    return done;
+  }
+
+  /// The whole file, or its first `most` bytes.
+  std::string contents(std::size_t most) const {
+    std::string bytes(size() < most ? size() : most, '\0');
+    bytes.resize(read_at(0, bytes.data(), bytes.size()));
+    return bytes;
+  }
+
+  struct stat status() const {
+    struct stat found{};
+    if (::fstat(file_.get(), &found) != 0) refuse("examine");
+    return found;
+  }
+
+  std::size_t size() const { return static_cast<std::size_t>(status().st_size); }
+  int descriptor() const { return file_.get(); }
+
   void write(std::string_view bytes) {
     while (!bytes.empty()) {
       const ssize_t put = ::write(file_.get(), bytes.data(), bytes.size());
@@ -70,6 +107,12 @@ class File {
     if (::fsync(file_.get()) != 0 && errno != EINVAL) refuse("flush");
   }
 
+  /// Ends a write. NFS and quotas may report that it failed only when the file is closed.
+  void sync_and_close() {
+    sync();
+    if (::close(file_.release()) != 0 && errno != EINTR) refuse("write");
+  }
+
  private:
   [[noreturn]] void refuse(const char* action) const {
     fail({"cannot ", action, " ", path_, ": ", last_system_error()});
@@ -79,9 +122,10 @@ class File {
   Descriptor file_;
 };
 
-/// Gives the finished file `draft` its final name, atomically and durably. Both lie in one folder.
+/// Gives `draft`, which `sync_and_close` has ended, its final name, atomically and durably. Both lie in one folder.
 inline void publish(const std::string& draft, const std::string& path) {
-  File(draft, O_RDONLY).sync();
+  struct stat replaced{};
+  if (::stat(path.c_str(), &replaced) == 0) ::chmod(draft.c_str(), replaced.st_mode & 0777U);
   if (std::rename(draft.c_str(), path.c_str()) != 0) fail({"cannot write ", path, ": ", last_system_error()});
   const std::size_t slash = path.rfind('/');
   File(slash == std::string::npos ? "." : path.substr(0, slash + 1), O_RDONLY).sync();

@@ -1,13 +1,11 @@
-// A 64-bit checksum. It guards against accidents, not against forgery. Checkpoints store it, so it may never change.
+// A 64-bit hash by which ranks compare what they hold. It also keys the order of samples, so `word` may never change.
 #pragma once
 
 #include <bit>
-#include <cstddef>
 #include <cstdint>
-#include <cstring>
 #include <string_view>
 
-#include "lockstep/config.hpp"
+#include "lockstep/support/xxh64.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -28,17 +26,7 @@ class Hash {
 
   Hash& real(double number) { return word(std::bit_cast<std::uint64_t>(number)); }
 
-  Hash& bytes(std::string_view bytes) {
-    word(bytes.size());
-    std::uint64_t next = 0;
-    for (; bytes.size() >= sizeof next; bytes.remove_prefix(sizeof next)) {
-      std::memcpy(&next, bytes.data(), sizeof next);
-      word(next);
-    }
-    next = 0;
-    if (!bytes.empty()) std::memcpy(&next, bytes.data(), bytes.size());
-    return word(next);
-  }
+  Hash& bytes(std::string_view bytes) { return word(xxh64(bytes)); }
 
   std::uint64_t value() const { return scramble(state_); }
 

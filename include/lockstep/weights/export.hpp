@@ -98,7 +98,7 @@ class StateDictPickler {
   std::string bytes_;
 };
 
-inline void write_state_dict(const std::vector<NamedTensor>& model, File file) {
+inline void write_state_dict(const std::vector<NamedTensor>& model, File& file) {
   // The archive calls this from C and from its destructor, so it must not throw.
   std::exception_ptr failure;
   caffe2::serialize::PyTorchStreamWriter archive([&](const void* bytes, std::size_t size) {
@@ -133,7 +133,9 @@ inline void write_state_dict(const std::vector<NamedTensor>& model, File file) {
   // Several ranks may export to one path, so each needs a draft of its own.
   const std::string draft = text({path, ".draft-", hex(nonce())});
   try {
-    write_state_dict(model, File(draft, O_WRONLY | O_CREAT | O_EXCL));
+    File file(draft, O_WRONLY | O_CREAT | O_EXCL);
+    write_state_dict(model, file);
+    file.sync_and_close();
     publish(draft, path);
   } catch (const std::exception&) {
     std::remove(draft.c_str());

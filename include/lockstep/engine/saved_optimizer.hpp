@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "lockstep/checkpoint/part.hpp"
+#include "lockstep/checkpoint/checkpointable.hpp"
 #include "lockstep/engine/engine.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
@@ -43,7 +43,7 @@ class StockAssembly {
 
   bool complete() const { return started_ && missing_ == 0; }
 
-  [[gnu::cold]] void take_from(PartReader& part) {
+  [[gnu::cold]] void take_from(SavedValues& part) {
     const bool first = !std::exchange(started_, true);
     if (first) read_options(part);
     for (std::size_t i = 0; i < states_.size(); ++i) {
@@ -71,11 +71,9 @@ class StockAssembly {
   }
 
  private:
-  static std::string key(const char* field, const std::string& name) {
-    return text({shared_sections[optimizer_section], field, "/", name});
-  }
+  static std::string key(const char* field, const std::string& name) { return text({field, "/", name}); }
 
-  [[gnu::cold]] void read_options(PartReader& part) {
+  [[gnu::cold]] void read_options(SavedValues& part) {
     const Strings groups = engine_.updater->group_names(engine_.registry);
     const Strings saved = part.names(key("lr", ""));
     if (std::set(saved.begin(), saved.end()) != std::set(groups.begin(), groups.end())) {
@@ -89,7 +87,8 @@ class StockAssembly {
     }
   }
 
-  [[gnu::cold]] void take_piece(PartReader& part, const std::string& moment, std::size_t parameter, at::Tensor& share) {
+  [[gnu::cold]] void take_piece(SavedValues& part, const std::string& moment, std::size_t parameter,
+                                at::Tensor& share) {
     const auto& [name, weight] = engine_.registry.parameters()[parameter];
     const Span own = engine_.shares.own(parameter, weight.numel());
     if (!share.defined()) {

@@ -1,0 +1,122 @@
+// A save that goes on while the program trains. Its thread uses no collective: each rank leaves a receipt beside its
+// part, and rank 0 commits once it has found them all. So the checkpoint appears even if the program never waits.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstdlib>
+#include <mutex>
+#include <thread>
+
+#include "lockstep/checkpoint/save.hpp"
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+class BackgroundSave {
+ public:
+  Save save;
+
+  BackgroundSave() = default;
+  BackgroundSave(const BackgroundSave&) = delete;
+  BackgroundSave& operator=(const BackgroundSave&) = delete;
+  ~BackgroundSave() {
+    // While an exception unwinds, another rank has probably died.
+    end_unawaited(std::uncaught_exceptions() > 0 ? std::min(timeout_, 2.0) : timeout_);
+  }
+
+  /// `timeout` is how many seconds rank 0 gives the other ranks if the program ends without `finish`.
+  [[gnu::cold]] void start(double timeout) {
+    timeout_ = timeout;
+    thread_ = std::thread([this] { run(); });
+    const std::scoped_lock guard(running().mutex);
+    running().saves.push_back(this);
+  }
+
+  /// A collective.
+  [[gnu::cold]] void finish(Communicator& world) {
+    join(0);
+    save.finish(world);
+    if (save.rank() != 0) ::unlink(receipt_path(save.rank()).c_str());
+  }
+
+ private:
+  struct Running {
+    std::mutex mutex;
+    std::vector<BackgroundSave*> saves;
+  };
+
+  /// std::exit() runs no destructor of a trainer. The list is never freed, since a static trainer may outlive it.
+  static Running& running() {
+    static Running* const all = [] {
+      std::atexit([] {
+        for (BackgroundSave* each : std::vector(running().saves)) each->end_unawaited(each->timeout_);
+      });
+      return new Running;
+    }();
+    return *all;
+  }
+
+  std::string receipt_path(std::size_t rank) const { return save.part_path(rank) + Folder::receipt_suffix; }
+
+  [[gnu::cold]] void run() {
+    save.write();
+    save.attempt([&] {
+      if (save.rank() != 0) {
+        File receipt(receipt_path(save.rank()), O_WRONLY | O_CREAT | O_EXCL);
+        receipt.write(save.receipt());
+        receipt.sync_and_close();
+        return;
+      }
+      Strings receipts{save.receipt()};
+      if (!save.error().empty() || !await(receipts)) return;
+      save.commit(receipts);
+      for (std::size_t rank = 1; rank < save.ranks(); ++rank) ::unlink(receipt_path(rank).c_str());
+    });
+  }
+
+  /// Adds the other ranks' receipts. False if one has failed, or if `join` runs out of patience.
+  [[gnu::cold]] bool await(Strings& receipts) const {
+    constexpr double interval = 0.005;
+    double waited = 0;
+    while (receipts.size() < save.ranks()) {
+      // Opening the folder makes NFS look again for a file that it found missing.
+      const File folder(save.folder().path(), O_RDONLY);
+      const std::string path = receipt_path(receipts.size());
+      const std::string receipt = ::access(path.c_str(), F_OK) == 0 ? File(path, O_RDONLY).contents(100) : "";
+      if (receipt.starts_with("failed")) return false;
+      if (receipt.ends_with('\n')) {
+        receipts.push_back(receipt);
+        continue;
+      }
+      if (patience_ >= 0 && waited >= patience_) return false;
+      if (patience_ >= 0) waited += interval;
+      ::usleep(static_cast<useconds_t>(interval * 1e6));
+    }
+    return true;
+  }
+
+  void join(double patience) {
+    if (!thread_.joinable()) return;
+    patience_ = patience;
+    thread_.join();
+    const std::scoped_lock guard(running().mutex);
+    std::erase(running().saves, this);
+  }
+
+  /// There is nobody left to throw to.
+  [[gnu::cold]] void end_unawaited(double patience) {
+    if (!thread_.joinable() || ::getpid() != process_) return;
+    join(patience);
+    if (save.rank() == 0 ? save.committed() : save.error().empty()) return;
+    warn({"ERROR: the background save to ", save.folder().path(),
+          " has failed: ", save.error().empty() ? "another rank did not write its part" : save.error()});
+    output_was_lost() = true;
+  }
+
+  std::thread thread_;
+  std::atomic<double> patience_ = -1;  // Negative until the program waits.
+  double timeout_ = 0;
+  pid_t process_ = ::getpid();  // A forked child has no thread to join.
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -1,0 +1,126 @@
+// All that a checkpoint knows of a trainer or a module, and all that they know of a checkpoint.
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "lockstep/checkpoint/summary.hpp"
+#include "lockstep/parameters/model.hpp"
+#include "lockstep/support/text.hpp"
+#include "lockstep/support/values.hpp"
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// The live tensors of the models, a tied one once, under names that are unique across the lists. The checkpoint
+/// saves, checks and overwrites these itself.
+struct ModelTensors {
+  /// Saved always. They load only with the saved type and shape.
+  std::vector<NamedTensor> parameters = {};
+  /// Parameters too, but `SaveOptions::omit_frozen` keeps only their checksums. The same names on all ranks.
+  std::vector<NamedTensor> frozen = {};
+  /// They load with the saved type, and take the saved shape.
+  std::vector<NamedTensor> buffers = {};
+  /// Buffers that belong to their rank, and so do not make replicas differ. A new rank keeps its own.
+  std::vector<NamedTensor> local_buffers = {};
+};
+
+/// The rest of the state, on one rank. Names within a section are free. Tensors may be the live ones, on any device:
+/// they are written or copied before `save` returns.
+struct CollectedState {
+  CheckpointSummary summary = {};
+  /// This rank's shard, or all of it if `summary.shard_size` is 1. Ranks with equal values store them once.
+  Values optimizer = {};
+  /// False if equal optimizers may give different bytes, as LibTorch's archives do. Those of one group of
+  /// `summary.group_size` ranks then count as equal, shard by shard.
+  bool optimizer_comparable = true;
+  /// Ranks with equal values store them once. Ranks that are regrouped all get rank 0's.
+  Values policies = {};
+  /// What is this rank's alone, such as generators and residuals. It never stops a checkpoint from loading elsewhere.
+  Values rank = {};
+};
+
+/// One section of one saved rank. A value is read from the disk when it is asked for, into new memory on the CPU.
+class SavedValues {
+ public:
+  virtual bool has(const std::string& name) const = 0;
+  /// Throws if it is missing.
+  virtual c10::IValue read(const std::string& name) = 0;
+  /// The names that start with `prefix`, without it, in order.
+  virtual Strings names(const std::string& prefix) const = 0;
+
+  /// The values whose names start with `prefix`, without it.
+  Values read_all(const std::string& prefix = "") {
+    Values values;
+    for (const std::string& name : names(prefix)) values[name] = read(prefix + name);
+    return values;
+  }
+
+ protected:
+  ~SavedValues() = default;
+};
+
+/// A saved `CollectedState`, as one rank is to take it up. Whatever a reader throws gets the name of the file. Format 1
+/// looks the same, with the names that docs/checkpoints.md lists for it.
+class SavedState {
+ public:
+  using Reader = c10::function_ref<void(SavedValues&)>;
+
+  virtual const CheckpointSummary& summary() const = 0;
+  /// How many ranks saved it.
+  virtual int ranks() const = 0;
+  /// The saved rank whose replica this rank goes on with: itself, or 0 if the ranks are `regrouped`.
+  virtual int replica() const = 0;
+  /// True if there are more or fewer ranks now, or if ranks that stepped apart now share a gradient. The saved weights
+  /// are then known to be equal on all ranks.
+  virtual bool regrouped() const = 0;
+
+  /// One of the `summary().shard_size` shards of the replica's optimizer. Shard 0 is the one at this rank's place in
+  /// its group, so a reader that stops once it has what it needs reads only that if the sharding has not changed.
+  virtual void read_optimizer(std::int64_t shard, Reader reader) = 0;
+  virtual void read_policies(Reader reader) = 0;
+  /// The own values of any saved rank below `ranks()`. What a new or regrouped rank takes is the reader's choice.
+  virtual void read_rank(int rank, Reader reader) = 0;
+
+ protected:
+  ~SavedState() = default;
+};
+
+/// CollectedState that has been read and checked, and waits to be installed. No method communicates. The `SavedState`
+/// that it came from stays readable while it lives.
+class PendingLoad {
+ public:
+  virtual ~PendingLoad() = default;
+  /// Installs what runs code that is not ours, and so may still throw. The models' tensors are still the old ones.
+  virtual void install_what_may_refuse() = 0;
+  /// Called on all ranks if that threw on any, for any trainer. Takes back as much as had been done, maybe nothing.
+  virtual void undo() = 0;
+  /// Installs the rest, and must not refuse. The models hold the saved tensors by now, and buffers may have new shapes.
+  virtual void install() = 0;
+};
+
+/// A trainer or a module. No method communicates, and but for `enter`, a throw on one rank becomes an error on all.
+///
+///   save: enter, refresh, tensors, collect
+///   load: enter, refresh, sharing_size, tensors, read, and then the methods of `PendingLoad`
+class Checkpointable {
+ public:
+  virtual ~Checkpointable() = default;
+
+  /// Throws if no collective may start now, as inside a step. `what` names the user's call.
+  virtual void enter(const char* what) = 0;
+  /// Catches up with what the user has changed since the last step, and throws if that cannot be saved or loaded.
+  virtual void refresh() = 0;
+  virtual ModelTensors tensors() = 0;
+  virtual CollectedState collect() = 0;
+
+  /// How many consecutive ranks share the gradient of the step with this number, counted from 1.
+  virtual std::int64_t sharing_size(std::int64_t step) const = 0;
+  /// Reads and checks all but the models' tensors, and changes nothing. Null if there is nothing to install.
+  virtual std::unique_ptr<PendingLoad> read(SavedState& saved) = 0;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

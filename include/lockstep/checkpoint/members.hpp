@@ -1,0 +1,109 @@
+// The trainers and modules that go into one checkpoint, and their models' tensors.
+#pragma once
+
+#include <ATen/autocast_mode.h>
+#include <c10/core/InferenceMode.h>
+
+#include "lockstep/checkpoint/checkpointable.hpp"
+#include "lockstep/checkpoint/record.hpp"
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+struct CheckpointMember {
+  std::string name;
+  Checkpointable* state = nullptr;
+};
+using CheckpointMembers = std::vector<CheckpointMember>;
+
+/// The tensors by which `Ownership` knows these models.
+[[gnu::cold]] inline std::vector<at::Tensor> identity_of(const CheckpointMembers& members) {
+  std::vector<at::Tensor> all;
+  for (const CheckpointMember& member : members) {
+    const ModelTensors model = member.state->tensors();
+    const bool only_buffers = model.parameters.empty() && model.frozen.empty();
+    for (const NamedTensor& named : only_buffers ? model.buffers : model.parameters) all.push_back(named.tensor);
+    for (const NamedTensor& named : model.frozen) all.push_back(named.tensor);
+  }
+  return all;
+}
+
+/// A module that no trainer updates. It is never left out as frozen, since the program may change it by hand.
+class SavedModule final : public Checkpointable {
+ public:
+  explicit SavedModule(Model model) : model_(std::move(model)) {}
+
+  void enter(const char*) override {}
+  void refresh() override {}
+  ModelTensors tensors() override {
+    return {.parameters = untie(model_.parameters()), .buffers = untie(model_.buffers())};
+  }
+  CollectedState collect() override { return {}; }
+  std::int64_t sharing_size(std::int64_t) const override { return 1; }
+  std::unique_ptr<PendingLoad> read(SavedState&) override { return nullptr; }
+
+ private:
+  /// A tied tensor goes by the least of its names, as in a trainer.
+  [[gnu::cold]] static std::vector<NamedTensor> untie(const std::vector<NamedTensor>& listed) {
+    std::vector<NamedTensor> once;
+    ska::flat_hash_map<const void*, std::size_t> seen;
+    for (const NamedTensor& named : listed) {
+      const auto [place, fresh] = seen.emplace(named.tensor.unsafeGetTensorImpl(), once.size());
+      if (fresh) once.push_back(named);
+      if (named.name < once[place->second].name) once[place->second].name = named.name;
+    }
+    return once;
+  }
+
+  Model model_;
+};
+
+/// Saved tensors that are known to fit their models.
+class PendingTensors {
+ public:
+  /// Throws unless `saved` has all of the model, and no more. A local buffer may be missing.
+  [[gnu::cold]] void add(const ModelTensors& model, Values saved) {
+    Values parameters;  // By name, so that the error does not depend on the order of registration.
+    for (const auto& [name, tensor] : model.parameters) parameters[name] = tensor;
+    for (const auto& [name, tensor] : model.frozen) parameters[name] = tensor;
+    for (const auto& [name, tensor] : parameters) take({name, tensor.toTensor()}, saved, /*reshapes=*/false);
+    for (const NamedTensor& named : model.buffers) take(named, saved, /*reshapes=*/true);
+    for (const NamedTensor& named : model.local_buffers) {
+      if (saved.contains(named.name)) take(named, saved, /*reshapes=*/true);
+    }
+    if (!saved.empty()) fail({"it is for another model: this one has no ", saved.begin()->first});
+  }
+
+  [[gnu::cold]] void install() {
+    for (std::size_t i = 0; i < live_.size(); ++i) {
+      if (live_[i].sizes() != saved_[i].sizes()) {
+        const c10::InferenceMode as_it_was_made(live_[i].is_inference());
+        live_[i].set_data(at::empty(saved_[i].sizes(), live_[i].options()));
+      }
+      overwrite(live_[i], saved_[i]);
+    }
+    at::autocast::clear_cache();
+  }
+
+ private:
+  [[gnu::cold]] void take(const NamedTensor& named, Values& saved, bool reshapes) {
+    const auto& [name, tensor] = named;
+    if (!saved.contains(name)) fail({"it is for another model: it lacks ", name});
+    const c10::IValue value = saved[name];
+    saved.erase(name);
+    if (value.isString()) {
+      if (value.toStringRef() == fingerprint(tensor)) return;
+      fail({"it leaves out the frozen parameter ", name, ", which was ", value.toStringRef(), " and is now ",
+            fingerprint(tensor), "; give the model the same frozen weights before you load"});
+    }
+    const at::Tensor& found = value.toTensor();
+    if (found.scalar_type() != tensor.scalar_type() || (!reshapes && found.sizes() != tensor.sizes()))
+      fail({"it is for another model: it has ", name, " as ", shape_of(found), ", not ", shape_of(tensor)});
+    live_.push_back(tensor);
+    saved_.push_back(found);
+  }
+
+  std::vector<at::Tensor> live_;
+  std::vector<at::Tensor> saved_;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

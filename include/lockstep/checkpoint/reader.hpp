@@ -1,0 +1,95 @@
+// One process's view of a checkpoint, which another job may replace at any moment.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "lockstep/checkpoint/folder.hpp"
+#include "lockstep/checkpoint/part.hpp"
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+class CheckpointReader {
+ public:
+  /// How often a load starts again because the checkpoint was replaced under it.
+  static constexpr int most_attempts = 1000;
+
+  /// Reads the manifest, and returns whether there is one. An open file stays readable when a save removes it, so the
+  /// parts are opened at once, unless they are so many that descriptors could run out.
+  [[gnu::cold]] bool open(const std::string& path) {
+    folder_ = Folder(path);
+    manifest_ = {};
+    files_.clear();
+    auto found = folder_.manifest();
+    if (!found) return false;
+    manifest_ = std::move(*found);
+    if (manifest_.parts.size() > 128) return true;
+    for (std::size_t rank = 0; rank < manifest_.parts.size(); ++rank)
+      while_loading(path_of(rank), [&] { files_.push_back(file(rank)); });
+    return true;
+  }
+
+  const Folder& folder() const { return folder_; }
+  const Manifest& manifest() const { return manifest_; }
+  std::string manifest_path() const { return folder_.file(Manifest::file); }
+
+  /// Whether a save has completed since `open`, so that a failed load is worth another attempt.
+  [[gnu::cold]] bool replaced() const {
+    try {
+      const auto now = folder_.path().empty() ? std::nullopt : folder_.manifest();
+      return now && now->generation != manifest_.generation;
+    } catch (const Error&) {
+      return false;
+    }
+  }
+
+  [[gnu::cold]] void verify(std::size_t rank) const {
+    while_loading(path_of(rank), [&] {
+      const std::shared_ptr<File> part = file(rank);
+      const Manifest::Part& wanted = manifest_.parts[rank];
+      if (std::cmp_not_equal(part->size(), wanted.bytes))
+        fail({"it has ", part->size(), " bytes, but was saved with ", wanted.bytes});
+      const std::uint64_t found =
+          manifest_.version == 1 ? checksum_of<Format1Checksum>(*part) : checksum_of<Xxh64>(*part);
+      if (hex(found) != wanted.checksum) fail({"its checksum is wrong, so it was altered"});
+    });
+  }
+
+  /// A section of the part of `rank` itself.
+  [[gnu::cold]] void read(std::size_t rank, std::size_t member, const char* section, SavedState::Reader reader) const {
+    while_loading(path_of(rank), [&] {
+      const std::shared_ptr<File> part = file(rank);
+      reader(PartReader(*part, manifest_.version).section(section_prefix(member, section)));
+    });
+  }
+
+  /// A shared section as `rank` had it, from whichever part holds it.
+  void read(std::size_t rank, std::size_t member, SharedSection section, SavedState::Reader reader) const {
+    read(manifest_.members[member].owners[rank][section], member, shared_sections[section], reader);
+  }
+
+ private:
+  std::string path_of(std::size_t rank) const { return folder_.file(manifest_.part_file(rank)); }
+
+  std::shared_ptr<File> file(std::size_t rank) const {
+    return rank < files_.size() ? files_[rank] : std::make_shared<File>(path_of(rank), O_RDONLY);
+  }
+
+  template <class Checksum>
+  static std::uint64_t checksum_of(const File& file) {
+    std::string block(Format1Checksum::block_bytes, '\0');
+    Checksum checksum;
+    std::size_t offset = 0;
+    while (const std::size_t got = file.read_at(offset, block.data(), block.size())) {
+      checksum.add(std::string_view(block).substr(0, got));
+      offset += got;
+    }
+    return checksum.value();
+  }
+
+  Folder folder_;
+  Manifest manifest_;
+  std::vector<std::shared_ptr<File>> files_;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
