@@ -1,11 +1,10 @@
-"""The distilgpt2 example against the same job in PyTorch. It downloads the model, and transformers if need be."""
+"""The distilgpt2 example against the same job in PyTorch. It downloads the model."""
 
-import importlib.util
 import re
-import sys
 from pathlib import Path
 
 import pytest
+from exported_packages import python_with
 
 pytestmark = pytest.mark.download
 ROOT = Path(__file__).resolve().parent.parent
@@ -22,26 +21,21 @@ print("step 21 loss", model(rows, labels=rows).loss.item())
 """
 
 
-@pytest.fixture
-def python(run, tmp_path):
-    if importlib.util.find_spec("transformers"):
-        return sys.executable
-    run(sys.executable, "-m", "venv", "--system-site-packages", tmp_path / "venv")
-    run(tmp_path / "venv/bin/python", "-m", "pip", "install", "transformers", timeout=600)
-    return tmp_path / "venv/bin/python"
-
-
 def losses(result):
     return [float(loss) for loss in re.findall(r"^step \d+ loss (\S+)$", result.stdout, re.MULTILINE)]
 
 
-def test_finetuning_matches_pytorch_and_transformers_loads_the_result(run, python, tmp_path):
+def test_finetuning_matches_pytorch_and_transformers_loads_the_result(run, tmp_path):
+    python = python_with("transformers")
     job = tmp_path / "job"
-    run(python, EXAMPLE / "prepare.py", ROOT / "docs/python.md", job, timeout=600)
+    run(python, EXAMPLE / "prepare.py", ROOT / "docs/python.md", job, timeout=1800)
     ours = losses(run("examples/finetune", job, 20, 0, ranks=2, timeout=600))
     ours += losses(run(python, "-c", LOSS_OF_STEP_21, job, timeout=600))
     theirs = losses(run(python, EXAMPLE / "reference.py", job, 21, timeout=600))
 
     assert len(theirs) == 21
     assert ours == pytest.approx(theirs, abs=1e-3)
+    refusal = run("examples/finetune", job, 1, 0.3, check=False)
+    assert refusal.returncode == 1
+    assert "run prepare.py with --dropout 0.3" in refusal.stderr
     print("largest difference:", max(abs(a - b) for a, b in zip(ours, theirs, strict=True)))

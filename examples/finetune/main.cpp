@@ -6,13 +6,11 @@
 #include <iostream>
 #include <iterator>
 #include <lockstep/lockstep.hpp>
-#include <nlohmann/json.hpp>  // Lets import_weights read safetensors.
+#include <optional>
 #include <sstream>
 #include <stdexcept>
 #include <string>
 #include <vector>
-
-#include "gpt2.hpp"
 
 namespace ls = lockstep;
 
@@ -21,7 +19,7 @@ namespace {
 struct Settings {
   std::filesystem::path folder;
   std::int64_t steps = 20;
-  double dropout = 0.1;
+  std::optional<double> dropout;
 };
 
 bool parse(const char* word, auto& number) {
@@ -29,25 +27,27 @@ bool parse(const char* word, auto& number) {
   return in >> number && in.eof();
 }
 
-torch::Tensor read_tokens(const std::filesystem::path& path) {
+torch::Tensor read_tensor(const std::filesystem::path& path) {
   std::ifstream file(path, std::ios::binary);
   if (!file) throw std::runtime_error("cannot open " + path.string() + "; run prepare.py first");
   return torch::pickle_load(std::vector<char>(std::istreambuf_iterator<char>(file), {})).toTensor();
 }
 
 void finetune(ls::World& world, const Settings& settings) {
-  const torch::Tensor rows = read_tokens(settings.folder / "tokens.pt").to(world.device());
+  const torch::Tensor rows = read_tensor(settings.folder / "tokens.pt").to(world.device());
+  ls::Exported model(settings.folder / "distilgpt2.lockstep", world.device());
 
-  gpt2::Model model;
-  // The file also holds an attention mask for each layer, which this model does not need.
-  const auto unmatched = ls::import_weights(model, settings.folder / "distilgpt2.safetensors", {.strict = false});
-  if (!unmatched.missing.empty()) throw std::runtime_error("the weights lack " + unmatched.missing.front());
-  model->to(world.device());
+  // The rate of dropout is part of the compiled code. For this model, eval mode does nothing but turn it off.
+  const auto exported_dropout = read_tensor(settings.folder / "dropout.pt").item<double>();
+  const double dropout = settings.dropout.value_or(exported_dropout);
+  if (dropout != 0 && dropout != exported_dropout)
+    throw std::runtime_error("for this rate of dropout, run prepare.py with --dropout " + std::to_string(dropout));
+  model->train(dropout != 0);
 
-  torch::optim::AdamW optimizer(ls::parameters(model), 5e-5);
-  ls::Trainer<gpt2::Model, ls::Sharded, ls::Accumulate<2>> trainer(world, model, optimizer);
-  const auto loss = [&](gpt2::Model& net, const std::array<torch::Tensor, 1>& batch) {
-    const torch::Tensor logits = net(batch[0].slice(1, 0, -1), settings.dropout).flatten(0, 1);
+  torch::optim::AdamW optimizer(model->parameters(), 5e-5);
+  ls::Trainer<ls::Exported, ls::Sharded, ls::Accumulate<2>> trainer(world, model, optimizer);
+  const auto loss = [](ls::Exported& net, const std::array<torch::Tensor, 1>& batch) {
+    const torch::Tensor logits = net(batch[0].slice(1, 0, -1).contiguous()).flatten(0, 1);
     const torch::Tensor targets = batch[0].slice(1, 1).flatten();
     return ls::LossSum{torch::cross_entropy_loss(logits, targets, {}, at::Reduction::Sum), targets.numel()};
   };
@@ -71,8 +71,8 @@ void finetune(ls::World& world, const Settings& settings) {
 int main(int argc, char** argv) {
   Settings settings;
   if (argc < 2 || argc > 4 || argv[1][0] == '-' || (argc > 2 && !parse(argv[2], settings.steps)) ||
-      (argc > 3 && !parse(argv[3], settings.dropout))) {
-    std::cerr << "usage: finetune FOLDER [STEPS = 20] [DROPOUT = 0.1]\n";
+      (argc > 3 && !parse(argv[3], settings.dropout.emplace()))) {
+    std::cerr << "usage: finetune FOLDER [STEPS = 20] [DROPOUT = prepare.py's, 0.1]\n";
     return 2;
   }
   settings.folder = argv[1];

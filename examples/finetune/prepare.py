@@ -1,12 +1,14 @@
-"""Fetches distilgpt2 and tokenises a text, into a folder for the finetune program."""
+"""Fetches and exports distilgpt2, and tokenises a text, into a folder for the finetune program."""
 
 import argparse
-import shutil
+import sys
 from pathlib import Path
 
 import torch
-from huggingface_hub import hf_hub_download
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "include/lockstep"))
+import lockstep_export
 
 MODEL = "distilbert/distilgpt2"
 
@@ -16,7 +18,11 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="a UTF-8 text file")
     parser.add_argument("folder", type=Path)
     parser.add_argument("--context", type=int, default=32, help="tokens in a sequence, up to 1024 (default 32)")
+    parser.add_argument("--dropout", type=float, default=0.1, help="the rate of dropout (default 0.1)")
+    parser.add_argument("--device", default="cpu", help="where finetune will run: cpu (the default) or cuda")
     args = parser.parse_args()
+    if not 0 <= args.dropout < 1:
+        parser.error("--dropout must be at least 0 and below 1")
     if not 1 <= args.context <= 1024:
         parser.error("--context must be from 1 to 1024")
     try:
@@ -34,8 +40,13 @@ def main() -> None:
 
     # With the weights that finetune adds, `tuned` is a model folder for from_pretrained.
     tokenizer.save_pretrained(args.folder / "tuned")
-    AutoConfig.from_pretrained(MODEL).save_pretrained(args.folder / "tuned")
-    shutil.copyfile(hf_hub_download(MODEL, "model.safetensors"), args.folder / "distilgpt2.safetensors")
+    rates = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), args.dropout)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, **rates).to(args.device)
+    model.config.save_pretrained(args.folder / "tuned")
+
+    example = torch.zeros(2, args.context, dtype=torch.long, device=args.device)
+    lockstep_export.export(model, (example,), args.folder / "distilgpt2.lockstep", {"use_cache": False})
+    torch.save(torch.tensor(args.dropout, dtype=torch.float64), args.folder / "dropout.pt")
     torch.save(rows, args.folder / "tokens.pt")
     print(f"{len(rows)} sequences of {args.context} tokens in {args.folder}")
 

@@ -6,6 +6,7 @@
 #include "lockstep/comm/group-inl.hpp"
 #include "lockstep/comm/job-inl.hpp"
 #include "lockstep/comm/world-inl.hpp"
+#include "lockstep/exported/exported-inl.hpp"
 #include "lockstep/launch/join-inl.hpp"
 #include "lockstep/launch/launch-inl.hpp"
 #include "lockstep/step/runner-inl.hpp"

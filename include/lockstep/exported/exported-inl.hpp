@@ -1,0 +1,168 @@
+// Builds the module from its file, and runs a call of it.
+#pragma once
+
+#include <ATen/autocast_mode.h>
+
+#include "lockstep/exported/backward.hpp"
+#include "lockstep/exported/checks.hpp"
+#include "lockstep/exported/exported.hpp"
+#include "lockstep/exported/file.hpp"
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+namespace exported {
+
+/// The module that holds the dotted `name`, which is left with its last part.
+[[gnu::cold]] inline torch::nn::Module& parent_of(torch::nn::Module& root, const Strings& names,
+                                                  const std::vector<std::shared_ptr<torch::nn::Module>>& modules,
+                                                  std::string& name) {
+  const std::size_t dot = name.rfind('.');
+  if (dot == std::string::npos) return root;
+  const auto parent = std::find(names.begin(), names.end(), name.substr(0, dot));
+  name.erase(0, dot + 1);
+  return *modules.at(static_cast<std::size_t>(parent - names.begin()));
+}
+
+[[noreturn, gnu::cold]] inline void refuse_input_count(const CompiledModel& model, std::size_t given) {
+  std::string names;
+  for (std::size_t place = model.state_count; place < model.primals.size(); ++place)
+    names += text({names.empty() ? "" : ", ", model.primals[place].name});
+  fail({model.path, " takes the inputs (", names, "), but was given ", given, given == 1 ? " tensor" : " tensors"});
+}
+
+/// Whether the caller is under autocast, which cannot change the types inside compiled code.
+inline bool under_autocast(CompiledModel& model) {
+  const at::DeviceType device = model.device.type();
+  if (!at::autocast::is_autocast_enabled(device)) return false;
+  const at::ScalarType type = at::autocast::get_autocast_dtype(device);
+  if (type != model.autocast && !std::exchange(model.warned_of_autocast, true)) {
+    warn({model.path, " keeps the precision that it was exported in; for autocast to reach inside it, export it with ",
+          "autocast=torch.", type == at::kHalf ? "float16" : "bfloat16"});
+  }
+  return true;
+}
+
+inline void update_buffers(const Program& program, at::TensorList state, at::TensorList results) {
+  const at::NoGradGuard no_grad;
+  // A GPU copies a list in one launch only if it has one type, and BatchNorm's counters are integers.
+  for (const bool floating : {true, false}) {
+    std::vector<at::Tensor> buffers, values;
+    for (std::size_t i = 0; i < program.updated.size(); ++i) {
+      const at::Tensor& buffer = state.at(program.updated[i]);
+      if (buffer.is_floating_point() != floating) continue;
+      buffers.push_back(buffer);
+      values.push_back(results.at(program.output_count + i));
+    }
+    if (!buffers.empty()) at::_foreach_copy_(buffers, values);
+  }
+}
+
+}  // namespace exported
+
+LOCKSTEP_INLINE ExportedModule::ExportedModule(const std::string& path, at::Device device)
+    : Module("lockstep::Exported"), compiled_(std::make_shared<exported::CompiledModel>()) {
+  exported::CompiledModel& model = *compiled_;
+  model.path = path;
+  try {
+    exported::RecordReader records(path);
+    const std::string manifest = records.next();
+    exported::ManifestReader in(manifest);
+    model.device = exported::check_platform(in, device);
+    model.autocast = in.type();
+
+    const Strings modules = in.words();
+    for (std::string name : modules) {
+      Module& parent = exported::parent_of(*this, modules, submodules_, name);
+      submodules_.push_back(parent.register_module(name, std::make_shared<Module>("Module")));
+    }
+
+    for (std::int64_t left = in.number(); left > 0; --left) {
+      const Strings names = in.words();
+      const std::string kind = in.word();
+      const bool trained = in.number() != 0;
+      model.primals.push_back({.name = names.at(0), .type = in.type(), .sizes = in.numbers(), .order = in.numbers()});
+      state_.push_back(records.next_tensor(model.primals.back()).to(model.device));
+      for (std::string name : names) {
+        Module& parent = exported::parent_of(*this, modules, submodules_, name);
+        if (kind == "parameter") parent.register_parameter(name, state_.back(), trained);
+        if (kind == "buffer") parent.register_buffer(name, state_.back());
+      }
+    }
+    model.state_count = state_.size();
+    for (std::int64_t left = in.number(); left > 0; --left)
+      model.primals.push_back({.name = in.word(), .type = in.type(), .order = in.numbers()});
+
+    // Loading a package runs some of its code, so that waits until the whole file has proved intact.
+    Strings packages;
+    for (std::int64_t left = in.number(); left > 0; --left) packages.push_back(records.next());
+    for (std::int64_t left = in.number(); left > 0; --left) model.programs.push_back(exported::read_program(in));
+    AotiPackage::load_dependencies();
+    for (const std::string& package : packages)
+      model.packages.emplace_back(std::make_shared<AotiPackage>(package, model.device));
+  } catch (const std::exception&) {
+    fail({"cannot load the exported model ", path, ": ", current_cause()});
+  }
+}
+
+LOCKSTEP_INLINE std::vector<at::Tensor> ExportedModule::parameters(bool recurse) const {
+  std::vector<at::Tensor> distinct;
+  ska::flat_hash_set<const void*> seen;
+  for (at::Tensor& parameter : Module::parameters(recurse)) {
+    if (seen.insert(parameter.unsafeGetTensorImpl()).second) distinct.push_back(std::move(parameter));
+  }
+  return distinct;
+}
+
+LOCKSTEP_INLINE std::vector<at::Tensor> ExportedModule::outputs(at::TensorList inputs) {
+  exported::CompiledModel& model = *compiled_;
+  if (state_.size() + inputs.size() != model.primals.size()) exported::refuse_input_count(model, inputs.size());
+  for (const auto& submodule : submodules_) {
+    if (submodule->is_training() != is_training())
+      fail({model.path, ": a submodule cannot have a mode of its own; call train() or eval() on the whole model"});
+  }
+
+  // Under autocast, a C++ layer before this model may give it either type.
+  const bool autocast = exported::under_autocast(model);
+  std::vector<at::Tensor> primals = state_;
+  exported::Numbers sizes;
+  for (const at::Tensor& input : inputs) {
+    const at::ScalarType type = model.primals[primals.size()].type;
+    const bool casts = autocast && input.defined() && input.is_floating_point() && at::isFloatingType(type);
+    primals.push_back(casts ? input.to(type) : input);
+  }
+  for (std::size_t place = 0; place < primals.size(); ++place) exported::check_primal(model, place, primals[place]);
+  for (const at::Tensor& input : inputs) sizes.insert(sizes.end(), input.sizes().begin(), input.sizes().end());
+  const exported::Program& program = exported::find_program(model, is_training(), inputs, sizes);
+  const exported::Backward* const backward = exported::find_backward(model, program, primals);
+
+  std::vector<at::Tensor> values;
+  values.reserve(primals.size());
+  for (std::size_t place = 0; place < primals.size(); ++place)
+    values.push_back(exported::in_order(primals[place], model.primals[place].order));
+  for (const std::int64_t place : program.updated) {
+    // Backward needs such a buffer as it is now.
+    if (backward != nullptr && exported::contains(program.read, place))
+      values.at(place) = exported::copy_in_order(values.at(place), model.primals[place].order);
+  }
+  const std::vector<at::Tensor> results = model.run(program.package, values);
+  exported::update_buffers(program, state_, results);
+  std::vector<at::Tensor> outputs = at::TensorList(results).slice(0, program.output_count).vec();
+
+  if (backward != nullptr) {
+    std::vector<at::Tensor> receivers, differentiable;
+    receivers.reserve(backward->receivers.size());
+    differentiable.reserve(program.differentiable_outputs.size());
+    for (const std::int64_t place : backward->receivers) receivers.push_back(primals.at(place));
+    for (const std::int64_t output : program.differentiable_outputs) differentiable.push_back(outputs.at(output));
+    values.insert(values.end(), results.begin(), results.end());
+    attach_node<exported::BackwardNode>(receivers, differentiable)
+        .save(compiled_, program, *backward, std::move(sizes), values);
+  }
+
+  // Without autocast of its own, the caller's loss would be computed in 16 bits.
+  for (at::Tensor& output : outputs) {
+    if (!autocast && output.scalar_type() == model.autocast) output = output.to(at::kFloat);
+  }
+  return outputs;
+}
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

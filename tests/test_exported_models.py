@@ -1,0 +1,105 @@
+"""Published models, exported and trained on two ranks, against the same job in PyTorch. test_finetune.py has a third.
+
+The test runs this file as a script, under a Python that has the models' packages, to export the model and train it.
+"""
+
+import copy
+import re
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import exported_model
+import pytest
+import torch
+from exported_packages import python_with
+
+ROOT = Path(__file__).resolve().parent.parent
+SIZES = [4] * 38 + [3, 1]  # Twenty steps on two ranks, the last of them short.
+
+
+@pytest.mark.download
+@pytest.mark.parametrize(("job", "packages"), [("lora", ["transformers", "peft"]), ("resnet18", ["timm"])])
+def test_exported_published_model_trains_as_in_pytorch(job, packages, run, build, tmp_path):
+    print(run(python_with(*packages), __file__, job, tmp_path, build / "tests/exported", ranks=2, timeout=1800).stdout)
+
+
+def lora():
+    """distilgpt2 under a LoRA adapter, with dropout, a padding mask, and sequences of several lengths."""
+    import peft
+    import transformers
+
+    base = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    model = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.1, fan_in_fan_out=True))
+    tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    text = torch.tensor(tokenizer((ROOT / "docs/python.md").read_text(), verbose=False)["input_ids"])
+    batches = []
+    for i, size in enumerate(SIZES):
+        rows = text[i * 40 :].unfold(0, 7 + i % 3, 10)[:size]
+        mask = torch.ones(size, rows.size(1) - 1, dtype=torch.long)
+        mask[-1, 4:] = 0
+        batches.append([rows[:, :-1].contiguous(), mask, rows[:, 1:].contiguous()])
+    return model, batches, lambda tokens, mask: ((), {"input_ids": tokens, "attention_mask": mask, "use_cache": False})
+
+
+def import_timm():
+    try:
+        import timm
+    except RuntimeError:
+        # timm imports torchvision, whose wheel on PyPI cannot load its operators into a PyTorch without CUDA, and then
+        # misses two of them. No model here calls them, so their names are enough.
+        for name in [name for name in sys.modules if name.startswith(("torchvision", "timm"))]:
+            del sys.modules[name]
+        for name in ("nms", "qnms"):
+            torch.library.define(f"torchvision::{name}", "(Tensor boxes, Tensor scores, float threshold) -> Tensor")
+        import timm
+    return timm
+
+
+def resnet18():
+    model = import_timm().create_model("resnet18.a1_in1k", pretrained=True, num_classes=10)
+    classes = [torch.randint(10, (size,)) for size in SIZES]
+    patterns = torch.randn(10, 3, 64, 64)
+    batches = [[patterns[each] + torch.randn(len(each), 3, 64, 64), each] for each in classes]
+    return model, batches, lambda images: ((images,), {})
+
+
+def main(job, folder, program):
+    sys.path.insert(0, str(ROOT / "include/lockstep"))
+    import lockstep_export
+
+    warnings.filterwarnings("error", "lockstep")
+    torch.manual_seed(0)
+    model, batches, arguments = {"lora": lora, "resnet18": resnet18}[job]()
+    args, kwargs = arguments(*batches[0][:-1])
+    lockstep_export.export(model, args, folder / "model.lockstep", kwargs, thaw=False)
+    torch.save(batches, folder / "batches.pt")
+    printed = subprocess.run([program, "train", folder], stdout=subprocess.PIPE, text=True, check=True).stdout
+    ours = [float(loss) for loss in re.findall(r"^loss (\S+)$", printed, re.MULTILINE)]
+
+    def forward(net, *inputs):
+        args, kwargs = arguments(*inputs)
+        output = net(*args, **kwargs)
+        return getattr(output, "logits", output)
+
+    trained = copy.deepcopy(model)
+    theirs = exported_model.train_as_two_ranks(model, batches, lambda *inputs: forward(model, *inputs))
+    print(
+        "losses:",
+        ours[0],
+        "to",
+        ours[-1],
+        "largest difference:",
+        (torch.tensor(ours) - torch.tensor(theirs)).abs().max(),
+    )
+    assert len(ours) == 20
+    assert ours == pytest.approx(theirs, abs=1e-3)
+
+    trained.load_state_dict(torch.load(folder / "trained.pt", weights_only=True))
+    inputs = batches[0][:-1]
+    torch.testing.assert_close(forward(trained.eval(), *inputs), forward(model.eval(), *inputs), atol=1e-2, rtol=1e-3)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]), sys.argv[3])
