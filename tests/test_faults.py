@@ -1,10 +1,13 @@
 """A job in which a rank fails, leaves, stalls or disagrees ends, with a message that names the rank and the cause."""
 
 import contextlib
+import fcntl
 import os
 import re
+import shutil
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -65,6 +68,52 @@ def test_ranks_that_wait_for_each_other_in_different_groups(run, backend):
     assert re.search(r"ranks disagree: .*rank 1 is in world.barrier\(\)", message_of(0, done))
 
 
+@pytest.mark.parametrize(
+    ("fault", "ranks", "backend", "pattern"),
+    [
+        ("peers", 3, "shm", r"rank 0 is in gossip \(among ranks 0-1\)"),
+        ("purposes", 2, "gloo", "rank 1 is in news"),
+        ("order", 2, "gloo", "rank 1 is in pears"),
+        pytest.param("peers", 3, "gloo", r"rank 2 is in gossip \(among ranks 0, 2\)", marks=pytest.mark.ci),
+        pytest.param("purposes", 2, "shm", "rank 1 is in news", marks=pytest.mark.ci),
+        pytest.param("sizes", 2, "gloo", "in gossip", marks=pytest.mark.ci),
+        pytest.param("members", 3, "shm", r"rank 1 is in world.group\(\) \(among ranks 1-2\)", marks=pytest.mark.ci),
+    ],
+)
+def test_members_of_a_group_that_disagree(run, fault, ranks, backend, pattern):
+    done = run(FAULTS, f"group-{fault}", ranks=ranks, backend=backend, check=False)
+    for rank in range(ranks):
+        assert re.search(f"^ranks disagree.*{pattern}", message_of(rank, done)), done.stderr
+
+
+@pytest.mark.ci
+def test_time_in_flight_does_not_count_against_the_timeout(run):
+    done = run(FAULTS, "group-late", ranks=2, backend="gloo", env={"LOCKSTEP_TIMEOUT": 4})
+    assert done.stdout.count("sums to 2") == 2
+
+
+def test_a_rank_that_ends_before_it_joins(run):
+    done = run(FAULTS, "early-exit", ranks=2, check=False)
+    assert done.returncode == 1
+    assert "rank 1 ended while rank 0 was joining the job" in done.stderr
+
+
+def test_a_limit_on_file_size_that_leaves_no_room_for_the_store(run, build):
+    done = run(shutil.which("sh"), "-c", 'ulimit -f 1; exec "$0"', build / FAULTS, ranks=3, check=False)
+    assert done.returncode == 1
+    assert done.stderr.count("the job's store is full: the limit on file size (ulimit -f) is") == 3, done.stderr
+
+
+@pytest.mark.parametrize("closed", ["<&- >&-", pytest.param(">&- 2>&-", marks=pytest.mark.ci)])
+def test_a_job_runs_with_closed_standard_streams(run, build, closed):
+    run(shutil.which("sh"), "-c", f'exec "$0" chatter {closed}', build / FAULTS, ranks=2)
+
+
+def test_launch_tunes_malloc_unless_told_not_to(run):
+    assert "keeps large blocks" in run(FAULTS, "malloc", env={"GLIBC_TUNABLES": ""}).stdout
+    assert "maps large blocks" in run(FAULTS, "malloc", env={"GLIBC_TUNABLES": "", "LOCKSTEP_TUNE_MALLOC": 0}).stdout
+
+
 def test_the_environment_can_verify_every_step(run):
     done = run(FAULTS, "drift", ranks=2, check=False, env={"LOCKSTEP_VERIFY": 1})
     assert re.search("the replicas differ after step 3: rank 0 has parameter bias", message_of(0, done))
@@ -89,10 +138,11 @@ def test_a_save_that_finds_no_room_keeps_the_last_checkpoint(run, tmp_path):
 
 
 @contextlib.contextmanager
-def running_job(build, backend):
+def running_job(build, backend, **variables):
     """Yields the launcher of a job that trains for ever, and its ranks' process ids."""
-    env = os.environ | {"LOCKSTEP_RANKS": "2", "LOCKSTEP_BACKEND": backend}
-    with subprocess.Popen([build / FAULTS, "forever"], env=env, stdout=subprocess.PIPE, text=True) as launcher:
+    env = os.environ | {"LOCKSTEP_RANKS": "2", "LOCKSTEP_BACKEND": backend} | variables
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([build / FAULTS, "forever"], env=env, **pipes) as launcher:
         try:
             yield launcher, [int(launcher.stdout.readline().split()[-1]) for _ in range(2)]
         finally:
@@ -118,6 +168,45 @@ def test_no_rank_outlives_its_launcher(build, number):
         while any(map(alive, ranks)) and time.monotonic() < deadline:
             time.sleep(0.05)
         assert not any(map(alive, ranks))
+
+
+def test_a_rank_that_dies_inside_a_write_to_the_store(build):
+    with running_job(build, "shm") as (launcher, ranks):
+        (path,) = (path for path, target in open_files(launcher.pid).items() if target.startswith("/memfd:lockstep"))
+        with path.open("a+b", buffering=0) as store:
+            # What a writer could leave behind: a lock that it still holds, and half a record.
+            fcntl.flock(store, fcntl.LOCK_EX)
+            store.seek(0)
+            store.write(store.read(20))
+            os.kill(ranks[1], signal.SIGKILL)
+            assert "[rank 0] rank 1 was killed by signal 9" in launcher.communicate(timeout=60)[1]
+
+
+@pytest.mark.parametrize("backend", [pytest.param("shm", marks=pytest.mark.ci), "gloo"])
+def test_a_job_goes_on_after_a_suspension_longer_than_its_timeout(build, backend):
+    with running_job(build, backend, LOCKSTEP_TIMEOUT="4") as (launcher, ranks):
+        # Rank 0 is stopped last and continued first, so that all of the suspension falls in one of its waits.
+        for process, number, seconds in [
+            (ranks[1], signal.SIGSTOP, 0.5),
+            (ranks[0], signal.SIGSTOP, 5),
+            (ranks[0], signal.SIGCONT, 0.5),
+            (ranks[1], signal.SIGCONT, 0.5),
+        ]:
+            os.kill(process, number)
+            time.sleep(seconds)
+        launcher.terminate()
+        assert "timed out" not in launcher.communicate(timeout=60)[1]
+        assert launcher.returncode == 128 + signal.SIGTERM
+
+
+@pytest.mark.ci
+def test_stopped_ranks_end_with_their_launcher(build):
+    with running_job(build, "shm") as (launcher, ranks):
+        for rank in ranks:
+            os.kill(rank, signal.SIGSTOP)
+        time.sleep(0.5)
+        launcher.terminate()
+        assert launcher.wait(60) == 128 + signal.SIGTERM
 
 
 def test_memory_is_nameless_and_private_and_two_jobs_never_meet(build, run):
@@ -154,3 +243,10 @@ def test_nccl_without_a_gpu_is_a_clear_error(run):
     done = run(FAULTS, backend="nccl", check=False, env={"CUDA_VISIBLE_DEVICES": ""})
     assert done.returncode == 1
     assert re.search("LOCKSTEP_BACKEND is nccl, but (this build has no NCCL|rank 0 sees no GPU)", done.stderr)
+
+
+@pytest.mark.ci
+def test_the_driver_of_the_gpu_runs_works_over_gloo(run, build):
+    driver = Path(__file__).parent / "gpu/shared_card.py"
+    done = run(sys.executable, driver, "faults", build / FAULTS, "throw", "--backend=gloo", "--ranks=2")
+    assert "throw on 2 ranks: passed" in done.stdout

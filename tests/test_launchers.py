@@ -3,9 +3,11 @@
 import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -77,12 +79,77 @@ def test_a_program_with_its_own_main(run):
     assert reports(*by_hand(run, "own-main", backend="gloo")) == on_one_machine("gloo")
 
 
+def test_an_unfinished_work_does_not_hold_up_the_end_of_its_world(run):
+    done = by_hand(run, "outlive", backend="gloo")[0]
+    assert done.stdout == "lockstep: the Work of a lonely sum was waited for after its World had ended\n"
+
+
 @pytest.mark.parametrize("backend", ["shm", "gloo"])
 def test_a_killed_rank_is_named_without_a_launcher(run, backend):
     ranks = by_hand(run, "kill", size=3, backend=backend, check=False)
     for done in (ranks[0], ranks[2]):
         assert done.returncode == 1
         assert re.search("rank 1 exited or was killed|lost contact with rank 1 ", done.stderr)
+
+
+@pytest.mark.parametrize(
+    ("backend", "killed"), [("shm", 1), ("gloo", 0), pytest.param("gloo", 1, marks=pytest.mark.ci)]
+)
+def test_a_killed_rank_is_noticed_although_its_children_live(run, backend, killed):
+    ranks = by_hand(run, "children", env=lambda _: {"FAULTY_RANK": killed}, backend=backend, check=False, timeout=50)
+    for child in re.findall(r"leaves child (\d+)", ranks[killed].stdout):
+        os.kill(int(child), signal.SIGKILL)
+    assert re.search(f"rank {killed} exited or was killed|lost contact with rank {killed}", ranks[1 - killed].stderr)
+
+
+@pytest.mark.ci
+def test_a_stopped_rank_that_holds_the_store_is_a_timeout(run, build):
+    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "localhost", "MASTER_PORT": str(free_port()), "FAULTY_RANK": "0"}
+    job |= {"LOCKSTEP_BACKEND": "shm", "LOCKSTEP_TIMEOUT": "6"}
+    with subprocess.Popen([build / FAULTS, "stop"], env=os.environ | job | {"RANK": "0"}) as stopped:
+        try:
+            done = run(FAULTS, "stop", env=job | {"RANK": 1}, check=False, timeout=60)
+        finally:
+            stopped.kill()
+    assert re.search(r"rank 1 timed out after 6 s .* waiting for rank 0", done.stderr), done.stderr
+
+
+def test_a_launcher_of_one_rank_gives_way(run):
+    pod = {"RANK": 0, "WORLD_SIZE": 1, "PMI_RANK": 0, "PMI_SIZE": 1}
+    done = run(FAULTS, "threads", ranks=2, env=pod)
+    assert sorted(re.findall(r"rank (\d)", done.stdout)) == ["0", "1"]
+    assert "ignored" not in done.stderr
+
+
+def test_mpich_behind_a_wrapper_script_and_an_ignored_number_of_ranks(run, build):
+    def start(rank):
+        place = {"PMI_RANK": rank, "PMI_SIZE": 2, "MPI_LOCALRANKID": rank, "MPI_LOCALNRANKS": 2}
+        return run(shutil.which("sh"), "-c", '"$0" threads; exit $?', build / FAULTS, ranks=4, env=place)
+
+    ranks = at_once(start, 2)
+    assert "rank 1 has" in ranks[1].stdout
+    assert "LOCKSTEP_RANKS=4 is ignored, because PMI_RANK shows" in ranks[0].stderr
+
+
+@pytest.mark.parametrize(
+    ("place", "words"),
+    [
+        (
+            {"SLURM_PROCID": 0, "SLURM_STEP_NUM_TASKS": 4, "SLURM_STEP_NUM_NODES": 1, "SLURM_PTY_PORT": 1},
+            "rank 0 of 4 is still waiting for rank 1; a shell from srun --pty runs the program in one task only",
+        ),
+        ({"RANK": 0}, "is still waiting for rank 1; the job's size is from WORLD_SIZE; .* listens on loopback only"),
+        ({"RANK": 1}, "rank 1 is still waiting for the job's store at MASTER_ADDR=localhost .* set MASTER_ADDR to"),
+    ],
+    ids=["pty", "server", "client"],
+)
+def test_a_rank_says_what_it_waits_for_before_the_timeout(run, place, words):
+    if "RANK" in place:
+        place = place | {"WORLD_SIZE": 2, "MASTER_ADDR": "localhost", "MASTER_PORT": free_port()}
+    done = run(FAULTS, env=place | {"SLURM_JOB_ID": os.getpid(), "LOCKSTEP_TIMEOUT": 2}, check=False)
+    assert done.returncode == 1
+    assert re.search(words, done.stderr), done.stderr
+    assert not any(Path(name).exists() for name in re.findall(r"ranks meet in ([^,]+)", done.stderr))
 
 
 @pytest.mark.parametrize(
@@ -136,3 +203,14 @@ def test_two_machines_use_gloo_between_them_and_memory_within(run, build, two_ma
     assert all("shares memory in its group" in done.stdout for done in ranks)
     across, within = (float(done.stdout.split()[-1]) for done in (ranks[0], run(FAULTS, "groups", ranks=4)))
     assert across == pytest.approx(within, rel=1e-5)
+
+
+@pytest.mark.ci
+def test_two_machines_whose_names_resolve_to_loopback_and_a_master_called_localhost(run, build, two_machines):
+    def start(rank):
+        job = {"RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 1, "MASTER_PORT": 29500, "GLOO_SOCKET_IFNAME": ""}
+        job["MASTER_ADDR"] = ["localhost", "10.0.0.1"][rank]
+        renamed = ["unshare", "--uts", "sh", "-c", 'hostname 127.0.1.1 && exec "$0"', build / FAULTS]
+        return run(shutil.which("ip"), "netns", "exec", two_machines[rank], *renamed, backend="", env=job)
+
+    assert reports(*at_once(start, 2)) == [f"rank {rank} of 2, local 0 of 1, over gloo" for rank in range(2)]

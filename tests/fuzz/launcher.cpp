@@ -16,10 +16,14 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   const Environment environment(
       [&](const char* name) { return variables.contains(name) ? variables[name].c_str() : nullptr; });
   try {
-    const Placement place = environment.placement(/*parent=*/1).value_or(Placement{});
+    const auto placement = environment.placement(/*parent=*/1);
+    const Placement place = placement.value_or(Placement{});
     if (place.rank < 0 || place.rank >= place.size || place.size > max_ranks || place.local_rank >= place.size)
       std::abort();
-    if (environment.ranks_to_start(1) < 1 || !(environment.preferences().timeout > 0)) std::abort();
+    const int ranks = environment.ranks_to_start(1, placement);
+    if (ranks < 1 || (ranks > 1 && place.size > 1)) std::abort();
+    const double timeout = environment.preferences().timeout;
+    if (!(timeout > 0 && timeout <= 1e6)) std::abort();
   } catch (const lockstep::Error&) {
     return 0;
   }

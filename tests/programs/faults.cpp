@@ -1,4 +1,6 @@
-// A small training job in which something goes wrong on rank 1, chosen by name. The tests read what it prints.
+// A small training job in which something goes wrong on rank 1, or on FAULTY_RANK, chosen by name. The tests read what
+// it prints.
+#include <malloc.h>
 #include <sys/resource.h>
 
 #include <csignal>
@@ -23,12 +25,19 @@ void limit_file_size(rlim_t bytes) {
   ::setrlimit(RLIMIT_FSIZE, &limit);
 }
 
+Linear linear_on(torch::Device device) {
+  torch::manual_seed(0);
+  Linear net(1024, 512);
+  net->to(device);
+  return net;
+}
+
 template <class... Policies>
 struct Job {
   explicit Job(ls::World& world, auto... settings) : world(world), trainer(world, net, optimizer, settings...) {}
 
   void step() {
-    trainer.step(torch::full({1024}, world.rank() + 1.0), [&](Linear& n, const torch::Tensor& x) {
+    trainer.step(torch::full({1024}, world.rank() + 1.0, world.device()), [&](Linear& n, const torch::Tensor& x) {
       if (throws) throw std::runtime_error("the loss broke");
       return n(x).square().mean();
     });
@@ -43,7 +52,7 @@ struct Job {
   }
 
   ls::World& world;
-  Linear net = (torch::manual_seed(0), Linear(1024, 512));
+  Linear net = linear_on(world.device());
   torch::optim::SGD optimizer{net->parameters(), 1e-3};
   ls::Trainer<Linear, Policies...> trainer;
   bool throws = false;
@@ -61,12 +70,31 @@ void save_to_full_disk(Job<>& job, const std::string& folder) {
   say(job.world, "is back at step " + std::to_string(job.trainer.steps()));
 }
 
+/// Dies, and leaves two children that do nothing for a minute: one only forked, and one that runs another program.
+void die_with_children(const ls::World& world) {
+  for (const bool executes : {false, true}) {
+    const pid_t child = ::fork();
+    if (child == 0) {
+      ::close(STDOUT_FILENO);
+      ::close(STDERR_FILENO);
+      if (executes) ::execlp("sleep", "sleep", "60", nullptr);
+      ::sleep(60);
+      ::_exit(0);
+    }
+    say(world, "leaves child " + std::to_string(child));
+  }
+  std::raise(SIGKILL);
+}
+
 /// Returns whether to go on.
 bool misbehave(const std::string& fault, Job<>& job) {
   if (fault == "throw") job.throws = true;
   if (fault == "exit") std::exit(3);
   if (fault == "exit-0") std::_Exit(0);
   if (fault == "kill") std::raise(SIGKILL);
+  if (fault == "children") die_with_children(job.world);
+  if (fault == "stop") std::raise(SIGSTOP);
+  if (fault == "chatter") std::cout << std::string(1 << 20, 'x') << std::flush;
   if (fault == "stall") std::this_thread::sleep_for(std::chrono::minutes(5));
   if (fault == "slow") std::this_thread::sleep_for(std::chrono::milliseconds(2500));
   if (fault == "barrier") job.world.barrier();
@@ -77,7 +105,59 @@ bool misbehave(const std::string& fault, Job<>& job) {
   return fault != "leave";
 }
 
+/// What can go wrong between the members of a Group.
+void misuse_group(ls::World& world, const std::string& fault) {
+  const ls::Group all = world.group();
+  const bool odd = world.rank() == 1;
+  const auto ones = [&](std::int64_t count) { return torch::ones({count}, world.device()); };
+  const auto pause = [] { std::this_thread::sleep_for(std::chrono::seconds(6)); };
+  if (fault == "group-peers") all.exchange(ones(4), ones(4), (all.rank() + 1) % all.size(), "gossip").wait();
+  if (fault == "group-purposes") all.exchange(ones(4), ones(4), 1 - all.rank(), odd ? "news" : "gossip").wait();
+  if (fault == "group-sizes") all.exchange(ones(4), ones(odd ? 5 : 4), 1 - all.rank(), "gossip").wait();
+  if (fault == "group-members") world.group(odd ? std::vector{1, 2} : std::vector{0, 1, 2});
+  if (fault == "group-order") {
+    ls::Work first = all.all_reduce(ones(4), odd ? "pears" : "apples");
+    ls::Work second = all.all_reduce(ones(4), odd ? "apples" : "pears");
+    (odd ? second : first).wait();
+  }
+  if (fault == "group-late") {
+    const torch::Tensor sum = ones(4);
+    if (odd) pause();
+    ls::Work work = all.all_reduce(sum, "a slow sum");
+    if (!odd) pause();
+    work.wait();
+    say(world, "sums to " + std::to_string(sum[0].item<int>()));
+  }
+  world.barrier();
+}
+
+/// Ends a World while rank 0 has a collective in flight that no other rank ever starts.
+void outlive_world() {
+  ls::Work work;
+  {
+    ls::World world = ls::World::from_env();
+    if (world.rank() == 0) work = world.group().all_reduce(torch::ones({4}), "a lonely sum");
+    std::this_thread::sleep_for(std::chrono::seconds(world.rank() + 1));
+  }
+  try {
+    work.wait();
+  } catch (const ls::Error& error) {
+    std::cout << error.what() << "\n";
+  }
+}
+
+/// glibc maps a block of this size afresh, unless it has been told to keep freed memory.
+void report_malloc(const ls::World& world) {
+  const std::size_t before = ::mallinfo2().hblks;
+  void* volatile block = std::malloc(std::size_t{24} << 20);
+  say(world, ::mallinfo2().hblks > before ? "maps large blocks" : "keeps large blocks");
+  std::free(block);
+}
+
 void run(ls::World& world, const std::string& fault, const std::string& folder) {
+  if (fault.starts_with("group-")) return misuse_group(world, fault);
+  if (fault == "malloc") return report_malloc(world);
+  if (fault == "threads") return say(world, "has " + std::to_string(torch::get_num_threads()) + " threads");
   if (fault == "groups" || fault == "crossed") {
     Job<ls::LocalSGD<3>> job(world, ls::LocalSGD<3>{.group_size = 2});
     if (fault == "crossed" && world.rank() == 1) world.barrier();
@@ -87,10 +167,12 @@ void run(ls::World& world, const std::string& fault, const std::string& folder) 
   }
 
   if (fault == "little-memory" && world.rank() == 1) limit_file_size(1 << 20);
+  const char* const named = std::getenv("FAULTY_RANK");
+  const int faulty = named ? std::stoi(named) : 1;
   Job<> job(world);
   for (int step = 1; step <= 4 || fault == "forever"; ++step) {
     if (step == 3 && fault == "forever") say(world, "runs as process " + std::to_string(::getpid()));
-    if (step == 3 && world.rank() == 1 && !misbehave(fault, job)) return;
+    if (step == 3 && world.rank() == faulty && !misbehave(fault, job)) return;
     job.step();
   }
   if (fault == "full-disk") {
@@ -105,6 +187,12 @@ void run(ls::World& world, const std::string& fault, const std::string& folder) 
 int main(int argc, char** argv) {
   const std::string fault = argc > 1 ? argv[1] : "none";
   if (fault == "no-memory") limit_file_size(100'000);
+  const char* const job = std::getenv("LOCKSTEP_JOB");
+  if (fault == "early-exit" && job && std::string(job).ends_with(" 1 2")) return 0;  // Rank 1 of 2.
+  if (fault == "outlive") {
+    outlive_world();
+    return 0;
+  }
   if (fault == "own-main") {
     ls::World world = ls::World::from_env();
     run(world, "none", "");

@@ -1,6 +1,7 @@
 // Group and Work. What ends a job is in programs/faults.cpp.
 #include <thread>
 
+#include "lockstep/comm/shm/transport.hpp"
 #include "support.hpp"
 
 namespace groups {
@@ -142,4 +143,19 @@ TEST_CASE("a group refuses bad arguments, and collectives inside a loss") {
     return pair->w * x;
   };
   CHECK_ERROR(probe.trainer.step(1.0, loss), "group.all_reduce() was called inside a loss");
+}
+
+TEST_CASE("a group holds no descriptor for shared memory that its owner has freed") {
+  const auto descriptors = [] { return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {}); };
+  const auto before = descriptors();
+  {
+    std::vector<Tensor> shared;
+    for (int i = 0; i < 20; ++i) {
+      shared.push_back(ls::detail::shared_zeros(8, torch::kFloat32).add_(i));
+      world().group().all_reduce(shared.back(), "shared memory").wait();
+      CHECK(shared.back().eq(i * world().size()).all().item<bool>());
+    }
+  }
+  world().barrier();
+  CHECK(descriptors() <= before + 2);  // Each of Gloo's two threads may still hold its last tensor.
 }

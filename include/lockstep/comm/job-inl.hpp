@@ -7,9 +7,9 @@
 #include <thread>
 
 #include "lockstep/comm/c10d/backends.hpp"
+#include "lockstep/comm/descriptors.hpp"
 #include "lockstep/comm/job.hpp"
 #include "lockstep/comm/shm/transport.hpp"
-#include "lockstep/support/cores.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -23,10 +23,15 @@ LOCKSTEP_INLINE Job::Job(JobSetup setup)
     : setup_(std::move(setup)),
       monitor_(setup_.store, rank(), size(), preferences().timeout),
       world_log_(&monitor_.add_group(consecutive(0, size()))),
-      alone_(std::make_unique<Communicator>(*this, monitor_.add_group({rank()}), nullptr, nullptr)) {}
+      alone_(std::make_unique<Communicator>(*this, monitor_.add_group({rank()}), nullptr, nullptr)) {
+  fill_standard_streams();
+}
 
 LOCKSTEP_INLINE Job::~Job() {
-  if (monitor_.failure().empty() && std::uncaught_exceptions() == exceptions_) return;
+  const bool failed = !monitor_.failure().empty() || std::uncaught_exceptions() != exceptions_;
+  // An orderly shutdown of NCCL would wait for a peer that has failed.
+  if (!failed && !left_ && choice_.backend == "nccl") peer_failed_ = monitor_.read("failure").has_value();
+  if (!failed && !peer_failed_) return;
   // NCCL's communicators can deadlock if they are aborted one after another.
   std::vector<std::thread> aborts;
   aborts.reserve(groups_.size());
@@ -86,6 +91,7 @@ LOCKSTEP_INLINE void Job::fail_here() {
 
 LOCKSTEP_INLINE void Job::leave() {
   const bool failed = !monitor_.failure().empty();
+  left_ = true;
   if (!failed) monitor_.post_status(nullptr);
   monitor_.post(text({"gone/", rank()}), "yes");
   double patience = std::min(preferences().timeout, 10.0);
@@ -100,6 +106,7 @@ LOCKSTEP_INLINE void Job::leave() {
     while (group->busy() && waited.seconds() < patience) waited.pause();
   }
   const std::string failure = monitor_.read("failure").value_or("");
+  peer_failed_ = !failure.empty();
   if (failure.starts_with(text({"rank ", rank(), " left"}))) monitor_.fail_job(failure);
 }
 
@@ -114,7 +121,9 @@ LOCKSTEP_INLINE Communicator& Job::connect(const std::vector<int>& ranks, const 
   const bool nccl = choice_.backend == "nccl" && setup_.store && (several || size() == 1);
   try {
     if (several) wait_for_members(log, occasion);
+    const NewSockets sockets;
     auto host = several || nccl ? connect_host(log) : nullptr;
+    sockets.hide_from_children();
     auto gpu = nccl ? connect_nccl(monitor_, log, choice_.device) : nullptr;
     return *groups_.emplace_back(std::make_unique<Communicator>(*this, log, std::move(host), std::move(gpu)));
   } catch (...) {
@@ -131,8 +140,8 @@ LOCKSTEP_INLINE void Job::wait_for_members(CallLog& log, const Label& occasion) 
   Stopwatch waited;
   for (const int peer : log.ranks) {
     while (!monitor_.read(text({"member/", log.id, "/", peer}))) {
-      if (monitor_.store_lost()) wait.broken("the connection closed");
       wait.check();
+      if (monitor_.store_lost()) wait.broken("the connection closed");
       waited.pause();
     }
   }
@@ -144,14 +153,12 @@ LOCKSTEP_INLINE std::unique_ptr<Transport> Job::connect_host(CallLog& log) {
   const bool gloo = choice_.backend == "gloo" && (on_one_machine(world_log_->ranks) || choice_.device.is_cuda());
   if (one_machine && !gloo) {
     std::string problem;
-    const Strings& machines = setup_.machines;
-    const bool spin = std::count(machines.begin(), machines.end(), machines[rank()]) <= usable_cores();
-    if (auto shm = ShmTransport::connect(monitor_, log, spin, problem)) return shm;
+    if (auto shm = ShmTransport::connect(monitor_, log, /*spin=*/cores() >= 1, problem)) return shm;
     if (LOCKSTEP_WITH_GLOO == 0) fail({problem});
     if (log.own == 0) warn({problem, "; using Gloo instead"});
     if (log.size() == size() && choice_.backend == "shm") choice_.backend = "gloo";
   }
-  return connect_gloo(monitor_, log, one_machine && setup_.loopback);
+  return connect_gloo(monitor_, log, one_machine && setup_.loopback ? "127.0.0.1" : setup_.gloo_address);
 }
 
 LOCKSTEP_INLINE bool Job::on_one_machine(const std::vector<int>& ranks) const {

@@ -10,7 +10,6 @@
 #include "lockstep/comm/monitor.hpp"
 #include "lockstep/comm/preferences.hpp"
 #include "lockstep/comm/traffic.hpp"
-#include "lockstep/support/file.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -21,11 +20,12 @@ struct JobSetup {
   int size = 1;
   int local_rank = 0;
   int local_size = 1;
-  Strings machines = {};                 // By rank. Equal where ranks can share memory and the loopback interface.
-  Descriptor store_file = Descriptor();  // Open for as long as the store needs it.
+  Strings machines = {};  // By rank. Equal where ranks can share memory and the loopback interface.
+  double cores = 1;       // This rank's share of its machine's.
   StorePointer store = {};
-  bool serves_store = false;  // The store ends with this process.
-  bool loopback = true;       // Whether Gloo uses the loopback interface within a machine.
+  bool serves_store = false;      // The store ends with this process.
+  bool loopback = true;           // Whether Gloo uses the loopback interface within a machine.
+  std::string gloo_address = {};  // For Gloo otherwise. Empty where its own choice will do.
 };
 
 class Job {
@@ -46,6 +46,7 @@ class Job {
   int size() const { return setup_.size; }
   int local_rank() const { return setup_.local_rank; }
   int local_size() const { return setup_.local_size; }
+  double cores() const { return setup_.cores; }
   const Choice& choice() const { return choice_; }
   const Preferences& preferences() const { return setup_.preferences; }
   Traffic& traffic() { return traffic_; }
@@ -91,6 +92,8 @@ class Job {
   CallLog* world_log_;
   Traffic traffic_;
   std::int64_t trainers_ = 0;
+  bool left_ = false;
+  bool peer_failed_ = false;  // Found out only after this rank was done.
   int exceptions_ = std::uncaught_exceptions();
   std::unique_ptr<Communicator> alone_;
   std::vector<std::unique_ptr<Communicator>> groups_;

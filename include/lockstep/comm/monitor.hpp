@@ -1,6 +1,8 @@
 // Failures, and where each rank stands. They travel through the c10d store, which works when the transports do not.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include <list>
 #include <optional>
 #include <string>
@@ -32,21 +34,19 @@ class Monitor {
   const StorePointer& store() const { return store_; }
   bool store_lost() const { return store_lost_; }
 
+  /// Why the job cannot go on, if the store is full or does not answer. A store that has closed is no such failure.
+  const std::string& store_failure() const { return store_failure_; }
+
   [[gnu::cold]] void post(const std::string& key, const std::string& value) {
-    try {
-      if (store_) store_->set(key, value);
-    } catch (const std::exception&) {
-      lose_store();
-    }
+    use_store([&] { store_->set(key, value); });
   }
 
   [[gnu::cold]] std::optional<std::string> read(const std::string& key) {
-    try {
-      if (store_ && store_->check({key})) return store_->get_to_str(key);
-    } catch (const std::exception&) {
-      lose_store();
-    }
-    return std::nullopt;
+    std::optional<std::string> value;
+    use_store([&] {
+      if (store_->check({key})) value = store_->get_to_str(key);
+    });
+    return value;
   }
 
   /// Waits for another rank to post `key`.
@@ -71,11 +71,7 @@ class Monitor {
   [[gnu::cold]] void report(const std::string& cause) {
     if (!failure_.empty()) return;
     failure_ = cause;
-    try {
-      if (store_) failure_ = store_->compareSet("failure", "", cause);
-    } catch (const std::exception&) {
-      lose_store();
-    }
+    use_store([&] { failure_ = store_->compareSet("failure", "", cause); });
   }
 
   [[noreturn, gnu::cold]] void fail_job(const std::string& cause) {
@@ -85,6 +81,7 @@ class Monitor {
 
   [[gnu::cold]] void look_for_failure() {
     if (const auto cause = read("failure")) fail_job(*cause);
+    if (!store_failure_.empty()) fail_job(store_failure_);
   }
 
   void throw_if_failed() const {
@@ -124,7 +121,18 @@ class Monitor {
   [[gnu::cold]] Status status_of(int rank) { return Status::unpack(read(text({"status/", rank})).value_or("")); }
 
  private:
-  void lose_store() {
+  [[gnu::cold]] void use_store(c10::function_ref<void()> request) {
+    if (!store_) return;
+    const auto start = Clock::now();
+    try {
+      request();
+      return;
+    } catch (const Error&) {
+      store_failure_ = current_cause();
+    } catch (const std::exception&) {
+      if (seconds_since(start) > 0.9 * timeout_)
+        store_failure_ = timed_out("a request to the job's store", "rank 0 or the launcher, whichever holds it");
+    }
     store_.reset();
     store_lost_ = true;
   }
@@ -134,6 +142,7 @@ class Monitor {
   int size_;
   double timeout_;
   bool store_lost_ = false;
+  std::string store_failure_;
   std::string failure_;
   std::list<CallLog> logs_;
 };

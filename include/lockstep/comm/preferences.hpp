@@ -17,11 +17,13 @@ struct Preferences {
   std::string device = {};
   double timeout = 1800;
   bool verify = false;
+  bool tune_malloc = true;
 };
 
 struct Choice {
   std::string backend;
   c10::Device device = c10::kCPU;
+  std::string notice = {};  // Why a GPU or NCCL was passed over, if one was.
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -19,13 +19,18 @@ struct Placement {
   int local_rank = -1;  // Negative where the launcher does not say.
   int local_size = -1;
   std::string node = {};
+  bool several_machines = false;   // Known to be so.
+  std::string rank_variable = {};  // Empty for lockstep's own launcher.
+  std::string hint = {};           // What may be wrong if other ranks do not come.
 
-  // The store is in a file that the launcher holds open, at an address, or in a file named after the job.
+  // The store is in a file that the launcher holds open, at an address, or else in a file named after the job.
   int store_descriptor = -1;
   std::string address = {};
   int port = 0;
   bool launcher_serves = false;
-  std::string job = {};
+  std::string job = {};  // Empty if the launcher gives it no name.
+
+  bool serves_store() const { return rank == 0 && !address.empty() && !launcher_serves; }
 };
 
 class Environment {
@@ -34,43 +39,53 @@ class Environment {
   explicit Environment(Lookup lookup = [](const char* name) { return std::getenv(name); })
       : lookup_(std::move(lookup)) {}
 
-  /// An empty variable counts as unset.
+  /// Without the white space around it, which files of variables often leave. An empty variable counts as unset.
   [[gnu::cold]] std::string get(const char* name) const {
-    const char* const value = lookup_(name);
-    return value ? value : "";
+    const char* const found = lookup_(name);
+    std::string value = found ? found : "";
+    value.erase(value.find_last_not_of(white_space) + 1);
+    return value.erase(0, value.find_first_not_of(white_space));
   }
   bool has(const char* name) const { return !get(name).empty(); }
 
   [[gnu::cold]] Preferences preferences() const {
     Preferences chosen{.backend = one_of("LOCKSTEP_BACKEND", {"shm", "gloo", "nccl"}),
                        .device = one_of("LOCKSTEP_DEVICE", {"cpu", "cuda"}),
-                       .verify = one_of("LOCKSTEP_VERIFY", {"0", "1"}) == "1"};
-    if (has("LOCKSTEP_TIMEOUT")) {
-      chosen.timeout = parse_number<double>(get("LOCKSTEP_TIMEOUT")).value_or(0);
-      if (!(chosen.timeout > 0 && chosen.timeout <= 1e6))
-        refuse("LOCKSTEP_TIMEOUT", "a number of seconds above 0, up to 1000000");
-    }
+                       .verify = flag("LOCKSTEP_VERIFY", false),
+                       .tune_malloc = flag("LOCKSTEP_TUNE_MALLOC", true)};
+    if (has("LOCKSTEP_TIMEOUT")) chosen.timeout = seconds("LOCKSTEP_TIMEOUT");
     return chosen;
   }
 
-  int ranks_to_start(int otherwise) const {
-    return has("LOCKSTEP_RANKS") ? number("LOCKSTEP_RANKS", 1, max_ranks) : otherwise;
+  /// How many ranks `launch` starts, given this process's `placement`; 1 if it is a rank itself.
+  int ranks_to_start(int otherwise, const std::optional<Placement>& placement = std::nullopt) const {
+    if (placement && placement->size > 1) return 1;
+    if (has("LOCKSTEP_RANKS")) return number("LOCKSTEP_RANKS", 1, max_ranks);
+    return placement ? 1 : otherwise;
   }
 
-  /// Nothing if no launcher started this process. The innermost launcher wins, as torchrun does under srun.
+  /// Nothing if no launcher started this process. The innermost launcher wins, as torchrun does under srun. But one of
+  /// a single rank gives way, since a container or a shell often has such variables from its own start.
   [[gnu::cold]] std::optional<Placement> placement(int parent) const {
     if (auto own = self_started(parent)) return own;
+    std::optional<Placement> single;
     for (const Launcher& launcher : launchers) {
       // A batch script has SLURM_PROCID with no step, and an interactive shell is a step of one task.
       const bool slurm = &launcher == &launchers.back();
-      if (slurm ? has(launcher.size) && get(launcher.size) != "1" : has(launcher.rank) || has(launcher.size)) {
-        return read(launcher);
-      }
+      if (slurm ? !has(launcher.size) || get(launcher.size) == "1" : !has(launcher.rank) && !has(launcher.size))
+        continue;
+      if (get(launcher.size) == "1" && !has(launcher.rank)) continue;
+      Placement place = read(launcher);
+      // torchrun itself is always the innermost, and each task of an srun may well start one of its own.
+      if (place.size > 1 || (&launcher == launchers.data() && has("TORCHELASTIC_RUN_ID"))) return place;
+      if (!single) single = std::move(place);
     }
-    return std::nullopt;
+    return single;
   }
 
  private:
+  static constexpr const char* white_space = " \t\r\n";
+
   struct Launcher {
     const char* rank;
     const char* size;
@@ -113,7 +128,8 @@ class Environment {
     require(names.size, names.rank);
     Placement place{.rank = number(names.rank, 0, max_ranks - 1),
                     .size = number(names.size, 1, max_ranks),
-                    .node = get(names.node)};
+                    .node = get(names.node),
+                    .rank_variable = names.rank};
     if (has(names.local_rank)) place.local_rank = number(names.local_rank, 0, max_ranks - 1);
     if (has(names.local_size)) place.local_size = number(names.local_size, 1, max_ranks);
     if (place.rank >= place.size) contradict(names.rank, names.size);
@@ -122,10 +138,20 @@ class Environment {
     if (place.local_size > 0 && place.local_rank >= place.local_size) contradict(names.local_rank, names.local_size);
     if (place.size == 1) return place;
 
+    const int slurm_nodes = parse_number<int>(get("SLURM_STEP_NUM_NODES")).value_or(0);
+    const bool slurm = &names == &launchers.back();
+    place.several_machines = place.local_size > 0 ? place.local_size < place.size : slurm && slurm_nodes > 1;
+    if (slurm && has("SLURM_PTY_PORT")) {
+      place.hint =
+          "; a shell from srun --pty runs the program in one task only: use srun, or unset SLURM_STEP_NUM_TASKS";
+    } else {
+      place.hint = text({"; the job's size is from ", names.size});
+    }
+
     // mpirun and srun name no address, and on one machine none is needed.
-    const bool one_machine = place.local_size == place.size || get("SLURM_STEP_NUM_NODES") == "1";
+    const bool one_machine = place.local_size == place.size || slurm_nodes == 1;
     if (one_machine && &names != launchers.data() && !has("MASTER_ADDR") && !has("MASTER_PORT")) {
-      place.job = text({"job ", get(names.job[0]), " ", get(names.job[1])});
+      if (has(names.job[0]) || has(names.job[1])) place.job = text({get(names.job[0]), " ", get(names.job[1])});
       return place;
     }
     if (!has("MASTER_ADDR") || !has("MASTER_PORT")) {
@@ -144,8 +170,37 @@ class Environment {
     return value;
   }
 
-  [[gnu::cold]] std::string one_of(const char* name, std::initializer_list<const char*> choices) const {
+  [[gnu::cold]] std::string lower_case(const char* name) const {
     std::string value = get(name);
+    for (char& letter : value) {
+      if (letter >= 'A' && letter <= 'Z') letter = static_cast<char>(letter - 'A' + 'a');
+    }
+    return value;
+  }
+
+  [[gnu::cold]] bool flag(const char* name, bool otherwise) const {
+    const std::string value = one_of(name, {"0", "1", "false", "true", "no", "yes", "off", "on"});
+    return value.empty() ? otherwise : value == "1" || value == "true" || value == "yes" || value == "on";
+  }
+
+  [[gnu::cold]] double seconds(const char* name) const {
+    const std::string value = lower_case(name);
+    const std::size_t digits = value.find_last_of("0123456789.") + 1;
+    std::string_view unit = std::string_view(value).substr(digits);
+    if (unit.starts_with(' ')) unit.remove_prefix(1);
+    double scale = 0;
+    if (unit == "ms") scale = 1e-3;
+    if (unit.empty() || unit == "s" || unit == "sec" || unit == "second" || unit == "seconds") scale = 1;
+    if (unit == "m" || unit == "min" || unit == "minute" || unit == "minutes") scale = 60;
+    if (unit == "h" || unit == "hour" || unit == "hours") scale = 3600;
+    if (unit == "d" || unit == "day" || unit == "days") scale = 86400;
+    const double total = parse_number<double>(std::string_view(value).substr(0, digits)).value_or(0) * scale;
+    if (!(total > 0 && total <= 1e6)) refuse(name, "a time above 0 and up to 1000000 seconds, such as 600, 10m or 2h");
+    return total;
+  }
+
+  [[gnu::cold]] std::string one_of(const char* name, std::initializer_list<const char*> choices) const {
+    std::string value = lower_case(name);
     std::string listed;
     for (const char* choice : choices) {
       if (value.empty() || value == choice) return value;

@@ -1,41 +1,78 @@
 // The ways to make a World.
 #pragma once
 
+#include <c10/util/ScopeExit.h>
+
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include "lockstep/comm/c10d/transport.hpp"
 #include "lockstep/comm/job.hpp"
 #include "lockstep/comm/world.hpp"
 #include "lockstep/launch/choice.hpp"
-#include "lockstep/launch/store.hpp"
+#include "lockstep/launch/rendezvous.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 namespace detail {
 
+/// Gloo goes by the host's name, which many systems resolve to a loopback address. Empty if that name will do.
+[[gnu::cold]] inline std::string gloo_address(const RankTable& table, int rank, const Environment& environment) {
+  if (table.one_machine() || environment.has("GLOO_SOCKET_IFNAME")) return {};
+  const std::string routed = table.routed_address(rank);
+  return routed.empty() || is_external(own_address_of(host_name())) ? "" : own_address_of(routed);
+}
+
+/// Says what the job does not use, although the user may expect it to.
+[[gnu::cold]] inline void print_notices(const Environment& environment, const Placement& place, const Choice& choice) {
+  if (!place.rank_variable.empty() && environment.has("LOCKSTEP_RANKS") &&
+      environment.get("LOCKSTEP_RANKS") != text({place.size})) {
+    warn({"LOCKSTEP_RANKS=", environment.get("LOCKSTEP_RANKS"), " is ignored, because ", place.rank_variable,
+          " shows that a launcher has started a job of ", place.size});
+  }
+  if (!choice.notice.empty()) {
+    warn({choice.notice});
+  } else if (choice.device.is_cpu() && !environment.has("LOCKSTEP_DEVICE") && ::access("/dev/nvidiactl", F_OK) == 0) {
+    warn(
+        {"using the CPU, because LibTorch sees no GPU on this machine: it is a CPU build, is too new for the driver, "
+         "or CUDA_VISIBLE_DEVICES hides them all"});
+  }
+}
+
+/// However it ends, this leaves no file behind.
+[[gnu::cold]] inline RankTable meet_ranks(const Environment& environment, const Placement& place,
+                                          const OpenStore& store) {
+  const auto remove_file = c10::make_scope_exit([&] {
+    if (!store.file_name.empty()) ::unlink(store.file_name.c_str());
+  });
+  return Rendezvous(store, place, environment.preferences().timeout).run(introduce(place, environment, store));
+}
+
 /// Finds the other ranks, and connects to them.
 [[gnu::cold]] inline std::unique_ptr<Job> join_job(const Environment& environment, const Placement& place) {
   const Preferences preferences = environment.preferences();
-  OpenStore store = open_store(place, preferences.timeout);
-  const RankTable table =
-      rendezvous(store.store, place, introduce(place, preferences, environment), preferences.timeout);
-  if (!store.name.empty()) ::unlink(store.name.c_str());
+  const NewSockets sockets;
+  const OpenStore store = open_store(place, preferences.timeout);
+  const RankTable table = meet_ranks(environment, place, store);
+  sockets.hide_from_children();
 
   Strings machines;
+  machines.reserve(table.ranks.size());
   for (const RankInfo& info : table.ranks) machines.push_back(info.machine);
   auto job = std::make_unique<Job>(
       JobSetup{.preferences = preferences,
                .rank = place.rank,
                .size = place.size,
                .local_rank = table.local_rank(place.rank),
-               .local_size = place.local_size < 0 ? table.neighbours(place.rank, place.size) : place.local_size,
+               .local_size = place.local_size < 0 ? table.neighbours(place.rank, table.size()) : place.local_size,
                .machines = std::move(machines),
-               .store_file = std::move(store.file),
+               .cores = table.cores_of(place.rank),
                .store = c10::make_intrusive<c10d::PrefixStore>(table.prefix, store.store),
-               .serves_store = place.rank == 0 && !place.address.empty() && !place.launcher_serves,
-               .loopback = place.store_descriptor >= 0 || !environment.has("GLOO_SOCKET_IFNAME")});
-  std::exchange(store.store, {})->setTimeout(job->monitor().last_resort());
+               .serves_store = place.serves_store(),
+               .loopback = place.store_descriptor >= 0 || !environment.has("GLOO_SOCKET_IFNAME"),
+               .gloo_address = gloo_address(table, place.rank, environment)});
+  store.store->setTimeout(job->monitor().last_resort());
   try {
     job->use(choose(table, place.rank, preferences));
+    if (place.rank == 0) print_notices(environment, place, job->choice());
     job->world();
   } catch (...) {
     job->fail_here();

@@ -8,20 +8,23 @@
 #include "lockstep/comm/job.hpp"
 #include "lockstep/launch/launch.hpp"
 #include "lockstep/launch/spawn.hpp"
+#include "lockstep/support/heap.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// mpirun and srun leave every rank to think that it has the machine to itself.
-[[gnu::cold]] inline void share_cores(const World& world) {
-  if (world.local_size() == 1 || Environment().has("OMP_NUM_THREADS")) return;
-  const int machine = static_cast<int>(std::thread::hardware_concurrency());
-  at::set_num_threads(std::max(1, std::min(at::get_num_threads(), machine / world.local_size())));
+[[gnu::cold]] inline void share_cores(const Job& job) {
+  if (job.size() == 1 || Environment().has("OMP_NUM_THREADS")) return;
+  const int of_machine = static_cast<int>(std::thread::hardware_concurrency()) / job.local_size();
+  const int share = std::min(static_cast<int>(job.cores()), of_machine);
+  at::set_num_threads(std::max(1, std::min(at::get_num_threads(), share)));
 }
 
 [[gnu::cold]] inline int run_rank(World& world, c10::function_ref<int(World&)> body) {
   Job& job = job_of(world);
   try {
-    share_cores(world);
+    share_cores(job);
+    if (job.preferences().tune_malloc && world.device().is_cpu()) keep_freed_memory();
     const int status = body(world);
     if (status != 0 && world.size() > 1)
       job.monitor().report(text({"rank ", world.rank(), " returned status ", status}));
@@ -42,8 +45,7 @@ LOCKSTEP_INLINE int launch_ranks(int argc, char** argv, c10::function_ref<int(Wo
       fail({"cannot launch ", default_ranks, " ranks; ask for 1 to ", max_ranks});
     const Environment environment;
     environment.preferences();  // Refuses bad values once, before there are several processes to do so.
-    const auto placement = environment.placement(::getppid());
-    const int ranks = placement ? 1 : environment.ranks_to_start(default_ranks);
+    const int ranks = environment.ranks_to_start(default_ranks, environment.placement(::getppid()));
     if (ranks > 1) return Spawner().run(argc, argv, ranks);
     World world = World::from_env();
     return run_rank(world, body);

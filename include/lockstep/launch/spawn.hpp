@@ -12,7 +12,7 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <vector>
 
-#include "lockstep/launch/store.hpp"
+#include "lockstep/launch/rendezvous.hpp"
 #include "lockstep/support/cores.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
@@ -71,8 +71,8 @@ class Spawner {
         if ((received >> static_cast<unsigned>(number) & 1U) != 0) send(number);
       }
       // The others get time to fail by themselves, with a message, and then to clean up.
-      if (status_ != 0 && seconds_since(failed_at_) > 5 && !std::exchange(terminated_, true)) send(SIGTERM);
-      if (status_ != 0 && seconds_since(failed_at_) > 7) send(SIGKILL);
+      if (status_ != 0 && since_failure_.seconds() > 5 && !std::exchange(terminated_, true)) send(SIGTERM);
+      if (status_ != 0 && since_failure_.seconds() > 7) send(SIGKILL);
       const timespec nap{.tv_sec = 0, .tv_nsec = 50'000'000};
       ::nanosleep(&nap, nullptr);
     }
@@ -83,8 +83,8 @@ class Spawner {
   /// Ranks are executed afresh, since a bare fork is unsafe once OpenMP, autograd or CUDA has started a thread.
   [[gnu::cold]] pid_t start(int argc, char** argv, int rank, int ranks) const {
     const pid_t launcher = ::getpid();
-    const std::string job = text({"LOCKSTEP_JOB=", launcher, " ", store_.file.get(), " ", rank, " ", ranks});
-    const std::string threads = text({"OMP_NUM_THREADS=", std::max(1, usable_cores() / ranks)});
+    const std::string job = text({"LOCKSTEP_JOB=", launcher, " ", store_->descriptor(), " ", rank, " ", ranks});
+    const std::string threads = text({"OMP_NUM_THREADS=", std::max(1, cpu_limits().usable_cores() / ranks)});
     std::vector<const char*> variables{job.c_str()};
     for (char** variable = environ; *variable; ++variable) {
       if (!std::string_view(*variable).starts_with("LOCKSTEP_JOB=")) variables.push_back(*variable);
@@ -126,8 +126,10 @@ class Spawner {
   }
 
   [[gnu::cold]] void ended(std::size_t rank, int status) {
-    const auto prefix = Monitor(store_.store, 0, 1, 1).read("lockstep/prefix");
-    Monitor monitor(c10::make_intrusive<c10d::PrefixStore>(prefix.value_or(""), store_.store), 0, 1, 1);
+    Monitor unprefixed(store_, 0, 1, 1);
+    unprefixed.post(Rendezvous::ended_key(static_cast<std::int64_t>(rank)), "yes");
+    const auto prefix = unprefixed.read(Rendezvous::prefix_key);
+    Monitor monitor(c10::make_intrusive<c10d::PrefixStore>(prefix.value_or(""), store_), 0, 1, 1);
     const bool orderly = monitor.read(text({"gone/", rank})).has_value();
     monitor.post(text({"gone/", rank}), "yes");
     if (status == 0 || status_ != 0) return;
@@ -143,20 +145,22 @@ class Spawner {
 
   void note_failure(int status) {
     status_ = status;
-    failed_at_ = Clock::now();
+    since_failure_ = {};
   }
 
   void send(int number) const {
     for (const pid_t child : children_) {
-      if (child != 0) ::kill(child, number);
+      if (child == 0) continue;
+      ::kill(child, number);
+      if (number == SIGTERM) ::kill(child, SIGCONT);  // A stopped rank would never act on it.
     }
   }
 
   Signals signals_;
-  OpenStore store_ = file_store(anonymous_file());
+  c10::intrusive_ptr<AppendOnlyStore> store_ = c10::make_intrusive<AppendOnlyStore>(anonymous_file());
   std::vector<pid_t> children_;  // By rank; 0 once it has ended.
   int status_ = 0;
-  Clock::time_point failed_at_;
+  Stopwatch since_failure_;
   bool terminated_ = false;
 };
 

@@ -5,38 +5,53 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 
-#include <torch/csrc/distributed/c10d/FileStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
+#include "lockstep/comm/descriptors.hpp"
 #include "lockstep/comm/monitor.hpp"
 #include "lockstep/comm/shm/segment.hpp"
+#include "lockstep/launch/addresses.hpp"
 #include "lockstep/launch/environment.hpp"
+#include "lockstep/launch/file_store.hpp"
+#include "lockstep/launch/reminder.hpp"
+#include "lockstep/support/cores.hpp"
 #include "lockstep/support/hash.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-/// A store, with the file that it needs to stay open.
 struct OpenStore {
-  Descriptor file;
-  std::string name;  // The file's, while it has one.
   StorePointer store;
+  std::string file_name = {};    // To be removed once all ranks have opened it.
+  std::string own_address = {};  // The two ends of the connection to a TCP store.
+  std::string store_address = {};
+  std::string hint = {};  // What may be wrong if other ranks do not come.
 };
 
-/// Going through the descriptor keeps the store working once the file has no name.
-[[gnu::cold]] inline OpenStore file_store(Descriptor file, std::string name = {}) {
-  auto store = c10::make_intrusive<c10d::FileStore>(text({"/proc/self/fd/", file.get()}), -1);
-  return {std::move(file), std::move(name), std::move(store)};
+/// The nearest ancestor without `rank_variable`, which is the launcher even if a wrapper script stands between.
+[[gnu::cold]] inline std::int64_t launcher_process(const std::string& rank_variable) {
+  const std::string entry = text({std::string_view("\0", 1), rank_variable, "="});
+  std::int64_t process = ::getppid();
+  while (process > 1 && ('\0' + system_file(text({"/proc/", process, "/environ"}))).find(entry) != std::string::npos) {
+    const std::string status = system_file(text({"/proc/", process, "/stat"}));  // "id (name) state parent ..."
+    std::string_view fields = std::string_view(status).substr(status.rfind(')') + 1);
+    take_until(fields, ' ');
+    take_until(fields, ' ');
+    process = take_number(fields);
+  }
+  return process;
 }
 
-/// For ranks that mpirun or srun started on one machine. They have one parent, and so agree on a name.
-[[gnu::cold]] inline OpenStore job_file_store(const std::string& job) {
-  const std::uint64_t id = Hash().bytes(job).word(::getuid()).word(job == "job  " ? ::getppid() : 0).value();
-  const std::string name = "/tmp/lockstep-" + hex(id);
+/// For ranks that mpirun or srun started on one machine. They agree on a name from their job's, or from their launcher.
+[[gnu::cold]] inline OpenStore job_file_store(const Placement& place) {
+  const std::int64_t launcher = place.job.empty() ? launcher_process(place.rank_variable) : 0;
+  const std::string name = "/tmp/lockstep-" + hex(Hash().bytes(place.job).word(::getuid()).word(launcher).value());
   Descriptor file(::open(name.c_str(), O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, S_IRUSR | S_IWUSR));
   struct stat status{};
   if (!file || ::fstat(file.get(), &status) != 0) fail({"cannot create ", name, ": ", last_system_error()});
   if (status.st_uid != ::geteuid()) fail({name, " belongs to another user; set MASTER_ADDR and MASTER_PORT instead"});
-  return file_store(std::move(file), name);
+  return {.store = c10::make_intrusive<AppendOnlyStore>(std::move(file)),
+          .file_name = name,
+          .hint = text({"; ranks meet in ", name, ", so if they do not share /tmp, set MASTER_ADDR and MASTER_PORT"})};
 }
 
 /// Left to itself, a TCPStore listens on every interface, even for a job that names the loopback address.
@@ -53,30 +68,59 @@ struct OpenStore {
   return ::fcntl(socket.get(), F_DUPFD_CLOEXEC, 0);
 }
 
-[[gnu::cold]] inline OpenStore tcp_store(const Placement& place, double timeout) {
-  const std::string host = place.address == "localhost" && !place.launcher_serves ? "127.0.0.1" : place.address;
-  c10d::TCPStoreOptions options;
-  options.port = static_cast<std::uint16_t>(place.port);
-  options.isServer = place.rank == 0 && !place.launcher_serves;
-  options.waitWorkers = false;
-  options.timeout = milliseconds(timeout);
-  try {
-    if (options.isServer) options.masterListenFd = loopback_socket(host, place.port);
-    return {Descriptor(), "", c10::make_intrusive<c10d::TCPStore>(host, options)};
-  } catch (const std::exception&) {
-    fail({"cannot ", options.isServer ? "listen on" : "reach", " MASTER_ADDR=", place.address,
-          " MASTER_PORT=", place.port, ": ", current_cause()});
+/// Notes the addresses of the store's connection, and limits its requests, which c10d lets wait for ever for a host
+/// that is stopped or cut off.
+[[gnu::cold]] inline void inspect_connection(const NewSockets& sockets, int port, double timeout, OpenStore& open) {
+  const auto microseconds = static_cast<std::int64_t>(std::max(timeout, 1.0) * 1e6);
+  const timeval limit{.tv_sec = microseconds / 1'000'000, .tv_usec = microseconds % 1'000'000};
+  for (const int socket : sockets.list()) {
+    const Endpoint peer = endpoint_of(socket, ::getpeername);
+    if (peer.port != port) continue;
+    ::setsockopt(socket, SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof limit);
+    open.own_address = endpoint_of(socket, ::getsockname).address;
+    open.store_address = peer.address;
   }
 }
 
+[[gnu::cold]] inline OpenStore tcp_store(const Placement& place, double timeout) {
+  const std::string host = place.address == "localhost" && !place.launcher_serves ? "127.0.0.1" : place.address;
+  const std::string where = text({"MASTER_ADDR=", place.address, " MASTER_PORT=", place.port});
+  c10d::TCPStoreOptions options;
+  options.port = static_cast<std::uint16_t>(place.port);
+  options.isServer = place.serves_store();
+  options.waitWorkers = false;
+  options.timeout = milliseconds(timeout);
+  const char* advice = is_loopback(host) ? "; if rank 0 runs on another machine, set MASTER_ADDR to its name"
+                                         : "; with MASTER_ADDR=localhost, rank 0 would listen on loopback only";
+  if (options.isServer) advice = "";
+
+  OpenStore open;
+  const NewSockets sockets;
+  try {
+    const Reminder reminder(seconds_before_reminder(timeout),
+                            text({"rank ", place.rank, " is still waiting for the job's store at ", where, advice}));
+    if (options.isServer && !place.several_machines) options.masterListenFd = loopback_socket(host, place.port);
+    open.store = c10::make_intrusive<c10d::TCPStore>(host, options);
+  } catch (const std::exception&) {
+    fail({"cannot ", options.isServer ? "listen on " : "reach ", where, advice, ": ", current_cause()});
+  }
+  inspect_connection(sockets, place.port, timeout, open);
+  if (options.masterListenFd) {
+    open.hint = text({"; with MASTER_ADDR=", place.address,
+                      " it listens on loopback only, so for ranks on other machines give it this machine's name"});
+  }
+  return open;
+}
+
 [[gnu::cold]] inline OpenStore open_store(const Placement& place, double timeout) {
+  fill_standard_streams();
   if (!place.address.empty()) return tcp_store(place, timeout);
-  if (!place.job.empty()) return job_file_store(place.job);
-  if (place.store_descriptor < 0) return file_store(anonymous_file());
+  if (place.size == 1) return {c10::make_intrusive<AppendOnlyStore>(anonymous_file())};
+  if (place.store_descriptor < 0) return job_file_store(place);
   const std::string path = Address{.process = ::getppid(), .descriptor = place.store_descriptor}.path();
   Descriptor file(::open(path.c_str(), O_RDWR | O_CLOEXEC));
   if (!file) fail({"cannot open the launcher's store, ", path, ": ", last_system_error()});
-  return file_store(std::move(file));
+  return {c10::make_intrusive<AppendOnlyStore>(std::move(file))};
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

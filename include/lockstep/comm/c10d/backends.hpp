@@ -6,10 +6,7 @@
 
 #include "lockstep/comm/c10d/transport.hpp"
 #include "lockstep/compat/gloo_tags.hpp"
-
-#if LOCKSTEP_WITH_NCCL
-#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
-#endif
+#include "lockstep/compat/nccl.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -23,13 +20,15 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 #if LOCKSTEP_WITH_GLOO
 
-[[gnu::cold]] inline std::unique_ptr<Transport> connect_gloo(Monitor& monitor, CallLog& log, bool loopback) {
+/// Without an `address`, Gloo goes by GLOO_SOCKET_IFNAME or else by the host's name.
+[[gnu::cold]] inline std::unique_ptr<Transport> connect_gloo(Monitor& monitor, CallLog& log,
+                                                             const std::string& address) {
   using Gloo = c10d::ProcessGroupGloo;
   c10::intrusive_ptr<Gloo::Options> options;
   try {
-    options =
-        loopback ? Gloo::Options::create(monitor.last_resort()) : Gloo::Options::create_default(monitor.last_resort());
-    if (loopback) options->devices.push_back(Gloo::createDeviceForHostname("127.0.0.1"));
+    const auto timeout = monitor.last_resort();
+    options = address.empty() ? Gloo::Options::create_default(timeout) : Gloo::Options::create(timeout);
+    if (!address.empty()) options->devices.push_back(Gloo::createDeviceForHostname(address));
   } catch (const std::exception&) {
     monitor.fail_job(text(
         {"rank ", monitor.rank(), " has no network interface for Gloo; check GLOO_SOCKET_IFNAME: ", current_cause()}));
@@ -43,7 +42,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 #else
 
-inline std::unique_ptr<Transport> connect_gloo(Monitor&, CallLog&, bool) {
+inline std::unique_ptr<Transport> connect_gloo(Monitor&, CallLog&, const std::string&) {
   fail(
       {"this job needs Gloo, and this build has none; link the CMake target lockstep::lockstep, with a LibTorch that "
        "has it"});
@@ -53,6 +52,7 @@ inline std::unique_ptr<Transport> connect_gloo(Monitor&, CallLog&, bool) {
 #if LOCKSTEP_WITH_NCCL
 
 [[gnu::cold]] inline std::unique_ptr<Transport> connect_nccl(Monitor& monitor, CallLog& log, at::Device device) {
+  require_nccl_header();
   auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
   options->timeout = monitor.last_resort();
   options->group_name = "lockstep-" + log.id;

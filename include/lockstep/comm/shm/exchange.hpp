@@ -90,7 +90,7 @@ class Exchange {
       observer.waiting();
       for (int rank = 0; rank < ranks_; ++rank) {
         // A rank may pass and end between our two looks.
-        if (rank != rank_ && !control_->marked_by_another(rank) && !barrier().passed(ticket)) observer.lost(rank);
+        if (rank != rank_ && !control_->marked(rank) && !barrier().passed(ticket)) observer.lost(rank);
       }
     }
   }
@@ -113,8 +113,9 @@ class Exchange {
     if (mapped && mapped->address().id == address.id) return;
     try {
       mapped = std::make_unique<Segment>(address);
+      mapped->close_descriptor();
     } catch (const Error&) {
-      if (!control_->marked_by_another(rank)) observer.lost(rank);
+      if (!control_->marked(rank)) observer.lost(rank);
       throw;
     }
   }

@@ -12,6 +12,7 @@
 #include <cstdint>
 #include <string>
 
+#include "lockstep/comm/descriptors.hpp"
 #include "lockstep/support/file.hpp"
 #include "lockstep/support/text.hpp"
 
@@ -28,6 +29,7 @@ struct Address {
 };
 
 [[gnu::cold]] inline Descriptor anonymous_file() {
+  fill_standard_streams();
   Descriptor file(::memfd_create("lockstep", MFD_CLOEXEC));
   if (!file || ::fchmod(file.get(), S_IRUSR | S_IWUSR) != 0)
     fail({"cannot create shared memory: ", last_system_error()});
@@ -51,8 +53,9 @@ class Segment {
   }
 
   /// Maps a peer's segment.
-  [[gnu::cold]] explicit Segment(const Address& address)
-      : file_(::open(address.path().c_str(), O_RDWR | O_CLOEXEC)), address_(address) {
+  [[gnu::cold]] explicit Segment(const Address& address) : address_(address) {
+    fill_standard_streams();
+    file_ = Descriptor(::open(address.path().c_str(), O_RDWR | O_CLOEXEC));
     struct stat status{};
     if (!file_ || ::fstat(file_.get(), &status) != 0 || static_cast<std::size_t>(status.st_size) != address.bytes) {
       fail({"cannot open another rank's memory, ", address.path(), ": ", last_system_error()});
@@ -75,13 +78,17 @@ class Segment {
   /// Lets the contents outlive this object, for as long as a peer maps them.
   void disown() { owned_ = false; }
 
-  /// Holds mark number `index` until this object or its process ends, however that happens.
+  /// Keeps the mapping without its descriptor, which only marks and peers need.
+  void close_descriptor() { file_ = Descriptor(); }
+
+  /// Holds mark number `index` until this object or its process ends, however that happens. The lock is of the kind
+  /// that a forked child does not inherit, and that ends if the process closes any descriptor of this segment.
   void mark(int index) {
     struct flock lock = lock_for(index);
-    if (::fcntl(file_.get(), F_OFD_SETLK, &lock) != 0) fail({"cannot lock shared memory: ", last_system_error()});
+    if (::fcntl(file_.get(), F_SETLK, &lock) != 0) fail({"cannot lock shared memory: ", last_system_error()});
   }
 
-  bool marked_by_another(int index) const {
+  bool marked(int index) const {
     struct flock lock = lock_for(index);
     return ::fcntl(file_.get(), F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
   }
