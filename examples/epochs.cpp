@@ -8,7 +8,6 @@ using Batch = std::array<torch::Tensor, 2>;
 
 int main(int argc, char** argv) {
   const std::filesystem::path folder = argc > 1 ? argv[1] : "epochs-run";
-  std::filesystem::create_directories(folder);
   const auto body = [&](ls::World& world) {
     torch::manual_seed(0);  // Every rank makes the same data set, and the samplers share it out.
     const torch::Tensor x = torch::randn({5000, 2}), y = x.prod(1).gt(0).to(torch::kLong);

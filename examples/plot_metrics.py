@@ -9,24 +9,31 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-# Value name -> curve label -> step -> value. A resumed run logs some steps twice, and the later line stands.
+# Value name -> curve label -> step -> value. If a step was logged twice, the later line stands.
 Curves = dict[str, dict[str, dict[int, float]]]
+
+
+def printable(name: str) -> str:
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in name)
 
 
 def read(paths: list[Path]) -> Curves:
     curves: Curves = defaultdict(lambda: defaultdict(dict))
     for path in paths:
-        for number, line in enumerate(path.read_text(encoding="utf-8", errors="replace").split("\n"), 1):
+        for line_number, line in enumerate(path.read_text(encoding="utf-8-sig", errors="replace").split("\n"), 1):
             if not line.strip():
                 continue
             try:
                 row = json.loads(line)
                 label = row["phase"] if len(paths) == 1 else f"{path} {row['phase']}"
-                values = {name: row[name] for name in ("loss", "grad_norm") if name in row} | row["metrics"]
+                values = {name: row[name] for name in ("loss", "grad_norm") if name in row}
+                for name, value in row["metrics"].items():
+                    values[f"metrics/{name}" if name in ("loss", "grad_norm") else name] = value
                 for name, value in values.items():
-                    curves[name][label][row["step"]] = math.nan if value is None else float(value)
-            except (ValueError, KeyError, TypeError):
-                print(f"{path}:{number}: not a line of metrics; left out", file=sys.stderr)
+                    step, number = int(row["step"]), math.nan if value is None else float(value)
+                    curves[printable(name)][printable(label)][step] = number
+            except (ValueError, KeyError, TypeError, AttributeError):
+                print(f"{path}:{line_number}: not a line of metrics; left out", file=sys.stderr)
     return curves
 
 

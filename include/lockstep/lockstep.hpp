@@ -3,6 +3,7 @@
 
 #include <torch/torch.h>
 
+#include "lockstep/data/prefetch.hpp"
 #include "lockstep/exported/exported.hpp"
 #include "lockstep/launch/launch.hpp"
 #include "lockstep/policies/accumulate.hpp"

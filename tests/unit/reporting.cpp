@@ -4,7 +4,7 @@
 #include <fstream>
 #include <set>
 
-#include "support.hpp"
+#include "output.hpp"
 
 TEST_CASE("the log escapes names, writes null for NaN, and adds no collective to a local step") {
   const SharedFolder folder;
@@ -22,6 +22,39 @@ TEST_CASE("the log escapes names, writes null for NaN, and adds no collective to
         "\xc3\xa9"
         R"(\ufffd":null,"lr":0.25}})"
         "\n");
+}
+
+TEST_CASE("no name replaces another in the log, or reaches the terminal raw") {
+  const SharedFolder folder;
+  Probe<> probe;
+  const auto loss = [](Pair& p, const auto&) {
+    return ls::LossSum{p->w * 0, 1, {{"lr", 7, 1}, {"\033[2J\n\xc2\x9b", 1, 1}, {"\xfe", 2, 1}, {"\xff", 3, 1}}};
+  };
+  ls::Sampler order(world(), 1);
+  const std::string shown =
+      printed_to(stdout, [&] { probe.trainer.fit(order, torch::zeros({1}), loss, {.log = folder.path / "new/log"}); });
+  if (rank() != 0) return;
+  CHECK(shown == R"(step 1/1  loss 0, \u001b[2J\u000a\u009b 1, lr 7, \xfe 2, \xff 3  lr 1)"
+                 "\n");
+  CHECK(text_of(folder.path / "new/log")
+            .ends_with(R"("metrics":{"\u001b[2J\u000a\u009b":1,"\ufffd":2,"\ufffd_":3,"lr":7,"lr_":1}})"
+                       "\n"));
+}
+
+TEST_CASE("a log is rewound past later steps and a torn line, and they are kept beside it") {
+  const SharedFolder folder;
+  if (rank() != 0) return;
+  const std::string path = folder.path / "log";
+  const std::string kept = "{\"step\":9,\"metrics\":{}}\n{\"step\": 2, \"metrics\":{}}\r\n";
+  const std::string later = "{\"step\":3.0,\"metrics\":{}}\n\n{\"step\":1";
+  std::ofstream(path) << kept << later;
+  ls::MetricsLog(world(), path).rewind(2);
+  CHECK(text_of(path) == kept);
+  CHECK(text_of(path + ".discarded") == later + "\n");
+
+  std::ofstream(path) << "{\"ste";
+  ls::MetricsLog(world(), path).write(1, {});
+  CHECK(text_of(path).starts_with("{\"ste\n{\"step\":1,"));
 }
 
 TEST_CASE("phases show by name in PyTorch's profiler") {

@@ -3,6 +3,7 @@
 #include <range/v3/view/generate.hpp>
 #include <range/v3/view/istream.hpp>
 #include <range/v3/view/take.hpp>
+#include <range/v3/view/take_exactly.hpp>
 #include <sstream>
 
 #include "support.hpp"
@@ -64,6 +65,24 @@ TEST_CASE("nothing is read beyond the current window") {
   double next = 0;
   stream >> next;
   CHECK(next == 4);
+}
+
+TEST_CASE("a view built on a generator, left early and begun again, neither repeats nor skips a batch") {
+  namespace views = ranges::views;
+  Probe<> probe;
+  int made = 0;
+  auto endless = views::generate([&] { return 1.0 * ++made; });
+  const auto firsts = [&](auto view) {
+    made = 0;
+    std::vector<double> found(3);
+    for (double& first : found) first = (*probe.trainer.windows(view).begin())[0];
+    return found;
+  };
+  const auto twice = views::transform([](double x) { return 2 * x; });
+  CHECK(firsts(endless | twice) == std::vector<double>{2, 4, 6});
+  CHECK(firsts(endless | twice | twice | views::take(9)) == std::vector<double>{4, 8, 12});
+  CHECK(firsts(endless | views::take_exactly(9)) == std::vector<double>{1, 2, 3});
+  CHECK(firsts(views::generate_n([&] { return 1.0 * ++made; }, 9) | twice) == std::vector<double>{2, 4, 6});
 }
 
 TEST_CASE("an rvalue is owned, an lvalue is borrowed, and a second pass starts afresh") {

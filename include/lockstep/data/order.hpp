@@ -33,6 +33,16 @@ class Order {
     return static_cast<std::int64_t>(value);
   }
 
+  /// The sample drawn at `position`, given the running sums of the samples' weights.
+  std::int64_t draw(std::int64_t position, const double* cumulative) const {
+    // In (0, 1], so the first sum to reach it is never that of a sample without weight.
+    const double uniform = static_cast<double>((Hash().word(key_).word(position).value() >> 11U) + 1) * 0x1p-53;
+    return std::lower_bound(cumulative, cumulative + size_, uniform * cumulative[size_ - 1]) - cumulative;
+  }
+
+  /// For a sample's own random numbers, which are unrelated to the order and the draws.
+  std::uint64_t seed_of(std::uint64_t sample) const { return Hash().word(~key_).word(sample).value(); }
+
  private:
   std::uint64_t size_;
   std::uint64_t key_;

@@ -29,9 +29,44 @@ auto& iterable(Source& source) {
 template <class Source>
 using Iterable = std::remove_reference_t<decltype(iterable(std::declval<Source&>()))>;
 
-/// These keep their latest value until `++`, which only drops it. Left there, a later pass would get it again.
+/// The number of batches, if the source knows it.
+template <class Source>
+std::optional<std::int64_t> size_of(Source& source) {
+  if constexpr (ranges::sized_range<Iterable<Source>&>) {
+    return static_cast<std::int64_t>(ranges::size(iterable(source)));
+  } else {
+    return std::nullopt;
+  }
+}
+
+/// What a torch::data loader does to the batches that its sampler names.
+struct LoaderTraits {
+  bool is_loader = false;
+  bool drop_last = false;
+  bool ordered = true;
+};
+
+template <class Source>
+LoaderTraits loader_traits_of(Source& source) {
+  [[maybe_unused]] auto& range = iterable(source);
+  if constexpr (requires { range.options().enforce_ordering; }) {
+    const auto& options = range.options();
+    return {true, options.drop_last, options.enforce_ordering || options.workers < 2};
+  } else if constexpr (requires { range.loader_traits(); }) {
+    return range.loader_traits();
+  } else {
+    return {};
+  }
+}
+
+/// Whether a view is, or is built on, one that keeps its latest value until `++`, which only drops it. Left there, a
+/// later pass would get it again.
 template <class Range>
 inline constexpr bool generates = false;
+template <template <class...> class View, class... Parts>
+inline constexpr bool generates<View<Parts...>> = (generates<std::remove_cvref_t<Parts>> || ...);
+template <template <class, bool> class View, class Base, bool Flag>
+inline constexpr bool generates<View<Base, Flag>> = generates<Base>;
 template <class Function>
 inline constexpr bool generates<ranges::generate_view<Function>> = true;
 template <class Function>
@@ -61,6 +96,10 @@ class Reader {
   using Value = std::iter_value_t<Iterator>;
   static constexpr bool copies = std::constructible_from<Value, Reference>;
   static constexpr bool refers = !copies && ranges::forward_range<Range&>;
+  static constexpr bool adapts = !requires(Range& range) { range.cached(); };
+  // An adaptor's batch that is a view or a pointer may lead into the value that `++` drops.
+  static constexpr bool drops_at_once =
+      generates<std::remove_cv_t<Range>> && !(adapts && (ranges::view_<Value> || std::is_pointer_v<Value>));
 
  public:
   using Batch = std::conditional_t<refers, std::reference_wrapper<std::remove_reference_t<Reference>>, Value>;
@@ -76,7 +115,7 @@ class Reader {
     } else {
       batch.emplace(std::move(*next_));
     }
-    spent_ = !generates<Range>;
+    spent_ = !drops_at_once;
     if (!spent_) ++next_;
     return batch;
   }

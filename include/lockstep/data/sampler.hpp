@@ -1,24 +1,28 @@
 // Which samples a rank sees, and in which order.
 #pragma once
 
+#include <ATen/ATen.h>
 #include <torch/data/samplers/base.h>
-#include <torch/serialize/archive.h>
 
 #include <array>
+#include <atomic>
 #include <memory>
 #include <range/v3/view/iota.hpp>
 #include <range/v3/view/transform.hpp>
 #include <vector>
 
-#include "lockstep/comm/world.hpp"
-#include "lockstep/data/order.hpp"
+#include "lockstep/data/token_file.hpp"
+#include "lockstep/extend/loss.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
+
+class World;
 
 struct SamplerOptions {
   std::int64_t batch_size = 1;  // On each rank.
   std::uint64_t seed = 0;
   bool shuffle = true;
+  bool drop_last = false;  // Ends a pass once the rest cannot give every rank a full batch.
 };
 
 /// How far all ranks together have come. It means the same at any world size.
@@ -29,47 +33,94 @@ struct Position {
   bool operator==(const Position&) const = default;
 };
 
+namespace detail {
+
+/// Rounds up, and cannot overflow.
+constexpr std::int64_t divide_up(std::int64_t items, std::int64_t each) {
+  return items > 0 ? (items - 1) / each + 1 : 0;
+}
+
+/// What the copies of a sampler share.
+struct SamplerState {
+  struct Cursor {
+    Position next;           // Where the next pass starts.
+    Position pass;           // Where the latest one started.
+    std::int64_t taken = 0;  // How many of its samples a loader has asked for.
+    std::int64_t passes_since_seek = 0;
+  };
+
+  /// How many samples `shard` has in a pass from `start`.
+  std::int64_t shard_size(int shard, Position start) const;
+  /// Up to `most` of those samples, from the one numbered `from` on.
+  std::vector<std::int64_t> indices(int shard, Position start, std::int64_t from, std::int64_t most) const;
+  void check_rows(std::int64_t rows) const;
+
+  int rank = 0;
+  int ranks = 1;
+  std::int64_t samples = 0;
+  SamplerOptions options;
+  at::Tensor cumulative_weights;  // Undefined unless the sampler is weighted.
+
+  Cursor cursor;
+  std::atomic<std::int64_t> generator_epoch{0};  // A loader's workers read it.
+  std::atomic<bool> shard_was_listed{false};     // The user may then have made batches in the sampler's order.
+  int loans = 0;
+  StepResult fit_result;  // What the last `fit` returned, for one that finds nothing left to do.
+};
+
+/// While it lives, others may make passes with the sampler. The pass that was under way then goes on as it was.
+class SamplerLoan {
+ public:
+  explicit SamplerLoan(SamplerState& state) : state_(state), cursor_(state.cursor) { ++state.loans; }
+  SamplerLoan(const SamplerLoan&) = delete;
+  SamplerLoan& operator=(const SamplerLoan&) = delete;
+  ~SamplerLoan() {
+    state_.cursor = cursor_;
+    --state_.loans;
+  }
+
+ private:
+  SamplerState& state_;
+  SamplerState::Cursor cursor_;
+};
+
+}  // namespace detail
+
 /// Each epoch's order is a pure function of the seed and the epoch, and rank r of R takes every R-th sample of it from
-/// the r-th on. Nothing is padded or dropped. Every pass moves on to the next epoch by itself.
+/// the r-th on. Nothing is padded, and nothing is dropped unasked. Every pass moves on to the next epoch by itself.
 ///
 /// Copies share their position, so the one that you keep steers the one that a loader took.
 class Sampler : public torch::data::samplers::Sampler<> {
  public:
-  Sampler(const World& world, std::int64_t samples, SamplerOptions options = {})
-      : Sampler(world.rank(), world.size(), samples, options) {}
+  Sampler(const World& world, std::int64_t samples, SamplerOptions options = {});
+  Sampler(int rank, int ranks, std::int64_t samples, SamplerOptions options = {});
+  // A move copies, so a sampler that was moved into a loader still steers it.
+  Sampler(const Sampler&) = default;
+  Sampler& operator=(const Sampler&) = default;
 
-  Sampler(int rank, int ranks, std::int64_t samples, SamplerOptions options = {})
-      : rank_(rank), ranks_(ranks), samples_(samples), options_(options) {
-    if (rank < 0 || rank >= ranks) detail::fail({"a sampler for rank ", rank, " of ", ranks, " is impossible"});
-    if (samples < 0) detail::fail({"a sampler needs 0 samples or more, not ", samples});
-    if (options.batch_size < 1)
-      detail::fail({"a sampler's batch_size is ", options.batch_size, ", but must be 1 or more"});
-  }
+  /// Draws with replacement, sample i with a probability proportional to `weights[i]`. An epoch has as many draws as
+  /// there are weights.
+  static Sampler weighted(const World& world, const at::Tensor& weights, SamplerOptions options = {});
 
-  std::int64_t samples() const { return samples_; }
-  const SamplerOptions& options() const { return options_; }
+  std::int64_t samples() const { return state_->samples; }
+  const SamplerOptions& options() const { return state_->options; }
 
   /// This rank's samples in `epoch`, in order.
-  std::vector<std::int64_t> shard(std::int64_t epoch) const { return slice({epoch, 0}).indices(0, samples_); }
+  std::vector<std::int64_t> shard(std::int64_t epoch) const;
 
   /// Where the next pass starts.
-  Position position() const { return shared_->next; }
-
-  void seek(Position position) {
-    if (position.epoch < 0 || position.sample < 0 || position.sample > samples_) {
-      detail::fail({"a sampler of ", samples_, " samples cannot seek to sample ", position.sample, " of epoch ",
-                    position.epoch});
-    }
-    shared_->next = position;
-  }
+  Position position() const { return state_->cursor.next; }
+  void seek(Position position);
 
   /// Where the latest pass stands once every rank has trained on `batches` of it, however far a loader has read ahead.
-  Position position_after(std::int64_t batches) const {
-    return {shared_->pass.epoch, std::min(samples_, shared_->pass.sample + batches * options_.batch_size * ranks_)};
-  }
+  Position position_after(std::int64_t batches) const;
 
   /// How many batches the next pass has on this rank.
-  std::int64_t batches_left() const { return (slice(position()).size + options_.batch_size - 1) / options_.batch_size; }
+  std::int64_t batches_left() const;
+
+  /// A CPU generator for augmenting one sample. It depends only on the seed, the latest pass's epoch and `sample`, and
+  /// so not on which worker or rank asks, or when. Any thread may call this.
+  at::Generator generator(std::size_t sample) const;
 
   /// The next pass over tensors with a row for each sample: a sized range-v3 view of `std::array<Tensor, N>`.
   template <std::convertible_to<at::Tensor>... Tensors>
@@ -79,95 +130,55 @@ class Sampler : public torch::data::samplers::Sampler<> {
 
   template <std::size_t N>
   auto batches(const std::array<at::Tensor, N>& tensors) {
-    for (const at::Tensor& tensor : tensors) check_rows(tensor.defined() && tensor.dim() > 0 ? tensor.size(0) : 0);
-    const std::int64_t count = batches_left();
-    reset();
-    const auto batch = [tensors, slice = slice(shared_->pass), size = options_.batch_size](std::int64_t index) {
-      const at::Tensor rows = at::tensor(slice.indices(index * size, size), at::kLong);
+    for (const at::Tensor& tensor : tensors)
+      state_->check_rows(tensor.defined() && tensor.dim() > 0 ? tensor.size(0) : 0);
+    return next_pass([tensors](const std::vector<std::int64_t>& indices) {
+      const at::Tensor rows = at::tensor(indices, at::kLong);
       std::array<at::Tensor, N> chosen;
       for (std::size_t i = 0; i < N; ++i) chosen[i] = tensors[i].index_select(0, rows.to(tensors[i].device()));
       return chosen;
-    };
-    return ranges::views::transform(ranges::views::iota(std::int64_t{0}, count), batch);
+    });
+  }
+
+  /// The next pass over a token file, as pairs of inputs and targets.
+  template <std::same_as<TokenFile> Tokens>
+  auto batches(const Tokens& tokens) {
+    state_->check_rows(tokens.samples());
+    return next_pass([tokens](const std::vector<std::int64_t>& indices) { return tokens.batch(indices); });
   }
 
   // What a torch::data loader calls.
 
-  void reset(std::optional<std::size_t> samples = std::nullopt) override {
-    if (samples) check_rows(static_cast<std::int64_t>(*samples));
-    shared_->pass = std::exchange(shared_->next, {shared_->next.epoch + 1, 0});
-    shared_->taken = 0;
-  }
-
-  std::optional<std::vector<std::size_t>> next(std::size_t batch_size) override {
-    if (std::cmp_not_equal(batch_size, options_.batch_size)) {
-      detail::fail({"the loader's batch_size is ", batch_size, ", but the sampler's is ", options_.batch_size,
-                    "; give both the same"});
-    }
-    const auto indices = slice(shared_->pass).indices(shared_->taken, options_.batch_size);
-    shared_->taken += std::ssize(indices);
-    return indices.empty() ? std::nullopt : std::optional(std::vector<std::size_t>(indices.begin(), indices.end()));
-  }
-
-  void save(torch::serialize::OutputArchive& archive) const override {
-    archive.write("epoch", c10::IValue(position().epoch));
-    archive.write("sample", c10::IValue(position().sample));
-  }
-
-  void load(torch::serialize::InputArchive& archive) override {
-    c10::IValue epoch, sample;
-    archive.read("epoch", epoch);
-    archive.read("sample", sample);
-    seek({epoch.toInt(), sample.toInt()});
-  }
+  void reset(std::optional<std::size_t> samples = std::nullopt) override;
+  std::optional<std::vector<std::size_t>> next(std::size_t batch_size) override;
+  void save(torch::serialize::OutputArchive& archive) const override;
+  void load(torch::serialize::InputArchive& archive) override;
 
  private:
-  /// This rank's part of a pass.
-  struct Slice {
-    detail::Order order;
-    std::int64_t first;
-    std::int64_t stride;
-    std::int64_t size;
+  /// The library's own way in.
+  friend detail::SamplerState& state_of(const Sampler& sampler) { return *sampler.state_; }
 
-    std::vector<std::int64_t> indices(std::int64_t from, std::int64_t most) const {
-      std::vector<std::int64_t> found;
-      for (std::int64_t i = from; i < size && i - from < most; ++i) found.push_back(order[first + i * stride]);
-      return found;
-    }
-  };
-
-  struct Shared {
-    Position next;
-    Position pass;
-    std::int64_t taken = 0;
-  };
-
-  Slice slice(Position start) const {
-    const std::int64_t first = start.sample + rank_;
-    return {{samples_, options_.seed, start.epoch, options_.shuffle},
-            first,
-            ranks_,
-            (samples_ - first + ranks_ - 1) / ranks_};
+  template <class Fetch>
+  auto next_pass(Fetch fetch) {
+    const std::int64_t count = batches_left();
+    reset();
+    const auto batch = [fetch, state = state_, start = state_->cursor.pass](std::int64_t index) {
+      const std::int64_t size = state->options.batch_size;
+      return fetch(state->indices(state->rank, start, index * size, size));
+    };
+    return ranges::views::transform(ranges::views::iota(std::int64_t{0}, count), batch);
   }
 
-  void check_rows(std::int64_t rows) const {
-    if (rows != samples_) detail::fail({"the sampler has ", samples_, " samples, but the data has ", rows});
-  }
-
-  int rank_;
-  int ranks_;
-  std::int64_t samples_;
-  SamplerOptions options_;
-  std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
+  std::shared_ptr<detail::SamplerState> state_;
 };
 
 namespace detail {
 
-/// One pass over `data`: an array of tensors, a function that returns batches, or a loader.
+/// One pass over `data`: an array of tensors, a token file, a function that returns batches, or a loader.
 template <class Data>
 decltype(auto) pass_over(Sampler& sampler, Data& data) {
   if constexpr (requires { std::tuple_size<std::remove_cv_t<Data>>::value; } ||
-                std::convertible_to<Data&, at::Tensor>) {
+                std::convertible_to<Data&, at::Tensor> || std::same_as<std::remove_cv_t<Data>, TokenFile>) {
     return sampler.batches(data);
   } else if constexpr (std::invocable<Data&>) {
     return data();

@@ -1,7 +1,6 @@
 // Cutting batches into windows, so that every rank takes the same number of steps.
 #pragma once
 
-#include <algorithm>
 #include <iterator>
 #include <memory>
 #include <optional>
@@ -12,34 +11,29 @@
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-/// When a pass ends. The ranks ask each other as seldom as they can.
-class Pace {
- public:
-  /// With the number of this rank's batches, the ranks agree now and never again.
-  Pace(Runner& runner, std::optional<std::int64_t> batches) : runner_(&runner) {
-    runner.enter("trainer.windows()");
-    if (!batches) return;
-    const auto all = runner.gather(*batches, "the start of windows()");
-    longest_ = *std::max_element(all.begin(), all.end());
-  }
+/// How many batches this rank has, as far as that is known.
+struct PassLength {
+  std::optional<std::int64_t> batches = std::nullopt;
+  bool exact = false;  // Otherwise there may be fewer.
+};
 
-  std::int64_t window_size() const { return runner_->window_size(); }
+/// When a pass ends. The ranks ask each other as seldom as they can.
+class PassEnd {
+ public:
+  /// With an exact length, the ranks agree now and never again.
+  PassEnd(Runner& runner, PassLength length);
 
   /// Of a sized pass.
-  std::size_t windows() const { return (longest_.value_or(0) + window_size() - 1) / window_size(); }
-  bool over() const { return longest_ && given_ >= *longest_; }
+  std::size_t windows() const;
+  bool reached() const { return longest_ && given_ >= *longest_; }
+  std::int64_t batches_so_far() const { return given_; }
 
   /// Whether there is another step, given whether this rank has a batch for it.
-  bool goes_on(bool has_batch) {
-    given_ += window_size();
-    if (longest_ || promised_-- > 0) return true;
-    runner_->enter("trainer.windows()");
-    promised_ = runner_->steps_to_meeting() - 1;
-    return runner_->any(has_batch, "the check of windows() for more batches");
-  }
+  bool goes_on(bool has_batch);
 
  private:
   Runner* runner_;
+  bool exact_;
   std::optional<std::int64_t> longest_;  // The most batches that any rank has.
   std::int64_t given_ = 0;
   std::int64_t promised_ = 0;  // Steps that all ranks will take without asking.
@@ -53,16 +47,16 @@ class Windows : public ranges::view_base {
 
   class State {
    public:
-    State(Runner& runner, Source&& source, std::optional<std::int64_t> batches)
-        : runner_(runner), source_(std::forward<Source>(source)), known_(batches), pace_(runner, size()) {}
+    State(Runner& runner, Source&& source, PassLength expected)
+        : runner_(runner), source_(std::forward<Source>(source)), expected_(expected), end_(runner, length()) {}
 
-    const Pace& pace() const { return pace_; }
+    const PassEnd& pass_end() const { return end_; }
 
     /// A second pass starts afresh, as it does over the source itself.
     void restart() {
       if (!reader_) return;
       reader_.reset();
-      pace_ = Pace(runner_, size());
+      end_ = PassEnd(runner_, length());
       filled_ = ended_ = false;
     }
 
@@ -74,30 +68,34 @@ class Windows : public ranges::view_base {
 
     void advance() { filled_ = current() == nullptr; }
 
+    void discard_rest() {
+      while (reader_ && reader_->read()) continue;
+    }
+
    private:
-    std::optional<std::int64_t> size() {
-      if constexpr (ranges::sized_range<Range&>) return static_cast<std::int64_t>(ranges::size(iterable(source_)));
-      return known_;
+    PassLength length() {
+      const auto size = size_of(source_);
+      return size ? PassLength{size, true} : expected_;
     }
 
     void fill() {
       window_.clear();
       if (!reader_) reader_.emplace(iterable(source_));
-      ended_ = pace_.over();
+      ended_ = end_.reached();
       if (ended_) return;
-      for (std::int64_t room = pace_.window_size(); room > 0; --room) {
+      for (std::int64_t room = runner_.window_size(); room > 0; --room) {
         auto batch = reader_->read();
         if (!batch) break;
         window_.push_back(std::move(*batch));
       }
       filled_ = true;
-      ended_ = !pace_.goes_on(!window_.empty());
+      ended_ = !end_.goes_on(!window_.empty());
     }
 
     Runner& runner_;
     Source source_;
-    std::optional<std::int64_t> known_;
-    Pace pace_;
+    PassLength expected_;
+    PassEnd end_;
     std::optional<Reader<Range>> reader_;
     Item window_;
     bool filled_ = false;
@@ -124,9 +122,9 @@ class Windows : public ranges::view_base {
 
   Windows() = default;
 
-  /// `batches` is the size of a source that does not know its own.
-  Windows(Runner& runner, Source&& source, std::optional<std::int64_t> batches = std::nullopt)
-      : state_(std::make_shared<State>(runner, std::forward<Source>(source), batches)) {}
+  /// `expected` is for a source that does not know its own size.
+  Windows(Runner& runner, Source&& source, PassLength expected = {})
+      : state_(std::make_shared<State>(runner, std::forward<Source>(source), expected)) {}
 
   Iterator begin() const {
     state_->restart();
@@ -138,8 +136,12 @@ class Windows : public ranges::view_base {
   std::size_t size() const
     requires ranges::sized_range<Range&>
   {
-    return state_->pace().windows();
+    return state_->pass_end().windows();
   }
+
+  /// How many batches the windows so far had room for.
+  std::int64_t batches_so_far() const { return state_->pass_end().batches_so_far(); }
+  void discard_rest() const { state_->discard_rest(); }
 
  private:
   std::shared_ptr<State> state_;

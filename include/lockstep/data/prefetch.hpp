@@ -1,0 +1,143 @@
+// Copying the next batch to the device while this one trains.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <iterator>
+#include <memory>
+#include <optional>
+#include <string_view>
+#include <tuple>
+
+#include "lockstep/data/reader.hpp"
+
+namespace lockstep { inline namespace LOCKSTEP_ABI {
+namespace detail {
+
+/// Copies tensors to a device. For a GPU they go from pinned memory, on a stream of their own.
+class Uploader {
+ public:
+  explicit Uploader(at::Device device);
+
+  /// Replaces `tensor` with a copy on the device, which may still be under way.
+  void start(at::Tensor& tensor);
+  /// Makes this thread's stream wait for the copies started so far. The host does not wait.
+  void join();
+
+ private:
+  at::Device device_;
+  std::optional<c10::Stream> stream_;
+  std::vector<at::Tensor> under_way_;
+};
+
+template <class Part>
+void upload_tensors(Part& part, Uploader& uploader) {
+  using Plain = std::remove_const_t<Part>;
+  if constexpr (std::same_as<Part, at::Tensor>) {
+    uploader.start(part);
+  } else if constexpr (std::is_arithmetic_v<Plain> || std::is_enum_v<Plain> ||
+                       std::convertible_to<Plain, std::string_view>) {
+    return;
+  } else if constexpr (requires { part.tensors(); }) {
+    auto tensors = part.tensors();
+    upload_tensors(tensors, uploader);
+  } else if constexpr (ranges::range<Part&>) {
+    for (auto& element : part) upload_tensors(element, uploader);
+  } else if constexpr (requires { std::tuple_size<Plain>::value; }) {
+    std::apply([&](auto&... elements) { (upload_tensors(elements, uploader), ...); }, part);
+  } else if constexpr (requires { typename Plain::DataType; }) {  // A torch::data::Example.
+    upload_tensors(part.data, uploader);
+    if constexpr (requires { part.target; }) upload_tensors(part.target, uploader);
+  } else {
+    static_assert(sizeof(Part) == 0,
+                  "lockstep: prefetch cannot find this batch's tensors. Give it a member such as "
+                  "`auto tensors() { return std::tie(x, y); }`.");
+  }
+}
+
+/// A range-v3 input view. `Source` is a reference if it is borrowed. Copies share their position.
+template <class Source>
+class Prefetched : public ranges::view_base {
+  using Range = Iterable<Source>;
+  using Batch = typename Reader<Range>::Batch;
+
+  struct State {
+    State(Source&& batches, at::Device device) : source(std::forward<Source>(batches)), uploader(device) {}
+
+    void read_ahead() {
+      ahead.reset();
+      if (auto batch = reader->read()) upload_tensors(ahead.emplace(std::move(*batch)), uploader);
+    }
+
+    /// Null at the end.
+    Batch* current() {
+      if (std::exchange(stale, false)) {
+        // The wait comes first, so that it does not cover the copy of the batch after this one.
+        uploader.join();
+        ready.reset();
+        if (ahead) ready.emplace(std::move(*ahead));
+        if (ready) read_ahead();
+      }
+      return ready ? &*ready : nullptr;
+    }
+
+    Source source;
+    Uploader uploader;
+    std::optional<Reader<Range>> reader;
+    std::optional<Batch> ready;
+    std::optional<Batch> ahead;
+    bool stale = true;  // `ready` has been passed, and the next batch is not yet wanted.
+  };
+
+ public:
+  struct Iterator {
+    using value_type = Batch;
+    using difference_type = std::ptrdiff_t;
+    using iterator_concept = std::input_iterator_tag;
+    using iterator_category = std::input_iterator_tag;
+
+    Batch& operator*() const { return *state->current(); }
+    Iterator& operator++() {
+      state->stale = state->current() != nullptr;
+      return *this;
+    }
+    void operator++(int) { ++*this; }
+    bool operator==(std::default_sentinel_t) const { return state->current() == nullptr; }
+
+    State* state = nullptr;
+  };
+
+  Prefetched() = default;
+  Prefetched(Source&& source, at::Device device)
+      : state_(std::make_shared<State>(std::forward<Source>(source), device)) {}
+
+  Iterator begin() const {
+    state_->reader.emplace(iterable(state_->source));
+    state_->read_ahead();
+    state_->stale = true;
+    return {state_.get()};
+  }
+  std::default_sentinel_t end() const { return {}; }
+
+  std::size_t size() const
+    requires ranges::sized_range<Range&>
+  {
+    return static_cast<std::size_t>(ranges::size(iterable(state_->source)));
+  }
+
+  LoaderTraits loader_traits() const { return loader_traits_of(state_->source); }
+
+ private:
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace detail
+
+/// A view of `batches`, a range or a loader, with their tensors on `device`. It reads one batch ahead. It owns an
+/// rvalue, and borrows an lvalue.
+template <class Batches>
+detail::Prefetched<Batches> prefetch(Batches&& batches, at::Device device) {
+  return {std::forward<Batches>(batches), device};
+}
+
+}}  // namespace lockstep::LOCKSTEP_ABI

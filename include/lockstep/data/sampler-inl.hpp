@@ -1,0 +1,150 @@
+// The sampler's arithmetic. It is written so that no size or position can overflow.
+#pragma once
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <torch/serialize/input-archive.h>
+#include <torch/serialize/output-archive.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "lockstep/comm/world.hpp"
+#include "lockstep/data/order.hpp"
+#include "lockstep/data/sampler.hpp"
+#include "lockstep/support/tensors.hpp"
+
+namespace lockstep { inline namespace LOCKSTEP_ABI {
+namespace detail {
+
+LOCKSTEP_INLINE std::int64_t SamplerState::shard_size(int shard, Position start) const {
+  const std::int64_t left = samples - start.sample;
+  if (options.drop_last) return left / ranks / options.batch_size * options.batch_size;
+  return divide_up(left - shard, ranks);
+}
+
+LOCKSTEP_INLINE std::vector<std::int64_t> SamplerState::indices(int shard, Position start, std::int64_t from,
+                                                                std::int64_t most) const {
+  const Order order(samples, options.seed, start.epoch, options.shuffle);
+  const double* const cumulative = cumulative_weights.defined() ? cumulative_weights.const_data_ptr<double>() : nullptr;
+  const std::int64_t size = shard_size(shard, start);
+  std::vector<std::int64_t> found;
+  for (std::int64_t i = from; i < size && i - from < most; ++i) {
+    const std::int64_t position = start.sample + shard + i * ranks;
+    found.push_back(cumulative ? order.draw(position, cumulative) : order[position]);
+  }
+  return found;
+}
+
+LOCKSTEP_INLINE void SamplerState::check_rows(std::int64_t rows) const {
+  if (rows != samples) fail({"the sampler has ", samples, " samples, but the data has ", rows});
+}
+
+}  // namespace detail
+
+LOCKSTEP_INLINE Sampler::Sampler(const World& world, std::int64_t samples, SamplerOptions options)
+    : Sampler(world.rank(), world.size(), samples, options) {}
+
+LOCKSTEP_INLINE Sampler::Sampler(int rank, int ranks, std::int64_t samples, SamplerOptions options)
+    : state_(std::make_shared<detail::SamplerState>()) {
+  if (rank < 0 || rank >= ranks) detail::fail({"a sampler for rank ", rank, " of ", ranks, " is impossible"});
+  if (samples < 0) detail::fail({"a sampler needs 0 samples or more, not ", samples});
+  if (options.batch_size < 1)
+    detail::fail({"a sampler's batch_size is ", options.batch_size, ", but must be 1 or more"});
+  state_->rank = rank;
+  state_->ranks = ranks;
+  state_->samples = samples;
+  state_->options = options;
+}
+
+LOCKSTEP_INLINE Sampler Sampler::weighted(const World& world, const at::Tensor& weights, SamplerOptions options) {
+  using detail::fail;
+  if (!weights.defined() || weights.dim() != 1 || weights.is_complex() || weights.layout() != at::kStrided) {
+    fail({"a sampler's weights must be a dense, real tensor of one dimension, but are ",
+          weights.defined() ? detail::shape_of(weights) : "undefined"});
+  }
+  if (!options.shuffle) fail({"a weighted sampler draws at random, so its shuffle cannot be false"});
+  const at::Tensor cumulative = weights.detach().to(at::kCPU, at::kDouble).clone(at::MemoryFormat::Contiguous);
+  auto* const values = cumulative.mutable_data_ptr<double>();
+  const std::int64_t samples = weights.size(0);
+  double largest = 0;
+  for (std::int64_t i = 0; i < samples; ++i) {
+    if (!(values[i] >= 0 && std::isfinite(values[i])))
+      fail({"the weight of sample ", i, " is ", values[i], ", but must be finite and not negative"});
+    largest = std::max(largest, values[i]);
+  }
+  if (largest == 0) fail({"a weighted sampler needs a weight above 0"});
+  // One by one, so that every machine gets the same bits, and scaled, so that the sum stays in range.
+  for (std::int64_t i = 0; i < samples; ++i) values[i] = values[i] / largest + (i > 0 ? values[i - 1] : 0);
+
+  Sampler sampler(world, samples, options);
+  sampler.state_->cumulative_weights = cumulative;
+  return sampler;
+}
+
+LOCKSTEP_INLINE std::vector<std::int64_t> Sampler::shard(std::int64_t epoch) const {
+  state_->shard_was_listed = true;
+  return state_->indices(state_->rank, {epoch, 0}, 0, samples());
+}
+
+LOCKSTEP_INLINE void Sampler::seek(Position position) {
+  const bool has_successor = position.epoch < std::numeric_limits<std::int64_t>::max();
+  if (position.epoch < 0 || !has_successor || position.sample < 0 || position.sample > samples()) {
+    detail::fail(
+        {"a sampler of ", samples(), " samples cannot seek to sample ", position.sample, " of epoch ", position.epoch});
+  }
+  state_->cursor.next = position;
+  state_->cursor.passes_since_seek = 0;
+}
+
+LOCKSTEP_INLINE Position Sampler::position_after(std::int64_t batches) const {
+  if (batches < 0) detail::fail({"position_after() needs 0 batches or more, not ", batches});
+  const Position start = state_->cursor.pass;
+  const std::int64_t full_batches = (samples() - start.sample) / state_->ranks / options().batch_size;
+  if (batches > full_batches) return {start.epoch, samples()};
+  return {start.epoch, start.sample + batches * options().batch_size * state_->ranks};
+}
+
+LOCKSTEP_INLINE std::int64_t Sampler::batches_left() const {
+  return detail::divide_up(state_->shard_size(state_->rank, position()), options().batch_size);
+}
+
+LOCKSTEP_INLINE at::Generator Sampler::generator(std::size_t sample) const {
+  const detail::Order order(samples(), options().seed, state_->generator_epoch, options().shuffle);
+  return at::make_generator<at::CPUGeneratorImpl>(order.seed_of(sample));
+}
+
+LOCKSTEP_INLINE void Sampler::reset(std::optional<std::size_t> samples) {
+  if (samples) state_->check_rows(static_cast<std::int64_t>(*samples));
+  detail::SamplerState::Cursor& cursor = state_->cursor;
+  cursor.pass = std::exchange(cursor.next, {cursor.next.epoch + 1, 0});
+  cursor.taken = 0;
+  ++cursor.passes_since_seek;
+  // During a loan, workers may still be busy with the pass that it interrupts.
+  if (state_->loans == 0) state_->generator_epoch = cursor.pass.epoch;
+}
+
+LOCKSTEP_INLINE std::optional<std::vector<std::size_t>> Sampler::next(std::size_t batch_size) {
+  if (std::cmp_not_equal(batch_size, options().batch_size)) {
+    detail::fail({"the loader's batch_size is ", batch_size, ", but the sampler's is ", options().batch_size,
+                  "; give both the same"});
+  }
+  const auto indices = state_->indices(state_->rank, state_->cursor.pass, state_->cursor.taken, options().batch_size);
+  if (indices.empty()) return std::nullopt;
+  state_->cursor.taken += std::ssize(indices);
+  return std::vector<std::size_t>(indices.begin(), indices.end());
+}
+
+LOCKSTEP_INLINE void Sampler::save(torch::serialize::OutputArchive& archive) const {
+  archive.write("epoch", c10::IValue(position().epoch));
+  archive.write("sample", c10::IValue(position().sample));
+}
+
+LOCKSTEP_INLINE void Sampler::load(torch::serialize::InputArchive& archive) {
+  c10::IValue epoch, sample;
+  archive.read("epoch", epoch);
+  archive.read("sample", sample);
+  seek({epoch.toInt(), sample.toInt()});
+}
+
+}}  // namespace lockstep::LOCKSTEP_ABI

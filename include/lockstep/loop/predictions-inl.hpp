@@ -1,0 +1,54 @@
+// Putting the ranks' outputs back in the order of the samples.
+#pragma once
+
+#include "lockstep/comm/world.hpp"
+#include "lockstep/loop/fit_checks.hpp"
+#include "lockstep/loop/predictions.hpp"
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+LOCKSTEP_INLINE void check_sampler_for_predict(Runner& runner, const Sampler& sampler) {
+  const SamplerState& state = state_of(sampler);
+  const World& world = runner.world();
+  runner.enter("trainer.predict()");
+  runner.run_on_all_ranks("predict()", [&] {
+    if (state.rank != world.rank() || state.ranks != world.size()) {
+      fail({"predict()'s sampler is for rank ", state.rank, " of ", state.ranks, ", not ", world.rank(), " of ",
+            world.size(), "; build it as Sampler(world, ...)"});
+    }
+    if (state.cumulative_weights.defined() || state.options.drop_last)
+      fail({"predict() needs every sample once, so its sampler can have neither weights nor drop_last"});
+  });
+  Strings facts = order_facts(state);
+  if (state.options.shuffle) facts.push_back(text({"epoch ", sampler.position().epoch}));
+  runner.agree(facts, "predict()", samplers_differ);
+}
+
+LOCKSTEP_INLINE at::Tensor gather_in_order(Runner& runner, const Sampler& sampler, std::int64_t epoch,
+                                           LoaderTraits loader, const std::vector<at::Tensor>& outputs) {
+  const SamplerState& state = state_of(sampler);
+  World& world = runner.world();
+  at::Tensor own = at::empty({0});
+  runner.run_on_all_ranks("predict()", [&] {
+    const bool drawn = state.cursor.passes_since_seek > 0;
+    const bool natural_order = world.size() == 1 && !state.options.shuffle;
+    if (!drawn && (loader.is_loader || !(state.shard_was_listed || natural_order)))
+      fail({"predict()'s data does not draw from its sampler; build the loader or the batches with it"});
+    if (!loader.ordered) fail({"predict() cannot tell the rows of a loader without enforce_ordering apart"});
+    if (!outputs.empty()) own = at::cat(outputs).cpu();
+    const std::int64_t wanted = state.shard_size(state.rank, {epoch, 0});
+    if (own.size(0) != wanted) {
+      fail({"predict() got ", own.size(0), " rows for ", wanted, " samples; ",
+            loader.drop_last ? "give it a loader without drop_last" : "return one row for each sample"});
+    }
+  });
+  const std::vector<at::Tensor> parts = world.gather(own);
+  std::vector<std::int64_t> sizes = parts[0].sizes().vec();
+  sizes[0] = state.samples;
+  at::Tensor all = at::empty(sizes, parts[0].options());
+  for (int rank = 0; rank < world.size() && rank < state.samples; ++rank)
+    all.index_copy_(0, at::tensor(state.indices(rank, {epoch, 0}, 0, state.samples), at::kLong), parts[rank]);
+  return all;
+}
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -1,0 +1,82 @@
+// What a run shows and logs.
+#pragma once
+
+#include <optional>
+
+#include "lockstep/comm/world.hpp"
+#include "lockstep/loop/escape.hpp"
+#include "lockstep/loop/fit_options.hpp"
+#include "lockstep/loop/log_file.hpp"
+#include "lockstep/loop/metrics_log.hpp"
+#include "lockstep/loop/progress.hpp"
+#include "lockstep/loop/tensorboard.hpp"
+#include "lockstep/step/runner.hpp"
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+class Reporter {
+ public:
+  Reporter(Runner& runner, const FitOptions& options) : runner_(runner), options_(options) {}
+
+  /// For rank 0. What an earlier start logged beyond this step will be logged again, and is dropped; in the JSON log,
+  /// only from byte `log_start` on. `evaluated` says whether this step's evaluation is behind us.
+  void open(std::int64_t log_start, bool evaluated) {
+    const std::int64_t steps = runner_.steps();
+    if (!options_.log.empty()) {
+      rewind_log(options_.log, {.steps = steps, .evaluated = evaluated, .first_byte = log_start});
+      log_.emplace(runner_.world(), options_.log);
+    }
+    if (options_.tensorboard.empty()) return;
+    train_events_.emplace(runner_.world(), options_.tensorboard + "/train", steps);
+    if (options_.evaluate)
+      evaluation_events_.emplace(runner_.world(), options_.tensorboard + "/evaluate", evaluated ? steps : steps - 1);
+  }
+
+  /// Starts the bar, given this rank's batches in the pass of `epoch` and in each later one. Rank 0 has the most.
+  void plan(std::int64_t batches, std::int64_t later_batches, std::int64_t epoch) {
+    if (!options_.progress || progress_) return;
+    const auto steps_in = [&](std::int64_t count) {
+      return static_cast<double>(divide_up(count, runner_.window_size()));
+    };
+    const double last = static_cast<double>(runner_.steps()) + steps_in(batches) +
+                        static_cast<double>(options_.epochs - epoch - 1) * steps_in(later_batches);
+    const std::int64_t by_epochs = last < 1e15 ? static_cast<std::int64_t>(last) : 0;
+    progress_.emplace(runner_.world(), options_.steps > 0 ? options_.steps : by_epochs);
+  }
+
+  /// A mean loss counts 1 for a whole batch, so throughput goes by the sampler.
+  void step(StepResult result, std::int64_t samples) {
+    const std::optional<double> rate = runner_.learning_rate();
+    std::map<std::string, double> more;
+    if (rate) more["lr"] = *rate;
+    if (log_) log_->write(runner_.steps(), result, "train", more);
+    if (train_events_) train_events_->write(runner_.steps(), result, more);
+    result.count = static_cast<double>(samples);
+    result.ranks = runner_.world().size();
+    if (progress_) progress_->update(runner_.steps(), result, rate);
+  }
+
+  void evaluation(const StepResult& result, Position position, bool logged_already) {
+    if (log_ && !logged_already) log_->write(runner_.steps(), result, "evaluate");
+    if (evaluation_events_ && !logged_already) evaluation_events_->write(runner_.steps(), result);
+    if (!options_.progress || runner_.world().rank() != 0) return;
+    if (!progress_) progress_.emplace(runner_.world());
+    const bool by_epochs = options_.steps == 0 && options_.evaluate_every == 0;
+    const std::string when = by_epochs
+                                 ? text({"epoch ", std::min(position.epoch, options_.epochs), "/", options_.epochs})
+                                 : text({"evaluation at step ", runner_.steps()});
+    progress_->print(text({when, ": ", scores_in_words(result)}));
+  }
+
+  void finish() { progress_.reset(); }
+
+ private:
+  Runner& runner_;
+  const FitOptions& options_;
+  std::optional<Progress> progress_;
+  std::optional<MetricsLog> log_;
+  std::optional<TensorBoardLog> train_events_;
+  std::optional<TensorBoardLog> evaluation_events_;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

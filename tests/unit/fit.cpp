@@ -1,0 +1,291 @@
+// Long runs: steps, evaluations, kept checkpoints, callbacks, signals, and the log across a resume.
+#include <csignal>
+#include <set>
+#include <sstream>
+
+#include "output.hpp"
+
+namespace long_run {
+
+using Steps = std::vector<std::int64_t>;
+
+/// Depends on the order of the samples, and on the default generator.
+constexpr auto loss = [](Pair& pair, const std::array<Tensor, 1>& rows) {
+  return ls::LossSum{(pair->w - rows[0] - torch::rand({})).square().sum() / 8, rows[0].size(0), {{"one", 1, 1}}};
+};
+
+/// One start of a program whose epochs have 6 steps at any world size.
+template <class... Policies>
+struct Start : Probe<Policies...> {
+  ls::StepResult fit(ls::FitOptions options) {
+    options.progress = false;
+    torch::manual_seed(rank());
+    return this->trainer.fit(order, x, loss, options);
+  }
+
+  /// An evaluation whose result at each step is given.
+  std::function<ls::StepResult()> scoring(std::function<double(std::int64_t)> score) {
+    return [this, score] {
+      evaluations.push_back(this->trainer.steps());
+      const Tensor value = torch::tensor(score(this->trainer.steps()));
+      return ls::StepResult{.loss = value, .metrics = {{"accuracy", -value}}, .grad_norm = {}};
+    };
+  }
+
+  Tensor x = torch::arange(6.0 * world().size());
+  ls::Sampler order{world(), x.size(0)};
+  Steps evaluations;
+};
+
+inline double falling(std::int64_t steps) { return -static_cast<double>(steps); }
+
+inline std::function<void(ls::FitStep&)> dying_at(std::int64_t steps) {
+  return [steps](ls::FitStep& step) {
+    if (step.steps() == steps) throw std::runtime_error("died");
+  };
+}
+
+inline Steps logged(const std::filesystem::path& log, const char* phase) {
+  world().barrier();
+  Steps steps;
+  std::istringstream lines(text_of(log));
+  for (std::string line; std::getline(lines, line);) {
+    if (mentions(line, phase)) steps.push_back(std::stoll(line.substr(std::string_view(R"({"step":)").size())));
+  }
+  world().barrier();
+  return steps;
+}
+
+using Names = std::set<std::string>;
+
+inline Names folders_in(const std::filesystem::path& folder) {
+  world().barrier();
+  Names names;
+  for (const auto& entry : std::filesystem::directory_iterator(folder)) {
+    if (entry.is_directory()) names.insert(entry.path().filename());
+  }
+  world().barrier();
+  return names;
+}
+
+inline std::int64_t steps_saved_in(const std::filesystem::path& folder) {
+  world().barrier();
+  Probe<> probe;
+  probe.trainer.load(folder);
+  return probe.trainer.steps();
+}
+
+/// Signals the last rank after step 4, and starts again. Returns the step at which all stopped.
+template <class... Policies>
+std::int64_t stop_of_signalled_run(int number) {
+  const SharedFolder folder;
+  Start<Policies...> unbroken, first, second;
+  unbroken.fit({.epochs = 2});
+  const auto previous = std::signal(number, SIG_IGN);
+  int notices = 0;
+  const auto signal = [&](ls::FitStep& step) {
+    if (step.steps() == 4 && rank() == world().size() - 1) std::raise(number);
+  };
+  const ls::FitOptions options{
+      .epochs = 2, .checkpoint = folder.path, .on_step = signal, .save_on_signal = true, .on_signal = [&] {
+        ++notices;
+      }};
+  first.fit(options);
+  second.fit(options);
+  CHECK(notices == 1);
+  CHECK(second.trainer.steps() == 12);
+  CHECK(second.applied() == unbroken.applied());
+  CHECK((std::signal(number, previous) == SIG_IGN));
+  return first.trainer.steps();
+}
+
+}  // namespace long_run
+
+TEST_CASE("fit counts steps across epochs, evaluates on the way and at the end, and can be extended") {
+  using namespace long_run;
+  const SharedFolder folder;
+  Start<> whole, part, rest, finished;
+  const auto options = [&](Start<>& start, const char* name, std::int64_t steps) {
+    return ls::FitOptions{
+        .checkpoint = folder.path / name, .evaluate = start.scoring(falling), .steps = steps, .evaluate_every = 4};
+  };
+  CHECK(whole.fit(options(whole, "whole", 14)).loss.item<double>() == -14);
+  CHECK(whole.evaluations == Steps{4, 8, 12, 14});
+  CHECK(whole.order.position() == ls::Position{2, 2 * world().size()});
+
+  part.fit(options(part, "parts", 6));
+  rest.fit(options(rest, "parts", 14));
+  CHECK(rest.evaluations == Steps{8, 12, 14});
+  CHECK(rest.applied() == whole.applied());
+
+  const ls::StepResult last = finished.fit({.checkpoint = folder.path / "parts", .steps = 14});
+  CHECK(last.loss.item<double>() == -14);
+  CHECK(last.metrics.at("accuracy").item<double>() == 14);
+}
+
+TEST_CASE("an evaluation in mid-epoch may use the training sampler") {
+  using namespace long_run;
+  Start<> plain, evaluating;
+  plain.fit({.epochs = 2});
+  const auto evaluate = [&] {
+    const auto count = [](Pair& pair, const std::array<Tensor, 1>&) { return pair->w; };
+    return evaluating.trainer.evaluate(evaluating.order.batches(evaluating.x), count);
+  };
+  CHECK(evaluating.fit({.epochs = 2, .evaluate = evaluate, .evaluate_every = 5}).count == 6 * world().size());
+  CHECK(evaluating.applied() == plain.applied());
+  CHECK(evaluating.order.position() == ls::Position{2, 0});
+}
+
+TEST_CASE("the log has each step and evaluation once, wherever the run died") {
+  using namespace long_run;
+  const SharedFolder folder;
+  const auto log = folder.path / "run/log.jsonl";
+  const auto start = [&](std::int64_t last) {
+    Start<> run;
+    run.fit({.checkpoint = folder.path / "run",
+             .save_every = 3,
+             .evaluate = run.scoring(falling),
+             .log = log,
+             .steps = 7,
+             .evaluate_every = 2,
+             .on_step = dying_at(last)});
+  };
+  CHECK_ERROR(start(2), "died");  // Before the first checkpoint.
+  CHECK_ERROR(start(5), "died");
+  start(-1);
+  start(-1);
+  CHECK(logged(log, "train") == Steps{1, 2, 3, 4, 5, 6, 7});
+  CHECK(logged(log, "evaluate") == Steps{2, 4, 6, 7});
+
+  Start<>().fit({.checkpoint = folder.path / "another run", .log = log, .steps = 1});
+  CHECK(logged(log, "train") == Steps{1, 2, 3, 4, 5, 6, 7, 1});
+}
+
+TEST_CASE("the last checkpoints and the best are kept, and patience runs out across a resume") {
+  using namespace long_run;
+  const SharedFolder folder;
+  on_rank_0([&] { std::filesystem::create_directory(folder.path / "step-00000001"); });
+  const auto start = [&](std::int64_t last) {
+    Start<> run;
+    // Step 4 is best: step 6 beats it by too little, and NaN never does. Only rank 0's scores count.
+    const std::map<std::int64_t, double> scores{{2, 5}, {4, 3}, {6, 2.95}, {8, NAN}, {10, 4}, {12, 0}};
+    run.fit(
+        {.checkpoint = folder.path,
+         .save_every = 2,
+         .evaluate = run.scoring([&](std::int64_t steps) { return rank() == 0 ? scores.at(steps) : falling(steps); }),
+         .steps = 12,
+         .evaluate_every = 2,
+         .keep_last = 2,
+         .keep_best = true,
+         .patience = 3,
+         .monitor = "accuracy",
+         .maximize = true,
+         .min_delta = 0.1,
+         .on_step = dying_at(last)});
+    return run.trainer.steps();
+  };
+  CHECK_ERROR(start(3), "died");
+  CHECK_ERROR(start(7), "died");
+  on_rank_0([&] { std::ofstream(folder.path / "step-00000004/notes.txt") << "mine"; });
+  CHECK(start(-1) == 10);
+  CHECK(start(-1) == 10);
+  CHECK(folders_in(folder.path) ==
+        Names{"best", "last", "step-00000001", "step-00000004", "step-00000008", "step-00000010"});
+  CHECK(std::distance(std::filesystem::directory_iterator(folder.path / "step-00000004"), {}) == 1);
+  CHECK(steps_saved_in(folder.path / "best") == 4);
+  CHECK(steps_saved_in(folder.path / "step-00000008") == 8);
+
+  Start<> forgetful;
+  forgetful.fit({.checkpoint = folder.path, .steps = 11});
+  CHECK(forgetful.trainer.timing().steps == 1);
+  CHECK(steps_saved_in(folder.path / "last") == 11);
+}
+
+TEST_CASE("fit passes its save options on, and has written and pruned when it returns") {
+  using namespace long_run;
+  const SharedFolder folder;
+  Start<> start;
+  start.pair->v.requires_grad_(false).fill_(1);
+  start.fit({.checkpoint = folder.path,
+             .save_every = 1,
+             .steps = 3,
+             .save = {.background = true, .omit_frozen = true},
+             .keep_last = 1});
+  CHECK(folders_in(folder.path) == Names{"last", "step-00000003"});
+  start.trainer.load(folder.path / "last");
+  CHECK_ERROR(steps_saved_in(folder.path / "last"), "frozen");
+}
+
+TEST_CASE("a callback saves and stops at once on all ranks, or a step later at the request of one") {
+  using namespace long_run;
+  const SharedFolder folder;
+  const auto start = [&](const std::function<void(ls::FitStep&)>& on_step) {
+    Start<> run;
+    error_of([&] { run.fit({.epochs = 9, .checkpoint = folder.path, .on_step = on_step}); });
+    return Steps{run.trainer.steps(), steps_saved_in(folder.path)};
+  };
+  CHECK(start([](ls::FitStep& step) {
+          CHECK(step.position() == ls::Position{0, step.steps() * world().size()});
+          CHECK(step.result().count == world().size());
+          if (step.steps() == 1) step.save();
+          dying_at(2)(step);
+        }) == Steps{2, 1});
+  CHECK(start([](ls::FitStep& step) {
+          if (step.steps() == 2 && rank() == 0) step.request_save();
+          dying_at(5)(step);
+        }) == Steps{5, 3});
+  CHECK(start([](ls::FitStep& step) {
+          if (step.steps() == 7) step.stop();
+        }) == Steps{7, 7});
+  CHECK(start([](ls::FitStep& step) {
+          if (rank() == world().size() - 1) step.request_stop();
+        }) == Steps{9, 9});
+}
+
+TEST_CASE("a signal to one rank stops all at the next meeting, and the next start goes on bit for bit") {
+  CHECK(long_run::stop_of_signalled_run<>(SIGTERM) == 5);
+  // Alone, a rank has met all ranks at every step.
+  CHECK(long_run::stop_of_signalled_run<ls::LocalSGD<4>>(SIGUSR1) == (world().size() == 1 ? 5 : 6));
+}
+
+TEST_CASE("listening for signals adds no collective to a global step, and one to a round of local steps") {
+  using namespace long_run;
+  const auto collectives_in_steps_2_to_5 = [](auto&& start) {
+    const SharedFolder folder;
+    Steps sent;
+    const auto note = [&](ls::FitStep&) { sent.push_back(world().traffic().collectives); };
+    start.fit({.checkpoint = folder.path, .on_step = note, .save_on_signal = true});
+    return sent[4] - sent[0];
+  };
+  const auto by_hand = [](auto&& start) {
+    const auto step = [&] { start.trainer.step(std::array{start.x}, loss); };
+    step();
+    return traffic_of([&] {
+             for (int i = 0; i < 4; ++i) step();
+           })
+        .collectives;
+  };
+  const std::int64_t one = traffic_of([] { world().any(false); }).collectives;
+  CHECK(collectives_in_steps_2_to_5(Start<>()) == by_hand(Start<>()));
+  CHECK(collectives_in_steps_2_to_5(Start<ls::LocalSGD<4>>()) == by_hand(Start<ls::LocalSGD<4>>()) + one);
+}
+
+TEST_CASE("fit refuses options that cannot work, and a position in another sampler's epoch") {
+  using namespace long_run;
+  const SharedFolder folder;
+  Start<> start;
+  CHECK_ERROR(start.fit({.steps = -1}), "steps cannot be negative");
+  CHECK_ERROR(start.fit({.save_on_signal = true}), "save_on_signal needs a checkpoint folder");
+  CHECK_ERROR(start.fit({.patience = 2}), "patience needs a function");
+  CHECK_ERROR(start.fit({.log = folder.path}), "cannot open");
+  if (world().size() > 1) CHECK_ERROR(start.fit({.steps = 1 + rank()}), "calls of fit() differ");
+  CHECK(start.trainer.steps() == 0);
+
+  start.fit({.checkpoint = folder.path, .steps = 1});
+  CHECK_ERROR(start.fit({.evaluate = start.scoring(falling), .steps = 2, .patience = 1, .monitor = "acc"}),
+              "monitors acc, but the evaluation has only loss, accuracy");
+  start.order = ls::Sampler(world(), start.x.size(0), {.seed = 7});
+  CHECK_ERROR(start.fit({.checkpoint = folder.path}), "with seed 0, but this one has seed 7");
+  start.order = ls::Sampler(world(), start.x.size(0), {.batch_size = 99, .drop_last = true});
+  CHECK_ERROR(start.fit({.steps = 9}), "has no batches");
+}
