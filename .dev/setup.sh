@@ -5,7 +5,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 deps=$root/.deps
 headers=$deps/headers/include
 torch_version=2.14.1
-python_packages=(pytest numpy safetensors accelerate)
+python_packages=(pytest numpy safetensors accelerate tensorboard)
 
 say() { echo "dev: $*" >&2; }
 die() { say "$*" && exit 1; }
