@@ -13,13 +13,14 @@ import time
 from pathlib import Path
 
 POLICIES = ["sync", "sharded", "each", "local", "post-local", "diloco"]
+MODES = ["blocking", "background", "joined", "background", "blocking"]  # Five, so that each meets every policy.
 KILLS_A_RUN = 5
 ENDLESS = 10**9
 
 
-def start(program, policy, folder, steps, ranks, backend):
+def start(program, policy, folder, steps, ranks, backend, mode="blocking"):
     env = os.environ | {"LOCKSTEP_RANKS": str(ranks), "LOCKSTEP_BACKEND": backend, "LOCKSTEP_TIMEOUT": "60"}
-    command = [program, policy, folder, str(steps)]
+    command = [program, policy, folder, str(steps), mode]
     return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
@@ -30,9 +31,9 @@ def finish(*job):
     return re.search(r"^state .*", stdout, re.MULTILINE)[0]
 
 
-def kill_once(rng, program, policy, folder, ranks, backend):
+def kill_once(rng, program, policy, folder, ranks, backend, mode):
     """Returns whether the kill cut a save short."""
-    with start(program, policy, folder, ENDLESS, ranks, backend) as launcher:
+    with start(program, policy, folder, ENDLESS, ranks, backend, mode) as launcher:
         try:
             lines = [launcher.stdout.readline() for _ in range(ranks)]
             assert all(lines), launcher.stderr.read()
@@ -44,7 +45,7 @@ def kill_once(rng, program, policy, folder, ranks, backend):
             launcher.kill()
     assert launcher.returncode != 0, stderr
     assert "was killed by signal 9" in stderr, stderr
-    return len(list(folder.glob("part-*"))) not in (0, ranks) or any(folder.glob("*.draft"))
+    return any(folder.glob("*.draft"))
 
 
 def saved_steps(folder):
@@ -58,14 +59,17 @@ def soak(program, kills, seed, kills_a_run=KILLS_A_RUN):
     runs = differed = in_saves = 0
     while kills > 0:
         policy, ranks, backend = POLICIES[runs % len(POLICIES)], rng.choice([2, 3]), rng.choice(["shm", "gloo"])
+        mode = MODES[runs % len(MODES)]
         with tempfile.TemporaryDirectory() as temporary:
             broken, unbroken = Path(temporary, "broken"), Path(temporary, "unbroken")
             for _ in range(min(kills, kills_a_run)):
-                in_saves += kill_once(rng, program, policy, broken, ranks, backend)
+                in_saves += kill_once(rng, program, policy, broken, ranks, backend, mode)
             steps = saved_steps(broken) + 11
-            states = {finish(program, policy, folder, steps, ranks, backend) for folder in (broken, unbroken)}
+            states = {finish(program, policy, folder, steps, ranks, backend, mode) for folder in (broken, unbroken)}
+            left = sorted(path.name for path in broken.iterdir())
+            assert len(left) == ranks + 1, f"the killed saves have left files behind: {left}"
         verdict = "identical" if len(states) == 1 else "DIFFERENT"
-        print(f"{policy} on {ranks} ranks over {backend}, {steps} steps: {verdict}", flush=True)
+        print(f"{policy}, {mode}, on {ranks} ranks over {backend}, {steps} steps: {verdict}", flush=True)
         runs, differed, kills = runs + 1, differed + (len(states) > 1), kills - kills_a_run
     return runs, differed, in_saves
 

@@ -1,7 +1,10 @@
 """Runs survive kills, and checkpoints of every released format still open."""
 
+import contextlib
+import fcntl
 import re
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -33,3 +36,61 @@ def test_a_kept_checkpoint_goes_on_as_its_run_did(run, tmp_path, version, policy
 def test_a_kept_sharded_checkpoint_opens_on_other_numbers_of_ranks(run, tmp_path, ranks):
     folder = shutil.copytree(KEPT / "v1/sharded", tmp_path / "sharded")
     assert run("tests/soak", "sharded", folder, 16, ranks=ranks).stdout.count("starts at step 12") == ranks
+
+
+@contextlib.contextmanager
+def saving_job(build, folder):
+    """A job of one rank that saves to the folder all the time."""
+    with soak.start(build / "tests/soak", "sync", folder, soak.ENDLESS, 1, "shm") as job:
+        try:
+            deadline = time.monotonic() + 100
+            while soak.saved_steps(folder) == 0:
+                assert job.poll() is None and time.monotonic() < deadline
+                time.sleep(0.05)
+            yield
+            assert job.poll() is None, job.stderr.read()
+        finally:
+            job.kill()
+
+
+def test_another_job_may_load_a_folder_that_is_in_use_but_not_save_there(build, run, tmp_path):
+    with saving_job(build, tmp_path):
+        second = run("tests/soak", "sync", tmp_path, soak.ENDLESS, check=False)
+        loads = run("tests/soak", "sync", tmp_path, 50, "load", ranks=2).stdout.splitlines()
+    assert second.returncode == 1 and "another job or trainer is saving there" in second.stderr
+    assert len(loads) == 100 and len(set(loads)) > 1
+    steps = soak.saved_steps(tmp_path)
+    assert f"starts at step {steps}" in run("tests/soak", "sync", tmp_path, steps + 2).stdout
+
+
+def test_a_save_on_another_machine_keeps_this_one_out(run, tmp_path):
+    with (tmp_path / "checkpoint.lock").open("w") as lock:  # NFS shares this lock, and not that of the folder.
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert "it is locked" in run("tests/soak", "sync", tmp_path, 2, check=False).stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["checkpoint.lock"]
+
+
+@pytest.mark.parametrize(("file", "mode"), [(".draft", "blocking"), ("-1.zip", "background"), (".draft", "exit")])
+def test_a_quota_error_on_closing_fails_the_job_and_keeps_the_checkpoint(run, tmp_path, file, mode):
+    folder = shutil.copytree(KEPT / "v1/sharded", tmp_path / "sharded")
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    done = run("tests/soak", "sharded", folder, 14, mode, ranks=2, env={"FAIL_CLOSE": file}, check=False)
+    assert done.returncode != 0
+    assert "Disk quota exceeded" in done.stderr or "another rank did not write its part" in done.stderr
+    assert {path: path.read_bytes() for path in before} == before
+    if file == ".draft":  # Rank 0 knows at once that the new parts are of no use.
+        assert {path for path in folder.iterdir() if path.suffix != ".receipt"} == set(before)
+
+
+def test_a_program_that_exits_without_waiting_gets_its_checkpoint(run, tmp_path):
+    run("tests/soak", "sync", tmp_path, 2, "exit", ranks=2)
+    assert soak.saved_steps(tmp_path) == 2
+    assert len(list(tmp_path.iterdir())) == 3
+
+
+def test_parts_without_a_manifest_are_warned_of_and_kept(run, tmp_path):
+    folder = shutil.copytree(KEPT / "v1/sharded", tmp_path / "sharded")
+    (folder / "checkpoint.lockstep").unlink()
+    parts = list(folder.iterdir())
+    assert "its manifest checkpoint.lockstep is missing" in run("tests/soak", "sharded", folder, 4).stderr
+    assert all(part.exists() for part in parts)

@@ -3,8 +3,10 @@
 import argparse
 import collections
 import json
+import os
 import pickle
 import subprocess
+import sys
 import zipfile
 from types import SimpleNamespace
 
@@ -20,11 +22,14 @@ from weight_files import (
     Autoencoder,
     Net,
     Trap,
+    as_in_pytorch_0,
     cast,
+    from_python_2,
     prefixed,
     rezipped,
     safe,
     saved,
+    sharded,
     trained,
     with_header,
     with_record,
@@ -41,6 +46,13 @@ def assert_same(actual, expected):
         assert torch.equal(tensor, expected[name].to(tensor.dtype)), name
 
 
+def assert_refused(results, initial):
+    for cause, result in results.items():
+        assert result.report.startswith(f"lockstep: cannot import weights from {result.path}: "), cause
+        assert cause in result.report
+        assert_same(result.state, initial)
+
+
 @pytest.fixture(scope="module")
 def imports(run, tmp_path_factory):
     """Imports many files in one process. A case is a file's bytes or path, or that and a dict of options."""
@@ -54,7 +66,8 @@ def imports(run, tmp_path_factory):
                 (folder / f"file {i}").write_bytes(path)
                 path = folder / f"file {i}"
             words = [json.dumps(str(word)) for word in (options.get("model", "net"), path, options.get("key", ""))]
-            lines.append(f"{' '.join(words)} {options.get('strict', True):d}\n")
+            flags = options.get("strict", True), options.get("skip_mismatched", False), options.get("ema", False)
+            lines.append(" ".join([*words, *(f"{flag:d}" for flag in flags)]) + "\n")
             paths.append(path)
         (folder / "list").write_text("".join(lines))
         reports = run(PROGRAM, "import", folder / "list").stdout.split("=====\n")[:-1]
@@ -152,6 +165,10 @@ def test_files_as_people_save_them(imports, exported, initial, tmp_path, monkeyp
         "strided": saved(strided),
         "from a GPU": from_gpu,
         "legacy": saved({"model": STATE, "epoch": 1}, _use_new_zipfile_serialization=False),
+        "Python 2": from_python_2({"state_dict": STATE, "seen": 2**40}),
+        "Python 2, PyTorch 0": from_python_2(
+            collections.OrderedDict((k, as_in_pytorch_0(t)) for k, t in STATE.items())
+        ),
         "no checksums": no_checksums,
         "zip64": zip64,
         "safetensors": safe(STATE, metadata={"format": "pt"}),
@@ -241,19 +258,18 @@ def test_a_refused_file_is_named_and_changes_nothing(imports, initial, tmp_path)
         "limit of 1024 bytes in a name": saved({"x" * 1025: torch.ones(1)}),
         "limit of 64 dimensions": saved({"x": torch.ones([1] * 65)}),
         "limit of 100000 tensors": saved([torch.ones(1)] * 100_001),
-        "limit of 400000 JSON objects": with_header(lambda _: b'{"a":' + b"[" * 400_000),
+        "32 levels of nesting": with_header(lambda _: b'{"__metadata__":' + b"[" * 400_000),
+        "it has view twice": with_header(lambda header: header.replace(b'"head.weight"', b'"vie\\u0077"')),
         "limit of 33554432 bytes in a header": with_header(lambda header: header + b" " * 2**25),
         "not a JSON object": with_header(lambda header: header[:-1]),
         "not a natural number": with_header(lambda header: header.replace(b"[3,2]", b"[-3,-2]")),
         "shape of view does not fill": with_header(lambda header: header.replace(b"[3,2]", b"[2,2]")),
         "overlap or leave a gap": with_header(lambda header: header.replace(b"[0,8]", b"[8,16]")),
         "goes on after its last tensor": safe(STATE) + b"\0",
-        "#include <nlohmann/json.hpp>": (safe(STATE), {"model": "without-json"}),
+        "it is not a checkpoint, so it has no Ema": (good, {"ema": True}),
+        "it is a tar archive": bytes(257) + b"ustar" + bytes(250),
     }
-    for cause, result in imports(cases).items():
-        assert result.report.startswith(f"lockstep: cannot import weights from {result.path}: "), cause
-        assert cause in result.report
-        assert_same(result.state, initial)
+    assert_refused(imports(cases), initial)
     assert not (tmp_path / "ran").exists()
 
 
@@ -287,8 +303,141 @@ def test_torchscript_trains_on_two_ranks_as_in_pytorch(run, tmp_path, backend):
     assert_same(torch.jit.load(tmp_path / "trained.1").state_dict(), weights)
 
 
-def test_the_header_leaves_the_json_library_out(compile_command):
-    flags = [word for word in compile_command if "pch" not in word and word not in ("-include", "-Xclang")]
-    source = "#include <lockstep/weights/weights.hpp>"
-    headers = subprocess.run([*flags, "-M", "-x", "c++", "-"], input=source, capture_output=True, text=True, check=True)
-    assert "nlohmann/json_fwd.hpp" in headers.stdout and "nlohmann/json.hpp" not in headers.stdout
+def test_shards_load_as_one_file(imports, tmp_path):
+    halves = without("view", "embed.weight"), {name: STATE[name] for name in ("view", "embed.weight")}
+    index, *_ = sharded(tmp_path / "safe", *halves)
+    edited = index.with_name("edited")
+    edited.write_bytes(b"\xef\xbb\xbf" + index.read_bytes().replace(b"\n", b"\r\n").replace(b"view", b"vie\\u0077"))
+    sharded(tmp_path / "pickled", *(prefixed("model.", half) for half in halves), suffix="bin")
+    sharded(tmp_path / "two", prefixed("decoder.", OTHER), *(prefixed("encoder.", half) for half in halves))
+    (tmp_path / "whole").mkdir()
+    (tmp_path / "whole/model.safetensors").write_bytes(safe(STATE))
+    (tmp_path / "whole/pytorch_model.bin").write_bytes(saved(OTHER))
+    cases = {name: tmp_path / name for name in ("safe", "pickled", "whole")}
+    cases |= {"index": index, "edited": edited, "chosen": (tmp_path / "two", {"key": "encoder"})}
+    for name, result in imports(cases).items():
+        assert result.report == "missing\nextra\n", name
+        assert_same(result.state, STATE)
+
+
+def test_a_shard_is_never_matched_by_a_guess(imports, initial, tmp_path):
+    encoder, decoder = prefixed("encoder."), prefixed("decoder.", {"view": OTHER["view"]})
+    lenient = {"strict": False}
+    index, _, last = sharded(tmp_path / "t5", encoder, decoder)
+    _, _, unnumbered = sharded(tmp_path / "named", encoder, decoder, names=["a.safetensors", "b.safetensors"])
+    sharded(tmp_path / "short", encoder, decoder)[2].unlink()
+    sharded(tmp_path / "bare", encoder, decoder)[0].unlink()
+    sharded(tmp_path / "stale", encoder, decoder)[2].write_bytes(safe({"other": STATE["view"]}))
+    sharded(tmp_path / "pointer", encoder, decoder)[2].write_text("version https://git-lfs.github.com/spec/v1")
+    cases = {
+        'one shard of several, and fits the model only under "decoder"': (last, lenient),
+        "one shard of several, and fits": (unnumbered, lenient),
+        "one shard of several": (tmp_path / "bare" / last.name, lenient),
+        'what is under "encoder"; choose': (index, lenient),
+        f"shards that are missing: {last.name}": tmp_path / "short",
+        "but no index.json": tmp_path / "bare",
+        f"puts decoder.view in {last.name}, which lacks it": tmp_path / "stale",
+        f"in the shard {last.name}: it is a Git LFS pointer": tmp_path / "pointer",
+        "which is not a file in its folder": b'{"weight_map": {"view": "../t5/x"}}',
+        "has no weight_map": b'{"model_type": "t5"}',
+        "expected ',' or '}' in line 2": b'{"weight_map": {"a": "x"\n "b": "x"}}',
+    }
+    assert_refused(imports(cases), initial)
+    assert_same(imports({0: (last, lenient | {"key": "decoder"})})[0].state, initial | {"view": OTHER["view"]})
+
+
+def test_8_bit_floats_do_not_load_without_their_scale(imports, initial, tmp_path):
+    quantized = {"body.0.weight": torch.full((3, 4), 448.0).to(torch.float8_e4m3fn)}
+    options = {"strict": False, "skip_mismatched": True}
+    cases = {
+        f"whose scale body.0.{scale} the model lacks": (safe(quantized | {f"body.0.{scale}": torch.ones(1)}), options)
+        for scale in ("weight_scale_inv", "weight_scale", "scale_weight", "scale", "weight.scale")
+    }
+    index, first, _ = sharded(tmp_path / "split", quantized, {"body.0.weight_scale_inv": torch.ones(1)})
+    cases |= {"weight_scale_inv": (index, options), "whose scale may be in another shard": (first, options)}
+    assert_refused(imports(cases), initial)
+
+
+def test_mismatched_shapes_can_be_skipped(imports, initial):
+    other_head = {"body.0.weight": torch.ones(9, 4), "body.0.bias": torch.ones(9)}
+    packed = {"body.0.weight": torch.ones(3, 1, dtype=torch.int32)}
+    options = {"skip_mismatched": True}
+    results = imports({"head": (saved(STATE | other_head), options), "packed": (saved(STATE | packed), options)})
+    assert results["head"].report == "missing\nextra\nmismatched body.0.weight body.0.bias\n"
+    assert_same(results["head"].state, STATE | {name: initial[name] for name in other_head})
+    assert "body.0.weight (Int in the file, Float in the model)" in results["packed"].report
+
+
+def test_an_expanded_buffer_takes_values_that_fit_it(imports):
+    equal, unequal = torch.tensor([[5.0, 6, 7]] * 2), torch.arange(6.0).view(2, 3)
+    results = imports({i: (saved({"positions": t}), {"model": "expanded"}) for i, t in enumerate([equal, unequal])})
+    assert_same(results[0].state, {"positions": equal})
+    assert "positions (expanded in the model, but not constant" in results[1].report
+
+
+def test_an_export_follows_links_and_keeps_permissions(run, initial, tmp_path):
+    (tmp_path / "store").mkdir()
+    target, link = tmp_path / "store" / ("n" * 250), tmp_path / "latest.pt"
+    link.symlink_to(target.relative_to(tmp_path))
+    run(PROGRAM, "export", "expanded", link)
+    target.chmod(0o600)
+    run(PROGRAM, "export", "net", link)
+    assert link.is_symlink() and target.stat().st_mode & 0o777 == 0o600
+    assert_same(torch.load(target, weights_only=True), initial)
+
+    os.mkfifo(tmp_path / "pipe")
+    assert "not a regular file" in run(PROGRAM, "export", "net", tmp_path / "pipe", check=False).stderr
+    assert (tmp_path / "pipe").is_fifo()
+
+
+def test_a_quota_error_on_closing_keeps_the_old_file(run, tmp_path):
+    path = tmp_path / "net.safetensors"
+    path.write_text("old")
+    result = run(PROGRAM, "export", "net", path, env={"FAIL_CLOSE": ".draft"}, check=False)
+    assert result.returncode == 1 and "Disk quota exceeded" in result.stderr
+    assert path.read_text() == "old" and list(tmp_path.iterdir()) == [path]
+
+
+def test_the_safetensors_package_loads_an_export(run, imports, initial, tmp_path):
+    path = tmp_path / "net.safetensors"
+    run(PROGRAM, "export", "net", path)
+    safetensors.torch.load_model(net := Net(), path)
+    assert_same(net.state_dict(), initial)
+    with safetensors.safe_open(path, "pt") as file:
+        assert file.metadata() == {"format": "pt", "head.weight": "embed.weight"}
+    assert imports({0: path})[0].report == "missing\nextra\n"
+
+
+@pytest.fixture
+def adapter(run, tmp_path):
+    """A folder with base.pt and an adapter that was trained on it, and the adapted model's output for ones."""
+    torch.save(nn.ModuleDict({"layer": nn.Linear(4, 3)}).state_dict(), tmp_path / "base.pt")
+    return tmp_path, torch.tensor([float(line) for line in run(PROGRAM, "adapter", tmp_path).stdout.split()])
+
+
+def test_an_adapter_holds_the_trainable_weights_alone(adapter):
+    folder, output = adapter
+    base, lora = torch.load(folder / "base.pt"), safetensors.torch.load_file(folder / "adapter_model.safetensors")
+    down, up = (lora.pop(f"base_model.model.layer.lora_{half}.weight") for half in "AB")
+    assert not lora
+    weight = base["layer.weight"] + 2 * up @ down
+    torch.testing.assert_close(weight.sum(1) + base["layer.bias"], output, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.download
+def test_peft_loads_an_adapter(adapter, tmp_path_factory):
+    folder, output = adapter
+    environment = tmp_path_factory.mktemp("peft")
+    subprocess.run([sys.executable, "-m", "venv", "--system-site-packages", environment], check=True)
+    subprocess.run([environment / "bin/python", "-m", "pip", "install", "-q", "peft"], check=True)
+    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 4, "target_modules": ["layer"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    script = """if True:
+        import peft, torch
+        base = torch.nn.ModuleDict({"layer": torch.nn.Linear(4, 3)})
+        base.load_state_dict(torch.load("base.pt"))
+        torch.save(peft.PeftModel.from_pretrained(base, ".").layer(torch.ones(4)).detach(), "output.pt")
+    """
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    subprocess.run([environment / "bin/python", "-c", script], cwd=folder, env=offline, check=True)
+    torch.testing.assert_close(torch.load(folder / "output.pt"), output, atol=1e-4, rtol=1e-4)

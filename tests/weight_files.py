@@ -1,7 +1,10 @@
 """The models of test_weights.py, and files of their weights in many forms."""
 
+import collections
 import io
+import json
 import os
+import pickle
 import struct
 import zipfile
 
@@ -99,3 +102,53 @@ def with_header(change):
     end = 8 + struct.unpack_from("<Q", data)[0]
     header = change(data[8:end].rstrip())
     return struct.pack("<Q", len(header)) + header + data[end:]
+
+
+def sharded(folder, *shards, suffix="safetensors", names=None):
+    """Writes the state dicts and their index as transformers does, and returns the index and the shards' paths."""
+    stem, dump = ("model", safe) if suffix == "safetensors" else ("pytorch_model", saved)
+    names = names or [f"{stem}-{i + 1:05}-of-{len(shards):05}.{suffix}" for i in range(len(shards))]
+    folder.mkdir()
+    for name, shard in zip(names, shards, strict=True):
+        (folder / name).write_bytes(dump(shard))
+    weight_map = {key: name for name, shard in zip(names, shards, strict=True) for key in shard}
+    index = folder / f"{stem}.{suffix}.index.json"
+    index.write_text(json.dumps({"metadata": {"total_size": 0}, "weight_map": weight_map}, indent=2))
+    return index, *(folder / name for name in names)
+
+
+class Call:
+    """Pickles as a call of the function."""
+
+    def __init__(self, function, *arguments):
+        self.call = function, arguments
+
+    def __reduce__(self):
+        return self.call
+
+
+class Python2Pickler(pickle._Pickler):
+    """Writes byte strings, large ints as text, and an OrderedDict as a call on a list of pairs, as Python 2 did."""
+
+    dispatch = pickle._Pickler.dispatch | {
+        str: lambda self, text: self.write(b"U" + bytes([len(text)]) + text.encode()),
+        int: lambda self, n: self.write(b"I%d\n" % n) if 2**31 <= n < 2**63 else self.save_long(n),
+    }
+
+    def reducer_override(self, value):
+        if type(value) is collections.OrderedDict:
+            return type(value), ([list(item) for item in value.items()],), vars(value) or None
+        return NotImplemented
+
+
+def from_python_2(value):
+    module = type(pickle)("pickle2")
+    module.Pickler = Python2Pickler
+    module.dump = lambda obj, file, protocol: Python2Pickler(file, protocol).dump(obj)
+    return saved(value, pickle_module=module, _use_new_zipfile_serialization=False)
+
+
+def as_in_pytorch_0(tensor):
+    """Pickles with the first rebuild function, and floats inside a call of Parameter."""
+    data = Call(torch._utils._rebuild_tensor, tensor._typed_storage(), 0, tensor.size(), tensor.stride())
+    return Call(nn.Parameter, data, True) if tensor.is_floating_point() else data

@@ -19,3 +19,4 @@
 #include "lockstep/loop/tensorboard-inl.hpp"
 #include "lockstep/loop/windows-inl.hpp"
 #include "lockstep/step/runner-inl.hpp"
+#include "lockstep/weights/weights-inl.hpp"

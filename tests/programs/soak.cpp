@@ -1,17 +1,29 @@
-// A run that saves all the time and resumes when started again: soak POLICY FOLDER STEPS. It ends by printing a
-// checksum of every rank's state.
+// A run that saves all the time and resumes when started again. It ends by printing a checksum of every rank's state.
+//
+//   soak POLICY FOLDER STEPS [MODE]   MODE is one of:
+//     background   saves in the background, and never waits
+//     exit         the same, and ends with std::exit()
+//     joined       has a frozen bias that it leaves out, and a second module in its checkpoint
+//     load         only loads, STEPS times
+//   soak stall FOLDER LAYERS          times how long a save stops training, with Linear(1024, 1024) layers and AdamW
+#include <chrono>
 #include <iostream>
 #include <lockstep/lockstep.hpp>
+
+#include "failing_close.hpp"
 
 namespace ls = lockstep;
 namespace nn = torch::nn;
 
 namespace {
 
+std::string mode;
+
 template <class Optimizer, class... Policies>
 void train(ls::World& world, const std::string& folder, std::int64_t steps, auto... settings) {
   torch::manual_seed(world.rank());
   nn::Sequential net(nn::Linear(3, 6), nn::BatchNorm1d(6), nn::Dropout(0.2), nn::Tanh(), nn::Linear(6, 1));
+  if (mode == "joined") net->parameters()[1].set_requires_grad(false).fill_(0.25);
   Optimizer optimizer(net->parameters(), 0.01);
   ls::Trainer<nn::Sequential, ls::Accumulate<2>, ls::Ema, Policies...> trainer(world, net, optimizer, ls::Ema{0.9},
                                                                                settings...);
@@ -20,13 +32,33 @@ void train(ls::World& world, const std::string& folder, std::int64_t steps, auto
     return ls::LossSum{errors.square().sum(), x.size(0), {{"error", errors.abs().sum(), x.size(0)}}};
   };
 
+  const auto counter = std::make_shared<nn::Module>();
+  const torch::Tensor count = counter->register_buffer("count", torch::zeros({}));
+  if (mode == "joined") trainer.checkpoint_with("counter", counter);
+  const ls::SaveOptions options{.background = mode == "background" || mode == "exit", .omit_frozen = mode == "joined"};
+
+  if (mode == "load") {
+    for (std::int64_t i = 0; i < steps; ++i) {
+      const std::int64_t saved = trainer.load(folder).at("steps").toInt();
+      if (saved != trainer.steps()) throw std::runtime_error("the extra is another save's");
+      ls::import_weights(net, folder);
+      std::cout << "loaded step " + std::to_string(saved) + "\n";
+    }
+    return;
+  }
   const auto extra = trainer.resume(folder);
+  if (mode == "joined" && count.item<std::int64_t>() != trainer.steps()) throw std::runtime_error("the count is lost");
   if (extra && extra->at("steps").toInt() != trainer.steps()) throw std::runtime_error("the extra is another save's");
   std::cout << "process " + std::to_string(::getpid()) + " starts at step " + std::to_string(trainer.steps()) + "\n"
             << std::flush;
   while (trainer.steps() < steps) {
     trainer.step(ls::Window{torch::randn({4 + world.rank(), 3}), torch::randn({3, 3})}, loss);
-    if (trainer.steps() % 2 == 0) trainer.save(folder, {{"steps", trainer.steps()}});
+    count.add_(1);
+    if (trainer.steps() % 2 == 0) trainer.save(folder, {{"steps", trainer.steps()}}, options);
+  }
+  if (mode == "exit") {
+    world.barrier();
+    std::exit(0);
   }
 
   ls::detail::Hash state;
@@ -40,14 +72,36 @@ void train(ls::World& world, const std::string& folder, std::int64_t steps, auto
                      std::to_string(nn::utils::parameters_to_vector(net->parameters()).sum().item<double>()) + "\n";
 }
 
+void time_stalls(ls::World& world, const std::string& folder, std::int64_t layers) {
+  nn::Sequential net;
+  for (std::int64_t i = 0; i < layers; ++i) net->push_back(nn::Linear(1024, 1024));
+  torch::optim::AdamW optimizer(net->parameters());
+  ls::Trainer<nn::Sequential> trainer(world, net, optimizer);
+  for (const bool background : {false, true}) {
+    std::string line = background ? "background:" : "blocking:  ";
+    for (int save = 0; save < 7; ++save) {
+      trainer.step(torch::randn({4, 1024}),
+                   [](nn::Sequential& n, const torch::Tensor& x) { return n->forward(x).sum(); });
+      world.barrier();
+      const auto start = std::chrono::steady_clock::now();
+      trainer.save(folder, {}, {.background = background});
+      line += " " + std::to_string((std::chrono::steady_clock::now() - start) / std::chrono::milliseconds(1));
+      trainer.wait_for_save();
+    }
+    if (world.rank() == 0) std::cout << line << " ms\n";
+  }
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
   return ls::launch(argc, argv, [&](ls::World& world) {
     using torch::optim::AdamW, torch::optim::RMSprop;
-    if (argc != 4) throw std::invalid_argument("usage: soak POLICY FOLDER STEPS");
+    if (argc != 4 && argc != 5) throw std::invalid_argument("usage: soak POLICY FOLDER STEPS [MODE]");
+    if (argc == 5) mode = argv[4];
     const std::string policy = argv[1], folder = argv[2];
     const std::int64_t steps = std::stoll(argv[3]);
+    if (policy == "stall") return time_stalls(world, folder, steps);
     if (policy == "sync") return train<AdamW, ls::GlobalSAM, ls::Compress<torch::kBFloat16>>(world, folder, steps);
     if (policy == "sharded") {
       return train<AdamW, ls::Sharded, ls::ClipNorm, ls::Schedule>(world, folder, steps, ls::ClipNorm{1},

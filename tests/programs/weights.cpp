@@ -1,7 +1,9 @@
 // The C++ side of test_weights.py.
 //
-//   weights import LIST                 Each line of LIST is a quoted model, file and key, then 1 if strict, else 0.
+//   weights import LIST                 Each line of LIST is a quoted model, file and key, and then 1 or 0 for each of
+//                                       strict, skip_mismatched and ema.
 //   weights export MODEL FILE [LIMIT]   LIMIT caps the size of files, as a full disk would.
+//   weights adapter FOLDER              Trains a LoRA adapter on FOLDER/base.pt, and exports it there for peft.
 //   weights train FOLDER                Trains the TorchScript module FOLDER/model.pt on FOLDER/data.pt.
 #include <sys/resource.h>
 #include <torch/script.h>
@@ -16,9 +18,7 @@
 #include <string>
 #include <vector>
 
-#if LOCKSTEP_WITH_JSON
-#include <nlohmann/json.hpp>
-#endif
+#include "failing_close.hpp"
 
 namespace ls = lockstep;
 namespace nn = torch::nn;
@@ -41,6 +41,11 @@ void with_model(const std::string& name, const auto& use) {
   torch::manual_seed(0);
   if (name == "net") return use(Net());
   if (name == "pointer") return use(Net().ptr());
+  if (name == "expanded") {
+    const auto module = std::make_shared<nn::Module>();
+    module->register_buffer("positions", torch::arange(3.0).expand({2, 3}));
+    return use(module);
+  }
   if (name == "empty") return use(Net(nullptr));
   use(torch::jit::load(name));
 }
@@ -56,13 +61,15 @@ void import_each(const std::string& list) {
   std::ifstream lines(list);
   std::string name, path;
   ls::ImportOptions options;
-  for (int i = 0; lines >> std::quoted(name) >> std::quoted(path) >> std::quoted(options.key) >> options.strict; ++i) {
-    with_model(name == "without-json" ? "net" : name, [&]<class M>(const M& model) {
+  for (int i = 0; lines >> std::quoted(name) >> std::quoted(path) >> std::quoted(options.key); ++i) {
+    lines >> options.strict >> options.skip_mismatched >> options.ema;
+    with_model(name, [&](const auto& model) {
       try {
-        const auto [missing, extra] = name == "without-json" ? ls::import_weights<M, void>(model, path, options)
-                                                             : ls::import_weights(model, path, options);
+        const auto unmatched = ls::import_weights(model, path, options);
+        const auto [missing, extra] = unmatched;
         print("missing", missing);
         print("extra", extra);
+        if (options.skip_mismatched) print("mismatched", unmatched.mismatched);
       } catch (const ls::Error& error) {
         std::cout << error.what() << '\n';
       }
@@ -88,6 +95,25 @@ void train(ls::World& world, const std::string& folder) {
   ls::export_weights(model, folder + "/weights." + std::to_string(world.rank()));
 }
 
+/// Linear(4, 3) under the name "layer", frozen, with an adapter of rank 2 and alpha 4. Prints its output for ones.
+void train_adapter(const std::string& folder) {
+  const auto model = std::make_shared<nn::Module>();
+  nn::Linear layer = model->register_module("layer", nn::Linear(4, 3));
+  ls::import_weights(model, folder + "/base.pt");
+  for (torch::Tensor& parameter : model->parameters()) parameter.set_requires_grad(false);
+  nn::Linear down = layer->register_module("lora_A", nn::Linear(nn::LinearOptions(4, 2).bias(false)));
+  nn::Linear up = layer->register_module("lora_B", nn::Linear(nn::LinearOptions(2, 3).bias(false)));
+  const auto forward = [&](const torch::Tensor& x) { return layer(x) + 2 * up(down(x)); };
+
+  torch::optim::SGD optimizer(model->parameters(), 0.1);
+  forward(torch::ones(4)).square().sum().backward();
+  optimizer.step();
+  ls::export_weights(
+      model, folder + "/adapter_model.safetensors",
+      {.trainable_only = true, .rename = [](const std::string& name) { return "base_model.model." + name; }});
+  for (const torch::Tensor& output : forward(torch::ones(4)).unbind()) std::cout << output.item<double>() << '\n';
+}
+
 void limit_file_size(rlim_t bytes) {
   const rlimit limit{bytes, bytes};
   std::signal(SIGXFSZ, SIG_IGN);
@@ -101,6 +127,8 @@ int main(int argc, char** argv) try {
   if (args.at(0) == "train") return ls::launch(argc, argv, [&](ls::World& world) { train(world, args.at(1)); });
   if (args.at(0) == "import") {
     import_each(args.at(1));
+  } else if (args.at(0) == "adapter") {
+    train_adapter(args.at(1));
   } else {
     if (args.size() > 3) limit_file_size(std::stoul(args[3]));
     with_model(args.at(1), [&](const auto& model) { ls::export_weights(model, args.at(2)); });

@@ -197,6 +197,11 @@ TEST_CASE("a damaged checkpoint is refused on all ranks, with the file, and chan
   };
   refused(files.back(), [](std::string& s) { s.pop_back(); }, "it has ");
   refused(files.back(), [](std::string& s) { s[s.size() / 2] ^= 1; }, "its checksum is wrong");
+  const auto flip_two_bits = [](std::string& s) {  // Bit 63 of a word and bit 28 of the next cancelled in format 1.
+    s[807] ^= '\x80';
+    s[811] ^= '\x10';
+  };
+  refused(files.back(), flip_two_bits, "its checksum is wrong");
   refused(files[0], [](std::string& s) { s.resize(s.size() / 2); }, "its checksum is wrong");
   refused(files[0], [](std::string& s) { s[s.find("steps 1") + 6] = '7'; }, "its checksum is wrong");
   refused(files[0], [](std::string& s) { s[s.find('2')] = '3'; }, "it has format version 3");

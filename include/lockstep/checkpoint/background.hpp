@@ -19,10 +19,7 @@ class BackgroundSave {
   BackgroundSave() = default;
   BackgroundSave(const BackgroundSave&) = delete;
   BackgroundSave& operator=(const BackgroundSave&) = delete;
-  ~BackgroundSave() {
-    // While an exception unwinds, another rank has probably died.
-    end_unawaited(std::uncaught_exceptions() > 0 ? std::min(timeout_, 2.0) : timeout_);
-  }
+  ~BackgroundSave() { end_unawaited(patience_at_end(std::uncaught_exceptions() > 0)); }
 
   /// `timeout` is how many seconds rank 0 gives the other ranks if the program ends without `finish`.
   [[gnu::cold]] void start(double timeout) {
@@ -43,18 +40,27 @@ class BackgroundSave {
   struct Running {
     std::mutex mutex;
     std::vector<BackgroundSave*> saves;
+    std::atomic<bool> lost = false;
   };
 
-  /// std::exit() runs no destructor of a trainer. The list is never freed, since a static trainer may outlive it.
+  /// Never freed, since a static trainer may outlive it.
   static Running& running() {
     static Running* const all = [] {
-      std::atexit([] {
-        for (BackgroundSave* each : std::vector(running().saves)) each->end_unawaited(each->timeout_);
-      });
+      ::on_exit(at_exit, nullptr);
       return new Running;
     }();
     return *all;
   }
+
+  /// std::exit() runs no destructor of a local trainer. And a program that has lost a save must not report success:
+  /// glibc lets a handler call exit again, and goes on with the remaining handlers under the new status.
+  static void at_exit(int status, void*) {
+    for (BackgroundSave* each : std::vector(running().saves)) each->end_unawaited(each->patience_at_end(status != 0));
+    if (status == 0 && running().lost) std::exit(1);  // NOLINT(concurrency-mt-unsafe)
+  }
+
+  /// If this rank ends in an error, another has probably died.
+  double patience_at_end(bool in_error) const { return in_error ? std::min(timeout_, 2.0) : timeout_; }
 
   std::string receipt_path(std::size_t rank) const { return save.part_path(rank) + Folder::receipt_suffix; }
 
@@ -110,7 +116,7 @@ class BackgroundSave {
     if (save.rank() == 0 ? save.committed() : save.error().empty()) return;
     warn({"ERROR: the background save to ", save.folder().path(),
           " has failed: ", save.error().empty() ? "another rank did not write its part" : save.error()});
-    output_was_lost() = true;
+    running().lost = true;
   }
 
   std::thread thread_;

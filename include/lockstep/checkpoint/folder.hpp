@@ -79,15 +79,16 @@ class Folder {
     File(mark(generation), O_WRONLY | O_CREAT).sync_and_close();
   }
 
-  /// Frees the room that replaced checkpoints and interrupted saves take.
+  /// Frees the room that replaced checkpoints and interrupted saves take. A mark on `kept` is withdrawn.
   [[gnu::cold]] void remove_marked_but(const std::string& kept) const {
     const Strings all = names();
     for (const std::string& name : all) {
       const std::string generation = name.substr(std::min(name.size(), mark_prefix.size()), 16);
-      if (!is_generation(generation) || file(name) != mark(generation) || generation == kept) continue;
+      if (!is_generation(generation) || file(name) != mark(generation)) continue;
       bool removed = true;
       for (const std::string& part : all) {
-        if (generation_of_part(part) == generation && ::unlink(file(part).c_str()) != 0) removed = false;
+        if (generation == kept || generation_of_part(part) != generation) continue;
+        if (::unlink(file(part).c_str()) != 0) removed = false;
       }
       if (removed) ::unlink(file(name).c_str());
     }

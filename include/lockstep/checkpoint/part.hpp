@@ -26,9 +26,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 }
 
 /// Returns once the file is on the disk.
-[[gnu::cold]] inline Manifest::Part write_part(const std::string& path, const std::string& index,
-                                               const Values& values) {
-  File file(path, O_WRONLY | O_CREAT | O_EXCL);
+[[gnu::cold]] inline Manifest::Part write_part(File file, const std::string& index, const Values& values) {
   Xxh64 checksum;
   std::int64_t written = 0;
   // The writer finishes the archive in its destructor, where a throw would end the process. So it never hears of one.

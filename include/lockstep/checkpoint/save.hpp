@@ -58,7 +58,10 @@ class Save {
 
   /// Writes this rank's part. `finish` throws what went wrong.
   [[gnu::cold]] void write() {
-    attempt([&] { manifest_.parts[rank_] = write_part(part_path(rank_), index_, values_); });
+    attempt([&] {
+      File part(part_path(rank_), O_WRONLY | O_CREAT | O_EXCL, permissions_of(folder_.file(Manifest::file)));
+      manifest_.parts[rank_] = write_part(std::move(part), index_, values_);
+    });
     if (!error_.empty()) ::unlink(part_path(rank_).c_str());
     values_.clear();
   }
@@ -94,6 +97,9 @@ class Save {
       }
       folder_.commit(manifest_, replaced_);
     });
+    // The error may have come before the rename or after it, and the manifest says which checkpoint stands.
+    if (!error_.empty())
+      attempt([&] { folder_.remove_marked_but(folder_.manifest().value_or(Manifest{}).generation); });
     lock_.release();
   }
 

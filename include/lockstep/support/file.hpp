@@ -5,7 +5,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <atomic>
 #include <cerrno>
 #include <cstddef>
 #include <cstdio>
@@ -19,12 +18,6 @@
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 [[gnu::cold]] inline std::string last_system_error() { return std::generic_category().message(errno); }
-
-/// Set when a write has failed with nobody left to throw to, so that the program should not report success.
-inline std::atomic<bool>& output_was_lost() {
-  static std::atomic<bool> lost = false;
-  return lost;
-}
 
 /// Owns a file descriptor.
 class Descriptor {
@@ -50,7 +43,8 @@ class Descriptor {
 /// An open file whose errors name its path.
 class File {
  public:
-  File(std::string path, int flags) : path_(std::move(path)), file_(::open(path_.c_str(), flags | O_CLOEXEC, 0666)) {
+  File(std::string path, int flags, mode_t permissions = 0666)
+      : path_(std::move(path)), file_(::open(path_.c_str(), flags | O_CLOEXEC, permissions)) {
     if (!file_) refuse("open");
   }
 
@@ -122,7 +116,14 @@ class File {
   Descriptor file_;
 };
 
+/// Those of the file, for a new one that takes its place, or the usual ones if there is none.
+inline mode_t permissions_of(const std::string& path) {
+  struct stat status{};
+  return ::stat(path.c_str(), &status) == 0 ? status.st_mode & 0777U : 0666U;
+}
+
 /// Gives `draft`, which `sync_and_close` has ended, its final name, atomically and durably. Both lie in one folder.
+/// It takes the permissions of the file that it replaces.
 inline void publish(const std::string& draft, const std::string& path) {
   struct stat replaced{};
   if (::stat(path.c_str(), &replaced) == 0) ::chmod(draft.c_str(), replaced.st_mode & 0777U);

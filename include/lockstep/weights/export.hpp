@@ -1,145 +1,96 @@
-// Writes a state dict as torch.save would. LibTorch's pickle_save tags its dictionaries, which torch.load refuses.
+// Writes a model's tensors to a file, which appears whole or not at all.
 #pragma once
 
-#include <c10/util/strides.h>
-#include <caffe2/serialize/inline_container.h>
-
-#include <cstddef>
-#include <cstdint>
-#include <cstdio>
-#include <exception>
-#include <map>
+#include <filesystem>
 #include <string>
-#include <string_view>
 #include <vector>
 
-#include "lockstep/parameters/model.hpp"
-#include "lockstep/support/file.hpp"
-#include "lockstep/support/text.hpp"
-#include "lockstep/weights/pickle.hpp"
-#include "lockstep/weights/stored.hpp"
+#include "lockstep/support/tensors.hpp"
+#include "lockstep/weights/safetensors.hpp"
+#include "lockstep/weights/torch_writer.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::weights {
 
-/// The pickle of a dictionary of contiguous tensors.
-class StateDictPickler {
- public:
-  StateDictPickler() {
-    put(Opcode::proto, 2, 1);
-    put(Opcode::empty_dict);
-  }
-
-  void add(const std::string& name, const at::Tensor& tensor, std::size_t storage_key) {
-    const ElementType& element = element_of(name, tensor);
-    const bool untyped = element.storage.empty();
-    string(name);
-    global("torch._utils", untyped ? "_rebuild_tensor_v3" : "_rebuild_tensor_v2");
-    put(Opcode::mark);
-
-    put(Opcode::mark);
-    string("storage");
-    global(untyped ? "torch.storage" : "torch", untyped ? "UntypedStorage" : element.storage);
-    string(text({storage_key}));
-    string("cpu");
-    integer(tensor.numel() * (untyped ? tensor.element_size() : 1));
-    put(Opcode::tuple);
-    put(Opcode::binpersid);
-
-    integer(0);  // The offset.
-    integers(tensor.sizes());
-    integers(c10::contiguous_strides(tensor.sizes()));
-    put(Opcode::newfalse);                 // requires_grad
-    global("collections", "OrderedDict");  // No hooks.
-    put(Opcode::empty_tuple);
-    put(Opcode::reduce);
-    if (untyped) global("torch", element.python);
-
-    put(Opcode::tuple);
-    put(Opcode::reduce);
-    put(Opcode::setitem);
-  }
-
-  std::string finish() const { return bytes_ + static_cast<char>(Opcode::stop); }
-
- private:
-  static const ElementType& element_of(const std::string& name, const at::Tensor& tensor) {
-    for (const ElementType& element : element_types) {
-      if (element.type == tensor.scalar_type() && tensor.layout() == at::kStrided) return element;
+/// The format has no ties. As in the safetensors package, a tied tensor is stored under its first name, and the
+/// metadata maps the others to that.
+[[gnu::cold]] inline void write_safetensors(const std::vector<NamedTensor>& model, File& file) {
+  std::string metadata = R"("format":"pt")";
+  std::string entries;
+  std::vector<at::Tensor> stored;
+  ska::flat_hash_map<const void*, std::size_t> first_names;
+  std::size_t offset = 0;
+  // With wider elements first, every tensor is aligned.
+  for (std::int64_t width = 16; width > 0; width /= 2) {
+    for (std::size_t i = 0; i < model.size(); ++i) {
+      const auto& [name, tensor] = model[i];
+      if (tensor.element_size() != width) continue;
+      const std::string_view type = find_type(tensor.scalar_type())->safetensors;
+      if (type.empty() || name == safetensors_metadata)
+        fail({"safetensors cannot hold ", name, ", ", shape_of(tensor)});
+      const std::size_t first = first_names.emplace(tensor.unsafeGetTensorImpl(), i).first->second;
+      if (first != i) {
+        if (name != "format") metadata += text({",", json_string(name), ":", json_string(model[first].name)});
+        continue;
+      }
+      entries += text({",", json_string(name), R"(:{"dtype":")", type, R"(","shape":)", c10::str(tensor.sizes()),
+                       R"(,"data_offsets":[)", offset, ",", offset + tensor.nbytes(), "]}"});
+      offset += tensor.nbytes();
+      stored.push_back(tensor);
     }
-    fail({name, " is not a dense tensor of a known type"});
   }
+  std::string header = text({"{", json_string(safetensors_metadata), ":{", metadata, "}", entries, "}"});
+  header.resize((header.size() + 7) / 8 * 8, ' ');
+  check_limit(header.size(), max_json_bytes, "bytes in a header");
+  const std::uint64_t length = header.size();
+  file.write({reinterpret_cast<const char*>(&length), sizeof length});
+  file.write(header);
+  for (const at::Tensor& tensor : stored) file.write(bytes_of(on_host(tensor)));
+}
 
-  void put(Opcode opcode, std::uint64_t argument = 0, std::size_t width = 0) {
-    bytes_ += static_cast<char>(opcode);
-    bytes_.append(reinterpret_cast<const char*>(&argument), width);
-  }
-
-  void string(std::string_view words) {
-    put(Opcode::binunicode, words.size(), 4);
-    bytes_ += words;
-  }
-
-  void global(std::string_view module, std::string_view name) {
-    put(Opcode::global);
-    bytes_ += text({module, "\n", name, "\n"});
-  }
-
-  void integer(std::int64_t number) {
-    put(Opcode::long1, sizeof number, 1);
-    bytes_.append(reinterpret_cast<const char*>(&number), sizeof number);
-  }
-
-  void integers(at::IntArrayRef numbers) {
-    put(Opcode::mark);
-    for (const std::int64_t number : numbers) integer(number);
-    put(Opcode::tuple);
-  }
-
-  std::string bytes_;
-};
-
-inline void write_state_dict(const std::vector<NamedTensor>& model, File& file) {
-  // The archive calls this from C and from its destructor, so it must not throw.
-  std::exception_ptr failure;
-  caffe2::serialize::PyTorchStreamWriter archive([&](const void* bytes, std::size_t size) {
-    try {
-      if (!failure) file.write({static_cast<const char*>(bytes), size});
-    } catch (...) {
-      failure = std::current_exception();
-    }
-    return size;
-  });
-
-  StateDictPickler pickler;
-  std::map<std::uintptr_t, std::size_t> keys;  // A tied tensor is written once.
-  std::vector<at::Tensor> storages;
+/// Refuses whatever an import would.
+[[gnu::cold]] inline void check_exportable(const std::vector<NamedTensor>& model) {
+  check_limit(model.size(), max_tensors, "tensors");
+  std::map<std::string, std::size_t> uses;
   for (const auto& [name, tensor] : model) {
-    const auto identity = reinterpret_cast<std::uintptr_t>(tensor.unsafeGetTensorImpl());
-    const auto [key, is_new] = keys.try_emplace(identity, storages.size());
-    if (is_new) storages.push_back(tensor.detach());
-    pickler.add(name, tensor, key->second);
+    if (tensor.layout() != at::kStrided || find_type(tensor.scalar_type()) == nullptr)
+      fail({name, " is not a dense tensor of a known type"});
+    if (++uses[name] > 1) fail({"two tensors have the name ", name});
+    check_limit(name.size(), max_name_bytes, "bytes in a name");
+    check_limit(tensor.sizes().size(), max_dimensions, "dimensions");
   }
-  const std::string pickle = pickler.finish();
-  archive.writeRecord("data.pkl", pickle.data(), pickle.size());
-  for (std::size_t key = 0; key < storages.size() && !failure; ++key) {
-    const at::Tensor dense = storages[key].cpu().resolve_conj().resolve_neg().contiguous();
-    archive.writeRecord(text({"data/", key}), dense.const_data_ptr(), dense.nbytes());
+}
+
+/// Where writing to `path` would write, whether or not that file exists yet.
+[[gnu::cold]] inline std::filesystem::path follow_links(std::filesystem::path path) {
+  std::error_code ignored;
+  for (int links = 0; std::filesystem::is_symlink(path, ignored); ++links) {
+    if (links == 40) fail({"it is a loop of symbolic links"});
+    path = path.parent_path() / std::filesystem::read_symlink(path);
   }
-  archive.writeEndOfFile();
-  if (failure) std::rethrow_exception(failure);
+  // A rename would put a file in the place of a device or a pipe.
+  if (std::filesystem::exists(path, ignored) && !std::filesystem::is_regular_file(path, ignored))
+    fail({"it is not a regular file"});
+  return path;
 }
 
 [[gnu::cold]] inline void export_file(const std::vector<NamedTensor>& model, const std::string& path) {
-  // Several ranks may export to one path, so each needs a draft of its own.
-  const std::string draft = text({path, ".draft-", hex(nonce())});
+  check_exportable(model);
+  const std::filesystem::path target = follow_links(path);
+  // Several ranks may export to one path, so each needs a draft of its own. Its name must not grow too long.
+  const std::string draft =
+      target.parent_path() / text({target.filename().string().substr(0, 200), ".draft-", hex(nonce())});
   try {
-    File file(draft, O_WRONLY | O_CREAT | O_EXCL);
-    write_state_dict(model, file);
+    File file(draft, O_WRONLY | O_CREAT | O_EXCL, permissions_of(target));
+    if (path.ends_with(".safetensors")) {
+      write_safetensors(model, file);
+    } else {
+      write_torch_file(model, file);
+    }
     file.sync_and_close();
-    publish(draft, path);
+    publish(draft, target);
   } catch (const std::exception&) {
-    std::remove(draft.c_str());
-    fail({"cannot export weights to ", path, ": ", current_cause()});
+    ::unlink(draft.c_str());
+    throw;
   }
 }
 

@@ -1,47 +1,17 @@
-// Copies a file's tensors into a model, once all of them are known to fit.
+// Copies stored tensors into a model, once all of them are known to fit.
 #pragma once
 
-#include <ATen/ops/empty.h>
-#include <ATen/ops/from_blob.h>
-#include <c10/core/GradMode.h>
-#include <sys/stat.h>
-
-#include <algorithm>
-#include <cstddef>
-#include <cstdint>
-#include <exception>
 #include <map>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
-#include "lockstep/parameters/model.hpp"
-#include "lockstep/support/file.hpp"
-#include "lockstep/weights/names.hpp"
-#include "lockstep/weights/safetensors.hpp"
-#include "lockstep/weights/torch_reader.hpp"
+#include "lockstep/checkpoint/record.hpp"
+#include "lockstep/weights/files.hpp"
+#include "lockstep/weights/weights.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::weights {
-
-/// The names that only the model has, and those that only the file has.
-struct Unmatched {
-  std::vector<std::string> missing, extra;
-};
-
-using Reader = std::vector<StoredTensor> (*)(std::string_view file);
-
-/// `safetensors` is null where the program cannot read that format.
-inline Reader reader_for(std::string_view start, Reader safetensors) {
-  if (is_torch_file(start)) return read_torch_file;
-  if (start.empty()) fail({"it is empty"});
-  if (start.starts_with("version https://git-lfs")) fail({"it is a Git LFS pointer; run `git lfs pull`"});
-  if (!is_safetensors(start)) fail({"it is neither a file written by torch.save nor a safetensors file"});
-  if (safetensors != nullptr) return safetensors;
-  fail(
-      {"to read safetensors, #include <nlohmann/json.hpp> in the file that calls import_weights, and build with "
-       "LOCKSTEP_WITH_JSON=1, which the CMake target defines where it finds that library"});
-}
 
 /// Shares the file's bytes, unless they are misaligned.
 inline at::Tensor as_tensor(const StoredTensor& stored) {
@@ -55,85 +25,122 @@ inline at::Tensor as_tensor(const StoredTensor& stored) {
   return bytes.clone().view(type).as_strided(stored.sizes, stored.strides);
 }
 
-/// Why `stored` cannot become `target`; empty if it can. Types convert only within their kind, since integers in
-/// place of floats are quantized weights that have lost their scale.
-inline std::string misfit(const StoredTensor& stored, const at::Tensor& target) {
-  if (stored.element == nullptr) return "not a dense tensor of a known type";
-  if (!target.sizes().equals(stored.sizes)) {
-    return text({c10::str(at::IntArrayRef(stored.sizes)), " in the file, ", c10::str(target.sizes()), " in the model"});
-  }
-  const c10::ScalarType type = stored.element->type;
-  if (c10::isFloatingType(type) != target.is_floating_point() || c10::isComplexType(type) != target.is_complex()) {
-    return text({c10::toString(type), " in the file, ", c10::toString(target.scalar_type()), " in the model"});
-  }
-  bool writable = target.layout() == at::kStrided && !target.is_meta();
-  for (std::int64_t i = 0; writable && i < target.dim(); ++i) writable = target.size(i) < 2 || target.stride(i) != 0;
-  return writable || target.numel() == 0 ? "" : "sparse, expanded or without data in the model";
-}
-
 inline bool same_values(const StoredTensor& a, const StoredTensor& b) {
   return (a.element == b.element && a.strides == b.strides && a.bytes == b.bytes) ||
          as_tensor(a).to(at::kComplexDouble).equal(as_tensor(b).to(at::kComplexDouble));
 }
 
-inline Unmatched assign(const std::vector<NamedTensor>& model, Matches matches, bool strict) {
-  Unmatched unmatched{.missing = {}, .extra = std::move(matches.extra)};
-  std::vector<std::string> misfits;
+/// An expanded tensor has one element for a whole dimension, so it can take only values that are equal along it.
+inline bool can_hold(const at::Tensor& target, const at::Tensor& values) {
+  at::Tensor first = values;
+  for (std::int64_t dim = 0; dim < target.dim(); ++dim) {
+    if (target.size(dim) > 1 && target.stride(dim) == 0) first = first.narrow(dim, 0, 1);
+  }
+  return first.numel() == values.numel() || bytes_of(on_host(first.expand_as(values))) == bytes_of(on_host(values));
+}
+
+inline std::string shapes_in_words(const StoredTensor& stored, const at::Tensor& target) {
+  return text({c10::str(at::IntArrayRef(stored.sizes)), " in the file, ", c10::str(target.sizes()), " in the model"});
+}
+
+/// Why `stored` cannot become `target`; empty if it can. Types convert only within their kind, since integers in
+/// place of floats are quantized weights that have lost their scale.
+inline std::string misfit(const StoredTensor& stored, const at::Tensor& target) {
+  if (!stored.fingerprint.empty()) {
+    return text({"frozen and left out of the checkpoint, where it was ", stored.fingerprint, "; it is ",
+                 fingerprint(target), " in the model, so import the same frozen weights first"});
+  }
+  if (stored.element == nullptr) return "not a dense tensor of a known type";
+  const c10::ScalarType type = stored.element->type;
+  if (c10::isFloatingType(type) != target.is_floating_point() || c10::isComplexType(type) != target.is_complex()) {
+    return text({c10::toString(type), " in the file, ", c10::toString(target.scalar_type()), " in the model"});
+  }
+  if (!target.sizes().equals(stored.sizes)) return shapes_in_words(stored, target);
+  if (target.numel() == 0) return "";
+  if (target.layout() != at::kStrided || target.is_meta()) return "sparse or without data in the model";
+  return can_hold(target, as_tensor(stored)) ? "" : "expanded in the model, but not constant along that in the file";
+}
+
+/// Finds 8-bit floats that mean nothing without a scale that the model would not get.
+class LostScales {
+ public:
+  LostScales(const StoredWeights& weights, const Matches& matches) : lone_shard_(weights.lone_shard) {
+    std::vector<bool> used(weights.tensors.size());
+    for (const StoredTensor* source : matches.sources) {
+      if (source != nullptr) used[source - weights.tensors.data()] = true;
+    }
+    for (std::size_t i = 0; i < used.size(); ++i) {
+      const std::string& name = weights.tensors[i].name;
+      const std::string owner = parent(name);
+      if (!used[i] && name.find("scal", owner.size()) != std::string::npos) scale_of_[owner] = name;
+    }
+  }
+
+  /// Tools name it weight_scale_inv, weight_scale, scale_weight or scale beside the weight, or put it under the weight.
+  std::string problem(const StoredTensor& stored, const at::Tensor& target) const {
+    if (stored.element == nullptr || !c10::isFloat8Type(stored.element->type)) return "";
+    for (const std::string& owner : {parent(stored.name), stored.name + '.'}) {
+      const auto found = scale_of_.find(owner);
+      if (found != scale_of_.end())
+        return text({"8-bit floats whose scale ", found->second, " the model lacks; dequantize the file first"});
+    }
+    if (!lone_shard_ || target.scalar_type() == stored.element->type) return "";
+    return "8-bit floats whose scale may be in another shard; import the folder or its index.json";
+  }
+
+ private:
+  static std::string parent(const std::string& name) { return name.substr(0, name.rfind('.') + 1); }
+
+  bool lone_shard_;
+  std::map<std::string, std::string> scale_of_;
+};
+
+[[gnu::cold]] inline Unmatched assign(const std::vector<NamedTensor>& model, const StoredWeights& weights,
+                                      const ImportOptions& options) {
+  const Matches matches = NameMatcher(model, weights.tensors, options.key).match(weights.lone_shard);
+  const LostScales lost_scales(weights, matches);
+  Unmatched unmatched{.extra = matches.extra};
+  Strings misfits;
   std::vector<at::Tensor> values(model.size());
-  std::map<std::uintptr_t, std::size_t> filled_by;  // A tied tensor needs only one of its names.
-  const auto identity = [&](std::size_t i) {
-    return reinterpret_cast<std::uintptr_t>(model[i].tensor.unsafeGetTensorImpl());
-  };
+  ska::flat_hash_map<const void*, std::size_t> filled_by;  // A tied tensor needs only one of its names.
 
   for (std::size_t i = 0; i < model.size(); ++i) {
+    const auto& [name, target] = model[i];
     const StoredTensor* const source = matches.sources[i];
     if (source == nullptr) continue;
-    const std::size_t first = filled_by.try_emplace(identity(i), i).first->second;
-    std::string problem = misfit(*source, model[i].tensor);
+    const std::size_t first = filled_by.emplace(target.unsafeGetTensorImpl(), i).first->second;
+    if (!source->fingerprint.empty() && source->fingerprint == fingerprint(target)) continue;
+    std::string problem = lost_scales.problem(*source, target);
+    if (problem.empty()) problem = misfit(*source, target);
     if (problem.empty() && values[first].defined() && !same_values(*source, *matches.sources[first])) {
       problem = text({"tied to ", model[first].name, " in the model, but not equal to it in the file"});
     }
-    if (!problem.empty()) misfits.push_back(text({model[i].name, " (", problem, ")"}));
-    if (problem.empty() && first == i) values[i] = as_tensor(*source);
-  }
-  for (std::size_t i = 0; i < model.size(); ++i) {
-    // Like load_state_dict, do without BatchNorm's counter, which old files lack.
-    if (!filled_by.contains(identity(i)) && !model[i].name.ends_with("num_batches_tracked")) {
-      unmatched.missing.push_back(model[i].name);
+    if (problem.empty()) {
+      if (!values[first].defined()) values[i] = as_tensor(*source);
+    } else if (options.skip_mismatched && problem == shapes_in_words(*source, target)) {
+      unmatched.mismatched.push_back(name);
+    } else {
+      misfits.push_back(text({name, " (", problem, ")"}));
     }
+  }
+  for (const auto& [name, target] : model) {
+    // Like load_state_dict, do without BatchNorm's counter, which old files lack.
+    if (filled_by.count(target.unsafeGetTensorImpl()) == 0 && !name.ends_with("num_batches_tracked"))
+      unmatched.missing.push_back(name);
   }
 
   std::string problems;
-  if (strict && !unmatched.missing.empty()) problems += "\n  missing: " + listed(unmatched.missing);
-  if (strict && !unmatched.extra.empty()) problems += "\n  extra: " + listed(unmatched.extra);
+  if (options.strict && !unmatched.missing.empty()) problems += "\n  missing: " + listed(unmatched.missing);
+  if (options.strict && !unmatched.extra.empty()) problems += "\n  extra: " + listed(unmatched.extra);
   if (!misfits.empty()) problems += "\n  mismatched: " + listed(misfits);
+  if (!problems.empty() && weights.lone_shard) problems += "\n  It is one shard; import its folder or index.json.";
   if (!problems.empty()) fail({"it does not fit the model", problems});
 
-  const c10::AutoGradMode no_grad(false);
+  const at::NoGradGuard no_grad;
   for (std::size_t i = 0; i < model.size(); ++i) {
-    if (values[i].defined()) model[i].tensor.copy_(values[i]);
+    if (values[i].defined()) overwrite(model[i].tensor, values[i]);
   }
   return unmatched;
-}
-
-[[gnu::cold]] inline Unmatched import_file(const std::vector<NamedTensor>& model, const std::string& path,
-                                           const std::string& key, bool strict, Reader safetensors) {
-  try {
-    struct stat status = {};
-    if (::stat(path.c_str(), &status) != 0) fail({last_system_error()});
-    if (!S_ISREG(status.st_mode)) fail({"it is not a regular file"});
-    File file(path, O_RDONLY);
-    // A mapping would spare this copy, but could change after it was checked. Pages count only once they are read.
-    const at::Tensor buffer = at::empty({status.st_size}, at::kByte);
-    char* const bytes = static_cast<char*>(buffer.data_ptr());
-    const std::size_t size = status.st_size;
-    const std::size_t start = file.read(bytes, std::min<std::size_t>(size, 32));
-    const Reader read = reader_for({bytes, start}, safetensors);
-    const std::vector<StoredTensor> stored = read({bytes, start + file.read(bytes + start, size - start)});
-    return assign(model, NameMatcher(model, stored, key).match(), strict);
-  } catch (const std::exception&) {
-    fail({"cannot import weights from ", path, ": ", current_cause()});
-  }
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail::weights

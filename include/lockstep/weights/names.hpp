@@ -48,8 +48,13 @@ class NameMatcher {
     if (entries_.empty()) fail({"it has no tensor under the key \"", key, "\", only ", listed(all)});
   }
 
-  Matches match() const {
+  /// What all names of one shard start with says nothing about the other shards, so it is no prefix to drop.
+  Matches match(bool lone_shard) const {
     const std::string_view prefix = best_prefix();
+    if (lone_shard && prefix != key_) {
+      fail({"it is one shard of several, and fits the model only under \"", prefix.substr(0, prefix.size() - 1),
+            "\". Import its folder or index.json, or choose with ImportOptions{.key = ...}"});
+    }
     Matches matches{std::vector<const StoredTensor*>(model_.size()), {}};
     std::map<std::size_t, std::size_t> matched_in;
     for (const Entry& entry : entries_) {

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "lockstep/support/text.hpp"
 #include "lockstep/weights/stored.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::weights {
@@ -16,7 +17,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::weights {
 enum class Opcode : std::uint8_t {
   proto = 0x80, frame = 0x95, stop = '.', mark = '(', pop = '0', pop_mark = '1',
   none = 'N', newtrue = 0x88, newfalse = 0x89, binfloat = 'G',
-  binint = 'J', binint1 = 'K', binint2 = 'M', long1 = 0x8a, long4 = 0x8b,
+  binint = 'J', binint1 = 'K', binint2 = 'M', long1 = 0x8a, long4 = 0x8b, int_text = 'I',
   short_binunicode = 0x8c, binunicode = 'X', binunicode8 = 0x8d, short_binstring = 'U', binstring = 'T',
   short_binbytes = 'C', binbytes = 'B', binbytes8 = 0x8e, bytearray8 = 0x96,
   empty_tuple = ')', tuple1 = 0x85, tuple2 = 0x86, tuple3 = 0x87, tuple = 't',
@@ -43,8 +44,8 @@ class Pickle {
 
   /// Consumes one pickle. Its strings point into the cursor's bytes.
   explicit Pickle(Cursor& in) {
-    for (std::size_t steps = 1;; ++steps) {
-      check_limit(steps, max_pickle_steps, "pickle instructions");
+    while (true) {
+      check_limit(++steps_, max_pickle_steps, "pickle instructions");
       const auto opcode = static_cast<Opcode>(in.number(1));
       if (opcode == Opcode::stop) break;
       execute(opcode, in);
@@ -75,6 +76,7 @@ class Pickle {
       case binint: return push_signed(in.take(4));
       case long1: return push_signed(in.take(in.number(1)));
       case long4: return push_signed(in.take(in.number(4)));
+      case int_text: return push_decimal(in.line());  // Python 2 writes an int of over 32 bits so.
       case short_binunicode: case short_binstring: case short_binbytes: return push_string(in.take(in.number(1)));
       case binunicode: case binstring: case binbytes: return push_string(in.take(in.number(4)));
       case binunicode8: case binbytes8: case bytearray8: return push_string(in.take(in.number(8)));
@@ -93,7 +95,8 @@ class Pickle {
       case global: push_string(in.line()); push_string(in.line()); return push_pair(Kind::global);
       case stack_global: return push_pair(Kind::global);
       case newobj_ex: this->pop(); return push_pair(Kind::call);
-      case reduce: case newobj: return push_pair(Kind::call);
+      case newobj: return push_pair(Kind::call);
+      case reduce: push_pair(Kind::call); return adopt_pairs(values_.back());
       case binpersid: return push({.kind = Kind::persistent, .head = this->pop()});
 
       case binput: return remember(in.number(1));
@@ -139,6 +142,23 @@ class Pickle {
     push({.kind = Kind::integer, .integer = integer});
   }
 
+  void push_decimal(std::string_view digits) {
+    const auto integer = parse_number<std::int64_t>(digits);
+    push({.kind = integer ? Kind::integer : Kind::other, .integer = integer.value_or(0)});
+  }
+
+  /// Python 3 makes an empty OrderedDict and fills it. Python 2 passes it a list of pairs.
+  void adopt_pairs(Value& call) {
+    const Value& callee = values_[call.head];
+    const Value& arguments = values_[call.tail];
+    if (callee.kind != Kind::global || values_[callee.tail].string != "OrderedDict" || arguments.items.empty()) return;
+    for (const Id id : values_[arguments.items[0]].items) {
+      check_limit(++steps_, max_pickle_steps, "pickle instructions");
+      if (values_[id].kind != Kind::sequence || values_[id].items.size() != 2) continue;
+      for (const Id half : values_[id].items) call.items.push_back(half);
+    }
+  }
+
   void push_pair(Kind kind) {
     const Id tail = pop();
     push({.kind = kind, .head = pop(), .tail = tail});
@@ -179,6 +199,7 @@ class Pickle {
   std::vector<Id> stack_, memo_;
   std::vector<std::size_t> marks_;
   Id root_ = 0;
+  std::size_t steps_ = 0;
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail::weights

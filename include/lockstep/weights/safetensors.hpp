@@ -8,37 +8,21 @@
 #include <string_view>
 #include <vector>
 
-#include "lockstep/weights/stored.hpp"
+#include "lockstep/weights/json.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::weights {
 
+inline constexpr std::string_view safetensors_metadata = "__metadata__";
+
 inline bool is_safetensors(std::string_view start) { return start.size() > 8 && start[7] == '\0' && start[8] == '{'; }
 
-// `Json` is nlohmann::json. As a template parameter it need not be defined in files that read no safetensors.
-template <class Json>
-Json safetensors_header(Cursor& in) {
-  const std::string_view header = in.take(in.number(8));
-  check_limit(header.size(), max_json_bytes, "bytes in a header");
-  std::size_t containers = 0;
-  for (const char c : header) containers += c == '{' || c == '[' ? 1 : 0;
-  check_limit(containers, 4 * max_tensors, "JSON objects and arrays");
-  Json parsed = Json::parse(header.begin(), header.end(), nullptr, /*allow_exceptions=*/false);
-  check_intact(parsed.is_object(), "its header is not a JSON object");
-  parsed.erase("__metadata__");
-  check_limit(parsed.size(), max_tensors, "tensors");
-  return parsed;
-}
-
-template <class Json>
-std::vector<std::int64_t> safetensors_numbers(const Json& entry, const char* field) {
-  const auto list = entry.find(field);
-  check_intact(list != entry.end() && list->is_array(), "a tensor lacks its shape or offsets");
-  check_limit(list->size(), max_dimensions, "dimensions");
+inline std::vector<std::int64_t> safetensors_numbers(JsonReader& header) {
   std::vector<std::int64_t> numbers;
-  for (const Json& number : *list) {
-    numbers.push_back(number.is_number_unsigned() ? static_cast<std::int64_t>(std::uint64_t{number}) : -1);
+  header.array([&] {
+    numbers.push_back(header.natural_number());
     check_intact(numbers.back() >= 0, "a tensor's size or offset is not a natural number");
-  }
+    check_limit(numbers.size(), max_dimensions, "dimensions");
+  });
   return numbers;
 }
 
@@ -55,28 +39,53 @@ inline void lay_out(StoredTensor& tensor, std::string_view data) {
     fail({"it is damaged: the shape of ", tensor.name, " does not fill its data"});
 }
 
-template <class Json>
-std::vector<StoredTensor> read_safetensors(std::string_view file) {
+/// Reads one entry of the header into `tensor`, and returns its bytes, whether or not we know its type.
+inline std::string_view read_safetensors_entry(JsonReader& header, std::string_view data, StoredTensor& tensor) {
+  std::string type;
+  std::vector<std::int64_t> range;
+  bool has_shape = false;
+  header.object([&](const std::string& field) {
+    if (field == "dtype") {
+      type = header.string();
+    } else if (field == "shape") {
+      tensor.sizes = safetensors_numbers(header);
+      has_shape = true;
+    } else if (field == "data_offsets") {
+      range = safetensors_numbers(header);
+    } else {
+      header.skip();
+    }
+  });
+  check_intact(has_shape && !type.empty(), "a tensor lacks its shape or type");
+  check_intact(range.size() == 2 && range[0] <= range[1], "a tensor's offsets are not a range");
+  const std::string_view bytes = Cursor(data, range[0]).take(range[1] - range[0]);
+  tensor.element = find_type(&ElementType::safetensors, type);
+  if (tensor.element != nullptr) lay_out(tensor, bytes);
+  return bytes;
+}
+
+/// The tensors come in the order of their names.
+inline std::vector<StoredTensor> read_safetensors(std::string_view file) {
   Cursor in(file);
-  const Json header = safetensors_header<Json>(in);
+  const std::string_view json = in.take(in.number(8));
   const std::string_view data = in.rest();
+  check_limit(json.size(), max_json_bytes, "bytes in a header");
 
   std::vector<StoredTensor> found;
-  std::multimap<std::size_t, std::size_t> lengths;  // By offset.
-  for (auto entry = header.begin(); entry != header.end(); ++entry) {
-    check_limit(entry.key().size(), max_name_bytes, "bytes in a name");
-    const std::vector<std::int64_t> range = safetensors_numbers(*entry, "data_offsets");
-    const auto type = entry->find("dtype");
-    check_intact(range.size() == 2 && range[0] <= range[1], "a tensor's offsets are not a range");
-    check_intact(type != entry->end() && type->is_string(), "a tensor lacks its type");
-    const std::string_view bytes = Cursor(data, range[0]).take(range[1] - range[0]);
-    if (!bytes.empty()) lengths.emplace(range[0], bytes.size());
-
-    found.push_back({.name = entry.key(),
-                     .element = find_type(&ElementType::safetensors, type->template get_ref<const std::string&>()),
-                     .sizes = safetensors_numbers(*entry, "shape")});
-    if (found.back().element != nullptr) lay_out(found.back(), bytes);
-  }
+  std::map<std::string, std::size_t> positions;
+  std::map<std::size_t, std::size_t> lengths;  // By offset.
+  JsonReader header(json, "it is damaged: its header is not a JSON object of tensors");
+  header.object([&](const std::string& name) {
+    if (name == safetensors_metadata) return header.skip();
+    check_limit(name.size(), max_name_bytes, "bytes in a name");
+    check_limit(found.size() + 1, max_tensors, "tensors");
+    if (!positions.emplace(name, found.size()).second) fail({"it is damaged: it has ", name, " twice"});
+    found.push_back({.name = name});
+    const std::string_view bytes = read_safetensors_entry(header, data, found.back());
+    check_intact(bytes.empty() || lengths.emplace(bytes.data() - data.data(), bytes.size()).second,
+                 "its tensors overlap or leave a gap");
+  });
+  header.end();
 
   std::size_t covered = 0;
   for (const auto& [offset, length] : lengths) {
@@ -84,7 +93,10 @@ std::vector<StoredTensor> read_safetensors(std::string_view file) {
     covered += length;
   }
   check_intact(covered == data.size(), "it goes on after its last tensor");
-  return found;
+  std::vector<StoredTensor> sorted;
+  sorted.reserve(found.size());
+  for (const auto& [name, position] : positions) sorted.push_back(std::move(found[position]));
+  return sorted;
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail::weights

@@ -67,6 +67,13 @@ inline const ElementType* find_type(std::string_view ElementType::* spelling, st
   return nullptr;
 }
 
+inline const ElementType* find_type(c10::ScalarType type) {
+  for (const ElementType& element : element_types) {
+    if (element.type == type) return &element;
+  }
+  return nullptr;
+}
+
 /// A tensor in a file that is in memory. `bytes` runs from its first element to its last.
 struct StoredTensor {
   std::string name = {};                 // With the keys that it is nested under, joined by dots.
@@ -74,6 +81,7 @@ struct StoredTensor {
   const ElementType* element = nullptr;  // Null if we cannot read it: sparse or quantized, say.
   std::vector<std::int64_t> sizes = {}, strides = {};
   std::string_view bytes = {};
+  std::string fingerprint = {};  // In place of the data, for a frozen parameter that a checkpoint leaves out.
 
   /// Sets `bytes`, having checked that every element lies within `storage`.
   void locate(std::string_view storage, std::int64_t offset) {

@@ -94,7 +94,10 @@ class TorchPickle {
   }
 
   bool is_tensor(const Value& value) const {
-    return value.kind == Kind::call && torch_name(pickle_[value.head]).starts_with("_rebuild_");
+    if (value.kind != Kind::call) return false;
+    const std::string_view function = torch_name(pickle_[value.head]);
+    // PyTorch 0.4 pickled a parameter as a call of its class.
+    return function.starts_with("_rebuild_") || (function == "Parameter" && !pickle_[value.tail].items.empty());
   }
 
   const Value& item(const Value& tuple, std::size_t index) const {
@@ -107,7 +110,9 @@ class TorchPickle {
     return value.integer;
   }
 
-  std::vector<std::int64_t> integers(const Value& tuple) const {
+  std::vector<std::int64_t> integers(const Value& given) const {
+    const bool is_size = given.kind == Kind::call && torch_name(pickle_[given.head]) == "Size";
+    const Value& tuple = is_size ? item(pickle_[given.tail], 0) : given;
     check_intact(tuple.kind == Kind::sequence, "a tensor's sizes or strides are not a tuple");
     check_limit(tuple.items.size(), max_dimensions, "dimensions");
     std::vector<std::int64_t> all;
@@ -128,7 +133,7 @@ class TorchPickle {
   void decode(const Value& call, const Records& storages, StoredTensor& tensor) const {
     std::string_view function = torch_name(pickle_[call.head]);
     const Value* arguments = &pickle_[call.tail];
-    if (function.starts_with("_rebuild_parameter")) {
+    if (function.starts_with("_rebuild_parameter") || function == "Parameter") {
       const Value& data = item(*arguments, 0);
       if (!is_tensor(data)) return;
       function = torch_name(pickle_[data.head]);
@@ -139,7 +144,7 @@ class TorchPickle {
       arguments = &item(*arguments, 2);
     }
     const bool untyped = function == "_rebuild_tensor_v3";
-    if (!untyped && function != "_rebuild_tensor_v2") return;
+    if (!untyped && function != "_rebuild_tensor_v2" && function != "_rebuild_tensor") return;
 
     // The arguments are storage, offset, sizes, strides, requires_grad, hooks, then v3's dtype, then flags, which are
     // given only for a lazily negated or conjugated view.
@@ -152,7 +157,16 @@ class TorchPickle {
     tensor.strides = integers(item(*arguments, 3));
     const auto data = storages.find(storage_key(storage));
     if (data == storages.end()) fail({"it is damaged: the data of ", tensor.name, " is missing"});
-    tensor.locate(data->second, integer(item(*arguments, 1)));
+    tensor.locate(viewed_part(storage, data->second, *tensor.element), integer(item(*arguments, 1)));
+  }
+
+  /// Until PyTorch 0.4, a reference could end with (key, offset, length), for a storage that is part of another.
+  std::string_view viewed_part(const Value& storage, std::string_view data, const ElementType& element) const {
+    const Value& reference = pickle_[storage.head];
+    if (reference.items.size() < 6 || item(reference, 5).kind != Kind::sequence) return data;
+    const auto offset = static_cast<std::uint64_t>(integer(item(item(reference, 5), 1)));
+    check_intact(offset <= data.size() / c10::elementSize(element.type), "a view lies outside its storage");
+    return data.substr(offset * c10::elementSize(element.type));
   }
 
   Pickle pickle_;

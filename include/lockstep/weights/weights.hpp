@@ -1,60 +1,77 @@
 // Weights to and from Python.
 #pragma once
 
+#include <functional>
 #include <string>
 #include <utility>
-#include <vector>
 
 #include "lockstep/parameters/model.hpp"
-#include "lockstep/weights/export.hpp"
-#include "lockstep/weights/import.hpp"
-
-// All of nlohmann/json takes about a second to compile, so only the files that read safetensors include it.
-#if LOCKSTEP_WITH_JSON
-#include <nlohmann/json_fwd.hpp>
-#endif
+#include "lockstep/support/text.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
-namespace detail::weights {
-
-#if LOCKSTEP_WITH_JSON
-using Json = nlohmann::json;
-#else
-using Json = void;
-#endif
-
-inline std::vector<NamedTensor> state_dict(const Model& model) {
-  if (model.empty()) fail({"the model is an empty handle, so it has no weights"});
-  std::vector<NamedTensor> all = model.parameters();
-  for (NamedTensor& buffer : model.buffers()) all.push_back(std::move(buffer));
-  return all;
-}
-
-}  // namespace detail::weights
 
 struct ImportOptions {
   /// What the model's names are nested under or prefixed with, as in "ema" or "state_dict.encoder". It is needed only
   /// if several parts of the file fit, or to pick a submodule out of a larger model.
   std::string key = {};
-  /// Whether a missing or extra name is an error. A wrong shape always is.
+  /// Whether a missing or extra name is an error.
   bool strict = true;
+  /// Whether a tensor of another shape keeps its values and is listed as `mismatched`. Otherwise it is an error.
+  bool skip_mismatched = false;
+  /// Whether to take the averages of a checkpoint's `Ema` in place of its weights.
+  bool ema = false;
 };
 
-/// Atomically writes the model's parameters and buffers, for torch.load(weights_only=True) and load_state_dict.
-void export_weights(const detail::ModelHandle auto& model, const std::string& path) {
-  detail::weights::export_file(detail::weights::state_dict(detail::Model(model)), path);
+struct ExportOptions {
+  /// Whether to write only the parameters that need a gradient, and no buffers.
+  bool trainable_only = false;
+  /// Gives the name in the file for each name in the model.
+  std::function<std::string(const std::string&)> rename = {};
+};
+
+namespace detail::weights {
+
+/// The names that only the model has, those that only the file has, and those skipped for their shape. A structured
+/// binding takes the first two.
+struct Unmatched {
+  Strings missing = {}, extra = {}, mismatched = {};
+
+  template <std::size_t I>
+  Strings& get() & {
+    return I == 0 ? missing : extra;
+  }
+  template <std::size_t I>
+  const Strings& get() const& {
+    return I == 0 ? missing : extra;
+  }
+  template <std::size_t I>
+  Strings&& get() && {
+    return std::move(I == 0 ? missing : extra);
+  }
+};
+
+[[gnu::cold]] void export_model(const Model& model, const std::string& path, const ExportOptions& options);
+[[gnu::cold]] Unmatched import_model(const Model& model, const std::string& path, const ImportOptions& options);
+
+}  // namespace detail::weights
+
+/// Atomically writes the model's parameters and buffers: as safetensors if the path ends in ".safetensors", and else
+/// for torch.load(weights_only=True).
+void export_weights(const detail::ModelHandle auto& model, const std::string& path, const ExportOptions& options = {}) {
+  detail::weights::export_model(detail::Model(model), path, options);
 }
 
-/// Copies a torch.save or safetensors file into the model, and returns the `missing` and `extra` names. If it throws,
-/// the model is unchanged. For safetensors, include <nlohmann/json.hpp> above the call.
-// Both that and the switch are template arguments, so files that differ in either share no definition.
-template <detail::ModelHandle M, class Json = detail::weights::Json, bool HasJson = requires { Json::array(); }>
-detail::weights::Unmatched import_weights(const M& model, const std::string& path, const ImportOptions& options = {}) {
-  namespace weights = detail::weights;
-  weights::Reader safetensors = nullptr;
-  if constexpr (HasJson) safetensors = weights::read_safetensors<Json>;
-  return weights::import_file(weights::state_dict(detail::Model(model)), path, options.key, options.strict,
-                              safetensors);
+/// Copies weights into the model from a torch.save or safetensors file, an index.json of shards, a folder with one of
+/// those, or a checkpoint. Returns the `missing`, `extra` and `mismatched` names. If it throws, the model is unchanged.
+detail::weights::Unmatched import_weights(const detail::ModelHandle auto& model, const std::string& path,
+                                          const ImportOptions& options = {}) {
+  return detail::weights::import_model(detail::Model(model), path, options);
 }
 
 }}  // namespace lockstep::LOCKSTEP_ABI
+
+template <>
+struct std::tuple_size<lockstep::detail::weights::Unmatched> : std::integral_constant<std::size_t, 2> {};
+
+template <std::size_t I>
+struct std::tuple_element<I, lockstep::detail::weights::Unmatched> : std::type_identity<lockstep::detail::Strings> {};
