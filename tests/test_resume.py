@@ -4,11 +4,17 @@ import contextlib
 import fcntl
 import re
 import shutil
+import sys
 import time
 from pathlib import Path
 
 import pytest
 import soak
+import torch
+from torch import nn
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "include/lockstep"))
+import lockstep_export
 
 KEPT = Path(__file__).resolve().parent / "checkpoints"
 
@@ -94,3 +100,45 @@ def test_parts_without_a_manifest_are_warned_of_and_kept(run, tmp_path):
     parts = list(folder.iterdir())
     assert "its manifest checkpoint.lockstep is missing" in run("tests/soak", "sharded", folder, 4).stderr
     assert all(part.exists() for part in parts)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_python_and_cpp_open_a_checkpoint_alike(run, tmp_path):
+    net = nn.Sequential(nn.Linear(3, 6), nn.BatchNorm1d(6), nn.Dropout(0.2), nn.Tanh(), nn.Linear(6, 1))
+    net[0].bias.data.fill_(0.25)
+    torch.jit.script(net).save(tmp_path / "net.pt")
+    joined = tmp_path / "joined"
+    printed = run("tests/soak", "sharded", joined, 4, "joined", ranks=2).stdout
+    cases = [(folder, ema) for folder in (joined, KEPT / "v1/sharded") for ema in (False, True)]
+    lines = [f'"{tmp_path}/net.pt" "{folder}" "" 1 0 {ema:d}\n' for folder, ema in cases]
+    (tmp_path / "list").write_text("".join(lines))
+    assert run("tests/weights", "import", tmp_path / "list").stdout == "missing\nextra\n=====\n" * len(cases)
+
+    states = [{"0.bias": net[0].bias} | lockstep_export.load_checkpoint(folder, ema=ema) for folder, ema in cases]
+    for i, state in enumerate(states):
+        torch.testing.assert_close(state, torch.load(tmp_path / f"list.{i}"), rtol=0, atol=0)
+    assert not states[0]["0.weight"].equal(states[1]["0.weight"])
+    net.load_state_dict(states[0])
+    total = sum(parameter.sum().item() for parameter in net.parameters())
+    assert total == pytest.approx(float(re.search(r"^sum (\S+)", printed, re.MULTILINE)[1]), abs=1e-4)
+    assert lockstep_export.load_checkpoint(joined, key="counter") == {"count": 4}
+    assert lockstep_export.load_checkpoint(joined, key="4").keys() == {"weight", "bias"}
+
+
+def test_python_says_why_it_cannot_open_a_checkpoint(tmp_path):
+    folder = shutil.copytree(KEPT / "v1/sharded", tmp_path / "sharded")
+    weight = lockstep_export.load_checkpoint(folder)["0.weight"].numpy().tobytes()
+    with pytest.warns(UserWarning, match="rank 0's"):
+        lockstep_export.load_checkpoint(KEPT / "v1/diloco")
+    with pytest.raises(ValueError, match="no tensor under the key 'critic'"):
+        lockstep_export.load_checkpoint(folder, key="critic")
+    part, manifest = next(folder.glob("part-*-0.zip")), folder / "checkpoint.lockstep"
+    for file, content, cause in [
+        (part, part.read_bytes().replace(weight, bytes(len(weight))), "Bad CRC"),
+        (manifest, manifest.read_bytes()[:60], "cut short"),
+        (manifest, b"lockstep checkpoint 3\n", "format version 3"),
+        (manifest, b"PK", "not a lockstep checkpoint"),
+    ]:
+        file.write_bytes(content)
+        with pytest.raises(ValueError, match=cause):
+            lockstep_export.load_checkpoint(folder)

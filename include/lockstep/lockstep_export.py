@@ -3,6 +3,8 @@
     import lockstep_export
     lockstep_export.export(model, (x,), "net.lockstep")
 
+`load_checkpoint` reads the weights of a lockstep checkpoint.
+
 The file needs PyTorch alone, and may be copied into a project. docs/exported.md is the manual.
 """
 
@@ -21,6 +23,7 @@ import re
 import struct
 import tempfile
 import warnings
+import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -969,3 +972,107 @@ def _write(path: Path, call: _Call, programs: Sequence[_Program], packages: Sequ
             record(package.read_bytes())
         file.flush()
         os.fsync(file.fileno())
+
+
+def load_checkpoint(folder: str | os.PathLike[str], *, key: str = "", ema: bool = False) -> dict[str, torch.Tensor]:
+    """Returns the parameters and buffers in a checkpoint that `trainer.save()` wrote: rank 0's, on the CPU.
+
+    A tied tensor is listed under the least of its names only, and those that `omit_frozen` left out are absent.
+    Nothing is unpickled. A damaged or foreign file raises ValueError.
+
+    Args:
+        folder: The checkpoint's folder.
+        key: A name given to `checkpoint_with()`, a model's position, a submodule, or several joined by dots.
+        ema: Whether to take the averages of the trainer's Ema in place of its weights.
+    """
+    path = Path(folder, "checkpoint.lockstep")
+    while True:
+        manifest = path.read_bytes()
+        try:
+            return _checkpoint_weights(path.parent, manifest, key, ema)
+        except FileNotFoundError:
+            if path.read_bytes() == manifest:  # Otherwise a save has just replaced the checkpoint.
+                raise
+        except (ValueError, KeyError, IndexError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+            raise ValueError(f"cannot load {folder}: {error}") from error
+
+
+_CHECKPOINT_TYPES = {
+    b"Float": torch.float32,
+    b"Double": torch.float64,
+    b"Half": torch.float16,
+    b"BFloat16": torch.bfloat16,
+    b"Float8_e4m3fn": torch.float8_e4m3fn,
+    b"Float8_e5m2": torch.float8_e5m2,
+    b"ComplexFloat": torch.complex64,
+    b"ComplexDouble": torch.complex128,
+    b"Long": torch.int64,
+    b"Int": torch.int32,
+    b"Short": torch.int16,
+    b"Char": torch.int8,
+    b"Byte": torch.uint8,
+    b"Bool": torch.bool,
+}
+
+
+def _checkpoint_lines(content: bytes) -> Iterator[tuple[list[bytes], str]]:
+    """The words of each line of a manifest or an index, and the string that ends it as LENGTH:BYTES, if one does."""
+    line, at = re.compile(rb"([^\n:]*?)(?: (\d+):|\n)"), 0
+    while at < len(content):
+        if not (found := line.match(content, at)):
+            raise ValueError("it is cut short or altered")
+        end = found.end() + int(found[2] or 0)
+        yield found[1].split(), content[found.end() : end].decode(errors="surrogateescape")
+        at = end + (found[2] is not None)
+
+
+def _checkpoint_members(manifest: bytes) -> tuple[str, dict[str, bool]]:
+    """The name of rank 0's part, and for each member's name whether its replicas differ."""
+    if not (version := re.match(rb"lockstep checkpoint (\d+)\n", manifest)):
+        raise ValueError("it is not a lockstep checkpoint")
+    if int(version[1]) > 2:
+        raise ValueError(f"it has format version {int(version[1])}, and this file reads up to 2")
+    lines = list(_checkpoint_lines(manifest))
+    if lines[-1][0][:1] != [b"checksum"]:
+        raise ValueError("its manifest is cut short")
+    member, differ = "", {"": False}
+    for words, string in lines:
+        if words[0] == b"member":
+            member, differ[string] = string, False
+        elif words[0] == b"owners":
+            differ[member] |= words[1] != b"0"
+        elif words[0] == b"part" and version[1] == b"1":
+            differ[member] |= words[2] != b"0"
+    return f"part-{lines[1][0][1].decode()}-0.zip", differ
+
+
+def _checkpoint_weights(folder: Path, manifest: bytes, key: str, ema: bool) -> dict[str, torch.Tensor]:
+    part, differ = _checkpoint_members(manifest)
+    member = max((name for name in differ if f"{key}.".startswith(f"{name}.")), key=len, default="")
+    start = f"{list(differ).index(member)}/" if member else ""
+    prefix = f"{key}.".removeprefix(f"{member}.")
+    if differ[member]:
+        warnings.warn(f"the ranks that saved {folder} had different weights; these are rank 0's", stacklevel=3)
+
+    with zipfile.ZipFile(folder / part) as archive:  # It checks each record's CRC.
+        root = archive.namelist()[0].partition("/")[0]
+        index = list(_checkpoint_lines(archive.read(f"{root}/index")))
+
+        def positions(section: str) -> dict[str, int]:
+            wanted = start + section + prefix
+            found = ((name, i) for i, (words, name) in enumerate(index) if words[0] in _CHECKPOINT_TYPES)
+            return {name.removeprefix(wanted): i for name, i in found if name.startswith(wanted)}
+
+        def tensor(position: int) -> torch.Tensor:
+            kind, _, *sizes = index[position][0]
+            data, dtype = bytearray(archive.read(f"{root}/data/{position}")), _CHECKPOINT_TYPES[kind]
+            flat = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)
+            return flat.view([int(size) for size in sizes])
+
+        weights = positions("model/") | positions("buffers/")
+        averages = positions("policies/3:Ema/") if ema else {}
+        if key and not weights:
+            raise ValueError(f"it has no tensor under the key {key!r}")
+        if ema and not averages:
+            raise ValueError("it holds no averages; the trainer had no Ema, or had not yet taken a step")
+        return {name: tensor(position) for name, position in (weights | averages).items()}
