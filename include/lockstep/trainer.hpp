@@ -7,14 +7,11 @@
 #include <utility>
 
 #include "lockstep/checkpoint/checkpointer.hpp"
-#include "lockstep/engine/saved_state.hpp"
 #include "lockstep/loop/epochs.hpp"
 #include "lockstep/loop/predictions.hpp"
 #include "lockstep/loop/windows.hpp"
-#include "lockstep/plan/builder.hpp"
-#include "lockstep/plan/checker.hpp"
-#include "lockstep/plan/describe.hpp"
-#include "lockstep/policies/composition.hpp"
+#include "lockstep/step/composition.hpp"
+#include "lockstep/step/runner.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 
@@ -29,17 +26,20 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
   using Fault = detail::Fault;
 
  public:
-  /// What a step does: a list of `{op, scope, when}`.
-  static constexpr detail::Plan plan = detail::build_plan(Composition::spec);
-  static_assert(detail::first_flaw(Composition::spec, plan).empty(),
-                "lockstep: this plan is unsound, which is a bug in lockstep.");
+  /// What a step does: a list of `Op`s.
+  static constexpr detail::Plan plan = Composition::plan;
 
   /// Copies rank 0's weights and buffers to all ranks. `settings` are policy objects, in any order.
   template <class... Settings>
   Trainer(World& world, Models models, torch::optim::Optimizer& optimizer, Settings... settings)
+      : Trainer(world, std::move(models), Optimizers(optimizer), std::move(settings)...) {}
+
+  template <class... Settings>
+  Trainer(World& world, Models models, const Optimizers& optimizers, Settings... settings)
       : models_(std::move(models)),
         policies_(std::move(settings)...),
-        engine_(world, models_.roles(), optimizer, [this](detail::Settings& into) { policies_.configure(into); }) {
+        runner_(world, models_.roles(), optimizers, policies_.blueprint(plan)) {
+    Composition::report_arguments();
     refuse<Policies::template fault_in_settings<Settings...>()>();
   }
 
@@ -47,9 +47,9 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
   template <class Input, class Loss>
   StepResult step(Input&& input, Loss&& loss) {
     if constexpr (detail::is_window<std::remove_cvref_t<Input>>) {
-      return step_on(input.size(), [&](std::size_t i) { return call(loss, detail::unwrap(input[i])); });
-    } else if constexpr (Composition::spec.batches == 1) {
-      return step_on(1, [&](std::size_t) { return call(loss, input); });
+      return runner_.step({input.size(), [&](std::size_t i) { return call(loss, detail::unwrap(input[i])); }});
+    } else if constexpr (!Composition::takes_windows) {
+      return runner_.step({1, [&](std::size_t) { return call(loss, input); }});
     } else {
       refuse<Fault::batch_for_window>();
       return {};
@@ -88,19 +88,10 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
   }
 
   /// Averages now if ranks have stepped apart, and else copies rank 0's buffers. The cadence stays as it is.
-  void synchronize() {
-    engine_.change_weights("trainer.synchronize()", [&] {
-      engine_.refresh();
-      if (engine_.drift.any) return run([](detail::When when) { return when == detail::When::round_end; });
-      detail::broadcast_tensors(engine_.job.world(), engine_.registry.buffers(), 0, engine_.label("synchronize()"));
-    });
-  }
+  void synchronize() { runner_.synchronize(); }
 
   /// Throws on every rank, naming the first parameter or buffer whose replicas differ.
-  void verify() {
-    engine_.enter("trainer.verify()");
-    detail::verify_replicas(engine_.job.world(), engine_.registry, engine_.steps);
-  }
+  void verify() { runner_.verify(); }
 
   void save(const std::filesystem::path& folder, const Values& extra = {}, const SaveOptions& options = {}) {
     checkpointer_.save(folder.string(), extra, options);
@@ -126,11 +117,11 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
   }
 
   /// The clock: steps so far, skipped ones too.
-  std::int64_t steps() const { return engine_.steps; }
+  std::int64_t steps() const { return runner_.steps(); }
   /// False while ranks have stepped apart and not yet averaged.
-  bool in_sync() const { return !engine_.drift.any; }
-  const Timing& timing() const { return engine_.timing; }
-  std::string describe() const { return engine_.headline() + detail::describe(plan); }
+  bool in_sync() const { return runner_.in_sync(); }
+  const Timing& timing() const { return runner_.timing(); }
+  std::string describe() const { return runner_.describe(); }
 
   /// A policy's settings and state. A changed setting counts from the next step, and must change on all ranks.
   template <class P>
@@ -164,23 +155,11 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
     }
   }
 
-  StepResult step_on(std::size_t batches, c10::function_ref<LossSum(std::size_t)> forward) {
-    const auto due = [this](detail::When when) { return engine_.regime().runs(when); };
-    return engine_.run_step({batches, forward}, [&] { run(due); }, [this] { policies_.unwind(engine_); });
-  }
-
-  void run(c10::function_ref<bool(detail::When)> due) {
-    [&]<std::size_t... I>(std::index_sequence<I...>) {
-      ((due(plan[I].when) ? policies_.template run<plan[I].op>(engine_, engine_.group(plan[I].scope)) : void()), ...);
-    }(std::make_index_sequence<plan.size()>{});
-  }
-
   Models models_;
   Policies policies_;
-  detail::Engine engine_;
-  detail::Runner runner_{engine_};
-  detail::SavedTrainer saved_{engine_, policies_.persistent(engine_)};
-  detail::Checkpointer checkpointer_{engine_.world, saved_};
+  detail::Runner runner_;
+  std::shared_ptr<detail::Checkpointable> saved_ = runner_.checkpointable();
+  detail::Checkpointer checkpointer_{runner_.world(), *saved_};
 };
 
 }}  // namespace lockstep::LOCKSTEP_ABI

@@ -1,9 +1,10 @@
-// The rules, and the checker against every plan.
+// The rules, and the checker against the plans of our policies and of a user's.
 #include "support.hpp"
 
 namespace plan {
 
-using namespace ls::detail;
+using ls::Fact, ls::Scope, ls::Stage, ls::When;
+using ls::detail::Fault;
 
 struct Incomplete;
 
@@ -19,61 +20,84 @@ static_assert(ls::composable<ls::DiLoCo<1>> && !ls::composable<ls::DiLoCo<0>>);
 static_assert(ls::composable<ls::PostLocalSGD<1, 0>> && !ls::composable<ls::PostLocalSGD<1, -1>>);
 static_assert(ls::composable<ls::Compress<torch::kFloat16>> && !ls::composable<ls::Compress<torch::kFloat32>>);
 static_assert(ls::composable<ls::Sharded, ls::SyncEveryBatch> && !ls::composable<ls::Sharded, ls::LocalSGD<2>>);
+static_assert(ls::composable<ls::HybridSharded, ls::HierarchicalSGD> &&
+              !ls::composable<ls::Sharded, ls::HierarchicalSGD>);
+static_assert(ls::composable<ls::PowerSGD, ls::Sharded> &&
+              !ls::composable<ls::PowerSGD, ls::Compress<torch::kFloat16>>);
 
-std::vector<Spec> every_spec() {
-  std::vector<Spec> specs;
-  for (unsigned code = 0; code < 5 * 3 * 3 * 64; ++code) {
-    unsigned rest = code;
-    const auto next = [&](unsigned choices) { return std::exchange(rest, rest / choices) % choices; };
-    Spec spec{.sync = static_cast<Sync>(next(5)), .sweeps = static_cast<Sweeps>(next(3))};
-    const unsigned hook = next(3);
-    spec.before_update = hook > 0;
-    spec.veto = hook > 1;
-    spec.autocast = next(2) == 1 ? Precision::float16 : Precision::full;
-    for (bool* flag : {&spec.sharded, &spec.clip, &spec.skip_non_finite, &spec.schedule, &spec.after_step})
-      *flag = next(2) == 1;
-    if (first_fault(spec) == Fault::none) specs.push_back(spec);
-  }
-  return specs;
+// Settings without run state stay constants.
+constexpr ls::LocalSGD<4> constant_settings{2};
+static_assert(constant_settings.group_size == 2 && ls::LocalSGD<4>::period == 4);
+
+/// The fault of a user's policy with these ops, among the policies `Others`.
+template <class... Others>
+constexpr Fault fault_of(std::initializer_list<ls::Op> ops) {
+  const std::array all{ls::Declaration{.ops = ops}, ls::detail::declaration_of<Others>()...};
+  return ls::detail::first_fault(all);
 }
 
-/// `plan` with entry `index` present `times` times.
-Plan altered(const Plan& plan, std::size_t index, int times) {
-  Plan result;
-  for (std::size_t i = 0; i < plan.size(); ++i) {
-    for (int n = i == index ? times : 1; n > 0; --n) result.add(plan[i]);
-  }
-  return result;
-}
+constexpr ls::Op perturb{.stage = Stage::perturb, .takes = Fact::true_weights};
+static_assert(fault_of({perturb, {.stage = Stage::restore, .gives = Fact::true_weights}}) == Fault::none);
+static_assert(fault_of({perturb}) == Fault::left_undone);
+// The update would start from perturbed weights.
+static_assert(fault_of({perturb, {.stage = Stage::after_update, .gives = Fact::true_weights}}) == Fault::need_unmet);
+// Only a skipped step shows this one.
+static_assert(fault_of({perturb,
+                        {.stage = Stage::restore, .when = When::unless_skipped, .gives = Fact::true_weights}}) ==
+              Fault::left_undone);
+
+static_assert(fault_of({{.stage = Stage::clip, .needs = Fact::norm}}) == Fault::none);
+static_assert(fault_of({{.stage = Stage::prepare, .needs = Fact::norm}}) == Fault::need_unmet);
+// Under sharding the gradient is gone after the update, and `synchronize()` never has one.
+static_assert(fault_of({{.stage = Stage::after_update, .needs = Fact::gradient}}) == Fault::none);
+static_assert(fault_of<ls::Sharded>({{.stage = Stage::after_update, .needs = Fact::gradient}}) == Fault::need_unmet);
+static_assert(fault_of<ls::LocalSGD<2>>({{.stage = Stage::rejoin, .when = When::rejoined, .needs = Fact::gradient}}) ==
+              Fault::need_unmet);
+
+// One group may skip while another does not.
+constexpr ls::Op world_wide{.stage = Stage::clip, .scope = Scope::world, .when = When::unless_skipped};
+static_assert(fault_of({world_wide}) == Fault::none);
+static_assert(fault_of<ls::LocalSGD<2>>({world_wide}) == Fault::collective_may_be_skipped);
+
+static_assert(fault_of({{.stage = Stage::skip, .may_skip = true}}) == Fault::none);
+static_assert(fault_of({{.stage = Stage::after_update, .may_skip = true}}) == Fault::skip_out_of_place);
+// A veto that no vote follows.
+static_assert(fault_of({{.stage = Stage::skip, .takes = Fact::agreement, .may_skip = true}}) == Fault::none);
+static_assert(fault_of({{.stage = Stage::after_step, .takes = Fact::agreement}}) == Fault::left_undone);
+
+static_assert(fault_of({{.stage = Stage::update}}) == Fault::stage_closed);
+static_assert(fault_of({{.stage = Stage::clip}, {.stage = Stage::clip}}) == Fault::stage_closed);
+
+struct Veto {
+  static constexpr ls::Hooks hooks{.before_update = true};
+  static bool before_update(const ls::Step&) { return true; }
+};
 
 }  // namespace plan
 
-TEST_SUITE("two ranks") {  // Once is enough.
-  TEST_CASE("the checker accepts every plan, and rejects each with an op deleted or doubled") {
-    const auto specs = plan::every_spec();
-    CHECK(specs.size() == 7 * 3 * 3 * 32);
-    int wrongly_rejected = 0, wrongly_accepted = 0;
-    for (const auto& spec : specs) {
-      const auto sound = build_plan(spec);
-      wrongly_rejected += !first_flaw(spec, sound).empty();
-      for (std::size_t i = 0; i < sound.size(); ++i) {
-        wrongly_accepted += first_flaw(spec, plan::altered(sound, i, by_rank(0, 2))).empty();
-      }
+TEST_CASE("the checker rejects a plan without any op that gives a fact") {
+  const auto& sound = ls::detail::Composition<Pair, ls::SAM, ls::HybridSharded, ls::DiLoCo<2>, ls::ClipNorm, plan::Veto,
+                                              ls::Autocast<torch::kFloat16>, ls::Schedule>::plan;
+  REQUIRE(first_flaw(sound, /*has_averager=*/true) == plan::Fault::none);
+  std::string rejected;
+  for (const auto& left_out : sound) {
+    ls::detail::Plan rest;
+    for (const auto& op : sound) {
+      if (&op != &left_out) rest.push_back(op);
     }
-    CHECK(wrongly_rejected == 0);
-    CHECK(wrongly_accepted == 0);
+    if (first_flaw(rest, /*has_averager=*/true) != plan::Fault::none) rejected += std::string(left_out.op) + " ";
   }
+  CHECK(rejected == "probe sweep restore measure vote all_gather tick ");
 }
 
-TEST_CASE("the checker names a flaw of order or scope") {
-  using namespace ls::detail;
-  const auto flaw = [](const Spec& spec, std::initializer_list<Entry> entries) {
-    Plan made;
-    for (const Entry& entry : entries) made.add(entry);
-    return std::string(first_flaw(spec, made));
+TEST_CASE("the order of the policies does not change the order of the ops") {
+  const auto names = [](const auto& ops) {
+    std::string all;
+    for (const auto& op : ops) all += std::string(op.op) + " ";
+    return all;
   };
-  CHECK(flaw({}, {{Op::sweep, Scope::group}}) == "a sweep reduces over the wrong ranks");
-  CHECK(flaw({.clip = true}, {{Op::sweep, Scope::world}, {Op::measure}}) ==
-        "the norm is not that of the reduced gradient");
-  CHECK(flaw({}, {{Op::sweep, Scope::world}, {Op::normalise}, {Op::update}, {Op::tick}}) == "a skipped step updates");
+  using Half = ls::Autocast<torch::kFloat16>;
+  const std::string expected = "keep_buffers sweep measure adapt_scale skip_non_finite clip update all_gather tick ";
+  CHECK(names(ls::Trainer<Pair, ls::ClipNorm, ls::SkipNonFinite, Half, ls::Sharded>::plan) == expected);
+  CHECK(names(ls::Trainer<ls::Sharded, Half, ls::SkipNonFinite, ls::ClipNorm, Pair>::plan) == expected);
 }

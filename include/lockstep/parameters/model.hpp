@@ -11,9 +11,18 @@
 #include <utility>
 #include <vector>
 
-#include "lockstep/config.hpp"
+#include "lockstep/support/values.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
+
+/// A tensor and its `name`.
+struct NamedTensor {
+  std::string name;
+  at::Tensor tensor;
+};
+
+using NamedTensors = std::vector<NamedTensor>;
+
 namespace detail {
 
 // An incomplete type is no error to any of these.
@@ -30,11 +39,6 @@ concept ModulePointer =
 
 template <class M>
 concept ModelHandle = ModuleHolder<M> || ModulePointer<M> || std::same_as<M, torch::jit::Module>;
-
-struct NamedTensor {
-  std::string name;
-  at::Tensor tensor;
-};
 
 class Model {
  public:
@@ -118,6 +122,12 @@ class Model {
   std::optional<torch::jit::Module> script_;
 };
 
+/// A model, and whether it is `Frozen`.
+struct Role {
+  Model model;
+  bool frozen = false;
+};
+
 }  // namespace detail
 
 /// The models' parameters, a tied one once, for an optimizer's constructor.
@@ -125,7 +135,7 @@ std::vector<at::Tensor> parameters(const detail::ModelHandle auto&... models) {
   std::vector<at::Tensor> all;
   ska::flat_hash_set<const void*> seen;
   for (const detail::Model& model : {detail::Model(models)...}) {
-    for (detail::NamedTensor& named : model.parameters()) {
+    for (NamedTensor& named : model.parameters()) {
       if (seen.insert(named.tensor.unsafeGetTensorImpl()).second) all.push_back(std::move(named.tensor));
     }
   }

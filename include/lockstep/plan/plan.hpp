@@ -1,87 +1,59 @@
-// A plan: what a step does, in order.
+// A plan: the ops of a trainer's step, in order.
 #pragma once
 
-#include <array>
-#include <cstddef>
-#include <cstdint>
+#include <span>
 
-#include "lockstep/config.hpp"
+#include "lockstep/plan/declaration.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-enum class Op : std::uint8_t {
-  set_rate,
-  keep_buffers,
-  anchor,
-  probe,
-  perturb,
-  sweep,
-  sweep_each,
-  restore,
-  normalise,
-  measure,
-  adapt_scale,
-  skip_non_finite,
-  clip,
-  before_update,
-  vote,
-  update,
-  hand_out,
-  average,
-  outer_step,
-  tick,
-  next_rate,
-  after_step,
-};
-inline constexpr std::size_t op_count = static_cast<std::size_t>(Op::after_step) + 1;
-
-/// Who takes part. `sharing` is the ranks of this step's last sweep.
-enum class Scope : std::uint8_t { rank, group, sharing, world };
-
-enum class When : std::uint8_t { always, in_warmup, after_warmup, unless_skipped, round_end };
-
-struct Entry {
-  Op op = Op::tick;
-  Scope scope = Scope::rank;
-  When when = When::always;
-
-  constexpr bool operator==(const Entry&) const = default;
+struct Entry : Op {
+  static constexpr int trainer = -1;
+  int owner = trainer;  // The position of the policy whose op it is.
 };
 
-/// All that decides which entries run. The ranks that an entry involves always agree on it.
-struct Regime {
-  bool warmup = false;
-  bool skipped = false;
-  bool round_end = false;
+using Plan = FixedList<Entry, 96>;
+using Declarations = std::span<const Declaration>;
 
-  constexpr bool runs(When when) const {
-    switch (when) {
-      case When::in_warmup:
-        return warmup;
-      case When::after_warmup:
-        return !warmup;
-      case When::unless_skipped:
-        return !skipped;
-      case When::round_end:
-        return round_end;
-      default:
-        return true;
-    }
+constexpr bool has_trait(Declarations policies, Trait trait) {
+  for (const Declaration& policy : policies) {
+    if (includes(policy.traits, trait)) return true;
   }
-};
+  return false;
+}
 
-class Plan {
- public:
-  constexpr void add(Entry entry) { entries_.at(size_++) = entry; }
+constexpr bool is_averager(const Declaration& policy) {
+  return policy.slot == Slot::sync && !includes(policy.traits, Trait::always_global);
+}
 
-  constexpr std::size_t size() const { return size_; }
-  constexpr const Entry& operator[](std::size_t index) const { return entries_[index]; }
-  constexpr const Entry* begin() const { return entries_.data(); }
-  constexpr const Entry* end() const { return entries_.data() + size_; }
+constexpr bool has_averager(Declarations policies) {
+  for (const Declaration& policy : policies) {
+    if (is_averager(policy)) return true;
+  }
+  return false;
+}
 
- private:
-  std::array<Entry, 32> entries_{};
-  std::size_t size_ = 0;
+constexpr bool is_trainers_stage(Stage stage) {
+  return stage == Stage::probe || stage == Stage::sweep || stage == Stage::measure || stage == Stage::vote ||
+         stage == Stage::update || stage == Stage::all_gather || stage == Stage::average || stage == Stage::tick;
+}
+
+/// All that decides whether an op runs.
+struct Regime {
+  bool synchronizing = false;  // In `synchronize()`, and not in a step.
+  bool local = false;
+  bool round_end = false;
+  bool skipped = false;
+  bool rejoined = false;
+
+  constexpr bool runs(const Op& op) const {
+    if (op.stage == Stage::attach) return false;
+    if (op.when == When::round_end) return round_end;
+    if (op.when == When::rejoined) return rejoined;
+    if (synchronizing) return false;
+    if (op.when == When::local_step) return local;
+    return op.when == When::always || !skipped;
+  }
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -1,7 +1,7 @@
 // Gradient accumulation.
 #pragma once
 
-#include "lockstep/policies/traits.hpp"
+#include "lockstep/extend/policy.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 
@@ -9,24 +9,32 @@ namespace lockstep { inline namespace LOCKSTEP_ABI {
 template <std::int64_t N>
 struct Accumulate {
   static constexpr std::int64_t batches = N;
+
+  static constexpr Declaration declaration{.name = "Accumulate",
+                                           .slot = Slot::window,
+                                           .valid = N >= 1,
+                                           .traits = N > 1 ? Trait::takes_windows : Trait::none,
+                                           .hooks = {.configure = true}};
+  static void refuse() {
+    static_assert(N >= 1, "lockstep: a window holds at least one batch. Write Accumulate<1> or more.");
+  }
+
+  static void fields(Fields& field) { field("batches", batches); }
+  static void configure(StepSettings& settings) { settings.batches = batches; }
 };
 
 template <>
 struct Accumulate<dynamic> {
   std::int64_t batches = 0;
-};
 
-template <std::int64_t N>
-struct detail::Traits<Accumulate<N>> {
-  static constexpr Slot slot = Slot::window;
-  static constexpr bool needs_settings = N == dynamic;
-  static constexpr void contribute(Spec& spec) { spec.batches = N; }
+  static constexpr Declaration declaration{.name = "Accumulate",
+                                           .slot = Slot::window,
+                                           .needs_settings = true,
+                                           .traits = Trait::takes_windows,
+                                           .hooks = {.configure = true}};
 
-  static void configure(const Accumulate<N>& policy, Settings& settings) {
-    settings.policy("Accumulate");
-    settings.count("batches", policy.batches, 1);
-    settings.batches = policy.batches;
-  }
+  void fields(Fields& field) { field("batches", batches).at_least(1); }
+  void configure(StepSettings& settings) const { settings.batches = batches; }
 };
 
 }}  // namespace lockstep::LOCKSTEP_ABI

@@ -3,13 +3,24 @@
 
 #include <algorithm>
 
-#include "lockstep/policies/traits.hpp"
+#include "lockstep/extend/policy.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 
 /// Runs each forward under autocast to `torch::kBFloat16` or `torch::kFloat16`.
 template <at::ScalarType Type>
-struct Autocast {};
+struct Autocast {
+  static constexpr Declaration declaration{.name = "Autocast<kBFloat16>",
+                                           .slot = Slot::precision,
+                                           .valid = Type == at::kBFloat16,
+                                           .hooks = {.configure = true}};
+  static void refuse() {
+    static_assert(Type == at::kBFloat16,
+                  "lockstep: Autocast and Compress take a 16-bit type. Write torch::kBFloat16 or torch::kFloat16.");
+  }
+
+  static void configure(StepSettings& settings) { settings.autocast = Type; }
+};
 
 /// fp16 needs its loss scaled. The scale halves at an overflow, which skips the step, and doubles after
 /// `growth_interval` steps without one.
@@ -21,56 +32,45 @@ struct Autocast<at::kHalf> {
   struct State {
     double scale = 0;  // 0 until it first adapts.
     std::int64_t good_steps = 0;
-  } state = {};
+  };
+  RunState<State> state = {};
+
+  static constexpr Declaration declaration{.name = "Autocast<kFloat16>",
+                                           .slot = Slot::precision,
+                                           .traits = Trait::skips_non_finite,
+                                           .hooks = {.save = true, .load = true, .configure = true},
+                                           .ops = {{.op = "adapt_scale",
+                                                    .stage = Stage::scale,
+                                                    .when = When::unless_skipped,
+                                                    .needs = Fact::norm,
+                                                    .may_skip = true,
+                                                    .meaning = "skip on overflow, and adapt the loss scale"}}};
 
   double scale() const { return state.scale > 0 ? state.scale : initial_scale; }
-};
 
-template <at::ScalarType Type>
-struct detail::Traits<Autocast<Type>> {
-  static constexpr Slot slot = Slot::precision;
-  static constexpr void contribute(Spec& spec) { spec.autocast = precision_of(Type); }
-
-  static void configure(const Autocast<Type>&, Settings& settings) {
-    settings.policy("Autocast<kBFloat16>");
-    settings.autocast = Type;
+  void fields(Fields& field) {
+    field("initial_scale", initial_scale).must(initial_scale > 0 && initial_scale <= most, "above 0, up to 2^64");
+    field("growth_interval", growth_interval).at_least(1);
   }
-};
 
-template <>
-struct detail::Traits<Autocast<at::kHalf>> {
-  using Policy = Autocast<at::kHalf>;
-  static constexpr Slot slot = Slot::precision;
-  static const char* title() { return "Autocast<kFloat16>"; }
-  static constexpr void contribute(Spec& spec) { spec.autocast = Precision::float16; }
-
-  static void configure(const Policy& policy, Settings& settings) {
-    settings.policy(title());
-    settings.field("initial_scale", policy.initial_scale, policy.initial_scale > 0 && policy.initial_scale <= most,
-                   "above 0, up to 2^64");
-    settings.count("growth_interval", policy.growth_interval, 1);
+  void configure(StepSettings& settings) const {
     settings.autocast = at::kHalf;
-    settings.loss_scale = policy.scale();
-    settings.skips_overflow = true;
+    settings.loss_scale = scale();
   }
 
-  static void run(Do<Op::adapt_scale>, Policy& policy, Engine& engine, Communicator&) {
-    if (engine.step.result.skipped) return;
-    if (!gradient_is_finite(engine)) {
-      engine.step.result.skipped = true;
+  void run(At<Stage::scale>, const Step& step) {
+    if (!step.gradient_is_finite()) {
       // Neither a bad loss nor an overflow with no scale left is the scaler's doing.
-      engine.step.scaler_skip = policy.scale() > 1 && loss_is_finite(engine);
-      policy.state = {.scale = std::max(policy.scale() / 2, least)};
-    } else if (++policy.state.good_steps >= policy.growth_interval) {
-      policy.state = {.scale = std::min(policy.scale() * 2, most)};
+      step.skip(/*routine=*/scale() > 1 && step.loss_is_finite());
+      state = State{.scale = std::max(scale() / 2, least)};
+    } else if (++state.good_steps >= growth_interval) {
+      state = State{.scale = std::min(scale() * 2, most)};
     }
   }
 
-  static Values save(Policy& policy, Engine&) {
-    return {{"scale", policy.scale()}, {"good_steps", policy.state.good_steps}};
-  }
-  static void load(Policy& policy, Engine&, const Values& values) {
-    policy.state = {.scale = values.at("scale").toDouble(), .good_steps = values.at("good_steps").toInt()};
+  Values save(const Step&) const { return {{"scale", scale()}, {"good_steps", state.good_steps}}; }
+  void load(const Step&, const Values& values) {
+    state = State{.scale = values.at("scale").toDouble(), .good_steps = values.at("good_steps").toInt()};
   }
 
  private:

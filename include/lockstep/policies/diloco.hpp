@@ -1,71 +1,110 @@
-// DiLoCo (Douillard et al., 2023).
+// DiLoCo (Douillard et al., 2023): the rounds of local SGD, whose averaged change is the gradient of an outer SGD with
+// Nesterov momentum.
+//
+//     d = anchor - the mean of the weights;   v = momentum * v + d;   weights = anchor - lr * (d + momentum * v)
 #pragma once
 
-#include <vector>
-
-#include "lockstep/policies/local_sgd.hpp"
+#include "lockstep/extend/policy.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
-namespace detail {
+namespace algorithms {
 
-/// The outer optimizer. Its tensors are by parameter, and the same on all ranks.
-class Outer {
- public:
-  /// Anchors are taken anew for each round, so weights that the user sets between rounds are honoured.
-  void anchor(Engine& engine) {
-    if (!anchors_.empty()) return;
-    if (std::find(engine.drift.updated.begin(), engine.drift.updated.end(), true) != engine.drift.updated.end()) {
-      fail({"DiLoCo cannot take over in the middle of another policy's round; call synchronize() before save()"});
-    }
-    for (const NamedTensor& parameter : engine.registry.parameters()) anchors_.push_back(wide_copy(parameter.tensor));
+/// Its tensors have at least 32 bits, and are the same on all ranks.
+struct OuterOptimizer {
+  ParameterState anchors = {};
+  ParameterState velocities = {};
+
+  static void fields(Fields& field, double& lr, double& momentum) {
+    field("lr", lr).above(0).finite();
+    field("momentum", momentum).must(momentum >= 0 && momentum < 1, "at least 0 and below 1");
   }
 
-  void step(Engine& engine, double lr, double momentum) {
-    const PlainMath plain;
-    const NamedTensors& parameters = engine.registry.parameters();
-    velocities_.resize(parameters.size());
-    for (std::size_t i = 0; i < anchors_.size(); ++i) {
-      if (!engine.averaged[i]) continue;
-      const at::Tensor& weight = parameters[i].tensor;
-      const at::Tensor change = follow(anchors_[i], weight) - weight;
-      velocities_[i] =
-          velocities_[i].defined() ? follow(velocities_[i], weight).mul_(momentum).add_(change) : change.clone();
-      anchors_[i].sub_(change.add_(velocities_[i], momentum), lr);
-    }
-    // Only now, since parameters may share memory.
-    for (std::size_t i = 0; i < anchors_.size(); ++i) {
-      if (engine.averaged[i]) parameters[i].tensor.copy_(anchors_[i]);
-    }
-    anchors_.clear();
+  /// Moves the anchors of `weights` along `changes`, which it uses up, and returns them.
+  Tensors step(const NamedTensors& weights, const Tensors& changes, double lr, double momentum) {
+    Tensors moved = anchors.of(weights);
+    if (weights.empty()) return moved;
+    const Tensors velocity = velocities.of(weights);
+    at::_foreach_mul_(velocity, momentum);
+    at::_foreach_add_(velocity, changes);
+    at::_foreach_add_(changes, velocity, momentum);
+    at::_foreach_sub_(moved, changes, lr);
+    return moved;
   }
 
-  [[gnu::cold]] Values save(const NamedTensors& parameters) const {
+  /// A collective that ends a round: all ranks get the moved anchors as these weights.
+  void end_round(const Step& in, const NamedTensors& weights, double lr, double momentum) {
+    copy_into(weights,
+              step(weights, in.mean_change(in.all_ranks(), anchors.of(weights), weights).wait(), lr, momentum));
+    anchors.clear();
+  }
+
+  Values save() const {
     Values values;
-    for (std::size_t i = 0; i < parameters.size(); ++i) {
-      if (i < anchors_.size()) values["anchor/" + parameters[i].name] = anchors_[i];
-      if (i < velocities_.size() && velocities_[i].defined()) values["velocity/" + parameters[i].name] = velocities_[i];
-    }
+    anchors.save(values, "anchor/");
+    velocities.save(values, "velocity/");
     return values;
   }
 
-  [[gnu::cold]] void load(const NamedTensors& parameters, const Values& values) {
-    *this = {};
-    for (const NamedTensor& parameter : parameters) {
-      if (at::Tensor anchor = saved_for(values, "anchor/", parameter); anchor.defined())
-        anchors_.push_back(std::move(anchor));
-      velocities_.push_back(saved_for(values, "velocity/", parameter));
-    }
-    if (!anchors_.empty() && anchors_.size() != parameters.size()) fail({"DiLoCo's saved anchors are incomplete"});
+  void load(const Values& values) {
+    anchors.load(values, "anchor/");
+    velocities.load(values, "velocity/");
   }
-
- private:
-  std::vector<at::Tensor> anchors_;  // Empty between rounds.
-  std::vector<at::Tensor> velocities_;
 };
 
-}  // namespace detail
+template <class Settings, std::int64_t K>
+class DiLoCo {
+ public:
+  explicit DiLoCo(Settings& settings) : settings_(settings), outer_(settings.state) {}
 
-/// As `LocalSGD<K>`, but the averaged change of the weights is the gradient of an outer SGD with Nesterov momentum.
+  static constexpr Declaration declaration{
+      .name = "DiLoCo",
+      .slot = Slot::sync,
+      .needs_settings = K == dynamic,
+      .valid = K == dynamic || K >= 1,
+      .hooks = {.save = true, .load = true},
+      .ops = {{.op = "anchor", .stage = Stage::prepare, .meaning = "remember the weights that the round starts from"}}};
+  static void refuse() {
+    static_assert(declaration.valid, "lockstep: a round holds at least one step. Write a period K of 1 or more.");
+  }
+
+  void fields(Fields& field) {
+    field("period", settings_.period).at_least(1);
+    field("group_size", settings_.group_size).divides_world().fixed();
+    OuterOptimizer::fields(field, settings_.lr, settings_.momentum);
+  }
+
+  std::int64_t sharing(std::int64_t) const { return settings_.group_size; }
+  std::int64_t next_meeting(std::int64_t step) const {
+    return next_in_series(step, settings_.period, settings_.period);
+  }
+
+  /// Anchors are taken anew for each round, so weights that the user sets between rounds are honoured.
+  void run(At<Stage::prepare>, const Step& step) {
+    if (step.in_sync()) return outer_.anchors.set(step.weights(), wide_copies(step.weights()));
+    if (!outer_.anchors.empty()) return;
+    throw Error("DiLoCo cannot take over in the middle of another policy's round; call synchronize() before save()");
+  }
+
+  bool average(const Step& step) {
+    synchronize(step);
+    return true;
+  }
+
+  void synchronize(const Step& step) {
+    if (outer_.anchors.empty()) return Round().average(step, step.all_ranks());  // The round was another policy's.
+    outer_.end_round(step, step.meet(step.all_ranks()), settings_.lr, settings_.momentum);
+  }
+
+  Values save(const Step&) const { return outer_.save(); }
+  void load(const Step&, const Values& values) { outer_.load(values); }
+
+ private:
+  Settings& settings_;
+  OuterOptimizer& outer_;
+};
+
+}  // namespace algorithms
+
 template <std::int64_t K>
 struct DiLoCo {
   static constexpr std::int64_t period = K;
@@ -73,8 +112,9 @@ struct DiLoCo {
   double momentum = 0.9;
   std::int64_t group_size = 1;
 
-  using State = detail::Outer;
-  State state = {};
+  using State = algorithms::OuterOptimizer;
+  RunState<State> state = {};
+  using Algorithm = algorithms::DiLoCo<DiLoCo, K>;
 };
 
 template <>
@@ -84,37 +124,9 @@ struct DiLoCo<dynamic> {
   double momentum = 0.9;
   std::int64_t group_size = 1;
 
-  using State = detail::Outer;
-  State state = {};
-};
-
-template <std::int64_t K>
-struct detail::Traits<DiLoCo<K>> {
-  static constexpr Slot slot = Slot::sync;
-  static const char* title() { return "DiLoCo"; }
-  static constexpr bool needs_settings = K == dynamic;
-
-  static constexpr void contribute(Spec& spec) {
-    spec.sync = Sync::diloco;
-    spec.period = K;
-  }
-
-  static void configure(const DiLoCo<K>& policy, Settings& settings) {
-    settings.policy(title());
-    configure_rounds(settings, policy.period, policy.group_size);
-    settings.field("lr", policy.lr, policy.lr > 0 && std::isfinite(policy.lr), "above 0");
-    settings.field("momentum", policy.momentum, policy.momentum >= 0 && policy.momentum < 1, "at least 0 and below 1");
-  }
-
-  static void run(Do<Op::anchor>, DiLoCo<K>& policy, Engine& engine, Communicator&) { policy.state.anchor(engine); }
-  static void run(Do<Op::outer_step>, DiLoCo<K>& policy, Engine& engine, Communicator&) {
-    policy.state.step(engine, policy.lr, policy.momentum);
-  }
-
-  static Values save(DiLoCo<K>& policy, Engine& engine) { return policy.state.save(engine.registry.parameters()); }
-  static void load(DiLoCo<K>& policy, Engine& engine, const Values& values) {
-    policy.state.load(engine.registry.parameters(), values);
-  }
+  using State = algorithms::OuterOptimizer;
+  RunState<State> state = {};
+  using Algorithm = algorithms::DiLoCo<DiLoCo, dynamic>;
 };
 
 }}  // namespace lockstep::LOCKSTEP_ABI

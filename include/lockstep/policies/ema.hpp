@@ -1,99 +1,160 @@
-// An exponential moving average of the weights, built on the public hooks.
+// An exponential moving average of the weights: after each step that was not skipped,
+//
+//     average = decay * average + (1 - decay) * weights
 #pragma once
 
+#include <ATen/autocast_mode.h>
+
+#include <memory>
+#include <string>
 #include <vector>
 
-#include "lockstep/policies/hooks.hpp"
+#include "lockstep/extend/policy.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 
-/// After each step that was not skipped, `average = decay * average + (1 - decay) * weights`, in 32 bits or more. The
-/// average starts at the weights before the first update. Buffers are not averaged.
+/// The averages have at least 32 bits, and start at the weights before the first step. Whenever ranks that stepped
+/// apart become equal again, so do their averages, by a mean.
 struct Ema {
   double decay = -1;
+  bool buffers = false;  // Whether floating-point buffers are averaged too.
 
   struct State {
-    std::vector<NamedTensor> weights;
-    std::vector<at::Tensor> averages;
+    NamedTensors weights = {};  // The floating-point parameters, and then such buffers if they are averaged.
+    Tensors averages = {};      // Empty until the first step.
     bool swapped = false;
-  } state = {};
+    NamedTensors others = {};                                               // The rest of the trained models' tensors.
+    std::shared_ptr<const bool> lifetime = std::make_shared<const bool>();  // Tells a guard whether this still exists.
+  };
+  RunState<State> state = {};
 
-  static constexpr Hooks hooks{.before_update = true, .after_step = true, .save = true, .load = true};
   static constexpr const char* name = "Ema";
   static constexpr bool needs_settings = true;
+  static constexpr Hooks hooks{
+      .before_update = true, .after_step = true, .save = true, .load = true, .configure = true};
+  static constexpr Declaration declaration{
+      .ops = {{.op = "list_weights", .stage = Stage::attach, .meaning = "list what Ema averages"},
+              {.op = "start_averages",
+               .stage = Stage::prepare,
+               .meaning = "start Ema's averages, or have them follow a move"},
+              {.op = "merge_averages",
+               .stage = Stage::rejoin,
+               .scope = Scope::world,
+               .when = When::rejoined,
+               .meaning = "an all-reduce for the mean of the ranks' Ema"}}};
 
-  /// While the guard lives, the models hold the averages.
-  class [[nodiscard]] Guard : detail::Immovable {
+  /// While it lives, the models hold the averages. However it ends, their parameters and buffers are then as it found
+  /// them.
+  class [[nodiscard]] Guard {
    public:
-    explicit Guard(State& state) : state_(state) {
-      if (state.swapped) detail::fail({"Ema's averages are already swapped in"});
-      const at::NoGradGuard no_grad;
-      trained_.take(state.weights);
-      for (std::size_t i = 0; i < state.weights.size(); ++i) state.weights[i].tensor.copy_(state.averages[i]);
+    explicit Guard(State& state) : state_(state), lifetime_(state.lifetime), tensors_(state.weights) {
+      if (state.swapped) throw Error("Ema's averages are already swapped in");
+      follow_weights(state);
+      tensors_.insert(tensors_.end(), state.others.begin(), state.others.end());
+      trained_.take(tensors_);
+      if (!state.averages.empty()) copy_into(state.weights, state.averages);
       state.swapped = true;
       at::autocast::clear_cache();
     }
+    Guard(const Guard&) = delete;
+    Guard& operator=(const Guard&) = delete;
 
     ~Guard() {
-      trained_.restore(state_.weights);
-      state_.swapped = false;
+      trained_.restore(tensors_);
+      if (!lifetime_.expired()) state_.swapped = false;
       at::autocast::clear_cache();
     }
 
    private:
     State& state_;
-    detail::Snapshot trained_;
+    std::weak_ptr<const bool> lifetime_;
+    NamedTensors tensors_;
+    Snapshot trained_;
   };
 
   Guard swap_in() { return Guard(state); }
 
+  /// Copies the averages, and whatever is not averaged as it is now, into a module with the same names and shapes. With
+  /// `Wrapped`, `position` says which of the models it mirrors.
+  template <class Module>
+  void copy_to(const Module& module, int position = -1) const {
+    NamedTensors sources = state.weights;
+    for (std::size_t i = 0; i < state.averages.size(); ++i) sources[i].tensor = state.averages[i];
+    sources.insert(sources.end(), state.others.begin(), state.others.end());
+    copy_by_name(named_tensors(module), sources, position < 0 ? "" : std::to_string(position) + ".");
+  }
+
+  void fields(Fields& field) {
+    field("decay", decay).between(0, 1);
+    field("buffers", buffers).fixed();
+  }
+
+  void configure(StepSettings& settings) const { settings.weights_swapped = settings.weights_swapped || state.swapped; }
+
+  void run(At<Stage::attach>, const Step& step) { list_weights(step); }
+  void run(At<Stage::prepare>, const Step& step) { start(step); }
+
+  void run(At<Stage::rejoin>, const Step& step) {
+    start(step);
+    mean_in_place(step.all_ranks(), state.averages, "the mean of Ema's averages");
+  }
+
+  /// For a policy that holds an Ema, and passes only the hooks on.
   void before_update(const Step& step) {
-    refuse_if_swapped();
-    if (!state.averages.empty()) return;
-    for (const NamedTensor& weight : step.parameters()) {
-      if (weight.tensor.is_floating_point()) state.weights.push_back(weight);
-    }
-    for (const NamedTensor& weight : state.weights) state.averages.push_back(detail::wide_copy(weight.tensor));
+    if (state.averages.empty()) start(step);
   }
 
   void after_step(const Step& step) {
-    refuse_if_swapped();
     if (step.result().skipped) return;
-    for (std::size_t i = 0; i < state.weights.size(); ++i) {
-      const at::Tensor& weight = state.weights[i].tensor;
-      const at::Tensor& average = detail::follow(state.averages[i], weight);
-      average.lerp_(weight.to(average.scalar_type()), 1 - decay);
-    }
+    start(step);
+    Tensors weights = tensors_of(state.weights);
+    bool narrow = false;
+    for (const at::Tensor& weight : weights) narrow = narrow || weight.element_size() < 4;
+    if (narrow) weights = wide_copies(state.weights);
+    if (!weights.empty()) at::_foreach_lerp_(state.averages, weights, 1 - decay);
   }
 
   Values save(const Step&) const {
-    refuse_if_swapped();
     Values values;
-    for (std::size_t i = 0; i < state.weights.size(); ++i) values[state.weights[i].name] = state.averages[i];
+    for (std::size_t i = 0; i < state.averages.size(); ++i) values[state.weights[i].name] = state.averages[i];
     return values;
   }
 
   void load(const Step& step, const Values& values) {
-    refuse_if_swapped();
-    state = {};
-    if (values.empty()) return;
-    for (const NamedTensor& weight : step.parameters()) {
-      if (!weight.tensor.is_floating_point()) continue;
-      at::Tensor average = detail::saved_for(values, "", weight);
-      if (!average.defined()) detail::fail({"Ema has no saved average for ", weight.name});
-      state.weights.push_back(weight);
-      state.averages.push_back(std::move(average));
+    list_weights(step);
+    state.averages.clear();
+    for (std::size_t i = 0; !values.empty() && i < state.weights.size(); ++i) {
+      const auto found = values.find(state.weights[i].name);
+      if (found == values.end() || !found->second.isTensor())
+        throw Error("Ema has no saved average for " + state.weights[i].name);
+      state.averages.push_back(found->second.toTensor());
     }
   }
 
  private:
-  void refuse_if_swapped() const {
-    if (state.swapped) detail::fail({"Ema's averages are swapped in; let the guard end before you step, save or load"});
+  /// A scripted model may have replaced its buffers.
+  void list_weights(const Step& step) {
+    state.weights.clear();
+    state.others.clear();
+    for (const NamedTensor& each : step.parameters())
+      (each.tensor.is_floating_point() ? state.weights : state.others).push_back(each);
+    for (const NamedTensor& each : step.buffers())
+      (buffers && each.tensor.is_floating_point() ? state.weights : state.others).push_back(each);
   }
 
-  friend void declare_fields(const Ema& ema, detail::Settings& settings) {
-    settings.field("decay", ema.decay, ema.decay >= 0 && ema.decay <= 1, "from 0 to 1");
-    settings.weights_swapped = ema.state.swapped;
+  void start(const Step& step) {
+    if (state.averages.empty() || !step.buffers().empty()) list_weights(step);
+    if (state.averages.size() != state.weights.size()) state.averages = wide_copies(state.weights);
+    follow_weights(state);
+  }
+
+  static void follow_weights(State& state) {
+    for (std::size_t i = 0; i < state.averages.size(); ++i) {
+      // A buffer that a forward has only now sized starts from there.
+      if (state.averages[i].numel() == 0 && state.weights[i].tensor.numel() > 0)
+        state.averages[i] = wide_copies({state.weights[i]})[0];
+      follow(state.averages[i], state.weights[i]);
+    }
   }
 };
 

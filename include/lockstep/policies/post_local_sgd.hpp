@@ -1,16 +1,54 @@
-// Post-local SGD (Lin et al., 2020).
+// Post-local SGD (Lin et al., 2020): W global steps, and then local SGD. Weights are averaged after steps W + 1,
+// W + 1 + K, ..., as PyTorch does.
 #pragma once
 
 #include "lockstep/policies/local_sgd.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
+namespace algorithms {
 
-/// W global steps, then local ones. Weights are averaged after steps W + 1, W + 1 + K, ..., as PyTorch does.
+template <class Settings, std::int64_t K, std::int64_t W>
+class PostLocalSGD : public LocalSGD<Settings, K> {
+  using Local = LocalSGD<Settings, K>;
+  using Local::settings_;
+  static constexpr bool valid_warmup = W == dynamic || W >= 0;
+
+ public:
+  using Local::Local;
+
+  static constexpr Declaration declaration{.name = "PostLocalSGD",
+                                           .slot = Slot::sync,
+                                           .needs_settings = K == dynamic || W == dynamic,
+                                           .valid = Local::declaration.valid && valid_warmup,
+                                           .hooks = Local::declaration.hooks,
+                                           .ops = Local::declaration.ops};
+  static void refuse() {
+    if constexpr (valid_warmup) Local::refuse();
+    static_assert(valid_warmup, "lockstep: a warm-up cannot be negative. Write a W of 0 or more.");
+  }
+
+  void fields(Fields& field) {
+    Local::fields(field);
+    field("warmup", settings_.warmup).at_least(0).fixed();
+  }
+
+  std::int64_t sharing(std::int64_t step) const {
+    return step <= settings_.warmup ? global_step : settings_.group_size;
+  }
+  std::int64_t next_meeting(std::int64_t step) const {
+    return next_in_series(step, settings_.warmup + 1, settings_.period);
+  }
+};
+
+}  // namespace algorithms
+
 template <std::int64_t K, std::int64_t W>
 struct PostLocalSGD {
   static constexpr std::int64_t period = K;
   static constexpr std::int64_t warmup = W;
   std::int64_t group_size = 1;
+
+  using Algorithm = algorithms::PostLocalSGD<PostLocalSGD, K, W>;
 };
 
 template <std::int64_t W>
@@ -18,6 +56,8 @@ struct PostLocalSGD<dynamic, W> {
   std::int64_t period = 0;
   static constexpr std::int64_t warmup = W;
   std::int64_t group_size = 1;
+
+  using Algorithm = algorithms::PostLocalSGD<PostLocalSGD, dynamic, W>;
 };
 
 template <std::int64_t K>
@@ -25,6 +65,8 @@ struct PostLocalSGD<K, dynamic> {
   static constexpr std::int64_t period = K;
   std::int64_t warmup = -1;
   std::int64_t group_size = 1;
+
+  using Algorithm = algorithms::PostLocalSGD<PostLocalSGD, K, dynamic>;
 };
 
 template <>
@@ -32,26 +74,8 @@ struct PostLocalSGD<dynamic, dynamic> {
   std::int64_t period = 0;
   std::int64_t warmup = -1;
   std::int64_t group_size = 1;
-};
 
-template <std::int64_t K, std::int64_t W>
-struct detail::Traits<PostLocalSGD<K, W>> {
-  static constexpr Slot slot = Slot::sync;
-  static constexpr bool needs_settings = K == dynamic || W == dynamic;
-
-  static constexpr void contribute(Spec& spec) {
-    spec.sync = Sync::post_local;
-    spec.period = K;
-    spec.warmup = W;
-  }
-
-  static void configure(const PostLocalSGD<K, W>& policy, Settings& settings) {
-    settings.policy("PostLocalSGD");
-    configure_rounds(settings, policy.period, policy.group_size);
-    settings.count("warmup", policy.warmup, 0);
-    settings.cadence.warmup = policy.warmup;
-    settings.cadence.first_average = std::min(policy.warmup, std::numeric_limits<std::int64_t>::max() - 1) + 1;
-  }
+  using Algorithm = algorithms::PostLocalSGD<PostLocalSGD, dynamic, dynamic>;
 };
 
 }}  // namespace lockstep::LOCKSTEP_ABI

@@ -1,69 +1,89 @@
 // Sharpness-aware minimisation (Foret et al., 2021), and its adaptive form (Kwon et al., 2021).
+//
+// With g the gradient of a first sweep, the step's gradient is taken at w + rho * g / |g|, or if adaptive at
+// w + rho * w^2 g / |w g|.
 #pragma once
 
-#include <concepts>
-#include <vector>
+#include <cmath>
 
-#include "lockstep/engine/generators.hpp"
-#include "lockstep/policies/traits.hpp"
+#include "lockstep/extend/policy.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
-namespace detail {
+namespace algorithms {
 
-class Perturbation {
- public:
-  /// Moves the weights by `rho` along the gradient that the first sweep left in the buckets.
-  void apply(Engine& engine, double rho, bool adaptive) {
-    const PlainMath plain;
-    if (engine.step.count == 0) return;
-    std::vector<at::Tensor> directions;
-    NamedTensors weights;
-    Sum squares;
-    for (const Place& place : engine.buckets->places) {
-      if (!place.used) continue;
-      const at::Tensor gradient = Buckets::whole(place);
-      directions.push_back(adaptive ? gradient * place.weight : gradient);
-      weights.push_back({"", place.weight});
-      squares.add(at::linalg_vector_norm(directions.back()).to(at::kDouble).square(), "a norm");
-    }
-    // The second sweep's reduction tells the other ranks.
-    if (engine.settings.skips_overflow && !std::isfinite(squares.read())) {
-      engine.step.tainted = true;
-      return;
-    }
-
-    const at::Tensor scale = rho / (squares.tensor(engine.results.device()).sqrt() + 1e-12);
-    originals_.take(weights);
-    moved_ = std::move(weights);
-    for (std::size_t i = 0; i < moved_.size(); ++i) {
-      const at::Tensor& weight = moved_[i].tensor;
-      if (adaptive) directions[i].mul_(weight);
-      weight.add_(directions[i].mul_(scale.to(weight.device())));
-    }
-  }
-
-  /// From a copy, since subtracting the perturbation again would round differently on each rank.
-  void undo() {
-    if (!moved_.empty()) originals_.restore(moved_);
-    moved_.clear();
-  }
-
-  Generators generators;  // As the first sweep found them.
-
- private:
-  NamedTensors moved_;
-  Snapshot originals_;
+struct Perturbation {
+  NamedTensors moved = {};
+  Snapshot originals = {};
 };
 
-}  // namespace detail
+/// `Probe` is the ranks that share the first sweep.
+template <class Settings, Scope Probe>
+class SAM {
+ public:
+  explicit SAM(Settings& settings) : settings_(settings), state_(settings.state) {}
+
+  static constexpr Declaration declaration{
+      .name = Probe == Scope::rank ? "SAM" : "GlobalSAM",
+      .slot = Slot::sweeps,
+      .hooks = {.unwind = true},
+      .ops = {
+          {.op = "probe",
+           .stage = Stage::probe,
+           .scope = Probe,
+           .needs = Fact::true_weights,
+           .gives = Fact::first_gradient,
+           .meaning = "a first sweep, from the same random state"},
+          {.op = "perturb",
+           .stage = Stage::perturb,
+           .needs = Fact::first_gradient,
+           .takes = Fact::true_weights,
+           .meaning = "move the weights uphill"},
+          {.op = "restore", .stage = Stage::restore, .gives = Fact::true_weights, .meaning = "put the weights back"}}};
+
+  void fields(Fields& field) {
+    field("rho", settings_.rho).at_least(0).finite();
+    field("adaptive", settings_.adaptive);
+  }
+
+  void run(At<Stage::perturb>, const Step& step) {
+    NamedTensors used = step.used_parameters();
+    if (used.empty()) return;
+    const Tensors weights = tensors_of(used);
+    const Tensors directions = tensors_of(step.gradients());
+    if (settings_.adaptive) at::_foreach_mul_(directions, weights);
+    const at::Tensor norm = total_norm(directions);
+    // The second sweep's reduction tells the other ranks.
+    if (step.skips_non_finite() && !std::isfinite(norm.item<double>())) return step.mark_non_finite();
+
+    state_.originals.take(used);
+    state_.moved = std::move(used);
+    if (settings_.adaptive) at::_foreach_mul_(directions, weights);
+    scale_in_place(directions, settings_.rho / (norm + 1e-12));
+    at::_foreach_add_(weights, directions);
+  }
+
+  void run(At<Stage::restore>, const Step&) { unwind(); }
+
+  /// From a copy, since subtracting the perturbation again would round differently on each rank.
+  void unwind() {
+    if (!state_.moved.empty()) state_.originals.restore(std::exchange(state_.moved, {}));
+  }
+
+ private:
+  Settings& settings_;
+  Perturbation& state_;
+};
+
+}  // namespace algorithms
 
 /// Two sweeps a step: the gradient is taken at weights moved uphill. Each rank moves along its own gradient.
 struct SAM {
   double rho = 0.05;
   bool adaptive = false;
 
-  using State = detail::Perturbation;
-  State state = {};
+  using State = algorithms::Perturbation;
+  RunState<State> state = {};
+  using Algorithm = algorithms::SAM<SAM, Scope::rank>;
 };
 
 /// As `SAM`, but the first sweep is reduced too, so the sharing ranks move alike.
@@ -71,38 +91,9 @@ struct GlobalSAM {
   double rho = 0.05;
   bool adaptive = false;
 
-  using State = detail::Perturbation;
-  State state = {};
+  using State = algorithms::Perturbation;
+  RunState<State> state = {};
+  using Algorithm = algorithms::SAM<GlobalSAM, Scope::sharing>;
 };
 
-namespace detail {
-
-template <class P>
-  requires std::same_as<P, SAM> || std::same_as<P, GlobalSAM>
-struct Traits<P> {
-  static constexpr Slot slot = Slot::sweeps;
-  static constexpr bool global = std::same_as<P, GlobalSAM>;
-  static constexpr void contribute(Spec& spec) { spec.sweeps = global ? Sweeps::global_sam : Sweeps::sam; }
-
-  static void configure(const P& policy, Settings& settings) {
-    settings.policy(global ? "GlobalSAM" : "SAM");
-    settings.field("rho", policy.rho, policy.rho >= 0 && std::isfinite(policy.rho), "0 or more");
-    settings.field("adaptive", policy.adaptive ? 1 : 0);
-  }
-
-  static void run(Do<Op::probe>, P& policy, Engine& engine, Communicator& group) {
-    policy.state.generators = Generators::read(engine.results.device());
-    Sweep(engine, Op::probe, group).run();
-  }
-
-  static void run(Do<Op::perturb>, P& policy, Engine& engine, Communicator&) {
-    policy.state.apply(engine, policy.rho, policy.adaptive);
-    policy.state.generators.write(engine.results.device());
-  }
-
-  static void run(Do<Op::restore>, P& policy, Engine&, Communicator&) { policy.state.undo(); }
-  static void unwind(P& policy, Engine&) { policy.state.undo(); }
-};
-
-}  // namespace detail
 }}  // namespace lockstep::LOCKSTEP_ABI

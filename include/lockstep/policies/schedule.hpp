@@ -5,108 +5,175 @@
 #include <cmath>
 #include <functional>
 #include <numbers>
+#include <string>
 #include <vector>
 
-#include "lockstep/policies/traits.hpp"
+#include "lockstep/extend/policy.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 
-/// Each group's rate is its starting rate times `factor(trainer.steps())`.
+/// Each group's rate is its starting rate times `factor(trainer.steps())`. Whatever else changes a rate between steps
+/// rescales that group's schedule.
 struct Schedule {
   using Factor = std::function<double(std::int64_t)>;
   Factor factor = {};
 
+  /// By optimizer group.
   struct State {
-    std::vector<double> starting_rates;  // By group, read when each first steps.
-  } state = {};
+    std::vector<double> starting_rates = {};  // Read when each first steps.
+    std::vector<double> last_rates = {};      // As this policy left them.
+  };
+  RunState<State> state = {};
+
+  static constexpr Declaration declaration{
+      .name = "Schedule",
+      .slot = Slot::rate,
+      .needs_settings = true,
+      .hooks = {.save = true, .load = true},
+      .ops = {{.op = "set_rate", .stage = Stage::rate, .meaning = "set this step's learning rates"},
+              {.op = "next_rate",
+               .stage = Stage::next_rate,
+               .needs = Fact::new_clock,
+               .meaning = "set the next step's learning rates"}}};
+
+  void fields(Fields&) const {
+    if (!factor) throw Error("Schedule has no factor; give it a function of the step, such as lockstep::cosine(1000)");
+  }
+
+  void run(At<Stage::rate>, const Step& step) {
+    const double now = factor(step.steps());
+    if (!is_valid(now)) {
+      throw Error("Schedule's factor(" + std::to_string(step.steps()) + ") is " + std::to_string(now) +
+                  ", but must be finite and not negative");
+    }
+    follow_outside_changes(step);
+    set_rates(step, now);
+  }
+
+  /// So that between steps the optimizer shows the rate of the next, as it does under PyTorch's schedulers. That step
+  /// may never come, so a factor that fails is no error yet.
+  void run(At<Stage::next_rate>, const Step& step) {
+    const double next = factor_or_nan(step.steps());
+    if (is_valid(next)) return set_rates(step, next);
+    const std::vector<OptimizerGroup>& groups = step.optimizer_groups();
+    for (std::size_t i = 0; i < groups.size(); ++i) state.last_rates[i] = groups[i].options->get_lr();
+  }
+
+  Values save(const Step& step) const {
+    Values values{{factor_key, factor_or_nan(step.steps())}, {steps_key, step.steps()}};
+    const std::vector<OptimizerGroup>& groups = step.optimizer_groups();
+    for (std::size_t i = 0; i < state.starting_rates.size(); ++i) {
+      values[groups.at(i).name] = state.starting_rates[i];
+      if (i < state.last_rates.size()) values[last_prefix + groups[i].name] = state.last_rates[i];
+    }
+    return values;
+  }
+
+  void load(const Step& step, const Values& values) {
+    state = {};
+    for (const OptimizerGroup& group : step.optimizer_groups()) {
+      if (!values.contains(group.name)) break;
+      state.starting_rates.push_back(values.at(group.name).toDouble());
+      if (values.contains(last_prefix + group.name))
+        state.last_rates.push_back(values.at(last_prefix + group.name).toDouble());
+    }
+    if (!values.contains(factor_key)) return;
+    const double saved = values.at(factor_key).toDouble();
+    const double given = factor_or_nan(values.at(steps_key).toInt());
+    if (std::abs(saved - given) > 1e-9 * saved) {
+      step.warn("the checkpoint was saved under another Schedule, whose factor was " + std::to_string(saved) +
+                "; this run keeps its own, which gives " + std::to_string(given));
+    }
+  }
+
+ private:
+  // No parameter's name starts with a dot.
+  static constexpr const char* last_prefix = ".last/";
+  static constexpr const char* factor_key = ".factor";
+  static constexpr const char* steps_key = ".steps";
+
+  static bool is_valid(double value) { return value >= 0 && std::isfinite(value); }
+
+  double factor_or_nan(std::int64_t steps) const {
+    try {
+      return factor(steps);
+    } catch (const std::exception&) {
+      return NAN;
+    }
+  }
+
+  void follow_outside_changes(const Step& step) {
+    const std::vector<OptimizerGroup>& groups = step.optimizer_groups();
+    bool starts_at_zero = false;
+    for (std::size_t i = 0; i < groups.size(); ++i) {
+      const double rate = groups[i].options->get_lr();
+      if (i == state.starting_rates.size()) {
+        state.starting_rates.push_back(rate);
+        starts_at_zero = starts_at_zero || rate == 0;
+      } else if (i < state.last_rates.size() && rate != state.last_rates[i]) {
+        // A rate of 0 has no scale to keep.
+        state.starting_rates[i] =
+            state.last_rates[i] > 0 ? state.starting_rates[i] * (rate / state.last_rates[i]) : rate;
+      }
+    }
+    if (!starts_at_zero) return;
+    step.warn(
+        "Schedule starts from a learning rate of 0, which no factor can raise; if an earlier schedule ran down to it, "
+        "set the optimizer's rate first");
+  }
+
+  void set_rates(const Step& step, double by) {
+    const std::vector<OptimizerGroup>& groups = step.optimizer_groups();
+    state.last_rates.resize(groups.size());
+    for (std::size_t i = 0; i < groups.size(); ++i) {
+      groups[i].options->set_lr(state.starting_rates[i] * by);
+      state.last_rates[i] = groups[i].options->get_lr();
+    }
+  }
 };
 
-namespace detail {
+namespace algorithms {
 
-/// How far through `steps` steps a step is, from 0 to 1.
-inline auto progress_through(const char* helper, std::int64_t steps) {
-  if (steps < 1) fail({helper, " needs 1 step or more, not ", steps});
-  return [steps](std::int64_t step) { return static_cast<double>(std::min(step, steps)) / static_cast<double>(steps); };
+inline void require_steps(const char* helper, std::int64_t steps, std::int64_t least) {
+  if (steps >= least) return;
+  throw Error(std::string(helper) + (least == 1 ? " needs 1 step" : " needs 0 steps") + " or more, not " +
+              std::to_string(steps));
 }
 
-}  // namespace detail
+/// How far through `steps` steps a step is, from 0 to 1.
+inline double progress(std::int64_t step, std::int64_t steps) {
+  return static_cast<double>(std::min(step, steps)) / static_cast<double>(steps);
+}
+
+}  // namespace algorithms
 
 /// Falls in a straight line from 1 to `last` over `steps` steps, and stays there.
 inline Schedule::Factor linear(std::int64_t steps, double last = 0) {
-  return [last, done = detail::progress_through("linear", steps)](std::int64_t step) {
-    return 1 + (last - 1) * done(step);
-  };
+  algorithms::require_steps("linear", steps, 1);
+  return [=](std::int64_t step) { return 1 + (last - 1) * algorithms::progress(step, steps); };
 }
 
 /// Falls along half a cosine from 1 to `last` over `steps` steps, and stays there.
 inline Schedule::Factor cosine(std::int64_t steps, double last = 0) {
-  return [last, done = detail::progress_through("cosine", steps)](std::int64_t step) {
-    return last + (1 - last) * (1 + std::cos(std::numbers::pi * done(step))) / 2;
+  algorithms::require_steps("cosine", steps, 1);
+  return [=](std::int64_t step) {
+    return last + (1 - last) * (1 + std::cos(std::numbers::pi * algorithms::progress(step, steps))) / 2;
   };
+}
+
+/// Starts at 1, and is multiplied by `gamma` after every `period` steps, as PyTorch's StepLR.
+inline Schedule::Factor step_decay(std::int64_t period, double gamma = 0.1) {
+  algorithms::require_steps("step_decay", period, 1);
+  return [=](std::int64_t step) { return std::pow(gamma, step / period); };
 }
 
 /// Rises from 1 / `steps` to 1, so that no step is wasted at a rate of 0. Then `after` starts from its own step 0.
 inline Schedule::Factor warmup(std::int64_t steps, Schedule::Factor after = {}) {
-  if (steps < 0) detail::fail({"warmup needs 0 steps or more, not ", steps});
+  algorithms::require_steps("warmup", steps, 0);
   return [steps, after = std::move(after)](std::int64_t step) {
     if (step < steps) return static_cast<double>(step + 1) / static_cast<double>(steps);
     return after ? after(step - steps) : 1.0;
   };
 }
-
-template <>
-struct detail::Traits<Schedule> {
-  static constexpr Slot slot = Slot::rate;
-  static const char* title() { return "Schedule"; }
-  static constexpr bool needs_settings = true;
-  static constexpr void contribute(Spec& spec) { spec.schedule = true; }
-
-  static void configure(const Schedule& policy, Settings& settings) {
-    settings.policy(title());
-    if (!policy.factor)
-      fail({"Schedule has no factor; give it a function of the step, such as lockstep::cosine(1000)"});
-  }
-
-  static void run(Do<Op::set_rate>, Schedule& policy, Engine& engine, Communicator&) {
-    const double factor = policy.factor(engine.steps);
-    if (!(factor >= 0 && std::isfinite(factor)))
-      fail({"Schedule's factor(", engine.steps, ") is ", factor, ", but must be finite and not negative"});
-    set_rates(policy, engine, factor);
-  }
-
-  /// So that between steps the optimizer shows the rate of the next, as it does under PyTorch's schedulers. That step
-  /// may never come, so its factor is not judged yet.
-  static void run(Do<Op::next_rate>, Schedule& policy, Engine& engine, Communicator&) {
-    try {
-      set_rates(policy, engine, policy.factor(engine.steps));
-    } catch (const std::exception&) {
-      return;
-    }
-  }
-
-  static Values save(Schedule& policy, Engine& engine) {
-    Values values;
-    const Strings names = engine.updater->group_names(engine.registry);
-    for (std::size_t i = 0; i < policy.state.starting_rates.size(); ++i)
-      values[names.at(i)] = policy.state.starting_rates[i];
-    return values;
-  }
-
-  static void load(Schedule& policy, Engine& engine, const Values& values) {
-    policy.state = {};
-    for (const std::string& group : engine.updater->group_names(engine.registry)) {
-      if (!values.contains(group)) break;
-      policy.state.starting_rates.push_back(values.at(group).toDouble());
-    }
-  }
-
- private:
-  static void set_rates(Schedule& policy, Engine& engine, double factor) {
-    auto& groups = engine.updater->optimizer().param_groups();
-    std::vector<double>& rates = policy.state.starting_rates;
-    while (rates.size() < groups.size()) rates.push_back(groups[rates.size()].options().get_lr());
-    for (std::size_t i = 0; i < groups.size(); ++i) groups[i].options().set_lr(rates[i] * factor);
-  }
-};
 
 }}  // namespace lockstep::LOCKSTEP_ABI

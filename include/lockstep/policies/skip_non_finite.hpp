@@ -1,7 +1,9 @@
 // Surviving a bad batch.
 #pragma once
 
-#include "lockstep/policies/traits.hpp"
+#include <string>
+
+#include "lockstep/extend/policy.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 
@@ -12,43 +14,40 @@ struct SkipNonFinite {
 
   struct State {
     std::int64_t in_a_row = 0;
-    detail::Snapshot buffers;
-  } state = {};
-};
+    Snapshot buffers = {};
+  };
+  RunState<State> state = {};
 
-template <>
-struct detail::Traits<SkipNonFinite> {
-  static constexpr Slot slot = Slot::finite;
-  static const char* title() { return "SkipNonFinite"; }
-  static constexpr void contribute(Spec& spec) { spec.skip_non_finite = true; }
+  static constexpr Declaration declaration{
+      .name = "SkipNonFinite",
+      .slot = Slot::finite,
+      .traits = Trait::skips_non_finite,
+      .hooks = {.save = true, .load = true},
+      .ops = {{.op = "keep_buffers", .stage = Stage::prepare, .meaning = "copy the buffers, in case of a skip"},
+              {.op = "skip_non_finite",
+               .stage = Stage::skip,
+               .needs = Fact::norm,
+               .may_skip = true,
+               .meaning = "skip on NaN or inf"}}};
 
-  static void configure(const SkipNonFinite& policy, Settings& settings) {
-    settings.policy(title());
-    settings.count("max_in_a_row", policy.max_in_a_row, 0);
-    settings.skips_overflow = true;
-  }
+  void fields(Fields& field) { field("max_in_a_row", max_in_a_row).at_least(0); }
 
-  static void run(Do<Op::keep_buffers>, SkipNonFinite& policy, Engine& engine, Communicator&) {
-    policy.state.buffers.take(engine.registry.all_buffers());
-  }
+  void run(At<Stage::prepare>, const Step& step) { state.buffers.take(step.all_buffers()); }
 
-  static void run(Do<Op::skip_non_finite>, SkipNonFinite& policy, Engine& engine, Communicator&) {
-    if (gradient_is_finite(engine) && loss_is_finite(engine)) {
-      if (!engine.step.result.skipped) policy.state.in_a_row = 0;
+  void run(At<Stage::skip>, const Step& step) {
+    if (step.gradient_is_finite() && step.loss_is_finite()) {
+      if (!step.result().skipped) state.in_a_row = 0;
       return;
     }
-    engine.step.result.skipped = true;
-    policy.state.buffers.restore(engine.registry.all_buffers());
-    if (!engine.step.scaler_skip && ++policy.state.in_a_row > policy.max_in_a_row) {
-      fail({policy.state.in_a_row, " steps in a row had a NaN or inf, up to step ", engine.steps + 1,
-            "; SkipNonFinite's max_in_a_row is ", policy.max_in_a_row});
-    }
+    step.skip();
+    state.buffers.restore(step.all_buffers());
+    if (step.skip_is_routine() || ++state.in_a_row <= max_in_a_row) return;
+    throw Error(std::to_string(state.in_a_row) + " steps in a row had a NaN or inf, up to step " +
+                std::to_string(step.number()) + "; SkipNonFinite's max_in_a_row is " + std::to_string(max_in_a_row));
   }
 
-  static Values save(SkipNonFinite& policy, Engine&) { return {{"in_a_row", policy.state.in_a_row}}; }
-  static void load(SkipNonFinite& policy, Engine&, const Values& values) {
-    policy.state.in_a_row = values.at("in_a_row").toInt();
-  }
+  Values save(const Step&) const { return {{"in_a_row", state.in_a_row}}; }
+  void load(const Step&, const Values& values) { state.in_a_row = values.at("in_a_row").toInt(); }
 };
 
 }}  // namespace lockstep::LOCKSTEP_ABI

@@ -1,31 +1,19 @@
 // Gradients shared by all ranks, at every step.
 #pragma once
 
-#include "lockstep/policies/traits.hpp"
+#include "lockstep/extend/policy.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 
-/// One reduction a step, during the window's last backward. The default.
-struct SyncEvery {};
-
-/// One reduction for each batch that a window could hold. With `Sharded`, no whole gradient is kept between batches.
-struct SyncEveryBatch {};
-
-template <>
-struct detail::Traits<SyncEvery> {
-  static constexpr Slot slot = Slot::sync;
-  static constexpr void contribute(Spec& spec) { spec.sync = Sync::every; }
+/// One reduction a step, during the window's last backward. It is the default, and so has no name in `describe()`.
+struct SyncEvery {
+  static constexpr Declaration declaration{.name = "", .slot = Slot::sync, .traits = Trait::always_global};
 };
 
-template <>
-struct detail::Traits<SyncEveryBatch> {
-  static constexpr Slot slot = Slot::sync;
-  static constexpr void contribute(Spec& spec) { spec.sync = Sync::every_batch; }
-
-  static void configure(const SyncEveryBatch&, Settings& settings) {
-    settings.policy("SyncEveryBatch");
-    settings.reduce_each = true;
-  }
+/// One reduction for each batch that a window could hold. With `Sharded`, no whole gradient is ever kept.
+struct SyncEveryBatch {
+  static constexpr Declaration declaration{
+      .name = "SyncEveryBatch", .slot = Slot::sync, .traits = Trait::always_global | Trait::reduces_each_batch};
 };
 
 }}  // namespace lockstep::LOCKSTEP_ABI

@@ -1,93 +1,174 @@
-// The runner, over the engine.
+// The runner's methods, over a trainer's parts.
 #pragma once
 
-#include "lockstep/engine/engine.hpp"
+#include <c10/core/InferenceMode.h>
+#include <c10/util/ScopeExit.h>
+
+#include "lockstep/step/description.hpp"
+#include "lockstep/step/preparation.hpp"
 #include "lockstep/step/runner.hpp"
+#include "lockstep/step/saved_trainer.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-LOCKSTEP_INLINE World& Runner::world() const { return engine_.world; }
+/// A throw from `work` fails the world, since the other ranks would wait for this one.
+inline void run_collectively(TrainerParts& parts, const char* what, c10::function_ref<void()> work) {
+  enter(parts, what);
+  try {
+    work();
+  } catch (...) {
+    parts.job.fail_here();
+    throw;
+  }
+}
 
-LOCKSTEP_INLINE std::int64_t Runner::steps() const { return engine_.steps; }
+inline void change_weights(TrainerParts& parts, const char* what, c10::function_ref<void()> work) {
+  run_collectively(parts, what, [&] {
+    const auto without_gradients = [&] {
+      const at::NoGradGuard no_grad;
+      work();
+    };
+    // InferenceMode(false) also resets other thread state, so it is used only where needed.
+    if (c10::InferenceMode::is_enabled()) {
+      const c10::InferenceMode tracked(false);
+      without_gradients();
+    } else {
+      without_gradients();
+    }
+    at::autocast::clear_cache();
+    if (parts.job.preferences().verify && !parts.divergence.apart())
+      verify_replicas(parts.job.world(), parts.registry, parts.clock.steps());
+  });
+}
+
+LOCKSTEP_INLINE Runner::Runner(World& world, const std::vector<Role>& roles, const Optimizers& optimizers,
+                               Blueprint blueprint)
+    : parts_(std::make_shared<TrainerParts>(world, std::move(blueprint))) {
+  assemble(*parts_, roles, optimizers);
+}
+
+LOCKSTEP_INLINE StepResult Runner::step(Passes passes) {
+  TrainerParts& parts = *parts_;
+  const Phase phase("lockstep::step", parts.timing.total);
+  change_weights(parts, "trainer.step()", [&] {
+    parts.clock.begin_step();
+    const auto end = c10::make_scope_exit([&] { parts.clock.end_step(); });
+    begin_step(parts, passes, std::exchange(raised_requests_, 0));
+    run_plan(parts);
+  });
+  ++parts.timing.steps;
+  shared_with_all_ = parts.step.result.ranks == parts.job.size();
+  return std::move(parts.step.result);
+}
+
+LOCKSTEP_INLINE void Runner::synchronize() {
+  TrainerParts& parts = *parts_;
+  change_weights(parts, "trainer.synchronize()", [&] {
+    refresh(parts);
+    if (parts.divergence.apart()) {
+      if (parts.policies.settings().weights_swapped)
+        fail({"other weights are swapped in; synchronize before you swap"});
+      return rejoin(parts);
+    }
+    const Label label = parts.labels.of("synchronize()");
+    broadcast_shapes(parts.job.world(), parts.registry.buffers().trained, 0, label);
+    broadcast_tensors(parts.job.world(), parts.registry.buffers().trained, 0, label);
+  });
+}
+
+LOCKSTEP_INLINE void Runner::verify() {
+  enter("trainer.verify()");
+  run_on_all_ranks("verify()", [&] { parts_->registry.refuse_newcomers(); });
+  verify_replicas(parts_->job.world(), parts_->registry, steps());
+}
+
+LOCKSTEP_INLINE std::shared_ptr<Checkpointable> Runner::checkpointable() {
+  return std::make_shared<SavedTrainer>(*parts_);
+}
+
+LOCKSTEP_INLINE World& Runner::world() const { return parts_->world; }
+LOCKSTEP_INLINE std::int64_t Runner::steps() const { return parts_->clock.steps(); }
+LOCKSTEP_INLINE bool Runner::in_sync() const { return !parts_->divergence.apart(); }
+LOCKSTEP_INLINE const Timing& Runner::timing() const { return parts_->timing; }
+LOCKSTEP_INLINE std::string Runner::describe() const { return detail::describe(*parts_); }
 
 LOCKSTEP_INLINE std::int64_t Runner::window_size() {
-  engine_.read_settings();
-  return engine_.settings.batches;
+  parts_->policies.read_settings();
+  return parts_->policies.settings().batches;
 }
 
-LOCKSTEP_INLINE std::int64_t Runner::steps_to_meeting() const {
-  return engine_.settings.cadence.steps_to_meeting(engine_.steps + 1);
-}
+LOCKSTEP_INLINE std::int64_t Runner::steps_to_meeting() const { return parts_->policies.steps_to_meeting(steps() + 1); }
 
 LOCKSTEP_INLINE std::optional<double> Runner::learning_rate() const {
-  const auto& groups = engine_.updater->optimizer().param_groups();
-  if (!engine_.updater->has_rate() || groups.empty()) return std::nullopt;
+  const ManagedOptimizer& first = parts_->optimizers.all()[0];
+  const auto& groups = first.optimizer().param_groups();
+  if (!first.has_rate() || groups.empty()) return std::nullopt;
   return groups[0].options().get_lr();
 }
 
-LOCKSTEP_INLINE void Runner::enter(const char* what) const { engine_.enter(what); }
+LOCKSTEP_INLINE void Runner::enter(const char* what) const { detail::enter(*parts_, what); }
 
 LOCKSTEP_INLINE bool Runner::any(bool flag, const char* purpose) {
-  return engine_.job.world().any(flag, engine_.label(purpose));
+  return parts_->job.world().any(flag, parts_->labels.of(purpose));
 }
 
 LOCKSTEP_INLINE std::vector<std::int64_t> Runner::gather(std::int64_t number, const char* purpose) {
-  return gather_numbers(engine_.job.world(), number, engine_.label(purpose));
+  return gather_numbers(parts_->job.world(), number, parts_->labels.of(purpose));
 }
 
 LOCKSTEP_INLINE void Runner::agree(const Strings& facts, const char* purpose, const char* complaint) {
-  detail::agree(engine_.job.world(), facts, engine_.label(purpose), complaint);
+  detail::agree(parts_->job.world(), facts, parts_->labels.of(purpose), complaint);
 }
 
 LOCKSTEP_INLINE void Runner::run_on_all_ranks(const char* purpose, c10::function_ref<void()> work) {
-  detail::run_on_all_ranks(engine_.job.world(), engine_.label(purpose), work);
+  detail::run_on_all_ranks(parts_->job.world(), parts_->labels.of(purpose), work);
 }
 
 LOCKSTEP_INLINE void Runner::infer(const char* what, ReadBatch read, c10::function_ref<void()> forward) {
-  engine_.collective(what, [&] {
-    engine_.refresh();
+  TrainerParts& parts = *parts_;
+  run_collectively(parts, what, [&] {
+    refresh(parts);
     const at::NoGradGuard no_grad;
-    const EvalGuard eval(engine_.registry);
-    const FlagGuard in_loss(engine_.job.in_loss);
+    const EvalGuard eval(parts.registry);
+    const FlagGuard in_loss(parts.job.in_loss);
     while (read()) {
-      const AutocastGuard autocast(engine_.settings.autocast, engine_.results.device().type());
+      const AutocastGuard autocast(parts.policies.settings().autocast, parts.layout.device().type());
       forward();
     }
   });
 }
 
 LOCKSTEP_INLINE StepResult Runner::evaluate(ReadBatch read, c10::function_ref<LossSum()> loss) {
-  Scores scores;
+  LossTotals totals;
   infer("trainer.evaluate()", read, [&] {
     const LossSum sum = loss();
-    scores.add(sum, count_of(sum));
+    totals.add(sum, count_of(sum));
   });
-  const Label label = engine_.label("evaluate()");
-  scores.share_names(engine_.job.world(), label);
-  scores.all_reduce(engine_.job.world(), engine_.results.device(), label);
+  const Label label = parts_->labels.of("evaluate()");
+  totals.share_names(parts_->job.world(), label);
+  totals.all_reduce(parts_->job.world(), parts_->layout.device(), label);
   StepResult result;
-  scores.report(result, engine_.results);
-  result.count = scores.loss().count.read();
-  result.ranks = engine_.job.size();
+  totals.report(result, parts_->layout.result_options());
+  result.count = totals.loss.count.read();
+  result.ranks = parts_->job.size();
   return result;
 }
 
 LOCKSTEP_INLINE StepResult Runner::mean_over_steps(c10::function_ref<bool(StepResult&)> step) {
-  Scores scores;
+  LossTotals totals;
   StepResult last;
   while (step(last)) {
-    if (!last.skipped) scores.add(engine_.step.scores);
+    if (!last.skipped) totals.add(parts_->step.totals);
   }
-  last.count = scores.loss().count.read();
-  scores.report(last, engine_.results);
+  last.count = totals.loss.count.read();
+  totals.report(last, parts_->layout.result_options());
   return last;
 }
 
-LOCKSTEP_INLINE void Runner::raise_requests(unsigned requests) { engine_.raised_requests = requests; }
+LOCKSTEP_INLINE void Runner::raise_requests(unsigned requests) { raised_requests_ = requests; }
 
 LOCKSTEP_INLINE std::optional<unsigned> Runner::agreed_requests() const {
-  if (!engine_.step.sharing || engine_.step.sharing->size() != engine_.job.size()) return std::nullopt;
-  return engine_.step.requests;
+  return shared_with_all_ ? std::optional(parts_->step.requests) : std::nullopt;
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

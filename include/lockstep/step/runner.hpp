@@ -1,13 +1,18 @@
-// What a loop over batches may ask of a trainer. Nothing here is a template.
+// All of a trainer that does not depend on its type. Nothing here is a template.
 #pragma once
 
 #include <c10/util/FunctionRef.h>
 
 #include <cstdint>
+#include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "lockstep/extend/loss.hpp"
+#include "lockstep/extend/update_rule.hpp"
+#include "lockstep/step/policy_handle.hpp"
+#include "lockstep/step/timing.hpp"
 #include "lockstep/support/text.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
@@ -16,14 +21,35 @@ class World;
 
 namespace detail {
 
-class Engine;
+class Checkpointable;
+
+/// A window, with its types erased.
+struct Passes {
+  std::size_t count = 0;
+  c10::function_ref<LossSum(std::size_t)> forward;
+};
 
 class Runner {
  public:
   /// Fetches this rank's next batch for the function that goes with it, or returns false at the end.
   using ReadBatch = c10::function_ref<bool()>;
 
-  explicit Runner(Engine& engine) : engine_(engine) {}
+  /// A collective. Any rank's error is thrown on all. It borrows the world, the optimizers and the blueprint's
+  /// policies.
+  Runner(World& world, const std::vector<Role>& roles, const Optimizers& optimizers, Blueprint blueprint);
+  Runner(const Runner&) = delete;
+  Runner& operator=(const Runner&) = delete;
+
+  // These are the Trainer's methods of the same names.
+  StepResult step(Passes passes);
+  void synchronize();
+  void verify();
+  bool in_sync() const;
+  const Timing& timing() const;
+  std::string describe() const;
+
+  /// It refers to this runner.
+  std::shared_ptr<Checkpointable> checkpointable();
 
   World& world() const;
   /// Steps so far, skipped ones too.
@@ -65,7 +91,9 @@ class Runner {
   std::optional<unsigned> agreed_requests() const;
 
  private:
-  Engine& engine_;
+  std::shared_ptr<TrainerParts> parts_;
+  unsigned raised_requests_ = 0;
+  bool shared_with_all_ = false;  // The last step.
 };
 
 }  // namespace detail

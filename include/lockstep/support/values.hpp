@@ -5,6 +5,7 @@
 
 #include <map>
 #include <string>
+#include <vector>
 
 #include "lockstep/config.hpp"
 
@@ -12,5 +13,24 @@ namespace lockstep { inline namespace LOCKSTEP_ABI {
 
 /// Each is a dense tensor, an integer, a double, a bool or a string. Tensors come back from a checkpoint on the CPU.
 using Values = std::map<std::string, c10::IValue>;
+
+using Tensors = std::vector<at::Tensor>;
+
+namespace detail {
+
+inline void add_with_prefix(Values& all, const std::string& prefix, const Values& more) {
+  for (const auto& [name, value] : more) all[prefix + name] = value;
+}
+
+/// The values whose names start with `prefix`, without it.
+inline Values under_prefix(const Values& all, const std::string& prefix) {
+  Values found;
+  for (auto at = all.lower_bound(prefix); at != all.end() && at->first.starts_with(prefix); ++at) {
+    found[at->first.substr(prefix.size())] = at->second;
+  }
+  return found;
+}
+
+}  // namespace detail
 
 }}  // namespace lockstep::LOCKSTEP_ABI

@@ -1,0 +1,50 @@
+// Tensors over given memory, and memory that comes and goes under its tensors.
+#pragma once
+
+#include <ATen/ATen.h>
+
+#include "lockstep/config.hpp"
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// A tensor of `type` over the memory of `base`, `offset` such elements from its start.
+inline at::Tensor alias_as(const at::Tensor& base, caffe2::TypeMeta type, std::int64_t offset, at::IntArrayRef sizes,
+                           at::IntArrayRef strides = {}) {
+  at::Tensor made = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(base.storage()), base.key_set(), type);
+  c10::TensorImpl& impl = *made.unsafeGetTensorImpl();
+  impl.set_storage_offset(offset);
+  if (strides.empty()) {
+    impl.set_sizes_contiguous(sizes);
+  } else {
+    impl.set_sizes_and_strides(sizes, strides);
+  }
+  return made;
+}
+
+/// A tensor over the memory of `base`, `offset` elements on. Autograd does not count it as a view, which matters since
+/// `zero_grad()` refuses those. Making it passes by the dispatcher, and works while the memory is released.
+inline at::Tensor alias(const at::Tensor& base, std::int64_t offset, at::IntArrayRef sizes,
+                        at::IntArrayRef strides = {}) {
+  return alias_as(base, base.dtype(), base.storage_offset() + offset, sizes, strides);
+}
+
+/// Tells autograd of a write that it has not seen, as through an alias, so that a stale graph is still an error.
+inline void mark_changed(const at::Tensor& tensor) { tensor.unsafeGetTensorImpl()->bump_version(); }
+
+/// Frees a tensor's memory. Its aliases survive, since they hold the storage and not its memory.
+inline void release_memory(const at::Tensor& tensor) {
+  tensor.storage().set_data_ptr_noswap(at::DataPtr(nullptr, tensor.device()));
+  tensor.storage().set_nbytes(0);
+}
+
+inline bool has_memory(const at::Tensor& tensor) { return tensor.storage().nbytes() >= tensor.nbytes(); }
+
+/// Gives a released tensor, and so its aliases, uninitialised memory.
+inline void acquire_memory(const at::Tensor& tensor) {
+  if (has_memory(tensor)) return;
+  const at::Tensor fresh = at::empty(tensor.sizes(), tensor.options());
+  tensor.storage().set_data_ptr_noswap(std::move(fresh.storage().mutable_data_ptr()));
+  tensor.storage().set_nbytes(fresh.nbytes());
+}
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -1,0 +1,70 @@
+// Copies of parameters, and other tensors that a policy keeps for each.
+#pragma once
+
+#include <string>
+
+#include "lockstep/parameters/model.hpp"
+#include "lockstep/support/values.hpp"
+
+namespace lockstep { inline namespace LOCKSTEP_ABI {
+
+/// Copies in at least 32 bits, without gradients.
+Tensors wide_copies(const NamedTensors& tensors);
+
+/// Copies each tensor of `from` into its counterpart, in one launch. Nothing is recorded for autograd.
+void copy_into(const NamedTensors& to, const Tensors& from);
+
+/// Copies into each of `to` the tensor of `from` that has `prefix` and its name. A tied one needs only one of its names
+/// there. If one is missing or has another shape, it throws, and copies nothing.
+void copy_by_name(const NamedTensors& to, const NamedTensors& from, const std::string& prefix = "");
+
+/// A model's parameters and buffers, a tied one under each of its names.
+NamedTensors named_tensors(const detail::ModelHandle auto& model) {
+  const detail::Model view(model);
+  NamedTensors all = view.parameters();
+  for (NamedTensor& buffer : view.buffers()) all.push_back(std::move(buffer));
+  return all;
+}
+
+/// The 2-norm of all the tensors together, as a double on the first one's device.
+at::Tensor total_norm(const Tensors& tensors);
+/// Multiplies each tensor by a tensor of one element, on any device.
+void scale_in_place(const Tensors& tensors, const at::Tensor& factor);
+
+/// Brings what a policy keeps for a parameter to that parameter's device, and to its type or at least 32 bits. If the
+/// parameter has another shape by now, it throws, and names both.
+const at::Tensor& follow(at::Tensor& state, const NamedTensor& parameter);
+
+/// A tensor for each of some parameters, of the parameter's shape. It follows them as `follow` does.
+class ParameterState {
+ public:
+  bool empty() const { return tensors_.empty(); }
+  bool contains(const NamedTensor& parameter) const { return tensors_.contains(parameter.name); }
+  void clear() { tensors_.clear(); }
+
+  /// The tensors of these parameters, to be changed in place. One that is new starts as zeros.
+  Tensors of(const NamedTensors& parameters);
+  void set(const NamedTensors& parameters, const Tensors& tensors);
+
+  /// Each tensor goes by `prefix` and its parameter's name.
+  void save(Values& values, const std::string& prefix) const;
+  void load(const Values& values, const std::string& prefix);
+
+ private:
+  Values tensors_;
+};
+
+/// Tensors as they were, to be put back: their values, and their memory, shape, type and device if those have changed.
+/// Its own memory is reused from one `take` to the next.
+class Snapshot {
+ public:
+  void take(const NamedTensors& tensors);
+  /// `tensors` are those taken, or what has replaced them.
+  void restore(const NamedTensors& tensors) const;
+
+ private:
+  Tensors originals_;  // Over the memory that each had.
+  Tensors copies_;
+};
+
+}}  // namespace lockstep::LOCKSTEP_ABI

@@ -1,0 +1,152 @@
+// What can be done with an optimizer that has no update rule: only what its own `save` and `load` allow.
+#pragma once
+
+#include <c10/util/ScopeExit.h>
+#include <torch/optim/optimizer.h>
+
+#include <string>
+#include <vector>
+
+#include "lockstep/compat/archive.hpp"
+#include "lockstep/parameters/registry.hpp"
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// An optimizer's state, in a form that does not depend on addresses.
+struct OpaqueContents {
+  Values leaves;
+  bool from_save = false;  // Whether the optimizer's own `save` gave them, so that its `load` can set them.
+
+  /// The path of a leaf has this in it if it belongs to the parameter.
+  static std::string mark(std::size_t parameter) { return text({"<parameter ", parameter, ">"}); }
+
+  /// Calls `visit(parameter, value)` for each value that belongs to a parameter.
+  void visit(c10::function_ref<void(std::size_t, const c10::IValue&)> visit) const {
+    for (const auto& [path, value] : leaves) {
+      const std::size_t at = path.find("<parameter ");
+      if (at != std::string::npos) visit(std::stoull(path.substr(path.find(' ', at))), value);
+    }
+  }
+};
+
+class OpaqueOptimizer {
+ public:
+  OpaqueOptimizer(torch::optim::Optimizer& optimizer, const Registry& registry, std::string name)
+      : optimizer_(optimizer), registry_(registry), name_(std::move(name)) {}
+
+  /// From its `save`, or failing that from the entries of `state()`, as far as those can be serialized.
+  [[gnu::cold]] OpaqueContents contents() const {
+    const NamedTensors& parameters = registry_.parameters();
+    Values marks;
+    for (std::size_t i = 0; i < parameters.size(); ++i)
+      marks[archive_key(parameters[i].tensor)] = OpaqueContents::mark(i);
+
+    OpaqueContents contents;
+    const auto add = [&](const std::string& path, c10::function_ref<void(torch::serialize::OutputArchive&)> write) {
+      try {
+        torch::serialize::OutputArchive archive;
+        write(archive);
+        for (const auto& [key, value] : archive_values(archive_bytes(archive))) {
+          const std::string name = marks.contains(key) ? marks.at(key).toStringRef() : key;
+          flatten_archive(path + name, value, marks, contents.leaves);
+        }
+      } catch (const std::exception&) {
+        if (!path.empty()) contents.leaves[path] = true;  // That it exists is all that can be known.
+      }
+    };
+    add("", [&](auto& archive) { optimizer_.save(archive); });
+    contents.from_save = !contents.leaves.empty();
+    for (std::size_t i = 0; !contents.from_save && i < parameters.size(); ++i) {
+      const torch::optim::OptimizerParamState* const state = state_of(parameters[i].tensor);
+      if (state) add(OpaqueContents::mark(i) + "/", [&](auto& archive) { state->serialize(archive); });
+    }
+    return contents;
+  }
+
+  /// The optimizer saves itself by position. The names of those positions go beside it.
+  [[gnu::cold]] Values save() const {
+    torch::serialize::OutputArchive archive, nothing;
+    try {
+      optimizer_.save(archive);
+    } catch (const std::exception&) {
+      fail({"the optimizer ", name_, " cannot save its state: ", current_cause()});
+    }
+    const std::string bytes = archive_bytes(archive);
+    if (bytes.size() == archive_bytes(nothing).size()) {
+      fail({"the optimizer ", name_, " cannot save its state; override its save() and load()"});
+    }
+    Strings groups;
+    for (const auto& group : optimizer_.param_groups()) {
+      Strings names;
+      for (const at::Tensor& tensor : group.params()) names.push_back(registry_.name_of(tensor));
+      groups.push_back(pack_strings(names));
+    }
+    return {{"archive", bytes}, {"groups", pack_strings(groups)}};
+  }
+
+  /// Adds the state in `values` to the optimizer, whose parameters stand in the saved order while it loads.
+  [[gnu::cold]] void load(const Values& values) const {
+    auto& groups = optimizer_.param_groups();
+    const Strings saved = unpack_strings(values.at("groups").toStringRef());
+    if (saved.size() != groups.size())
+      fail({"it is for an optimizer with ", saved.size(), " parameter groups, not ", groups.size()});
+    std::vector<Tensors> orders;
+    for (std::size_t i = 0; i < groups.size(); ++i) {
+      Values held;
+      for (const at::Tensor& tensor : groups[i].params()) held[registry_.name_of(tensor)] = tensor;
+      Tensors& order = orders.emplace_back();
+      for (const std::string& name : unpack_strings(saved[i])) {
+        if (!held.contains(name)) fail({"it has ", name, " in optimizer group ", i, ", and this optimizer does not"});
+        order.push_back(held[name].toTensor());
+      }
+      if (order.size() != held.size())
+        fail({"it has ", order.size(), " parameters in optimizer group ", i, ", not ", held.size()});
+    }
+
+    const auto swap_orders = [&] {
+      for (std::size_t i = 0; i < groups.size(); ++i) groups[i].params().swap(orders[i]);
+    };
+    swap_orders();
+    const auto back = c10::make_scope_exit(swap_orders);
+    const std::string& bytes = values.at("archive").toStringRef();
+    torch::serialize::InputArchive archive;
+    archive.load_from(bytes.data(), bytes.size(), registry_.result_options().device());
+    optimizer_.load(archive);
+  }
+
+  /// Takes the tensors of a parameter's state from one device and type to another, by writing it out and reading it
+  /// back.
+  [[gnu::cold]] void move_state(const NamedTensor& parameter, at::TensorOptions from, at::TensorOptions to) const {
+    torch::optim::OptimizerParamState* const state = state_of(parameter.tensor);
+    if (!state) return;
+    torch::serialize::OutputArchive original;
+    try {
+      std::as_const(*state).serialize(original);
+    } catch (const c10::Error&) {
+      fail({"parameter ", parameter.name,
+            " has moved, and its optimizer state cannot follow; give that state a serialize()"});
+    }
+    Values values = archive_values(archive_bytes(original));
+    for (auto& [key, value] : values) {
+      if (!value.isTensor() || value.toTensor().device() != from.device()) continue;
+      const at::Tensor tensor = value.toTensor();
+      value = tensor.to(to.device(), tensor.dtype() == from.dtype() ? to.dtype() : tensor.dtype());
+    }
+    const std::string bytes = archive_bytes(values);
+    torch::serialize::InputArchive moved;
+    moved.load_from(bytes.data(), bytes.size());
+    state->serialize(moved);
+  }
+
+ private:
+  torch::optim::OptimizerParamState* state_of(const at::Tensor& parameter) const {
+    const auto found = optimizer_.state().find(parameter.unsafeGetTensorImpl());
+    return found == optimizer_.state().end() ? nullptr : found->second.get();
+  }
+
+  torch::optim::Optimizer& optimizer_;
+  const Registry& registry_;
+  std::string name_;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -1,0 +1,221 @@
+// The owner of a trainer's optimizers, of the map of their shards and of the master copies.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "lockstep/extend/step.hpp"
+#include "lockstep/optim/update.hpp"
+#include "lockstep/parameters/overlap.hpp"
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// Between `refresh` and the user's next change, each trainable parameter is held by exactly one optimizer, and all
+/// state is on its parameter's device, of its type and cut to this rank's shard.
+class OptimizerSet {
+ public:
+  OptimizerSet() = default;
+
+  /// It leaves the state alone until the first `refresh`.
+  [[gnu::cold]] OptimizerSet(const Optimizers& optimizers, const Registry& registry, int shard, int shards,
+                             bool masters)
+      : registry_(&registry), masters_(masters, registry.parameters().size()), layouts_(registry.parameters().size()) {
+    if (optimizers.all().empty()) fail({"a trainer needs an optimizer"});
+    bool all_elementwise = true;
+    for (torch::optim::Optimizer* optimizer : optimizers.all()) {
+      all_elementwise = optimizers_.emplace_back(*optimizer).is_elementwise() && all_elementwise;
+    }
+    list_parameters();
+    std::vector<ShardMap::Request> requests;
+    for (const int holder : holders_) {
+      requests.push_back({holder, holder < 0 ? all_elementwise : optimizers_[holder].is_elementwise()});
+    }
+    shards_ = ShardMap(shard, shards, registry.parameters(), std::move(requests));
+  }
+
+  std::vector<ManagedOptimizer>& all() { return optimizers_; }
+  const ShardMap& shards() const { return shards_; }
+  MasterCopies& masters() { return masters_; }
+
+  [[gnu::cold]] std::string name() const {
+    std::string names;
+    for (const ManagedOptimizer& optimizer : optimizers_)
+      names += text({names.empty() ? "" : " and ", optimizer.name()});
+    return names;
+  }
+
+  /// Whether any is stepped by code that is not ours.
+  bool any_opaque() {
+    for (ManagedOptimizer& optimizer : optimizers_) {
+      if (!optimizer.rule()) return true;
+    }
+    return false;
+  }
+
+  /// Those of all optimizers, in order.
+  const std::vector<OptimizerGroup>& groups() {
+    std::size_t next = 0;
+    for (const ManagedOptimizer& optimizer : optimizers_) {
+      for (auto& group : optimizer.optimizer().param_groups()) {
+        if (next < groups_.size()) groups_[next++].options = &group.options();
+      }
+    }
+    return groups_;
+  }
+
+  /// Calls `visit(group, name, value)` for each option that ranks with one gradient must agree on.
+  void visit_options(c10::function_ref<void(std::size_t, const char*, double)> visit) {
+    std::size_t number = 0;
+    for (ManagedOptimizer& optimizer : optimizers_) {
+      for (std::size_t group = 0; group < optimizer.optimizer().param_groups().size(); ++group, ++number) {
+        optimizer.visit_options(group, [&](const char* name, double& value) { visit(number, name, value); });
+      }
+    }
+  }
+
+  /// What the ranks must agree on, apart from the options.
+  [[gnu::cold]] Strings facts() const {
+    Strings lines{"the optimizer " + name()};
+    for (std::size_t i = 0; i < holders_.size(); ++i) {
+      const NamedTensor& parameter = registry_->parameters()[i];
+      if (parameter.tensor.requires_grad())
+        lines.push_back(text({parameter.name, " in optimizer group ", group_of_[i]}));
+    }
+    return lines;
+  }
+
+  void add_layout(Hash& hash) const {
+    for (const ManagedOptimizer& optimizer : optimizers_) {
+      for (const auto& group : optimizer.optimizer().param_groups()) {
+        hash.word(group.params().size());
+        for (const at::Tensor& tensor : group.params())
+          hash.word(reinterpret_cast<std::uintptr_t>(tensor.unsafeGetTensorImpl()));
+      }
+    }
+  }
+
+  /// Catches up with the user. `layout_changed` says whether the parameters or the groups are not as they were.
+  void refresh(bool layout_changed) {
+    if (layout_changed) list_parameters();
+    if (shards_.sharded()) refuse_new_overlaps(layout_changed);
+    const bool replaced = state_identity() != identity_;
+    state_replaced_ = state_replaced_ || replaced;
+    if (layout_changed || replaced) align_state();
+  }
+
+  /// Whether the user has loaded or erased state since this was last asked.
+  bool take_state_replaced() { return std::exchange(state_replaced_, false); }
+
+  [[gnu::cold]] void align_state() {
+    std::vector<StateLayout> now;
+    for (std::size_t i = 0; i < layouts_.size(); ++i) {
+      const at::Tensor& weight = registry_->parameters()[i].tensor;
+      now.push_back(
+          {weight.device(), masters_.covers(weight) ? at::kFloat : weight.scalar_type(), weight.sizes().vec()});
+      if (!masters_.covers(weight) || weight.sizes() != layouts_[i].sizes) masters_.kept(i).reset();
+    }
+    for (ManagedOptimizer& optimizer : optimizers_) optimizer.align_state(*registry_, shards_, layouts_, now);
+    layouts_ = std::move(now);
+    identity_ = state_identity();
+  }
+
+  void update(const Gradients& gradients) {
+    for (ManagedOptimizer& optimizer : optimizers_) OptimizerUpdate(optimizer, shards_, masters_).run(gradients);
+    identity_ = state_identity();
+  }
+
+  /// By parameter: whether an optimizer holds it.
+  std::vector<bool> held() const {
+    std::vector<bool> flags;
+    for (const int holder : holders_) flags.push_back(holder >= 0);
+    return flags;
+  }
+
+ private:
+  std::uint64_t state_identity() const {
+    std::uint64_t sum = 0;
+    for (const ManagedOptimizer& optimizer : optimizers_) sum += optimizer.state_identity();
+    return sum;
+  }
+
+  /// The user may tie two parameters at any time, by giving one the other's memory.
+  void refuse_new_overlaps(bool layout_changed) {
+    Hash addresses;
+    for (const NamedTensor& each : registry_->parameters())
+      addresses.word(reinterpret_cast<std::uintptr_t>(each.tensor.const_data_ptr()));
+    if (layout_changed || addresses.value() != addresses_) refuse_overlaps(registry_->parameters());
+    addresses_ = addresses.value();
+  }
+
+  /// Finds out who holds what, and throws if those are the wrong parameters.
+  [[gnu::cold]] void list_parameters() {
+    const NamedTensors& parameters = registry_->parameters();
+    holders_.assign(parameters.size(), -1);
+    group_of_.assign(parameters.size(), 0);
+    groups_.clear();
+    for (std::size_t holder = 0; holder < optimizers_.size(); ++holder) {
+      optimizers_[holder].held.clear();
+      for (std::size_t group = 0; group < optimizers_[holder].optimizer().param_groups().size(); ++group)
+        list_group(static_cast<int>(holder), group);
+    }
+    for (std::size_t i = 0; i < parameters.size(); ++i) {
+      if (holders_[i] >= 0 || !parameters[i].tensor.requires_grad()) continue;
+      fail({"parameter ", parameters[i].name, " requires a gradient, but ",
+            optimizers_.size() == 1 ? "the optimizer does not hold it" : "none of the optimizers holds it",
+            "; add it, or turn its requires_grad off"});
+    }
+  }
+
+  [[gnu::cold]] void list_group(int holder, std::size_t group) {
+    ManagedOptimizer& optimizer = optimizers_[holder];
+    Tensors& tensors = optimizer.optimizer().param_groups()[group].params();
+    std::string least = text({"\x7f", groups_.size()});
+    for (std::size_t position = 0; position < tensors.size(); ++position) {
+      const auto index = registry_->index_of(tensors[position]);
+      if (!index) refuse_stranger(tensors[position], group, position);
+      const std::string& name = registry_->parameters()[*index].name;
+      if (holders_[*index] >= 0) {
+        if (holders_[*index] != holder) fail({"parameter ", name, " is in two optimizers; leave it out of one"});
+        if (group_of_[*index] != groups_.size()) fail({"parameter ", name, " is in two of the optimizer's groups"});
+        // `parameters()` lists a tied weight twice, and the optimizer's own `step` would update it twice.
+        if (!optimizer.rule()) tensors.erase(tensors.begin() + static_cast<std::ptrdiff_t>(position--));
+        continue;
+      }
+      if (shards_.in_pieces(*index) && !optimizer.is_elementwise()) {
+        fail({"parameter ", name, " is sharded in pieces, which ", optimizer.name(),
+              " cannot update; build a new trainer"});
+      }
+      holders_[*index] = holder;
+      group_of_[*index] = groups_.size();
+      optimizer.held.push_back({*index, group});
+      least = std::min(least, name);
+    }
+    groups_.push_back({least});
+  }
+
+  [[noreturn, gnu::cold]] void refuse_stranger(const at::Tensor& tensor, std::size_t group,
+                                               std::size_t position) const {
+    for (const NamedTensor& frozen : registry_->frozen()) {
+      if (frozen.tensor.is_same(tensor))
+        fail({"the optimizer holds ", frozen.name, ", which belongs to a Frozen model; leave it out"});
+    }
+    fail({"the optimizer holds a tensor that belongs to none of the trainer's models: ", shape_of(tensor),
+          ", parameter ", position, " of group ", group, "; add its model to Wrapped<...>, or leave it out"});
+  }
+
+  const Registry* registry_ = nullptr;
+  std::vector<ManagedOptimizer> optimizers_;
+  std::vector<OptimizerGroup> groups_;
+  ShardMap shards_;
+  MasterCopies masters_;
+  // By parameter.
+  std::vector<int> holders_;           // The optimizer, or -1.
+  std::vector<std::size_t> group_of_;  // Counted across the optimizers.
+  std::vector<StateLayout> layouts_;   // As last seen.
+
+  std::uint64_t identity_ = 0;
+  std::uint64_t addresses_ = 0;
+  bool state_replaced_ = false;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -1,0 +1,58 @@
+// Finding parameters that lie over the same memory.
+#pragma once
+
+#include <map>
+
+#include "lockstep/parameters/model.hpp"
+#include "lockstep/support/tensors.hpp"
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// The addresses from a tensor's first element to just past its last.
+struct Extent {
+  explicit Extent(const at::Tensor& tensor)
+      : begin(reinterpret_cast<std::intptr_t>(tensor.const_data_ptr())), end(begin + tensor.element_size()) {
+    for (std::int64_t dim = 0; dim < tensor.dim(); ++dim) {
+      end += (tensor.size(dim) - 1) * tensor.stride(dim) * tensor.element_size();
+    }
+  }
+
+  std::int64_t begin;
+  std::int64_t end;
+};
+
+/// Tensors whose extents meet may still interleave, as the columns of one matrix do.
+[[gnu::cold]] inline bool share_an_element(const at::Tensor& a, const at::Tensor& b) {
+  const Extent first(a), second(b);
+  if (a.device() != b.device() || first.end <= second.begin || second.end <= first.begin) return false;
+  if (a.element_size() != b.element_size()) return true;
+  const std::int64_t origin = std::min(first.begin, second.begin);
+  const at::Tensor marks = at::zeros({(std::max(first.end, second.end) - origin) / a.element_size() + 1}, at::kBool);
+  marks.as_strided(a.sizes(), a.strides(), (first.begin - origin) / a.element_size()).fill_(true);
+  return marks.as_strided(b.sizes(), b.strides(), (second.begin - origin) / a.element_size()).any().item<bool>();
+}
+
+/// Under sharding, ranks would each apply one of two updates to such an element, and drift apart.
+[[gnu::cold]] inline void refuse_overlaps(const NamedTensors& parameters) {
+  Strings by_address;
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    const at::Tensor& tensor = parameters[i].tensor;
+    if (tensor.numel() > 0 && tensor.requires_grad()) by_address.push_back(text({hex(Extent(tensor).begin), i}));
+  }
+  std::sort(by_address.begin(), by_address.end());
+  const auto nth = [&](std::size_t position) { return std::stoull(by_address[position].substr(hex(0).size())); };
+
+  for (std::size_t first = 0; first < by_address.size(); ++first) {
+    const at::Tensor& tensor = parameters[nth(first)].tensor;
+    for (std::size_t second = first + 1; second < by_address.size(); ++second) {
+      const at::Tensor& other = parameters[nth(second)].tensor;
+      if (Extent(other).begin >= Extent(tensor).end) break;
+      if (!share_an_element(tensor, other)) continue;
+      fail({"parameters ", parameters[std::min(nth(first), nth(second))].name, " and ",
+            parameters[std::max(nth(first), nth(second))].name,
+            " are two tensors over one memory, which Sharded cannot divide; to tie them, register one tensor twice"});
+    }
+  }
+}
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

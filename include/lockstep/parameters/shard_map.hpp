@@ -1,0 +1,87 @@
+// Which rank updates which elements.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "lockstep/parameters/model.hpp"
+#include "lockstep/support/tensors.hpp"
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// A range of a parameter's elements, in logical order.
+struct Span {
+  std::int64_t begin = 0;
+  std::int64_t length = 0;
+};
+
+/// Shards depend on names and sizes alone, so they survive freezing, thawing and moving, and a restart.
+class ShardMap {
+ public:
+  /// How one parameter is dealt out. Each optimizer's parameters are balanced among themselves.
+  struct Request {
+    int optimizer = -1;  // -1 if none holds it yet.
+    bool even = true;    // Into a piece for each rank, or else whole to one owner.
+  };
+
+  /// One rank updates everything.
+  ShardMap() = default;
+
+  [[gnu::cold]] ShardMap(int rank, int ranks, const NamedTensors& parameters, std::vector<Request> requests)
+      : rank_(rank), ranks_(ranks), requests_(std::move(requests)), first_(parameters.size()) {
+    // By optimizer, those without one last; then the largest first; then by name. The index follows.
+    Strings order;
+    for (std::size_t i = 0; i < parameters.size(); ++i) {
+      order.push_back(
+          text({hex(static_cast<std::uint64_t>(requests_[i].optimizer)),
+                hex(~static_cast<std::uint64_t>(parameters[i].tensor.numel())), parameters[i].name, "\1", i}));
+    }
+    std::sort(order.begin(), order.end());
+
+    std::vector<std::int64_t> load(ranks);
+    std::int64_t next = 0;
+    for (const std::string& key : order) {
+      const std::size_t i = std::stoull(key.substr(key.rfind('\1') + 1));
+      const std::int64_t count = parameters[i].tensor.numel();
+      if (requests_[i].even) {
+        first_[i] = static_cast<int>(next);
+        next = (next + count) % ranks;
+      } else {
+        first_[i] = static_cast<int>(std::min_element(load.begin(), load.end()) - load.begin());
+        load[first_[i]] += count;
+      }
+    }
+  }
+
+  bool sharded() const { return ranks_ > 1; }
+  int rank() const { return rank_; }
+  int ranks() const { return ranks_; }
+
+  /// Whether ranks hold flat pieces of this parameter.
+  bool in_pieces(std::size_t parameter) const { return sharded() && requests_[parameter].even; }
+
+  /// Whether this rank keeps optimizer state for it.
+  bool owns(std::size_t parameter) const { return !sharded() || in_pieces(parameter) || first_[parameter] == rank_; }
+
+  std::int64_t length(std::size_t parameter, std::int64_t count, int rank) const {
+    if (!sharded()) return count;
+    if (!in_pieces(parameter)) return rank == first_[parameter] ? count : 0;
+    return count / ranks_ + ((rank - first_[parameter] + ranks_) % ranks_ < count % ranks_ ? 1 : 0);
+  }
+
+  Span span(std::size_t parameter, std::int64_t count, int rank) const {
+    Span span{.length = length(parameter, count, rank)};
+    for (int lower = 0; lower < rank; ++lower) span.begin += length(parameter, count, lower);
+    return span;
+  }
+
+  Span own(std::size_t parameter, std::int64_t count) const { return span(parameter, count, rank_); }
+
+ private:
+  int rank_ = 0;
+  int ranks_ = 1;
+  std::vector<Request> requests_;
+  std::vector<int> first_;  // The owner, or the first of the ranks that take one element of the remainder each.
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -1,0 +1,70 @@
+// What a policy says about itself at compile time.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+
+#include "lockstep/plan/op.hpp"
+
+namespace lockstep { inline namespace LOCKSTEP_ABI {
+
+/// In place of a policy's number: the number is a setting, given at run time.
+inline constexpr std::int64_t dynamic = std::numeric_limits<std::int64_t>::min();
+
+/// A trainer has at most one policy in each slot, and any number in `any`.
+enum class Slot : std::uint8_t {
+  any,
+  models,
+  window,
+  sync,  // An Averager, unless it is `Trait::always_global`.
+  sweeps,
+  state,
+  clip,
+  precision,
+  wire,  // A Codec or a BucketCodec.
+  finite,
+  rate,
+};
+
+/// What a policy asks of the trainer's own ops. Traits combine with `|`.
+enum class Trait : std::uint16_t {
+  none = 0,
+  takes_windows = 1,       // `step` refuses a bare batch.
+  always_global = 2,       // A policy in the sync slot under which all ranks share every gradient.
+  reduces_each_batch = 4,  // Each pass reduces, and not only the window's last.
+  shards = 8,              // The optimizer's state is divided among `StepSettings::shard_ranks` ranks...
+  shards_world = 16,       // ...which are all the ranks.
+  skips_non_finite = 32,  // An op skips steps that are not finite, so no Codec or perturbation should see their values.
+  needs_count = 64,       // A BucketCodec is told the sum of the counts, at the price of a small collective.
+  master_weights = 128,   // 16-bit parameters are updated through 32-bit copies.
+};
+
+constexpr Trait operator|(Trait a, Trait b) {
+  return static_cast<Trait>(static_cast<unsigned>(a) | static_cast<unsigned>(b));
+}
+
+/// The hooks that a policy defines. Naming them as well is what makes a misspelt one a compiler error.
+struct Hooks {
+  bool before_update = false;
+  bool after_step = false;
+  bool save = false;
+  bool load = false;
+  bool configure = false;
+  bool unwind = false;
+};
+
+/// A type is a policy if it has `static constexpr Declaration declaration{...}`, or for short only `hooks`.
+///
+/// A policy may instead hold only settings, and name a class `Algorithm` that has the declaration and all functions.
+/// The trainer makes that from a reference to the settings, and keeps it.
+struct Declaration {
+  const char* name = nullptr;  // In messages and checkpoints. By default the type's.
+  Slot slot = Slot::any;
+  bool needs_settings = false;  // It has a field with no default.
+  bool valid = true;            // If false, the policy's `static void refuse()` holds the static_assert that says why.
+  Trait traits = Trait::none;
+  Hooks hooks = {};
+  detail::FixedList<Op, 12> ops = {};  // At most one for each stage, each with a `run(At<stage>, const Step&)`.
+};
+
+}}  // namespace lockstep::LOCKSTEP_ABI

@@ -1,0 +1,108 @@
+// Hierarchical SGD, as PyTorch's HierarchicalModelAverager: small groups average often, and large ones seldom.
+//
+// After the step with index s >= warmup, counted from 0, the level with the largest period that divides s averages
+// within its groups of consecutive ranks.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "lockstep/extend/policy.hpp"
+
+namespace lockstep { inline namespace LOCKSTEP_ABI {
+
+/// The first `warmup` steps are global, and later ones share no gradient. Periods rise from level to level, and the
+/// last level spans the world.
+struct HierarchicalSGD {
+  struct Level {
+    std::int64_t period = 0;
+    std::int64_t group_size = 0;
+  };
+  std::vector<Level> levels = {};
+  std::int64_t warmup = 0;
+
+  struct State {
+    std::vector<Round> rounds = {};  // By level.
+  };
+  RunState<State> state = {};
+
+  static constexpr Declaration declaration{
+      .name = "HierarchicalSGD",
+      .slot = Slot::sync,
+      .needs_settings = true,
+      .hooks = {.save = true, .load = true},
+      .ops = {{.op = "begin_round",
+               .stage = Stage::prepare,
+               .when = When::local_step,
+               .meaning = "if rounds are compressed, remember the weights that one starts from"},
+              {.op = "average_group",
+               .stage = Stage::after_update,
+               .scope = Scope::peers,
+               .when = When::local_step,
+               .needs = Fact::true_weights | Fact::whole_weights,
+               .meaning = "average within the groups of a lower level, if one is due"}}};
+
+  void fields(Fields& field) {
+    if (levels.empty()) throw Error("HierarchicalSGD has no levels; give it one whose group_size is the world's size");
+    for (std::size_t i = 0; i < levels.size(); ++i) {
+      Level& level = levels[i];
+      field("period", level.period)
+          .at_least(1)
+          .must(i == 0 || level.period > levels[i - 1].period, "above that of the level before");
+      field("group_size", level.group_size).divides_world().fixed();
+    }
+    field.must(levels.back().group_size == field.ranks(), "the world's size in the last level");
+    field("warmup", warmup).at_least(0).fixed();
+  }
+
+  std::int64_t sharing(std::int64_t step) const { return step <= warmup ? global_step : 1; }
+  std::int64_t next_meeting(std::int64_t step) const { return next_in_series(step, 1, levels.back().period); }
+
+  void run(At<Stage::prepare>, const Step& step) {
+    for (std::size_t i = 0; step.in_sync() && i < levels.size(); ++i) round(i).begin(step);
+  }
+
+  void run(At<Stage::after_update>, const Step& step) {
+    std::size_t above = levels.size();
+    while (above > 0 && (step.number() - 1) % levels[above - 1].period != 0) --above;
+    if (above == 0 || above == levels.size()) return;
+    const std::int64_t group_size = levels[above - 1].group_size;
+    round(above - 1).average(step, step.consecutive_ranks(group_size));
+    for (std::size_t i = 0; i < levels.size(); ++i) {
+      if (group_size % levels[i].group_size == 0) round(i).begin(step);
+    }
+  }
+
+  bool average(const Step& step) {
+    synchronize(step);
+    return true;
+  }
+
+  void synchronize(const Step& step) {
+    round(levels.size() - 1).average(step, step.all_ranks());
+    state.rounds.clear();
+  }
+
+  Values save(const Step&) {
+    Values values;
+    for (std::size_t i = 0; i < levels.size(); ++i) round(i).save(values, prefix(i));
+    return values;
+  }
+
+  void load(const Step&, const Values& values) {
+    for (std::size_t i = 0; i < levels.size(); ++i) round(i).load(values, prefix(i));
+  }
+
+ private:
+  Round& round(std::size_t level) {
+    state.rounds.resize(levels.size());
+    return state.rounds[level];
+  }
+
+  /// An anchor is valid only for groups of the size that it was taken for.
+  std::string prefix(std::size_t level) const {
+    return "anchor/" + std::to_string(level) + "/" + std::to_string(levels[level].group_size) + "/";
+  }
+};
+
+}}  // namespace lockstep::LOCKSTEP_ABI

@@ -1,0 +1,131 @@
+// PowerSGD (Vogels, Karimireddy and Jaggi, 2019): each gradient matrix travels as two thin ones.
+//
+// With g the step's gradient of a parameter, seen as n x m, and e the residual:
+//
+//     M = g + e;   P = orthonormal(M Q);   Q = M' P;   the gradient is P Q';   e = M - P Q'
+//
+// M Q and M' P are linear in M, so each rank computes them from its own term, and only they are summed.
+#pragma once
+
+#include <ATen/CPUGeneratorImpl.h>
+
+#include <algorithm>
+#include <string>
+
+#include "lockstep/extend/policy.hpp"
+
+namespace lockstep { inline namespace LOCKSTEP_ABI {
+
+/// The first `warmup` steps are exact. Then a parameter of two or more dimensions is compressed if
+/// `(n + m) * rank * min_ratio < n * m`.
+struct PowerSGD {
+  std::int64_t rank = 1;
+  std::int64_t warmup = 0;
+  double min_ratio = 2;
+
+  struct State {
+    ErrorFeedback feedback = {};
+    Values q = {};       // By parameter.
+    Values next_q = {};  // It replaces `q` if the step is applied.
+  };
+  RunState<State> state = {};
+
+  static constexpr Declaration declaration{
+      .name = "PowerSGD", .slot = Slot::wire, .hooks = {.save = true, .load = true}};
+
+  void fields(Fields& field) {
+    field("rank", rank).at_least(1);
+    field("warmup", warmup).at_least(0);
+    field("min_ratio", min_ratio).at_least(0);
+  }
+
+  void reduce(const Step& step, const NamedTensors& gradients) {
+    const Group group = step.sharing_ranks();
+    NamedTensors compressed;
+    Tensors first_message;
+    for (const NamedTensor& gradient : gradients) {
+      if (step.number() > warmup && compresses(gradient.tensor)) {
+        compressed.push_back(gradient);
+      } else {
+        first_message.push_back(gradient.tensor);
+      }
+    }
+
+    Tensors m = state.feedback.corrected(step, compressed);
+    Tensors p, q;
+    for (std::size_t i = 0; i < m.size(); ++i) {
+      m[i] = m[i].view({m[i].size(0), -1});
+      p.push_back(m[i].mm(q_for(step, compressed[i].name, m[i])));
+    }
+    first_message.insert(first_message.end(), p.begin(), p.end());
+    sum_in_place(group, first_message, "PowerSGD's P");
+
+    for (std::size_t i = 0; i < m.size(); ++i) {
+      p[i] = std::get<0>(at::linalg_qr(p[i]));
+      q.push_back(m[i].t().mm(p[i]));
+    }
+    sum_in_place(group, q, "PowerSGD's Q");
+
+    for (std::size_t i = 0; i < m.size(); ++i) {
+      at::Tensor estimate = compressed[i].tensor.view_as(m[i]);
+      at::mm_out(estimate, p[i], q[i].t());
+      m[i].sub_(estimate, 1.0 / group.size());
+      state.next_q[compressed[i].name] = q[i];
+    }
+  }
+
+  void conclude(bool applied) {
+    state.feedback.conclude(applied);
+    for (const auto& [name, q] : std::exchange(state.next_q, {})) {
+      if (applied) state.q[name] = q;
+    }
+  }
+
+  Values save(const Step&) const {
+    Values values = state.feedback.save();
+    for (const auto& [name, q] : state.q) values["q/" + name] = q;
+    return values;
+  }
+
+  void load(const Step&, const Values& values) {
+    state = {};
+    state.feedback.load(values);
+    for (const auto& [name, value] : values) {
+      if (name.starts_with("q/")) state.q[name.substr(2)] = value;
+    }
+  }
+
+ private:
+  bool compresses(const at::Tensor& gradient) const {
+    if (gradient.dim() < 2 || gradient.numel() == 0) return false;
+    const std::int64_t n = gradient.size(0);
+    const std::int64_t m = gradient.numel() / n;
+    return static_cast<double>(n + m) * static_cast<double>(rank) * min_ratio < static_cast<double>(n * m);
+  }
+
+  /// Q is drawn when it is first needed, and again after `rank` has changed.
+  at::Tensor q_for(const Step& step, const std::string& name, const at::Tensor& m) {
+    if (!state.q.contains(name) || !fits(state.q[name].toTensor(), m.size(0), m.size(1))) draw_q(step);
+    at::Tensor& q = state.q[name].toTensor();
+    return q = q.to(m.options());
+  }
+
+  bool fits(const at::Tensor& q, std::int64_t n, std::int64_t m) const {
+    return q.size(0) == m && q.size(1) == std::min({rank, n, m});
+  }
+
+  /// From a generator of its own, so that all ranks draw alike and the user's is left alone.
+  void draw_q(const Step& step) {
+    const at::Generator generator = at::make_generator<at::CPUGeneratorImpl>(0);
+    for (const auto& [name, parameter] : step.parameters()) {
+      if (parameter.dim() < 2) continue;
+      const std::int64_t n = parameter.size(0);
+      const std::int64_t m = c10::multiply_integers(parameter.sizes().slice(1));
+      const at::Tensor drawn = at::randn({m, rank}, generator, at::kDouble);
+      if (state.q.contains(name) && fits(state.q[name].toTensor(), n, m)) continue;
+      state.q[name] = drawn.narrow(1, 0, std::min({rank, n, m})).contiguous();
+    }
+  }
+};
+
+}}  // namespace lockstep::LOCKSTEP_ABI

@@ -1,0 +1,164 @@
+// Keeps the sharing ranks' buffers equal, and sends only those that have changed.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "lockstep/step/replicas.hpp"
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// The most bytes of buffers that travel in the trailer.
+inline constexpr std::int64_t riding_buffer_bytes = 32768;
+
+/// After `finish`, all ranks have the buffers of the lowest one that ran a batch, and agree on which buffers ride next.
+///
+/// Rank 0 has nearly always run a batch, and the buffers that changed in one step mostly do in the next. So rank 0's
+/// copies of those ride in the trailer, and only a surprise costs a collective.
+class BufferSync {
+ public:
+  /// Forgets all: every buffer counts as changed.
+  void reset(const Registry::Buffers& buffers) {
+    records_.assign(buffers.replicated.size(), {});
+    choose_riders(buffers.replicated);
+  }
+
+  std::int64_t size() const { return std::ssize(records_); }
+
+  void describe(Trailer& trailer, const Registry::Buffers& buffers, const Communicator& group, bool ran) {
+    const NamedTensors& all = buffers.replicated;
+    if (all.empty()) return;
+    if (records_.size() != all.size()) reset(buffers);  // A script has tied or untied two of them.
+    if (!trailer.reading()) look_for_changes(buffers);
+
+    root_ = -1;
+    for (int rank = 0; rank < group.size(); ++rank) {
+      bool has_run = ran && rank == group.rank();
+      trailer.flag(has_run);
+      if (has_run && root_ < 0) root_ = rank;
+    }
+    root_ = std::max(root_, 0);
+    trailer.flag(irregular_);
+    for (std::size_t i = 0; i < all.size(); ++i) {
+      Record& record = records_[i];
+      trailer.flag(record.changed);
+      const bool wanted =
+          trailer.reading() ? group.rank() != 0 && arrives_by_trailer(record) : group.rank() == 0 && !irregular_;
+      char* const memory =
+          wanted && record.riding_bytes > 0 ? static_cast<char*>(all[i].tensor.mutable_data_ptr()) : nullptr;
+      trailer.bytes(memory, record.riding_bytes, wanted);
+    }
+  }
+
+  /// After the trailer has been read.
+  void finish(const Registry::Buffers& buffers, Communicator& group, const Label& label) {
+    const NamedTensors& all = buffers.replicated;
+    if (all.empty()) return;
+    NamedTensors rest;
+    for (std::size_t i = 0; i < all.size(); ++i) {
+      if (records_[i].changed && !arrives_by_trailer(records_[i])) rest.push_back(all[i]);
+    }
+    if (irregular_) broadcast_shapes(group, rest, root_, label);
+    broadcast_tensors(group, rest, root_, label);
+    for (std::size_t i = 0; i < all.size(); ++i) {
+      if (records_[i].changed) records_[i].fingerprint = fingerprint(all[i].tensor);
+    }
+    choose_riders(all);
+  }
+
+  /// Which buffers ride sets the trailer's length, and with it the order in which Gloo adds up.
+  [[gnu::cold]] void save(Values& values, const Registry::Buffers& buffers) const {
+    if (records_.size() != buffers.replicated.size()) return;
+    Strings rows;
+    for (std::size_t i = 0; i < records_.size(); ++i) {
+      const bool changed = records_[i].fingerprint != fingerprint(buffers.replicated[i].tensor);
+      rows.push_back(text({records_[i].riding_bytes, " ", changed ? 1 : 0, " ", buffers.replicated[i].name}));
+    }
+    values["round/buffers"] = pack_strings(rows);
+  }
+
+  /// Once the buffers have their saved values.
+  [[gnu::cold]] void load(const Values& values, const Registry::Buffers& buffers) {
+    reset(buffers);
+    const NamedTensors& all = buffers.replicated;
+    const Strings rows =
+        values.contains("round/buffers") ? unpack_strings(values.at("round/buffers").toStringRef()) : Strings{};
+    if (rows.size() != all.size()) return;
+    const std::size_t frozen = all.size() - buffers.trained.size();
+    for (std::size_t i = 0; i < all.size(); ++i) {
+      std::string_view row = rows[i];
+      const std::int64_t bytes = take_number(row);
+      const bool changed = take_number(row) != 0 || i < frozen;  // A frozen model's are not saved.
+      if (row != all[i].name || bytes < 0 || bytes > riding_buffer_bytes) return reset(buffers);
+      records_[i] = {changed ? 0 : fingerprint(all[i].tensor), static_cast<std::size_t>(bytes)};
+    }
+  }
+
+ private:
+  struct Record {
+    std::uint64_t fingerprint = 0;  // When the ranks last agreed on it.
+    std::size_t riding_bytes = 0;
+    bool changed = true;  // On this rank, and once the trailer has been read, on any.
+  };
+
+  /// On the CPU, the contents. Reading a GPU's would stall the host, so there it is autograd's count of writes.
+  static std::uint64_t fingerprint(const at::Tensor& buffer) {
+    Hash hash;
+    if (buffer.layout() != at::kStrided) return 0;
+    hash.word(static_cast<std::uint64_t>(buffer.scalar_type()));
+    for (const std::int64_t length : buffer.sizes()) hash.word(length);
+    if (buffer.is_cpu()) return hash.bytes(bytes_of(can_ride(buffer) ? buffer : on_host(buffer))).value();
+    hash.word(reinterpret_cast<std::uintptr_t>(buffer.const_data_ptr()));
+    return hash.word(buffer.is_inference() ? 0 : buffer._version()).value();
+  }
+
+  static bool can_ride(const at::Tensor& buffer) {
+    return buffer.is_cpu() && buffer.layout() == at::kStrided && buffer.is_contiguous() && !buffer.is_conj() &&
+           !buffer.is_neg();
+  }
+
+  bool arrives_by_trailer(const Record& record) const {
+    return record.changed && record.riding_bytes > 0 && root_ == 0 && !irregular_;
+  }
+
+  void look_for_changes(const Registry::Buffers& buffers) {
+    const NamedTensors& all = buffers.replicated;
+    const std::size_t frozen = all.size() - buffers.trained.size();
+    irregular_ = hash_of_shapes(all) != shapes_;
+    bool frozen_moved = false;
+    for (std::size_t i = 0; i < all.size(); ++i) {
+      const at::Tensor& buffer = all[i].tensor;
+      Record& record = records_[i];
+      record.changed = record.fingerprint != fingerprint(buffer);
+      frozen_moved = frozen_moved || (record.changed && i < frozen);
+      irregular_ =
+          irregular_ || (record.riding_bytes > 0 && !(can_ride(buffer) && buffer.nbytes() == record.riding_bytes));
+    }
+    // Batch norm's kernels write their statistics without counting it. A frozen model's move with its counter of
+    // batches.
+    for (std::size_t i = frozen_moved ? 0 : frozen; i < all.size(); ++i) {
+      const at::Tensor& buffer = all[i].tensor;
+      const bool may_be_statistics = !buffer.is_cpu() && buffer.is_floating_point() && buffer.numel() <= 16384;
+      records_[i].changed = records_[i].changed || may_be_statistics;
+    }
+  }
+
+  /// It depends only on what the ranks agree on.
+  void choose_riders(const NamedTensors& all) {
+    std::size_t total = 0;
+    for (std::size_t i = 0; i < all.size(); ++i) {
+      const at::Tensor& buffer = all[i].tensor;
+      const bool rides = records_[i].changed && can_ride(buffer) && total + buffer.nbytes() < riding_buffer_bytes;
+      records_[i].riding_bytes = rides ? buffer.nbytes() : 0;
+      total += rides ? buffer.nbytes() + 1 : 0;
+    }
+    shapes_ = hash_of_shapes(all);
+  }
+
+  std::vector<Record> records_;
+  std::uint64_t shapes_ = 0;
+  int root_ = 0;
+  bool irregular_ = false;  // Some rank's buffers are not shaped or placed as the trailer expects.
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -1,0 +1,53 @@
+// A trainer in words: its settings, its plan, and inside each sweep the guards and the collectives.
+#pragma once
+
+#include <string>
+
+#include "lockstep/plan/describe.hpp"
+#include "lockstep/step/parts.hpp"
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+[[gnu::cold]] inline std::string describe_sweep(TrainerParts& parts, const Entry& op) {
+  const PolicySet& policies = parts.policies;
+  const auto line = [](const char* title, const std::string& words) { return text({"      ", title, words, "\n"}); };
+  const bool probe = op.stage == Stage::probe;
+
+  std::string guards = "gradient mode on, collectives refused";
+  if (!parts.registry.frozen().empty()) guards += ", frozen models' weights held";
+  if (const auto type = policies.settings().autocast)
+    guards += text({", autocast to ", c10::toString(*type), " in forward"});
+  if (op.scope == Scope::rank) return line("guards:      ", guards) + line("reduces:     ", "never");
+
+  const bool own_codec = policies.codec() && !probe;
+  const bool each = policies.has(Trait::reduces_each_batch) && !probe;
+  const int shards = parts.optimizers.shards().ranks();
+  std::string collectives = "an all-reduce for each bucket, and for the counts if they cannot ride in the last";
+  if (shards > 1 && !probe) {
+    collectives = text({"a reduce-scatter for each bucket among ", shards, " ranks",
+                        shards < parts.job.size() ? ", an all-reduce of each shard among its replicas" : "",
+                        ", an all-reduce of the counts"});
+  }
+  if (policies.bucket_codec() && policies.has(Trait::needs_count))
+    collectives = "an all-reduce of the count, " + collectives;
+  if (own_codec) collectives = text({"an all-reduce of the counts, then those of ", policies.codec()->name});
+  return line("guards:      ", guards) +
+         line("reduces:     ", own_codec ? "after the last pass" : (each ? "with every pass" : "with the last pass")) +
+         line("collectives: ", collectives);
+}
+
+[[gnu::cold]] inline std::string describe(TrainerParts& parts) {
+  std::int64_t elements = 0;
+  for (const NamedTensor& parameter : parts.registry.parameters()) elements += parameter.tensor.numel();
+  const int ranks = parts.job.size();
+  std::string out =
+      text({"Trainer<", parts.policies.spelling(), "> of ", elements, " weights with ", parts.optimizers.name(),
+            ", on ", ranks, ranks == 1 ? " rank" : " ranks", " over ", parts.world.backend(), "\n"});
+  for (const Entry& op : parts.policies.plan()) {
+    out += describe(op);
+    if (op.stage == Stage::probe || op.stage == Stage::sweep) out += describe_sweep(parts, op);
+  }
+  return out;
+}
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

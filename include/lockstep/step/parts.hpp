@@ -1,0 +1,82 @@
+// The owners that make up a trainer, and what the ops of one step pass on to each other.
+#pragma once
+
+#include "lockstep/comm/world.hpp"
+#include "lockstep/step/buffer_sync.hpp"
+#include "lockstep/step/divergence.hpp"
+#include "lockstep/step/layout.hpp"
+#include "lockstep/step/loss_totals.hpp"
+#include "lockstep/step/phase.hpp"
+#include "lockstep/step/runner.hpp"
+#include "lockstep/step/spot_checks.hpp"
+#include "lockstep/step/starting_values.hpp"
+#include "lockstep/step/topology.hpp"
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// It starts afresh with each step.
+struct StepRecord {
+  Passes passes;
+  Regime regime;
+  const Entry* op = nullptr;  // The one that is running.
+  StepResult result;
+  LossTotals totals;
+
+  bool probed = false;      // An extra sweep has run, and counted the loss.
+  bool non_finite = false;  // A gradient that is no longer there was not finite.
+  bool routine_skip = false;
+  bool vetoed = false;
+  bool codec_ran = false;       // It has yet to be told of the outcome.
+  bool met_all_ranks = false;   // The buffers have been copied among all.
+  bool state_replaced = false;  // The user has loaded or erased optimizer state; after the sweep, on any sharing rank.
+  unsigned requests = 0;        // This rank's; after the sweep, those of all sharing ranks.
+  NamedTensors lent_weights;    // With master copies, while an op works on them.
+};
+
+/// Each keeps its own state private, and what it has to save, it saves itself.
+struct TrainerParts : Immovable {
+  TrainerParts(World& world, Blueprint blueprint)
+      : world(world), job(job_of(world)), policies(std::move(blueprint), world.size()), topology(job) {}
+
+  World& world;
+  Job& job;
+  PolicySet policies;
+  Topology topology;
+  Registry registry;
+  OptimizerSet optimizers;
+  Gradients gradients;
+  Layout layout;
+  StepClock clock;
+  Labels labels{clock, registry, policies, optimizers};
+  Divergence divergence;
+  BufferSync buffer_sync;
+  MetricExchange metrics;
+  SpotChecks spot_checks;
+  StartingValues starting_values;
+  Timing timing;
+  StepRecord step;
+
+  // Kept between steps only for their memory.
+  Trailer trailer;
+  Snapshot buffers_after_probe;
+};
+
+/// The start of every collective method of a trainer.
+inline void enter(const TrainerParts& parts, const char* what) {
+  parts.job.forbid_in_loss(what);
+  if (parts.clock.running()) fail({what, " was called inside this trainer's own step"});
+  parts.job.throw_if_failed();
+}
+
+inline void refuse_swapped_weights(const TrainerParts& parts) {
+  if (parts.policies.settings().weights_swapped)
+    fail({"other weights, such as Ema's averages, are swapped in; let the guard end before you step, save or load"});
+}
+
+/// Catches up with whatever the user has changed.
+inline void refresh(TrainerParts& parts) {
+  parts.policies.read_settings();
+  parts.layout.refresh(parts.registry, parts.optimizers, parts.gradients, parts.labels);
+}
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

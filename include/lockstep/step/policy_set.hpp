@@ -1,0 +1,149 @@
+// The owner of a trainer's policies at run time: their settings, and their part in checkpoints.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "lockstep/extend/averager.hpp"
+#include "lockstep/step/policy_handle.hpp"
+#include "lockstep/support/hash.hpp"
+#include "lockstep/support/text.hpp"
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// `settings()` and `hash()` are as of the last `read_settings`.
+class PolicySet {
+ public:
+  PolicySet(Blueprint blueprint, int ranks) : blueprint_(std::move(blueprint)), ranks_(ranks) {
+    for (const PolicyHandle& policy : blueprint_.policies) {
+      if (policy.sharing) averager_ = &policy;
+      if (policy.reduce) codec_ = &policy;
+      if (policy.bucket_codec) bucket_codec_ = policy.bucket_codec;
+    }
+  }
+
+  const Plan& plan() const { return *blueprint_.plan; }
+  bool has(Trait trait) const { return includes(blueprint_.traits, trait); }
+  const std::vector<PolicyHandle>& all() const { return blueprint_.policies; }
+  /// Null if there is none.
+  const PolicyHandle* averager() const { return averager_; }
+  const PolicyHandle* codec() const { return codec_; }
+  const BucketCodecHandle& bucket_codec() const { return bucket_codec_; }
+
+  const StepSettings& settings() const { return settings_; }
+  std::uint64_t hash() const { return hash_; }
+
+  /// Asks every policy, so a changed setting takes effect, and is checked.
+  void read_settings() {
+    fields_.clear();
+    ends_.clear();
+    settings_ = {};
+    for (const PolicyHandle& policy : all()) {
+      Fields fields(policy.name, ranks_, fields_);
+      if (policy.fields) policy.fields(policy.policy, fields);
+      if (policy.configure) policy.configure(policy.policy, settings_);
+      ends_.push_back(fields_.size());
+    }
+    Hash hash, fixed;
+    for (const Setting& field : fields_) {
+      hash.real(field.value).bytes(field.words);
+      if (field.fixed) fixed.real(field.value).bytes(field.words);
+    }
+    hash_ = hash.value();
+    if (first_spelling_.empty()) {
+      first_spelling_ = "<" + spelling() + ">";
+      fixed_ = fixed.value();
+    }
+    if (fixed.value() != fixed_) {
+      fail({"settings such as group_size and warmup cannot change once the trainer is built: it began with ",
+            first_spelling_, ", and now has <", spelling(), ">"});
+    }
+  }
+
+  bool is_local(std::int64_t step) const {
+    return averager_ && averager_->sharing(averager_->policy, step) != global_step;
+  }
+
+  /// How many consecutive ranks share the gradient of `step`.
+  int sharing_size(std::int64_t step) const {
+    if (!is_local(step)) return ranks_;
+    const std::int64_t size = averager_->sharing(averager_->policy, step);
+    if (size < 1 || ranks_ % size != 0)
+      fail({averager_->name, " shares step ", step, " among ", size, " ranks, which does not divide the ", ranks_});
+    return static_cast<int>(size);
+  }
+
+  /// How many steps from `step` on, itself included, until the ranks have next met.
+  std::int64_t steps_to_meeting(std::int64_t step) const {
+    if (!is_local(step)) return 1;
+    const std::int64_t meeting = averager_->next_meeting(averager_->policy, step);
+    if (meeting < step) fail({averager_->name, "'s next_meeting(", step, ") is ", meeting, ", which is in the past"});
+    return meeting - step + 1;
+  }
+
+  /// Calls `visit(policy's name, position among its fields, field)`.
+  void visit_fields(c10::function_ref<void(const char*, std::size_t, const Setting&)> visit) const {
+    for (std::size_t owner = 0, first = 0; owner < ends_.size(); first = ends_[owner++]) {
+      for (std::size_t i = first; i < ends_[owner]; ++i) visit(all()[owner].name, i - first, fields_[i]);
+    }
+  }
+
+  /// As in "Sharded, ClipNorm{.max_norm = 1}".
+  [[gnu::cold]] std::string spelling() const {
+    std::string out;
+    for (std::size_t owner = 0, first = 0; owner < ends_.size(); first = ends_[owner++]) {
+      if (*all()[owner].name == '\0') continue;
+      out += text({out.empty() ? "" : ", ", all()[owner].name});
+      for (std::size_t i = first; i < ends_[owner]; ++i) {
+        const Setting& field = fields_[i];
+        out += text(
+            {i == first ? "{." : ", .", field.name, " = ", field.words.empty() ? text({field.value}) : field.words});
+      }
+      if (ends_[owner] > first) out += "}";
+    }
+    return out;
+  }
+
+  /// Names may hold any character, so their length goes first.
+  static std::string prefix(const PolicyHandle& policy) {
+    return text({std::string_view(policy.name).size(), ":", policy.name, "/"});
+  }
+
+  /// What belongs to this rank alone goes to `own`, so that it never makes replicas differ.
+  [[gnu::cold]] void save(const Step& step, Values& common, Values& own) const {
+    Strings titles;
+    for (const PolicyHandle& policy : all()) {
+      if (!policy.save) continue;
+      if (std::find(titles.begin(), titles.end(), policy.name) != titles.end())
+        fail({"two policies have the name ", policy.name});
+      titles.emplace_back(policy.name);
+      for (const auto& [name, value] : policy.save(policy.policy, step)) {
+        if (name.starts_with(mean_prefix) && value.isTensor()) {
+          own[text({own_prefix, prefix(policy), name})] = value;
+        } else {
+          common[prefix(policy) + name] = value;
+        }
+      }
+    }
+    common["titles"] = pack_strings(titles);
+  }
+
+  static constexpr const char* mean_prefix = "mean/";
+  static constexpr const char* own_prefix = "policies/";
+
+ private:
+  Blueprint blueprint_;
+  int ranks_;
+  const PolicyHandle* averager_ = nullptr;
+  const PolicyHandle* codec_ = nullptr;
+  BucketCodecHandle bucket_codec_;
+
+  StepSettings settings_;
+  std::vector<Setting> fields_;
+  std::vector<std::size_t> ends_;  // Where each policy's fields end.
+  std::uint64_t hash_ = 0;
+  std::uint64_t fixed_ = 0;
+  std::string first_spelling_;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -1,0 +1,64 @@
+// Work on many tensors in a number of ATen calls that does not grow with theirs. On a GPU each call is a launch.
+#pragma once
+
+#include <ATen/ATen.h>
+
+#include <vector>
+
+#include "lockstep/compat/storage.hpp"
+#include "lockstep/support/tensors.hpp"
+#include "lockstep/support/values.hpp"
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// Where the stretch of tensors that starts at `first` ends. Its tensors have one device and type, or with `widen` one
+/// widened type. It has one tensor at least, and otherwise up to `most` elements.
+inline std::size_t stretch_end(const Tensors& tensors, std::size_t first, bool widen, std::int64_t most) {
+  const auto type = [&](std::size_t i) { return widen ? widened(tensors[i].scalar_type()) : tensors[i].scalar_type(); };
+  std::int64_t elements = tensors[first].numel();
+  std::size_t last = first + 1;
+  while (last < tensors.size() && tensors[last].device() == tensors[first].device() && type(last) == type(first) &&
+         (elements += tensors[last].numel()) <= most) {
+    ++last;
+  }
+  return last;
+}
+
+/// Uninitialised tensors like the given ones, with their order in memory if they are dense, and with `widen` of at
+/// least 32 bits. Neighbours of one device and type share an allocation.
+inline Tensors empty_like_all(const Tensors& tensors, bool widen) {
+  const auto room = [&](std::size_t i) { return (tensors[i].numel() + 15) / 16 * 16; };  // Kernels want alignment.
+  Tensors made;
+  made.reserve(tensors.size());
+  for (std::size_t first = 0; first < tensors.size(); first = made.size()) {
+    const std::size_t last = stretch_end(tensors, first, widen, INT64_MAX);
+    const at::ScalarType type = tensors[first].scalar_type();
+    std::int64_t offset = 0;
+    for (std::size_t i = first; i < last; ++i) offset += room(i);
+    const at::Tensor flat =
+        at::empty({offset}, at::dtype(widen ? widened(type) : type).device(tensors[first].device()));
+    offset = 0;
+    for (std::size_t i = first; i < last; offset += room(i++)) {
+      const at::Tensor& like = tensors[i];
+      made.push_back(
+          alias(flat, offset, like.sizes(), like.is_non_overlapping_and_dense() ? like.strides() : at::IntArrayRef()));
+    }
+  }
+  return made;
+}
+
+/// `copy_` for each pair, expanded targets included.
+inline void copy_all(const Tensors& to, const Tensors& from) {
+  Tensors dense_to, dense_from;
+  for (std::size_t i = 0; i < to.size(); ++i) {
+    if (to[i].is_non_overlapping_and_dense()) {
+      dense_to.push_back(to[i]);
+      dense_from.push_back(from[i]);
+    } else {
+      overwrite(to[i], from[i]);
+    }
+  }
+  if (!dense_to.empty()) at::_foreach_copy_(dense_to, dense_from);
+}
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
