@@ -14,6 +14,22 @@ inline auto loss = [](Net&, int) { return torch::zeros({}); };
 struct Misspelt { static constexpr ls::Hooks hooks{.after_step = true}; void after_stp(const ls::Step&); };
 struct Unnamed { static constexpr ls::Hooks hooks{}; void after_step(const ls::Step&); };
 struct Crooked { static constexpr ls::Hooks hooks{.after_step = true}; void after_step(int); };
+struct Unlisted { static constexpr ls::Declaration declaration{}; double setting; };
+struct Idle { static constexpr ls::Declaration declaration{.ops = {{.stage = ls::Stage::clip}}}; };
+struct Mute { static constexpr ls::Declaration declaration{.slot = ls::Slot::wire}; void reduce(int); };
+struct Aloof { static constexpr ls::Declaration declaration{.slot = ls::Slot::sync}; };
+struct Slotless {
+  static constexpr ls::Declaration declaration{};
+  void reduce(const ls::Step&, const ls::NamedTensors&);
+  void conclude(bool);
+};
+template <ls::Stage S, ls::Fact Needs, ls::Fact Takes = ls::Fact::none, bool Skips = false>
+struct WithOp {
+  static constexpr ls::Declaration declaration{.ops = {{.stage = S, .scope = ls::Scope::world,
+    .when = ls::When::unless_skipped, .needs = Needs, .takes = Takes, .may_skip = Skips}}};
+  void run(ls::At<S>, const ls::Step&);
+};
+using ls::Fact, ls::Stage;
 """
 
 
@@ -43,6 +59,16 @@ MISUSES = {
     "Check the spelling": used("Net, Misspelt"),
     "does not name. Add it": used("Net, Unnamed"),
     "a hook has the wrong signature": used("Net, Crooked"),
+    "must list its settings": used("Net, Unlisted"),
+    "an op that it cannot run": used("Net, Idle"),
+    "must be a codec": used("Net, Mute"),
+    "must be an Averager": used("Net, Aloof"),
+    "called only from its slot": used("Net, Slotless"),
+    "one of the trainer's own stages": used("Net, WithOp<Stage::update, Fact::none>"),
+    "needs a fact that does not hold": used("Net, WithOp<Stage::prepare, Fact::gradient>"),
+    "which the other ranks cannot know": used("Net, ls::LocalSGD<2>, WithOp<Stage::clip, Fact::none>"),
+    "only between its sweep and its update": used("Net, WithOp<Stage::prepare, Fact::none, Fact::none, true>"),
+    "some step never gets back": used("Net, WithOp<Stage::after_step, Fact::none, Fact::true_weights>"),
     "a policy that the trainer does not have": used("Net", settings=", ls::ClipNorm{1}"),
     "settings are passed twice": used("Net, ls::SAM", settings=", ls::SAM{}, ls::SAM{}"),
     "a setting with no default": used("Net, ls::Accumulate<ls::dynamic>"),

@@ -110,3 +110,16 @@ def drained(terminal):
         return terminal.read(4096) + drained(terminal)
     except OSError:  # The other end has closed.
         return b""
+
+
+def test_top_k(lines):
+    exact, compressed = map(numbers, lines("top_k"))
+    assert compressed[0] < exact[0] / 3
+    assert compressed[1] < 0.01
+
+
+def test_gossip(lines):
+    gossiping, synchronized = map(numbers, lines("gossip", ranks=4))
+    assert 0 < gossiping[0] < 0.05
+    assert synchronized[0] == 0
+    assert synchronized[1] < 0.05
