@@ -8,10 +8,10 @@ import pytest
 LIBRARY = Path(__file__).resolve().parent.parent / "include/lockstep"
 HEADERS = sorted(LIBRARY.rglob("*.hpp"))
 # A header includes only from its own layer and from earlier ones.
-LAYERS = (
-    "config support compat plan parameters extend comm launch data checkpoint weights exported gradients optim step "
-    "policies loop trainer definitions lockstep"
-).split()
+LAYERS = [
+    *("config", "support", "compat", "plan", "parameters", "extend", "comm", "launch", "data", "checkpoint", "weights"),
+    *("exported", "gradients", "optim", "step", "policies", "loop", "trainer", "definitions", "lockstep"),
+]
 # What a user's policy can include too.
 PUBLIC = ("extend/", "policies/")
 ALGORITHMS = (

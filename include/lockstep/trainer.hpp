@@ -94,26 +94,26 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
   void verify() { runner_.verify(); }
 
   void save(const std::filesystem::path& folder, const Values& extra = {}, const SaveOptions& options = {}) {
-    checkpointer_.save(folder.string(), extra, options);
+    checkpointer().save(folder.string(), extra, options);
   }
 
   /// Returns once a background save is on the disk, and throws on every rank if it failed. A collective.
-  void wait_for_save() { checkpointer_.wait_for_save(); }
+  void wait_for_save() { checkpointer().wait_for_save(); }
 
   /// Returns the checkpoint's `extra`, or nothing if there is no checkpoint.
-  std::optional<Values> resume(const std::filesystem::path& folder) { return checkpointer_.resume(folder.string()); }
+  std::optional<Values> resume(const std::filesystem::path& folder) { return checkpointer().resume(folder.string()); }
 
-  Values load(const std::filesystem::path& folder) { return checkpointer_.load(folder.string()); }
+  Values load(const std::filesystem::path& folder) { return checkpointer().load(folder.string()); }
 
   /// From now on this trainer's checkpoints also hold the module, under `name`.
   void checkpoint_with(const std::string& name, const detail::ModelHandle auto& module) {
-    checkpointer_.add(name, detail::Model(module));
+    checkpointer().add(name, detail::Model(module));
   }
 
   /// The same for another trainer, which is borrowed.
   template <class... Others>
   void checkpoint_with(const std::string& name, Trainer<Others...>& other) {
-    checkpointer_.add(name, other.checkpointer_);
+    checkpointer().add(name, other.checkpointer());
   }
 
   /// The clock: steps so far, skipped ones too.
@@ -155,11 +155,18 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
     }
   }
 
+  /// Made on first use, so that a program without checkpoints generates no code for them.
+  detail::Checkpointer& checkpointer() {
+    if (!saved_) saved_ = runner_.checkpointable();
+    if (!checkpointer_) checkpointer_ = std::make_shared<detail::Checkpointer>(runner_.world(), *saved_);
+    return *checkpointer_;
+  }
+
   Models models_;
   Policies policies_;
   detail::Runner runner_;
-  std::shared_ptr<detail::Checkpointable> saved_ = runner_.checkpointable();
-  detail::Checkpointer checkpointer_{runner_.world(), *saved_};
+  std::shared_ptr<detail::Checkpointable> saved_;
+  std::shared_ptr<detail::Checkpointer> checkpointer_;
 };
 
 }}  // namespace lockstep::LOCKSTEP_ABI

@@ -3,8 +3,8 @@
 
 #include "lockstep/extend/parameter_state.hpp"
 #include "lockstep/extend/reductions.hpp"
+#include "lockstep/parameters/tensor_lists.hpp"
 #include "lockstep/support/guards.hpp"
-#include "lockstep/support/tensor_lists.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "lockstep/extend/reductions.hpp"
+#include "lockstep/parameters/tensor_lists.hpp"
 #include "lockstep/support/guards.hpp"
-#include "lockstep/support/tensor_lists.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 namespace detail {

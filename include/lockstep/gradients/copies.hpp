@@ -5,8 +5,8 @@
 #include <ATen/ATen.h>
 #include <ATen/Parallel.h>
 
+#include "lockstep/parameters/tensor_lists.hpp"
 #include "lockstep/support/streaming.hpp"
-#include "lockstep/support/tensor_lists.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 

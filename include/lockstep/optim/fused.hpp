@@ -9,7 +9,7 @@
 
 #include "lockstep/extend/update_rule.hpp"
 #include "lockstep/optim/options.hpp"
-#include "lockstep/support/tensor_lists.hpp"
+#include "lockstep/parameters/tensor_lists.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 

@@ -5,7 +5,7 @@
 
 #include "lockstep/extend/reductions.hpp"
 #include "lockstep/parameters/shard_map.hpp"
-#include "lockstep/support/tensor_lists.hpp"
+#include "lockstep/parameters/tensor_lists.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 

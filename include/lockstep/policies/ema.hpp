@@ -23,7 +23,7 @@ struct Ema {
     NamedTensors weights = {};  // The floating-point parameters, and then such buffers if they are averaged.
     Tensors averages = {};      // Empty until the first step.
     bool swapped = false;
-    NamedTensors others = {};                                               // The rest of the trained models' tensors.
+    NamedTensors others = {};                                               // The other parameters and buffers.
     std::shared_ptr<const bool> lifetime = std::make_shared<const bool>();  // Tells a guard whether this still exists.
   };
   RunState<State> state = {};
@@ -138,12 +138,17 @@ struct Ema {
     state.others.clear();
     for (const NamedTensor& each : step.parameters())
       (each.tensor.is_floating_point() ? state.weights : state.others).push_back(each);
-    for (const NamedTensor& each : step.buffers())
-      (buffers && each.tensor.is_floating_point() ? state.weights : state.others).push_back(each);
+    const NamedTensors common = step.buffers();  // They stand among all buffers in the same order.
+    std::size_t next = 0;
+    for (const NamedTensor& each : step.all_buffers()) {
+      const bool is_common = next < common.size() && common[next].name == each.name;
+      next += is_common ? 1 : 0;
+      (buffers && is_common && each.tensor.is_floating_point() ? state.weights : state.others).push_back(each);
+    }
   }
 
   void start(const Step& step) {
-    if (state.averages.empty() || !step.buffers().empty()) list_weights(step);
+    if (state.averages.empty() || !step.all_buffers().empty()) list_weights(step);
     if (state.averages.size() != state.weights.size()) state.averages = wide_copies(state.weights);
     follow_weights(state);
   }

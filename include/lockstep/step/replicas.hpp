@@ -7,8 +7,8 @@
 #include "lockstep/gradients/buckets.hpp"
 #include "lockstep/gradients/trailer.hpp"
 #include "lockstep/parameters/registry.hpp"
+#include "lockstep/parameters/tensor_lists.hpp"
 #include "lockstep/support/guards.hpp"
-#include "lockstep/support/tensor_lists.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
