@@ -11,6 +11,7 @@
 #include "lockstep/policies/autocast.hpp"
 #include "lockstep/policies/clip_norm.hpp"
 #include "lockstep/policies/compress.hpp"
+#include "lockstep/policies/cross_rank_loss.hpp"
 #include "lockstep/policies/diloco.hpp"
 #include "lockstep/policies/ema.hpp"
 #include "lockstep/policies/hierarchical_sgd.hpp"
@@ -26,6 +27,7 @@
 #include "lockstep/policies/skip_non_finite.hpp"
 #include "lockstep/policies/streaming_diloco.hpp"
 #include "lockstep/policies/sync_every.hpp"
+#include "lockstep/recipes/sync_batch_norm.hpp"
 #include "lockstep/trainer.hpp"
 #include "lockstep/weights/weights.hpp"
 

@@ -80,9 +80,10 @@ LOCKSTEP_INLINE Communicator& Job::group(const std::vector<int>& ranks, const La
 
 LOCKSTEP_INLINE void Job::forbid_in_loss(const char* what) const {
   if (!in_loss) return;
+  if (joint_pass) fail({what, " was called inside a loss; use world.all_gather() or world.all_reduce() there"});
   fail({what,
         " was called inside a loss, which ranks run different numbers of times; return a LossSum with metrics "
-        "instead"});
+        "instead, or use world.all_gather() or world.all_reduce() under ls::CrossRankLoss"});
 }
 
 LOCKSTEP_INLINE void Job::fail_here() {

@@ -13,6 +13,8 @@
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
+class JointPass;
+
 /// What the rendezvous has found out. Without a store the rank is on its own, or `Job::adopt` will give its transport.
 struct JobSetup {
   Preferences preferences = {};
@@ -69,6 +71,10 @@ class Job {
 
   /// Set while user code runs that the other ranks may not be running.
   bool in_loss = false;
+  /// Set while that code is a pass that some of them do run, under CrossRankLoss.
+  JointPass* joint_pass = nullptr;
+  std::int64_t joint_passes = 0;
+  std::int64_t exchanges_outside_losses = 0;
 
   void forbid_in_loss(const char* what) const;
   void throw_if_failed() const { monitor_.throw_if_failed(); }

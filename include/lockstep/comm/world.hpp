@@ -93,6 +93,18 @@ class World {
     return all;
   }
 
+  struct Gathered {
+    at::Tensor rows;
+    std::int64_t offset = 0;  // Where this rank's begin.
+  };
+
+  // These two are differentiable. A loss may call them under `CrossRankLoss`, and they then span the ranks of its pass.
+
+  /// The ranks' rows, which may differ in number, joined along dimension 0.
+  Gathered all_gather(const at::Tensor& tensor);
+  /// The sum, as a new tensor. Integers and booleans add up as int64.
+  at::Tensor all_reduce(const at::Tensor& tensor);
+
   /// Overwrites `tensor` with that of rank `root`, and returns it.
   at::Tensor broadcast(const at::Tensor& tensor, int root = 0);
 

@@ -37,6 +37,7 @@ enum class Trait : std::uint16_t {
   skips_non_finite = 32,  // An op skips steps that are not finite, so no Codec or perturbation should see their values.
   needs_count = 64,       // A BucketCodec is told the sum of the counts, at the price of a small collective.
   master_weights = 128,   // 16-bit parameters are updated through 32-bit copies.
+  cross_rank_loss = 256,  // The sharing ranks run their i-th passes together, so the loss may exchange tensors.
 };
 
 constexpr Trait operator|(Trait a, Trait b) {

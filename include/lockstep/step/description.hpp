@@ -14,6 +14,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
   const bool probe = op.stage == Stage::probe;
 
   std::string guards = "gradient mode on, collectives refused";
+  if (policies.has(Trait::cross_rank_loss)) guards += " but for the loss's exchanges, which the buckets wait for";
   if (!parts.registry.frozen().empty()) guards += ", frozen models' weights held";
   if (const auto type = policies.settings().autocast)
     guards += text({", autocast to ", c10::toString(*type), " in forward"});

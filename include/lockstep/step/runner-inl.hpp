@@ -131,10 +131,13 @@ LOCKSTEP_INLINE void Runner::infer(const char* what, ReadBatch read, c10::functi
     const at::NoGradGuard no_grad;
     const EvalGuard eval(parts.registry);
     const FlagGuard in_loss(parts.job.in_loss);
-    while (read()) {
+    const auto pass = [&] {
       const AutocastGuard autocast(parts.policies.settings().autocast, parts.layout.device().type());
       forward();
-    }
+    };
+    if (parts.policies.has(Trait::cross_rank_loss))
+      return infer_jointly(parts.job.world(), parts.labels.of(what), read, pass);
+    while (read()) pass();
   });
 }
 

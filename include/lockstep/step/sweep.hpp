@@ -7,6 +7,7 @@
 
 #include "lockstep/optim/equal_state.hpp"
 #include "lockstep/step/pass.hpp"
+#include "lockstep/step/pass_groups.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -29,6 +30,10 @@ class Sweep : Immovable {
     parts_.gradients.begin_sweep(probe_);
     if (repeat_) parts_.buffers_after_probe.take(parts_.registry.buffers().all);
     const std::size_t batches = step_.passes.count;
+    if (parts_.policies.has(Trait::cross_rank_loss)) {
+      const Phase phase("lockstep::waiting", parts_.timing.waiting);
+      pass_groups_ = {parts_.topology.sharing(), batches, parts_.labels.of("counting the ranks' batches")};
+    }
     const bool each = !probe_ && parts_.gradients.buckets().options.accumulate;
     const std::size_t rounds = each ? parts_.policies.settings().batches : 1;
     for (std::size_t round = 0; round < rounds; ++round) {
@@ -67,13 +72,15 @@ class Sweep : Immovable {
     const auto repeat_leaves_no_trace = c10::make_scope_exit([&] {
       if (repeat_) parts_.buffers_after_probe.restore(parts_.registry.buffers().all);
     });
-    Pass pass(parts_, reducer_, unit_);
+    Pass pass(parts_, reducer_, unit_, pass_groups_.of(batch));
     const double count = pass.forward(batch);
     count_ += count;
     round_count_ += count;
     if (!repeat_) step_.totals.add(pass.loss(), count);
-    if (reduces) reducer_.prepare_round(round_count_ / unit_, last_round_);
+    // Preparing may start a collective, which must not come between those of a joint pass.
+    if (reduces && !pass_groups_.joint()) reducer_.prepare_round(round_count_ / unit_, last_round_);
     pass.backward(reduces);
+    if (reduces && pass_groups_.joint()) reducer_.prepare_round(round_count_ / unit_, last_round_);
   }
 
   /// Only trainable parameters have a slot, and those are fixed for the step.
@@ -144,7 +151,8 @@ class Sweep : Immovable {
     }
     parts_.spot_checks.describe_generators(trailer);
     parts_.spot_checks.describe_weights(trailer);
-    parts_.buffer_sync.describe(trailer, parts_.registry.buffers(), group_, step_.passes.count > 0);
+    parts_.buffer_sync.describe(trailer, parts_.registry.buffers(), group_,
+                                step_.passes.count > 0 && !pass_groups_.misses_a_pass());
     parts_.metrics.describe(trailer, step_.totals, parts_.layout.device().is_cpu());
   }
 
@@ -211,6 +219,7 @@ class Sweep : Immovable {
   double unit_;
   Label label_;
   Reducer reducer_;
+  PassGroups pass_groups_;
   double count_ = 0;  // This rank's, and after `exchange` the group's.
   double round_count_ = 0;
   bool last_round_ = false;
