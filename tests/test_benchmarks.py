@@ -33,6 +33,28 @@ def test_contenders_reach_the_same_weights_with_the_same_bytes(bench, tmp_path):
     assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_baseline_is_run_in_place_of_the_worker(run, build, prefix, tmp_path):
+    other, calls = tmp_path / "other_worker", tmp_path / "calls"
+    other.write_text(f'#!/bin/sh\necho "$1" >>"{calls}"\nexec "{build}/examples/bench_worker" "$@"\n')
+    other.chmod(0o755)
+    flags = ("--work=mlp-8x64", "--accumulate=1", "--rounds=2", "--seconds=0.01", "--contender=lockstep-sharded")
+    run(prefix / "bin/python", BENCH, "--build", build, "--out", tmp_path, "--baseline", other, *flags, timeout=600)
+    assert calls.read_text().split() == ["--method=sharded"] * 2
+    results = json.loads((tmp_path / "baseline.json").read_text())["results"]
+    assert [result["contender"] for result in results] == ["lockstep-sharded", "baseline-lockstep-sharded"]
+    assert results[1]["weight_difference"] == 0
+
+
+@pytest.mark.ci
+def test_sharded_gradients_keep_to_their_bound(bench):
+    results = bench("memory", "--group=gradients", "--ranks=2")
+    plain, sharded, every_batch = (peak["live"] for peak in results["gradient_peak_bytes"].values())
+    whole, bound = results["gradient_bytes"], results["bound_bytes"]
+    assert bound < whole <= plain
+    assert whole / 2 < sharded <= bound
+    assert whole / 2 < every_batch <= bound
+
+
 def test_steady_steps_take_no_fresh_pages(build):
     def faults(steps):
         before = resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt

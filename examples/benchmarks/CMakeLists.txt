@@ -1,5 +1,6 @@
 lockstep_program(bench_worker worker.cpp OPTIMIZE)
-add_custom_target(benchmarks DEPENDS bench_worker)
+lockstep_program(bench_gradient_memory gradient_memory.cpp)
+add_custom_target(benchmarks DEPENDS bench_worker bench_gradient_memory)
 
 # `bench.py compile` runs the compiler itself: this is its command, one word a line, as a consumer would get it.
 set(includes "$<TARGET_PROPERTY:lockstep,INTERFACE_INCLUDE_DIRECTORIES>")

@@ -8,20 +8,33 @@ import signal
 import sys
 from pathlib import Path
 
+import baseline
 import compile_time
+import gradient_memory
 import growth
 import memory
 import network
 import speed
-from catalogue import CONTENDERS, WORKS
+import streaming
+from catalogue import CONTENDERS, WORKS, Work
 from measure import Pace, measure
-from report import Report
+from report import Report, joined
 from team import BenchmarkError, Host, Job
+
+# What `--group` picks among. For the network, each has its rounds: the shorter a round, the more it needs.
+MEMORY_GROUPS = ("gradients", "sharding", "long-run")
+NETWORK_GROUPS = {"cost-model": 5, "power-sgd": 21, "hierarchical": 21, "streaming": 21}
 
 
 def count(word: str) -> int:
     if not word.isdecimal() or int(word) < 1:
         raise argparse.ArgumentTypeError(f"takes a whole number from 1 up, not {word!r}")
+    return int(word)
+
+
+def period(word: str) -> int:
+    if count(word) < streaming.FRAGMENTS:
+        raise argparse.ArgumentTypeError(f"takes at least a step for each of {streaming.FRAGMENTS} fragments")
     return int(word)
 
 
@@ -48,38 +61,61 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     main.add_argument("--accumulate", nargs="+", type=count, default=[1, 4], metavar="N", help="batches a step [1 4]")
     main.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     main.add_argument("--tuned-malloc", action="store_true", help="have glibc keep freed memory, in every contender")
+    main.add_argument(
+        "--baseline", type=Path, metavar="WORKER", help="time beside another build's bench_worker instead"
+    )
 
-    held = add("memory", "Sharded beside ZeroRedundancyOptimizer, and memory over a long run")
-    held.add_argument("--work", choices=WORKS, default="mlp-4x2048")
-    held.add_argument("--steps", type=count, default=10_000, help="of the long run [%(default)s]")
+    held = add("memory", "the peak of gradient memory, Sharded beside ZeroRedundancyOptimizer, and a long run")
+    held.add_argument("--group", nargs="+", choices=MEMORY_GROUPS, default=MEMORY_GROUPS, help="[all]")
+    held.add_argument("--layers", type=count, default=48, help="of 4 MB each, for gradients [%(default)s]")
+    held.add_argument("--work", choices=WORKS, default="mlp-4x2048", help="for sharding [%(default)s]")
+    held.add_argument("--steps", type=count, default=5_000, help="of the long run [%(default)s]")
 
     grown = add("growth", "ten times the parameters, ten times the tensors, and more ranks than cores")
 
-    compiled = add("compile", "the compile time of one trainer, beside the same loop in plain LibTorch")
+    compiled = add("compile", "the compile time of one trainer, header-only and compiled, beside plain LibTorch")
+    compiled.add_argument("--compiler", help="[the build's]")
     compiled.add_argument("--level", nargs="+", choices=["0", "1", "2", "3"], default=["2", "0"], help="-O [2 0]")
     compiled.add_argument("--jobs", type=count, default=1, help="compiles at once [%(default)s]")
 
-    linked = add("network", "sync policies over a slow link between two network namespaces; needs root")
+    linked = add("network", "sync and wire policies over a slow link between two network namespaces; needs root")
     linked.add_argument("--mbit", type=count, default=200, help="the link's rate [%(default)s]")
+    linked.add_argument("--group", nargs="+", choices=NETWORK_GROUPS, default=list(NETWORK_GROUPS), help="[all]")
+    linked.add_argument("--rounds", type=count, help="[5 for cost-model, and 21 for the others]")
+    linked.add_argument(
+        "--power-rank", nargs="+", type=int, choices=range(1, 33), default=[1, 4], metavar="N", help="[1 4]"
+    )
+    linked.add_argument("--period", type=period, metavar="K", help="for streaming [two transfers' time]")
 
     for command, ranks in ((main, 2), (held, 4), (grown, 8)):
         command.add_argument("--ranks", type=count, default=ranks, help="[%(default)s]")
-    for command in (main, grown, linked):
-        command.add_argument("--rounds", type=count, default=5, help="[%(default)s]")
     for command in (main, grown):
+        command.add_argument("--rounds", type=count, default=5, help="[%(default)s]")
         command.add_argument("--seconds", type=duration, default=0.25, help="of one contender's round [%(default)s]")
 
     named = arguments and arguments[0] in {*commands.choices, "-h", "--help"}
     return parser.parse_args(arguments if named else ["speed", *arguments])
 
 
-def run_speed(options: argparse.Namespace, worker: Path, picture: Path) -> Report:
-    results = []
+def built(options: argparse.Namespace, name: str = "bench_worker") -> Path:
+    path: Path = options.build.resolve() / "examples" / name
+    if not path.is_file():
+        raise BenchmarkError(f"{path} is missing; build the target `benchmarks`, or name another --build folder")
+    return path
+
+
+def run_speed(options: argparse.Namespace, picture: Path) -> Report:
     chosen = [CONTENDERS[name] for name in dict.fromkeys(options.contender or [])]
-    for work in dict.fromkeys(options.work):
-        for accumulate in dict.fromkeys(options.accumulate):
-            job = Job(worker, WORKS[work], accumulate, [Host()] * options.ranks, options.device, options.tuned_malloc)
-            results += measure(chosen or speed.default_contenders(job), job, Pace(options.rounds, options.seconds))
+    pace = Pace(options.rounds, options.seconds)
+    jobs = [
+        Job(built(options), WORKS[work], accumulate, [Host()] * options.ranks, options.device, options.tuned_malloc)
+        for work in dict.fromkeys(options.work)
+        for accumulate in dict.fromkeys(options.accumulate)
+    ]
+    if options.baseline:
+        return baseline.run(options.baseline, chosen, jobs, pace)
+
+    results = [result for job in jobs for result in measure(chosen or speed.default_contenders(job), job, pace)]
     if importlib.util.find_spec("matplotlib"):
         speed.plot(results, picture)
     else:
@@ -87,29 +123,51 @@ def run_speed(options: argparse.Namespace, worker: Path, picture: Path) -> Repor
     return Report(speed.markdown(results), results)
 
 
-def run(options: argparse.Namespace) -> None:
-    def built(name: str) -> Path:
-        path: Path = options.build.resolve() / "examples" / name
-        if not path.is_file():
-            raise BenchmarkError(f"{path} is missing; build the target `benchmarks`, or name another --build folder")
-        return path
+def run_memory(options: argparse.Namespace, group: str) -> Report:
+    print(group, file=sys.stderr)
+    match group:
+        case "gradients":
+            work = Work("chain", options.layers, 1024, batch=4)
+            return gradient_memory.run(built(options, "bench_gradient_memory"), work, options.ranks)
+        case "sharding":
+            return memory.sharding(built(options), WORKS[options.work], options.ranks)
+        case _:
+            return memory.long_run(built(options), options.steps)
 
-    program = built("bench_compiler.txt" if options.benchmark == "compile" else "bench_worker")
+
+def run_network(options: argparse.Namespace, group: str) -> Report:
+    print(group, file=sys.stderr)
+    setup = network.Setup(built(options), options.mbit, options.rounds or NETWORK_GROUPS[group])
+    match group:
+        case "cost-model":
+            report = network.cost_model(setup)
+        case "power-sgd":
+            report = network.power_sgd(setup, options.power_rank)
+        case "hierarchical":
+            report = network.hierarchical(setup)
+        case _:
+            report = streaming.run(setup, options.period)
+    return Report(report.markdown, {group: report.data})
+
+
+def run(options: argparse.Namespace) -> None:
     out = options.out or options.build / "results"
     out.mkdir(parents=True, exist_ok=True)
     match options.benchmark:
         case "speed":
-            report = run_speed(options, program, out / "speed.png")
+            report = run_speed(options, out / "speed.png")
         case "memory":
-            report = memory.run(program, WORKS[options.work], options.ranks, options.steps)
+            report = joined([run_memory(options, group) for group in dict.fromkeys(options.group)])
         case "growth":
-            report = growth.run(program, options.ranks, Pace(options.rounds, options.seconds))
+            report = growth.run(built(options), options.ranks, Pace(options.rounds, options.seconds))
         case "compile":
-            report = compile_time.run(program.read_text().splitlines(), options.level, options.jobs)
+            compiler, *flags = built(options, "bench_compiler.txt").read_text().splitlines()
+            report = compile_time.run([options.compiler or compiler, *flags], options.level, options.jobs)
         case _:
-            report = network.run(program, options.mbit, options.rounds)
-    report.publish(out / options.benchmark)
-    print(f"saved as {out / options.benchmark}.*", file=sys.stderr)
+            report = joined([run_network(options, group) for group in dict.fromkeys(options.group)])
+    stem = out / ("baseline" if getattr(options, "baseline", None) else options.benchmark)
+    report.publish(stem)
+    print(f"saved as {stem}.*", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """What can be measured: the works and the contenders."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,11 @@ class Work:
     def name(self) -> str:
         return self.model if self.model in ("gpt", "cnn") else f"{self.model}-{self.layers}x{self.width}"
 
+    @property
+    def parameters(self) -> int:
+        """Of an MLP or a chain."""
+        return self.layers * (self.width + 1) * self.width
+
 
 @dataclass(frozen=True)
 class Contender:
@@ -21,6 +27,8 @@ class Contender:
     method: str  # of worker.cpp, or of peer.py
     python: bool = False
     backend: str | None = None  # None leaves the choice to lockstep
+    flags: tuple[str, ...] = ()  # the method's own settings
+    worker: Path | None = None  # another build's, in place of the job's
 
     @property
     def bf16(self) -> bool:

@@ -27,15 +27,13 @@ def over_time(contender: Contender, job: Job, steps: int) -> dict[int, int]:
     return readings
 
 
-def run(worker: Path, work: Work, ranks: int, steps: int) -> Report:
+def sharding(worker: Path, work: Work, ranks: int) -> Report:
     hosts = [Host()] * ranks
     contenders = (FLOOR, LOCKSTEP, SHARDED, ZERO)
     peaks = {one.name: peak(one, Job(worker, work, hosts=hosts)) for one in contenders}
     # Python and its modules are a fixed cost, which says nothing about sharding.
     fixed = {one.name: peak(one, Job(worker, SMALL, hosts=hosts)) for one in contenders}
-    series = {one.name: over_time(one, Job(worker, SMALL), steps) for one in (LOCKSTEP, SHARDED, GLOO)}
-
-    sharding = table(
+    rows = table(
         {
             "contender": name,
             "peak MB": megabytes(held),
@@ -44,11 +42,15 @@ def run(worker: Path, work: Work, ranks: int, steps: int) -> Report:
         }
         for name, held in peaks.items()
     )
-    flatness = table(
+    return Report(
+        f"### {work.name}, {ranks} ranks together\n\n{rows}", {"peak_bytes": peaks, "small_work_peak_bytes": fixed}
+    )
+
+
+def long_run(worker: Path, steps: int) -> Report:
+    series = {one.name: over_time(one, Job(worker, SMALL), steps) for one in (LOCKSTEP, SHARDED, GLOO)}
+    rows = table(
         {"contender": name, **{f"step {step:,}": f"{held / 1e6:.2f}" for step, held in readings.items()}}
         for name, readings in series.items()
     )
-    return Report(
-        f"### {work.name}, {ranks} ranks together\n\n{sharding}\n\n### {SMALL.name}, MB of 2 ranks\n\n{flatness}",
-        {"peak_bytes": peaks, "small_work_peak_bytes": fixed, "bytes_by_step": series},
-    )
+    return Report(f"### {SMALL.name}, MB of 2 ranks\n\n{rows}", {"bytes_by_step": series})

@@ -18,6 +18,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 RATE = 1e-3
 PERIOD = 16
+GROUP_PERIOD = 4
+POWER_WARMUP = 4  # DDP lays out its buckets anew in its first steps, which the hook must not compress
 
 Step = Callable[[], None]
 
@@ -46,12 +48,26 @@ def accelerate_step(model: Model, batches: Iterator[Batch], accumulate: int, dev
     return step
 
 
-def wrap(method: str, model: Model) -> tuple[DistributedDataParallel, torch.optim.Optimizer]:
+def local_averager(method: str) -> Any:
+    from torch.distributed.algorithms.model_averaging import averagers, hierarchical_model_averager
+
+    if method == "local":
+        return averagers.PeriodicModelAverager(PERIOD)
+    levels = {GROUP_PERIOD: int(os.environ["LOCAL_WORLD_SIZE"]), PERIOD: dist.get_world_size()}
+    return hierarchical_model_averager.HierarchicalModelAverager(levels)
+
+
+def wrap(method: str, model: Model, power_rank: int) -> tuple[DistributedDataParallel, torch.optim.Optimizer]:
     """Every method but "ddp" is tuned. Imports are local, so that no contender's memory holds another's modules."""
     if method == "ddp":
         return DistributedDataParallel(model), torch.optim.AdamW(model.parameters(), RATE)
 
-    wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True, static_graph=True, broadcast_buffers=False)
+    # With a stated size, DDP makes no small first bucket. One bucket takes the fewest collectives, and those of two,
+    # which the PowerSGD hook starts from Gloo's threads, could start in a different order on each rank.
+    bucket_mb = 25 if method == "power-sgd" else None
+    wrapped = DistributedDataParallel(
+        model, gradient_as_bucket_view=True, static_graph=True, broadcast_buffers=False, bucket_cap_mb=bucket_mb
+    )
     if method == "zero":
         from torch.distributed.optim import ZeroRedundancyOptimizer
 
@@ -66,19 +82,23 @@ def wrap(method: str, model: Model) -> tuple[DistributedDataParallel, torch.opti
         from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
         wrapped.register_comm_hook(None, fp16_compress_hook)
-    elif method == "local":
+    elif method == "power-sgd":
+        from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
+
+        wrapped.register_comm_hook(PowerSGDState(None, power_rank, start_powerSGD_iter=POWER_WARMUP), powerSGD_hook)
+    elif method in ("local", "hierarchical"):
         from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook as hooks
-        from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
         from torch.distributed.optim import PostLocalSGDOptimizer
 
         state = hooks.PostLocalSGDState(None, None, 0, post_local_gradient_allreduce=False)
         wrapped.register_comm_hook(state, hooks.post_localSGD_hook)
-        return wrapped, PostLocalSGDOptimizer(optimizer, PeriodicModelAverager(PERIOD))
+        return wrapped, PostLocalSGDOptimizer(optimizer, local_averager(method))
     return wrapped, optimizer
 
 
-def ddp_step(method: str, model: Model, batches: Iterator[Batch], accumulate: int, device: torch.device) -> Step:
-    wrapped, optimizer = wrap(method, model)
+def ddp_step(flags: argparse.Namespace, model: Model, batches: Iterator[Batch], device: torch.device) -> Step:
+    method, accumulate = flags.method, flags.accumulate
+    wrapped, optimizer = wrap(method, model, flags.power_rank)
     precision: Any = torch.autocast(device.type, torch.bfloat16) if method == "bf16" else contextlib.nullcontext()
 
     def backward(batch: Batch) -> None:
@@ -126,10 +146,11 @@ def serve(step: Step, model: Model, device: torch.device) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--method", choices=["ddp", "tuned", "bf16", "zero", "compress", "local", "accelerate"])
+    methods = ["ddp", "tuned", "bf16", "zero", "compress", "power-sgd", "local", "hierarchical", "accelerate"]
+    parser.add_argument("--method", choices=methods)
     parser.add_argument("--model", choices=["mlp", "chain", "gpt", "cnn"])
     parser.add_argument("--device", choices=["cpu", "cuda"])
-    for name in ("layers", "width", "batch", "accumulate"):
+    for name in ("layers", "width", "batch", "accumulate", "power-rank"):
         parser.add_argument(f"--{name}", type=int)
     flags = parser.parse_args()
 
@@ -147,7 +168,7 @@ def main() -> None:
     if flags.method == "accelerate":
         step = accelerate_step(model, batches, flags.accumulate, device)
     else:
-        step = ddp_step(flags.method, model, batches, flags.accumulate, device)
+        step = ddp_step(flags, model, batches, device)
     serve(step, model, device)
     dist.destroy_process_group()
 

@@ -27,6 +27,15 @@ class Report:
         print(text)
 
 
+def joined(reports: Sequence[Report]) -> Report:
+    """One report of several, whose figures are dictionaries with different keys."""
+    figures: dict[str, object] = {}
+    for report in reports:
+        assert isinstance(report.data, dict)
+        figures |= report.data
+    return Report("\n\n".join(report.markdown for report in reports), figures)
+
+
 def describe_machine() -> str:
     names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [os.uname().machine]
     return f"{names[0]}, {len(os.sched_getaffinity(0))} cores, PyTorch {importlib.metadata.version('torch')}"
@@ -58,3 +67,11 @@ def megabytes(count: float) -> str:
 def ratio(top: Sequence[Round], bottom: Sequence[Round]) -> str:
     """The median of the rounds' own ratios, which a slow spell of the machine touches least."""
     return f"{statistics.median(a.seconds / b.seconds for a, b in zip(top, bottom, strict=True)):.2f}"
+
+
+def ratio_with_quartiles(top: Sequence[Round], bottom: Sequence[Round]) -> str:
+    ratios = [a.seconds / b.seconds for a, b in zip(top, bottom, strict=True)]
+    if len(ratios) == 1:
+        return f"{ratios[0]:.2f}"
+    low, middle, high = statistics.quantiles(ratios, method="inclusive")
+    return f"{middle:.2f} ({low:.2f}-{high:.2f})"

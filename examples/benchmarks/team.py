@@ -104,7 +104,8 @@ class Team:
 
     def _start(self, job: Job, rank: int, port: int) -> subprocess.Popen[str]:
         host, work = job.hosts[rank], job.work
-        program = [sys.executable, Path(__file__).with_name("peer.py")] if self.contender.python else [job.worker]
+        worker = self.contender.worker or job.worker
+        program = [sys.executable, Path(__file__).with_name("peer.py")] if self.contender.python else [worker]
         flags = {"method": self.contender.method, "accumulate": job.accumulate, "device": job.device, **vars(work)}
         settings = {
             "RANK": rank,
@@ -123,7 +124,12 @@ class Team:
         }
         inherited = {name: value for name, value in os.environ.items() if name not in {*settings, "LOCKSTEP_RANKS"}}
         return subprocess.Popen(
-            [*host.enter, *map(str, program), *(f"--{name}={value}" for name, value in flags.items())],
+            [
+                *host.enter,
+                *map(str, program),
+                *(f"--{name}={value}" for name, value in flags.items()),
+                *self.contender.flags,
+            ],
             env=inherited | {name: str(value) for name, value in settings.items() if value is not None},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

@@ -12,6 +12,7 @@
 #include <range/v3/view/iota.hpp>
 #include <range/v3/view/transform.hpp>
 #include <string>
+#include <string_view>
 
 #include "../common/flags.hpp"
 #include "floor.hpp"
@@ -23,7 +24,8 @@ namespace ls = lockstep;
 using examples::text;
 
 constexpr double rate = 1e-3;
-constexpr int period = 16;
+constexpr int group_period = 4;
+constexpr int power_warmup = 4;
 
 struct Options {
   std::string method = "plain";
@@ -33,6 +35,10 @@ struct Options {
   std::int64_t width = 64;
   std::int64_t batch = 32;
   int accumulate = 1;
+  int period = 16;
+  int fragments = 2;
+  int delay = 1;
+  int power_rank = 1;
 };
 
 void reply(const std::string& fields) { std::cout << text('{', fields, "}\n") << std::flush; }
@@ -53,11 +59,11 @@ class Worker {
   }
 
   template <class... Policies>
-  void serve_trainer(ls::World& world) {
+  void serve_trainer(ls::World& world, const Policies&... policies) {
     using Accumulate = ls::Accumulate<ls::dynamic>;
     torch::optim::AdamW optimizer(ls::parameters(model_), rate);
     ls::Trainer<std::shared_ptr<Model>, Accumulate, Policies...> trainer(world, model_, optimizer,
-                                                                         Accumulate{accumulate_});
+                                                                         Accumulate{accumulate_}, policies...);
     // Sized, as a data set is, and longer than any run.
     auto windows = trainer.windows(ranges::views::iota(0, 1 << 30) |
                                    ranges::views::transform([this](int index) { return data_[index]; }));
@@ -129,15 +135,22 @@ void be_floor(const Options& options) {
   Worker(options, rank, device).serve_floor();
 }
 
-void be_rank(const Options& options) {
-  ls::World world = ls::World::from_env();
+void be_rank(ls::World& world, const Options& options) {
   Worker worker(options, world.rank(), world.device());
-  if (options.method == "plain") worker.serve_trainer<>(world);
-  if (options.method == "sharded") worker.serve_trainer<ls::Sharded>(world);
-  if (options.method == "bf16") worker.serve_trainer<ls::Autocast<torch::kBFloat16>>(world);
-  if (options.method == "compress") worker.serve_trainer<ls::Compress<torch::kFloat16>>(world);
-  if (options.method == "local") worker.serve_trainer<ls::LocalSGD<period>>(world);
-  if (options.method == "diloco") worker.serve_trainer<ls::DiLoCo<period>>(world);
+  const auto offer = [&](std::string_view method, const auto&... policies) {
+    if (method == options.method) worker.serve_trainer(world, policies...);
+  };
+  offer("plain");
+  offer("sharded", ls::Sharded{});
+  offer("bf16", ls::Autocast<torch::kBFloat16>{});
+  offer("compress", ls::Compress<torch::kFloat16>{});
+  offer("power-sgd", ls::PowerSGD{.rank = options.power_rank, .warmup = power_warmup});
+  offer("local", ls::LocalSGD<ls::dynamic>{.period = options.period});
+  offer("hierarchical", ls::HierarchicalSGD{.levels = {{.period = group_period, .group_size = world.local_size()},
+                                                       {.period = options.period, .group_size = world.size()}}});
+  offer("diloco", ls::DiLoCo<ls::dynamic>{.period = options.period});
+  offer("streaming", ls::StreamingDiLoCo<ls::dynamic>{
+                         .period = options.period, .fragments = options.fragments, .delay = options.delay});
 }
 
 }}  // namespace bench
@@ -146,18 +159,27 @@ int main(int argc, char** argv) {
   return examples::report_errors("bench_worker", [&] {
     bench::Options options;
     examples::Flags flags("One rank of a benchmark contender. Run examples/benchmarks/bench.py instead.");
-    flags.choice("--method", options.method, {"floor", "plain", "sharded", "bf16", "compress", "local", "diloco"},
-                 "how to train");
+    flags.choice(
+        "--method", options.method,
+        {"floor", "plain", "sharded", "bf16", "compress", "power-sgd", "local", "hierarchical", "diloco", "streaming"},
+        "how to train");
     flags.choice("--model", options.model, {"mlp", "chain", "gpt", "cnn"}, "what to train");
     flags.choice("--device", options.device, {"cpu", "cuda"}, "the floor's device; a trainer follows LOCKSTEP_DEVICE");
     flags.number("--layers", options.layers, 1, "the model's depth");
     flags.number("--width", options.width, 1, "the model's width");
     flags.number("--batch", options.batch, 1, "examples in a batch");
     flags.number("--accumulate", options.accumulate, 1, "batches a step");
+    flags.number("--period", options.period, 1, "steps between averages over all ranks");
+    flags.number("--fragments", options.fragments, 1, "of StreamingDiLoCo");
+    flags.number("--delay", options.delay, 0, "of StreamingDiLoCo");
+    flags.number("--power-rank", options.power_rank, 1, "of PowerSGD");
     if (!flags.parse(argc, argv)) return 0;
 
     torch::set_num_threads(1);
-    (options.method == "floor" ? bench::be_floor : bench::be_rank)(options);
+    // A trainer gets what `launch` gives a user's program, its tuning of malloc included, and the floor does not.
+    if (options.method != "floor")
+      return lockstep::launch(argc, argv, [&](lockstep::World& world) { bench::be_rank(world, options); });
+    bench::be_floor(options);
     return 0;
   });
 }
