@@ -71,11 +71,14 @@ def assert_trains(run, program, backend):
 
 
 @pytest.mark.ci
-@pytest.mark.parametrize("route", ROUTES)
-def test_consumer_trains_on_two_ranks(route, configure, cmake, run, tmp_path):
+@pytest.mark.parametrize(
+    ("route", "target"), [("find_package", "compiled"), ("FetchContent", "lockstep"), ("add_subdirectory", "lockstep")]
+)
+def test_consumer_trains_on_two_ranks(route, target, configure, cmake, run, tmp_path):
     # As one file, to halve the work: the single header's test is the one that links two.
-    configure(route, "-DCMAKE_UNITY_BUILD=ON")
+    configure(route, "-DCMAKE_UNITY_BUILD=ON", f"-DTARGET=lockstep::{target}")
     cmake("--build", tmp_path)
+    assert bool(list(tmp_path.rglob("liblockstep_compiled.a"))) == (target == "compiled")
     assert_trains(run, tmp_path / "consumer", "shm")
     assert_trains(run, tmp_path / "consumer", "gloo")
 
@@ -84,8 +87,9 @@ def test_consumer_trains_on_two_ranks(route, configure, cmake, run, tmp_path):
 def test_consumer_gets_none_of_our_programs_flags_or_install_rules(route, configure, cmake, tmp_path):
     configure(route)
     entries = json.loads((tmp_path / "compile_commands.json").read_text())
-    assert sorted(Path(entry["file"]).name for entry in entries) == ["main.cpp", "train.cpp"]
-    assert [word for word in entries[0]["command"].split() if word.startswith(("-W", "-O", "-f"))] == []
+    commands = {Path(entry["file"]).name: entry["command"] for entry in entries}
+    assert sorted(commands) == ["lockstep.cpp", "main.cpp", "train.cpp"]  # The first is built only if it is linked.
+    assert [word for word in commands["main.cpp"].split() if word.startswith(("-W", "-O", "-f"))] == []
     cmake("--install", tmp_path, "--prefix", tmp_path / "installed")
     assert not (tmp_path / "installed").exists()
 

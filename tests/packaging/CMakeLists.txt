@@ -13,4 +13,5 @@ else()
 endif()
 
 add_executable(consumer main.cpp train.cpp)
-target_link_libraries(consumer PRIVATE lockstep::lockstep)
+set(TARGET lockstep::lockstep CACHE STRING "The target to link")
+target_link_libraries(consumer PRIVATE ${TARGET})
