@@ -143,9 +143,9 @@ ${CMAKE_MATCH_1}.${CMAKE_MATCH_2}. Add the prefix of a newer one to CMAKE_PREFIX
     endif()
   endif()
 
+  # lockstep does not use it, but programs may count on this target for it.
   find_path(json nlohmann/json.hpp NO_CACHE HINTS "${torch_root}/include")
   if(json)
-    list(APPEND features safetensors)
     list(APPEND definitions LOCKSTEP_WITH_JSON=1)
     list(APPEND includes "${json}")
   endif()

@@ -21,7 +21,9 @@ struct Gossip {
   static bool average(const lockstep::Step& step) {
     const lockstep::Group all = step.all_ranks();
     const int peer = peer_of(all.rank(), all.size(), step.number());
-    for (const auto& [name, weight] : step.weights()) {
+    for (std::size_t i = 0; i < step.weights().size(); ++i) {
+      if (!step.parameters()[i].tensor.requires_grad()) continue;
+      const torch::Tensor& weight = step.weights()[i].tensor;
       const torch::Tensor theirs = torch::empty(weight.sizes(), weight.options());
       all.exchange(weight.contiguous(), theirs, peer, "gossip").wait();
       weight.add_(theirs).div_(2);

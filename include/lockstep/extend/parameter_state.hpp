@@ -38,6 +38,17 @@ const at::Tensor& follow(at::Tensor& state, const NamedTensor& parameter);
 /// A tensor for each of some parameters, of the parameter's shape. It follows them as `follow` does.
 class ParameterState {
  public:
+  ParameterState() = default;
+  /// A copy has tensors of its own, so two trainers never change each other's.
+  ParameterState(const ParameterState& other) : tensors_(other.tensors_) {
+    for (auto& [name, value] : tensors_) value = value.toTensor().clone();
+  }
+  ParameterState(ParameterState&&) noexcept = default;
+  ParameterState& operator=(ParameterState other) noexcept {
+    tensors_.swap(other.tensors_);
+    return *this;
+  }
+
   bool empty() const { return tensors_.empty(); }
   bool contains(const NamedTensor& parameter) const { return tensors_.contains(parameter.name); }
   void clear() { tensors_.clear(); }

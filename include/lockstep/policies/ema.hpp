@@ -91,7 +91,16 @@ struct Ema {
 
   void configure(StepSettings& settings) const { settings.weights_swapped = settings.weights_swapped || state.swapped; }
 
-  void run(At<Stage::attach>, const Step& step) { list_weights(step); }
+  /// An Ema copied from another trainer goes on from its averages if they are of the same model.
+  void run(At<Stage::attach>, const Step& step) {
+    const State copied = state;
+    state = {};
+    list_weights(step);
+    if (copied.averages.empty() || copied.weights.size() != state.weights.size()) return;
+    if (!copied.weights[0].tensor.is_same(state.weights[0].tensor)) return;
+    for (const at::Tensor& average : copied.averages) state.averages.push_back(average.clone());
+  }
+
   void run(At<Stage::prepare>, const Step& step) { start(step); }
 
   void run(At<Stage::rejoin>, const Step& step) {

@@ -56,13 +56,14 @@ class BufferSync {
     if (all.empty()) return;
     NamedTensors rest;
     for (std::size_t i = 0; i < all.size(); ++i) {
-      if (records_[i].changed && !arrives_by_trailer(records_[i])) rest.push_back(all[i]);
+      if ((records_[i].changed || i < unsaved_) && !arrives_by_trailer(records_[i])) rest.push_back(all[i]);
     }
     if (irregular_) broadcast_shapes(group, rest, root_, label);
     broadcast_tensors(group, rest, root_, label);
     for (std::size_t i = 0; i < all.size(); ++i) {
-      if (records_[i].changed) records_[i].fingerprint = fingerprint(all[i].tensor);
+      if (records_[i].changed || i < unsaved_) records_[i].fingerprint = fingerprint(all[i].tensor);
     }
+    unsaved_ = 0;
     choose_riders(all);
   }
 
@@ -84,11 +85,11 @@ class BufferSync {
     const Strings rows =
         values.contains("round/buffers") ? unpack_strings(values.at("round/buffers").toStringRef()) : Strings{};
     if (rows.size() != all.size()) return;
-    const std::size_t frozen = all.size() - buffers.trained.size();
+    unsaved_ = all.size() - buffers.trained.size();
     for (std::size_t i = 0; i < all.size(); ++i) {
       std::string_view row = rows[i];
       const std::int64_t bytes = take_number(row);
-      const bool changed = take_number(row) != 0 || i < frozen;  // A frozen model's are not saved.
+      const bool changed = take_number(row) != 0;
       if (row != all[i].name || bytes < 0 || bytes > riding_buffer_bytes) return reset(buffers);
       records_[i] = {changed ? 0 : fingerprint(all[i].tensor), static_cast<std::size_t>(bytes)};
     }
@@ -157,6 +158,8 @@ class BufferSync {
 
   std::vector<Record> records_;
   std::uint64_t shapes_ = 0;
+  std::size_t unsaved_ =
+      0;  // After a load, so many are frozen models'. They are sent once, without counting as changed.
   int root_ = 0;
   bool irregular_ = false;  // Some rank's buffers are not shaped or placed as the trailer expects.
 };

@@ -23,7 +23,7 @@ struct StepRecord {
   LossTotals totals;
 
   bool probed = false;      // An extra sweep has run, and counted the loss.
-  bool non_finite = false;  // A gradient that is no longer there was not finite.
+  bool non_finite = false;  // A NaN or inf was seen that the final gradient may not show, as in a probe's.
   bool routine_skip = false;
   bool vetoed = false;
   bool codec_ran = false;       // It has yet to be told of the outcome.

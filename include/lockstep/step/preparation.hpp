@@ -84,9 +84,25 @@ inline void rejoin(TrainerParts& parts) {
   run_plan(parts);
 }
 
-/// Ranks that have stepped apart are to share a gradient, so they must first be equal in all that shapes the update.
+/// A Codec's residuals cancel in part across the ranks that share a gradient. When those split up, each takes the mean.
+[[gnu::cold]] inline void even_out_residuals(TrainerParts& parts, int former_ranks) {
+  const PolicyHandle* const codec = parts.policies.codec();
+  if (!codec || !codec->save) return;
+  const Values values = codec->save(codec->policy, Step(parts));
+  Tensors residuals;
+  for (const auto& [name, value] : under_prefix(values, PolicySet::mean_prefix)) {
+    if (value.isTensor()) residuals.push_back(value.toTensor());
+  }
+  mean_in_place(Group(parts.job.group(former_ranks), parts.labels.of("")), residuals, "the mean of the residuals");
+  codec->load(codec->policy, Step(parts), values);
+}
+
+/// Other ranks are to share the gradient. If they have stepped apart, they must first be equal in all that shapes the
+/// update.
 [[gnu::cold]] inline void regroup(TrainerParts& parts, int sharing_ranks) {
-  const bool widens = parts.topology.ranks_with_equal_state() % sharing_ranks != 0;
+  const int former_ranks = parts.topology.ranks_with_equal_state();
+  const bool widens = former_ranks % sharing_ranks != 0;
+  if (sharing_ranks % former_ranks != 0) even_out_residuals(parts, former_ranks);
   if (widens) rejoin(parts);
   parts.topology.arrange(sharing_ranks, parts.optimizers.shards().ranks());
   if (!widens) return;
