@@ -108,7 +108,8 @@ def test_python_and_cpp_open_a_checkpoint_alike(run, tmp_path):
     net[0].bias.data.fill_(0.25)
     torch.jit.script(net).save(tmp_path / "net.pt")
     joined = tmp_path / "joined"
-    printed = run("tests/soak", "sharded", joined, 4, "joined", ranks=2).stdout
+    printed = run("tests/soak", "sharded", joined / "step-00000004", 4, "joined", ranks=2).stdout
+    (joined / "last").symlink_to("step-00000004")  # As fit() keeps a series.
     cases = [(folder, ema) for folder in (joined, KEPT / "v1/sharded") for ema in (False, True)]
     lines = [f'"{tmp_path}/net.pt" "{folder}" "" 1 0 {ema:d}\n' for folder, ema in cases]
     (tmp_path / "list").write_text("".join(lines))

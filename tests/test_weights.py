@@ -308,6 +308,7 @@ def test_shards_load_as_one_file(imports, tmp_path):
     index, *_ = sharded(tmp_path / "safe", *halves)
     edited = index.with_name("edited")
     edited.write_bytes(b"\xef\xbb\xbf" + index.read_bytes().replace(b"\n", b"\r\n").replace(b"view", b"vie\\u0077"))
+    index.write_text(index.read_text().replace('"total_size": 0', '"total_size": 0, "loss": NaN'))
     sharded(tmp_path / "pickled", *(prefixed("model.", half) for half in halves), suffix="bin")
     sharded(tmp_path / "two", prefixed("decoder.", OTHER), *(prefixed("encoder.", half) for half in halves))
     (tmp_path / "whole").mkdir()

@@ -981,11 +981,13 @@ def load_checkpoint(folder: str | os.PathLike[str], *, key: str = "", ema: bool 
     Nothing is unpickled. A damaged or foreign file raises ValueError.
 
     Args:
-        folder: The checkpoint's folder.
+        folder: The checkpoint's folder. For a series that `fit` keeps with `keep_last`, the newest is read.
         key: A name given to `checkpoint_with()`, a model's position, a submodule, or several joined by dots.
         ema: Whether to take the averages of the trainer's Ema in place of its weights.
     """
-    path = Path(folder, "checkpoint.lockstep")
+    last = Path(folder, "last")
+    is_series = last.is_symlink() and os.readlink(last).startswith("step-")
+    path = Path(last if is_series else folder, "checkpoint.lockstep")
     while True:
         manifest = path.read_bytes()
         try:

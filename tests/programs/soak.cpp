@@ -5,8 +5,6 @@
 //     exit         the same, and ends with std::exit()
 //     joined       has a frozen bias that it leaves out, and a second module in its checkpoint
 //     load         only loads, STEPS times
-//   soak stall FOLDER LAYERS          times how long a save stops training, with Linear(1024, 1024) layers and AdamW
-#include <chrono>
 #include <iostream>
 #include <lockstep/lockstep.hpp>
 
@@ -72,26 +70,6 @@ void train(ls::World& world, const std::string& folder, std::int64_t steps, auto
                      std::to_string(nn::utils::parameters_to_vector(net->parameters()).sum().item<double>()) + "\n";
 }
 
-void time_stalls(ls::World& world, const std::string& folder, std::int64_t layers) {
-  nn::Sequential net;
-  for (std::int64_t i = 0; i < layers; ++i) net->push_back(nn::Linear(1024, 1024));
-  torch::optim::AdamW optimizer(net->parameters());
-  ls::Trainer<nn::Sequential> trainer(world, net, optimizer);
-  for (const bool background : {false, true}) {
-    std::string line = background ? "background:" : "blocking:  ";
-    for (int save = 0; save < 7; ++save) {
-      trainer.step(torch::randn({4, 1024}),
-                   [](nn::Sequential& n, const torch::Tensor& x) { return n->forward(x).sum(); });
-      world.barrier();
-      const auto start = std::chrono::steady_clock::now();
-      trainer.save(folder, {}, {.background = background});
-      line += " " + std::to_string((std::chrono::steady_clock::now() - start) / std::chrono::milliseconds(1));
-      trainer.wait_for_save();
-    }
-    if (world.rank() == 0) std::cout << line << " ms\n";
-  }
-}
-
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -101,7 +79,6 @@ int main(int argc, char** argv) {
     if (argc == 5) mode = argv[4];
     const std::string policy = argv[1], folder = argv[2];
     const std::int64_t steps = std::stoll(argv[3]);
-    if (policy == "stall") return time_stalls(world, folder, steps);
     if (policy == "sync") return train<AdamW, ls::GlobalSAM, ls::Compress<torch::kBFloat16>>(world, folder, steps);
     if (policy == "sharded") {
       return train<AdamW, ls::Sharded, ls::ClipNorm, ls::Schedule>(world, folder, steps, ls::ClipNorm{1},

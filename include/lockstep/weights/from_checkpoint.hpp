@@ -8,9 +8,12 @@
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::weights {
 
-/// The folder, if `path` is a checkpoint's folder or its manifest, and else nothing.
+/// The folder, if `path` is a checkpoint's folder or its manifest, and else nothing. For a series of folders that
+/// `fit` keeps, it is the newest.
 [[gnu::cold]] inline std::string checkpoint_folder(const std::filesystem::path& path) {
   if (path.filename() == Manifest::file) return path.has_parent_path() ? path.parent_path() : ".";
+  std::error_code no_link;
+  if (std::filesystem::read_symlink(path / "last", no_link).string().starts_with("step-")) return path / "last";
   return ::access((path / Manifest::file).c_str(), F_OK) == 0 ? path : "";
 }
 

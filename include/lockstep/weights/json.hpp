@@ -100,11 +100,13 @@ class JsonReader {
     --depth_;
   }
 
-  /// A number, true, false or null.
+  /// A number, true, false or null, or what Python's json module writes for a number that is not finite.
   std::string_view word() {
     const std::string_view found = rest_.substr(0, rest_.find_first_of(",]} \t\r\n"));
     const bool number = !found.empty() && found.find_first_not_of("0123456789+-.eE") == std::string_view::npos;
-    if (!number && found != "true" && found != "false" && found != "null") refuse("a value");
+    bool known = number;
+    for (const char* each : {"true", "false", "null", "NaN", "Infinity", "-Infinity"}) known = known || found == each;
+    if (!known) refuse("a value");
     return take(found.size());
   }
 
