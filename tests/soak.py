@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-POLICIES = ["sync", "sharded", "each", "local", "post-local", "diloco"]
+POLICIES = ["sync", "sharded", "each", "local", "post-local", "diloco", "power"]
 MODES = ["blocking", "background", "joined", "background", "blocking"]  # Five, so that each meets every policy.
 KILLS_A_RUN = 5
 ENDLESS = 10**9

@@ -20,28 +20,45 @@ KEPT = Path(__file__).resolve().parent / "checkpoints"
 
 
 def test_a_short_soak(build):
-    runs, differed, _ = soak.soak(build / "tests/soak", kills=12, seed=1, kills_a_run=2)
+    runs, differed, _ = soak.soak(build / "tests/soak", kills=14, seed=1, kills_a_run=2)
     assert (runs, differed) == (len(soak.POLICIES), 0)
 
 
-# These folders are never regenerated: a later lockstep has to open them as they are. Each was saved at step 12, on
-# two ranks; the sums are those of the weights at step 16 of an unbroken run.
+# checkpoints/make.sh makes the folders of a new format. They are never made again: a later lockstep has to open them
+# as they are. Each was saved at step 12, and the sums are those of the weights at step 16 of an unbroken run.
 @pytest.mark.parametrize(
-    ("version", "policy", "expected"),
-    [(1, "sharded", 4.808607), (1, "each", 5.886939), (1, "post-local", 4.720747), (1, "diloco", 4.689867)],
+    ("version", "policy", "ranks", "mode", "expected"),
+    [
+        (1, "sharded", 2, "blocking", 4.808607),
+        (1, "each", 2, "blocking", 5.886939),
+        (1, "post-local", 2, "blocking", 4.720747),
+        (1, "diloco", 2, "blocking", 4.689867),
+        (2, "sharded", 2, "joined", 5.710388),
+        (2, "each", 2, "blocking", 4.438349),
+        (2, "post-local", 2, "blocking", 4.607087),
+        (2, "diloco", 2, "background", 4.473137),
+        (2, "power", 2, "blocking", 4.577363),
+        (2, "hybrid", 4, "blocking", 4.447450),
+    ],
 )
-def test_a_kept_checkpoint_goes_on_as_its_run_did(run, tmp_path, version, policy, expected):
+def test_a_kept_checkpoint_goes_on_as_its_run_did(run, tmp_path, version, policy, ranks, mode, expected):
     folder = shutil.copytree(KEPT / f"v{version}" / policy, tmp_path / policy)
-    done = run("tests/soak", policy, folder, 16, ranks=2)
-    assert done.stdout.count("starts at step 12") == 2
+    done = run("tests/soak", policy, folder, 16, mode, ranks=ranks)
+    assert done.stdout.count("starts at step 12") == ranks
     tolerance = 5e-3 if policy == "post-local" else 1e-4  # It computes in fp16, which CPUs round differently.
     assert float(re.search(r"^sum (\S+)", done.stdout, re.MULTILINE)[1]) == pytest.approx(expected, abs=tolerance)
 
 
-@pytest.mark.parametrize("ranks", [1, 3])
-def test_a_kept_sharded_checkpoint_opens_on_other_numbers_of_ranks(run, tmp_path, ranks):
-    folder = shutil.copytree(KEPT / "v1/sharded", tmp_path / "sharded")
+@pytest.mark.parametrize(("kept", "ranks"), [("v1/sharded", 1), ("v1/sharded", 3), ("v2/hybrid", 3)])
+def test_a_kept_sharded_checkpoint_opens_on_other_numbers_of_ranks(run, tmp_path, kept, ranks):
+    folder = shutil.copytree(KEPT / kept, tmp_path / "run")
     assert run("tests/soak", "sharded", folder, 16, ranks=ranks).stdout.count("starts at step 12") == ranks
+
+
+def test_local_buffers_are_saved_by_rank_and_do_not_stop_a_change_of_size(run, tmp_path):
+    folder = shutil.copytree(KEPT / "v2/power", tmp_path / "run")
+    assert "1.running_mean" in lockstep_export.load_checkpoint(folder)
+    assert run("tests/soak", "power", folder, 14, ranks=3).stdout.count("starts at step 12") == 3
 
 
 @contextlib.contextmanager

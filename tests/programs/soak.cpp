@@ -7,6 +7,7 @@
 //     load         only loads, STEPS times
 #include <iostream>
 #include <lockstep/lockstep.hpp>
+#include <lockstep/support/tensors.hpp>
 
 #include "failing_close.hpp"
 
@@ -92,6 +93,9 @@ int main(int argc, char** argv) {
                                                                            Half{.growth_interval = 5});
     }
     if (policy == "diloco") return train<AdamW, ls::DiLoCo<5>>(world, folder, steps);
+    if (policy == "power")
+      return train<AdamW, ls::PowerSGD, ls::LocalBuffers>(world, folder, steps, ls::LocalBuffers{.names = {"1"}});
+    if (policy == "hybrid") return train<AdamW, ls::HybridSharded>(world, folder, steps, ls::HybridSharded{2});
     throw std::invalid_argument("unknown policy " + policy);
   });
 }
