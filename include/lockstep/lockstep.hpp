@@ -27,6 +27,7 @@
 #include "lockstep/policies/skip_non_finite.hpp"
 #include "lockstep/policies/streaming_diloco.hpp"
 #include "lockstep/policies/sync_every.hpp"
+#include "lockstep/recipes/recompute.hpp"
 #include "lockstep/recipes/sync_batch_norm.hpp"
 #include "lockstep/trainer.hpp"
 #include "lockstep/weights/weights.hpp"

@@ -1,6 +1,8 @@
 // The differentiable collectives: a sum, a gathering of rows, and the scattering that is its gradient.
 #pragma once
 
+#include <ATen/record_function.h>
+
 #include "lockstep/comm/joint_pass.hpp"
 #include "lockstep/comm/world.hpp"
 #include "lockstep/compat/custom_node.hpp"
@@ -77,6 +79,7 @@ class TensorExchange {
     if (flat.numel() == 0 || !group_->communicates()) return;
     const auto explain = std::make_shared<const std::function<Strings()>>([this] { return facts_; });
     const Label label{what_.c_str(), step_, Hash().bytes(facts_[0]).bytes(facts_[1]).value(), explain};
+    const at::RecordFunctionGuard unwatched(false);  // `recompute` must not take a transport's memory for a buffer.
     group_->submit({kind, flat, label, bounds}).wait();
   }
 

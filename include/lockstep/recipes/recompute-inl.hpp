@@ -1,0 +1,172 @@
+// The autograd node that stands for a forward whose graph has been dropped.
+#pragma once
+
+#include <ATen/ThreadLocalState.h>
+#include <ATen/autocast_mode.h>
+
+#include "lockstep/comm/joint_pass.hpp"
+#include "lockstep/compat/graph_slice.hpp"
+#include "lockstep/recipes/forward_start.hpp"
+#include "lockstep/recipes/recompute.hpp"
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+inline Tensors run_watched(ForwardStart& start, c10::function_ref<Tensors()> forward) {
+  const OperatorWatch watch(start);
+  return forward();
+}
+
+/// All that it takes to run a forward again and to differentiate it.
+struct Replay {
+  /// A gradient for each of `targets`, from one for each of `tracked`.
+  Tensors backward(const Tensors& gradients) const {
+    refuse_changed_inputs();
+    JointPass* const joint = joint_pass();
+    JointPass* const threads_own = std::exchange(JointPass::on_this_thread(), joint);
+    const at::Tensor token = joint ? joint->token : at::Tensor();
+    const ForwardStart present = start.present();
+    // Only after backward, which may read a buffer as the forward left it.
+    const auto leave_no_trace = c10::make_scope_exit([&] {
+      present.restore();
+      JointPass::on_this_thread() = threads_own;
+      if (joint && !at::GradMode::is_enabled()) joint->token = token;
+    });
+
+    GraphSlice slice(autocast);
+    Tensors outputs = run_again();
+    Tensors reached, roots, seeds;
+    for (std::size_t i = 0; i < tracked.size(); ++i) {
+      if (tracked[i] >= outputs.size() || !slice.made(outputs[tracked[i]])) refuse_difference("gave other outputs");
+      reached.push_back(outputs[tracked[i]]);
+      if (!gradients[i].defined()) continue;
+      roots.push_back(reached.back());
+      seeds.push_back(gradients[i]);
+    }
+    if (joint && slice.made(joint->token)) {
+      reached.push_back(roots.emplace_back(joint->token));
+      seeds.push_back(at::zeros({}));
+    }
+    return slice.backward(roots, seeds, match(slice.find_exits(reached)));
+  }
+
+  void refuse_changed_inputs() const {
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      if (change_count(inputs[i]) == input_changes[i]) continue;
+      fail({"an input of ls::recompute, ", shape_of(inputs[i]),
+            ", was changed in place, and backward needs it as it was; change a clone"});
+    }
+  }
+
+  /// Null unless the forward exchanged tensors with other ranks in a loss.
+  JointPass* joint_pass() const {
+    if (!job) return nullptr;
+    if (job->joint_pass && job->joint_pass->number() == pass_number) return job->joint_pass;
+    fail({"backward reached a result of ls::recompute that another pass made; detach it"});
+  }
+
+  std::function<Tensors()> forward;
+  at::ThreadLocalState modes;  // Autocast and gradient mode among them.
+  bool autocast = at::autocast::is_autocast_enabled(at::kCPU) || at::autocast::is_autocast_enabled(at::kCUDA);
+  ForwardStart start;
+  Tensors inputs;
+  std::vector<std::int64_t> input_changes;
+  std::vector<std::size_t> tracked;  // The outputs that have a gradient.
+  std::vector<GraphSlice::Target> targets;
+  Job* job = nullptr;
+  std::int64_t pass_number = 0;
+
+ private:
+  [[noreturn]] static void refuse_difference(const char* what) {
+    fail({"the function of ls::recompute ", what,
+          " when backward ran it again; it must do the same each time, so capture by value whatever changes"});
+  }
+
+  Tensors run_again() const {
+    start.restore();
+    const at::ThreadLocalStateGuard as_at_first(modes);
+    const auto forget_casts = c10::make_scope_exit([] { at::autocast::clear_cache(); });
+    ForwardStart second;
+    Tensors outputs = run_watched(second, forward);
+    if (second.buffers_written() != start.buffers_written()) refuse_difference("changed other buffers");
+    return outputs;
+  }
+
+  /// Which of the new exits stands for each target. There are more of them if parameters have thawed meanwhile.
+  std::vector<std::size_t> match(const std::vector<GraphSlice::Target>& exits) const {
+    std::vector<std::size_t> found;
+    for (std::size_t exit = 0; exit < exits.size() && found.size() < targets.size(); ++exit) {
+      if (exits[exit].origin == targets[found.size()].origin) found.push_back(exit);
+    }
+    if (found.size() < targets.size()) refuse_difference("used other tensors");
+    return found;
+  }
+};
+
+/// It has an edge for each one that left the dropped graph, in the order in which that graph would have used them. So
+/// each parameter's gradient is accumulated once, and from the same terms in the same order. The last edge and the last
+/// output are for the tokens of a joint pass.
+struct RecomputeNode final : CustomNode {
+  Tensors backward(Tensors gradients, bool keep) override {
+    if (!replay) fail({"backward ran twice through ls::recompute; pass retain_graph to the first"});
+    const std::shared_ptr<Replay> held = keep ? replay : std::exchange(replay, nullptr);
+    JointPass* const joint = held->joint_pass();
+    // As with an exchange: a backward of the loss's own leaves nothing of the chain to run.
+    if (!keep && joint && joint->token.defined() && joint->token.grad_fn().get() == this) joint->token.reset();
+    // Other ranks may be waiting for this one's part in an exchange.
+    bool needed = joint != nullptr;
+    for (const at::Tensor& gradient : gradients) needed = needed || gradient.defined();
+    Tensors results = needed ? held->backward(gradients) : Tensors();
+    results.resize(num_outputs());
+    return results;
+  }
+
+  std::shared_ptr<Replay> replay;
+};
+
+LOCKSTEP_INLINE Tensors run_without_activations(const Tensors& inputs, c10::function_ref<Tensors()> first,
+                                                std::function<Tensors()> again) {
+  const auto replay = std::make_shared<Replay>();
+  replay->forward = std::move(again);
+  for (const at::Tensor& input : inputs) {
+    if (!input.defined()) continue;
+    GraphSlice::edge_of(input);  // A view may make its node only when asked, and that must not count as new.
+    replay->inputs.push_back(input);
+    replay->input_changes.push_back(change_count(input));
+  }
+  JointPass* const joint = JointPass::on_this_thread();
+  const std::int64_t exchanges_before = joint ? joint->exchanges : 0;
+  const GraphSlice::Edge token_before = GraphSlice::edge_of(joint ? joint->token : at::Tensor());
+
+  GraphSlice slice(replay->autocast);
+  Tensors outputs = run_watched(replay->start, first);
+  const bool exchanged = joint && joint->exchanges != exchanges_before;
+
+  Tensors roots, fresh;
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    if (!slice.made(outputs[i])) continue;
+    replay->tracked.push_back(i);
+    roots.push_back(outputs[i]);
+    outputs[i] = fresh.emplace_back(without_history(outputs[i]));
+  }
+  if (fresh.empty() && !exchanged) return outputs;
+  replay->refuse_changed_inputs();
+  if (exchanged) {
+    replay->job = &joint->group().job();
+    replay->pass_number = joint->number();
+    roots.push_back(std::exchange(joint->token, fresh.emplace_back(at::zeros({}))));
+  }
+
+  torch::autograd::edge_list edges;
+  for (const GraphSlice::Target& target : slice.find_exits(roots)) {
+    if (target.edge == token_before) continue;
+    replay->targets.push_back(target);
+    edges.push_back(target.edge);
+  }
+  if (exchanged) edges.push_back(token_before);
+  RecomputeNode& node = attach_node<RecomputeNode>({}, fresh);
+  node.set_next_edges(std::move(edges));
+  node.replay = replay;
+  return outputs;
+}
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -1,0 +1,172 @@
+// ls::recompute gives the bits of the plain forward, and keeps none of its activations.
+#include "support.hpp"
+
+namespace recomputing {
+
+using Function = std::function<Tensor(const Tensor&)>;
+
+/// Through `recompute`, or plainly.
+inline Tensor call(bool on, const Function& function, const Tensor& x) {
+  return on ? ls::recompute(function, x) : function(x);
+}
+
+/// It reads a buffer that it also changes, as spectral normalisation does.
+struct DriftImpl : nn::Module {
+  Tensor forward(const Tensor& x) {
+    const Tensor before = level.clone();
+    level.mul_(0.5).add_(x.detach().sum());
+    return (x * before).sin();
+  }
+  Tensor level = register_buffer("level", torch::ones({}));
+};
+TORCH_MODULE(Drift);
+
+inline nn::Sequential block(bool synchronized) {
+  nn::Sequential layers(nn::Linear(4, 4));
+  if (synchronized) {
+    layers->push_back(ls::SyncBatchNorm(world(), 4));
+  } else {
+    layers->push_back(nn::BatchNorm1d(4));
+  }
+  layers->push_back(nn::ReLU(nn::ReLUOptions(true)));
+  layers->push_back(nn::Dropout(0.3));
+  layers->push_back(Drift());
+  return layers;
+}
+
+/// The weights, the buffers and the next random number after some steps. One block runs twice, the first time on an
+/// input that needs no gradient; the second is nested, and captures a tensor that is used outside too.
+template <class... Policies>
+Tensor trained(bool on, bool synchronized = false) {
+  torch::manual_seed(1);
+  nn::Sequential net = block(synchronized), teacher = block(false);
+  ls::seed(world(), 2);
+  torch::optim::SGD optimizer(net->parameters(), torch::optim::SGDOptions(0.1).momentum(0.9));
+  ls::Trainer<ls::Wrapped<nn::Sequential, ls::Frozen<nn::Sequential>>, ls::Accumulate<2>, Policies...> trainer(
+      world(), {net, teacher}, optimizer);
+  std::vector<Batch> batches;
+  for (int i = 0; i < 4 - rank() % 2; ++i) batches.push_back(batch_of(rank(), i, torch::kFloat32, 3 + rank()));
+  trainer.fit(batches, [on](nn::Sequential& n, nn::Sequential& t, const Batch& b) {
+    const Function once = [&n](const Tensor& x) { return n->forward(x); };
+    const Tensor first = on ? ls::recompute(n, b.x) : n->forward(b.x), gate = first.sigmoid();
+    const Function nested = [=](const Tensor& x) { return x + gate * call(on, once, x * x) + gate.square() * x; };
+    const Tensor second = call(on, nested, first);
+    const Tensor judged = on ? ls::recompute(t, second) : t->forward(second);
+    return (judged * first + gate).to(torch::kFloat32).square().mean();
+  });
+  return flat({weights_of(net), flat(net->buffers()), flat(teacher->buffers()), torch::rand({})});
+}
+
+}  // namespace recomputing
+
+TEST_CASE("recompute changes no bit of the weights, the buffers or the generator") {
+  using recomputing::trained;
+  CHECK(trained<>(true).equal(trained<>(false)));
+  using Bf16 = ls::Autocast<torch::kBFloat16>;
+  CHECK(trained<Bf16, ls::SAM, ls::Sharded>(true).equal(trained<Bf16, ls::SAM, ls::Sharded>(false)));
+  CHECK(trained<ls::CrossRankLoss>(true, true).equal(trained<ls::CrossRankLoss>(false, true)));
+}
+
+TEST_CASE("recompute keeps no activation, and runs again only in backward") {
+  nn::Linear linear(4, 4);
+  int runs = 0, arrivals = 0;
+  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> activations;
+  const auto function = [&](const Tensor& x) {
+    ++runs;
+    const Tensor hidden = linear(x).tanh();
+    activations.push_back(hidden.storage().getWeakStorageImpl());
+    return linear(hidden);
+  };
+  linear->weight.register_hook([&](const Tensor&) { ++arrivals; });
+  const Tensor x = torch::ones({2, 4});
+  const Tensor y = ls::recompute(function, ls::recompute(function, x)).sum();
+  CHECK((runs == 2 && activations[0].expired() && activations[1].expired()));
+  y.backward({}, /*retain_graph=*/true);
+  CHECK((runs == 4 && arrivals == 1 && activations[3].expired()));
+  const Tensor once = linear->weight.grad().clone();
+  y.backward();
+  CHECK(linear->weight.grad().equal(2 * once));
+
+  const torch::NoGradGuard no_grad;
+  CHECK_FALSE(ls::recompute(function, x).requires_grad());
+  CHECK(runs == 7);
+}
+
+TEST_CASE("recompute takes several inputs and outputs, and differentiates twice") {
+  const Tensor w = torch::randn({3}).requires_grad_(), unused = torch::ones({3}).requires_grad_();
+  const Tensor x = torch::randn({2, 3}).requires_grad_();
+  const auto function = [&](const std::vector<Tensor>& parts, double power, const Tensor& passed) {
+    const Tensor a = parts[0] * parts[1];
+    a.select(0, 1).add_(w);
+    return std::tuple(a, std::vector{(a * w).pow(power), a.argmax(), a * unused}, passed, 7);
+  };
+  const auto slopes = [&](const auto& result, bool twice) {
+    const auto& [a, more, passed, number] = result;
+    CHECK((passed.is_same(x) && number == 7 && !more[1].requires_grad()));
+    std::vector<Tensor> found =
+        torch::autograd::grad({(a * more[0]).sum()}, {x, w, unused}, {}, twice, twice, /*allow_unused=*/true);
+    CHECK_FALSE(found[2].defined());
+    found.pop_back();
+    return flat(twice ? torch::autograd::grad({found[1].square().sum()}, {x, w}) : found);
+  };
+  CHECK(slopes(ls::recompute(function, std::vector{x, x}, 3.0, x), false).equal(slopes(function({x, x}, 3, x), false)));
+  CHECK(slopes(ls::recompute(function, std::vector{x, x}, 3.0, x), true)
+            .allclose(slopes(function({x, x}, 3, x), true), 1e-4, 1e-4));
+}
+
+TEST_CASE("recompute leaves alone a cache that its first run made") {
+  const Tensor w = torch::ones({2, 2}).requires_grad_();
+  Tensor mask;
+  ls::recompute([&] {
+    if (!mask.defined()) mask = torch::ones({2, 2}).triu_();
+    return (w * mask).sum();
+  }).backward();
+  CHECK(w.grad().equal(torch::ones({2, 2}).triu()));
+}
+
+TEST_CASE("recompute keeps no hold on memory that a function only borrows") {
+  const Tensor w = torch::ones({}).requires_grad_();
+  std::array<float, 2> scratch{};
+  std::size_t run = 0;
+  const Tensor y = ls::recompute([&] {
+    CHECK(scratch[0] == (run == 0 ? 0 : 3));
+    return w * torch::from_blob(&scratch.at(run++), {}).fill_(3).clone();
+  });
+  y.backward();
+  CHECK(w.grad().item<float>() == 3);
+}
+
+TEST_CASE("recompute refuses what it could not repeat") {
+  const Tensor w = torch::ones({2}).requires_grad_();
+  CHECK_ERROR(ls::recompute([](const Tensor& x) { return x.relu_().exp(); }, w * 2), "was changed in place");
+  const Tensor input = torch::ones({2});
+  const Tensor product = ls::recompute([&](const Tensor& x) { return (x * w).sum(); }, input);
+  input.add_(1);
+  CHECK_ERROR(product.backward(), "was changed in place");
+
+  Tensor hidden = w * 2;
+  hidden = ls::recompute([&] { return hidden.exp(); });
+  CHECK_ERROR(hidden.sum().backward(), "used other tensors");
+  hidden.reset();
+
+  bool started = false;
+  const auto starts_once = [&] {
+    if (!std::exchange(started, true)) input.fill_(3);
+    return (w * input).sum();
+  };
+  CHECK_ERROR(ls::recompute(starts_once).backward(), "changed other buffers");
+
+  const Tensor sum = ls::recompute([&] { return w.exp().sum(); });
+  sum.backward();
+  CHECK_ERROR(sum.backward(), "pass retain_graph");
+}
+
+TEST_CASE("a rank with nothing to differentiate still repeats its exchanges") {
+  Probe<ls::CrossRankLoss> probe;
+  probe.trainer.step(rank() + 1.0, [](Pair& pair, double x) {
+    const Tensor own = torch::full({}, x, torch::kFloat64);
+    const Tensor weight = rank() == 0 ? pair->w : pair->w.detach();
+    return ls::recompute([weight](const Tensor& v) { return weight * world().all_reduce(v); }, own);
+  });
+  CHECK(probe.applied() == near((world().size() + 1) / 2.0));
+}
