@@ -21,6 +21,7 @@
 #include "lockstep/loop/progress-inl.hpp"
 #include "lockstep/loop/tensorboard-inl.hpp"
 #include "lockstep/loop/windows-inl.hpp"
+#include "lockstep/optim/muon-inl.hpp"
 #include "lockstep/recipes/recompute-inl.hpp"
 #include "lockstep/recipes/sync_batch_norm-inl.hpp"
 #include "lockstep/step/runner-inl.hpp"
