@@ -22,6 +22,7 @@ endif()
 lockstep_program(lockstep_tests ${unit_tests} $<TARGET_OBJECTS:lockstep_test_main>)
 # Every translation unit pays for LibTorch and for the engine once, so the many small files are compiled as few.
 set_target_properties(lockstep_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 9)
+set_source_files_properties(unit/property.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  # Large enough by itself.
 
 file(GLOB gpu_tests CONFIGURE_DEPENDS gpu/*.cpp)
 lockstep_program(lockstep_gpu_tests ${gpu_tests} $<TARGET_OBJECTS:lockstep_test_main> EXCLUDE_FROM_ALL)
@@ -31,6 +32,9 @@ foreach(source IN LISTS programs)
   cmake_path(GET source STEM name)
   if(name STREQUAL shm_threads)
     lockstep_program(${name} ${source} C10_ONLY)
+  elseif(name STREQUAL kernels)
+    lockstep_program(${name} ${source} C10_ONLY)
+    target_compile_options(${name} PRIVATE -O2)
   else()
     lockstep_program(${name} ${source})
   endif()

@@ -1,4 +1,5 @@
-"""Kills a random rank at random moments, and checks that each resumed run ends bit-identical to an unbroken one."""
+"""Compares many drawn lives with the plain loop. Then kills a random rank at random moments, and checks that each
+resumed run ends bit-identical to an unbroken one."""
 
 import argparse
 import contextlib
@@ -14,6 +15,7 @@ from pathlib import Path
 
 POLICIES = ["sync", "sharded", "each", "local", "post-local", "diloco", "power"]
 MODES = ["blocking", "background", "joined", "background", "blocking"]  # Five, so that each meets every policy.
+JOBS = [(1, "shm"), (2, "shm"), (2, "gloo"), (3, "shm"), (3, "gloo"), (4, "shm"), (4, "gloo"), (5, "shm")]
 KILLS_A_RUN = 5
 ENDLESS = 10**9
 
@@ -74,15 +76,32 @@ def soak(program, kills, seed, kills_a_run=KILLS_A_RUN):
     return runs, differed, in_saves
 
 
+def failed_jobs_of_lives(program, lives, seed):
+    """Runs that many lives of unit/property.cpp in each job."""
+    failed = 0
+    for index, (ranks, backend) in enumerate(JOBS if lives > 0 else []):
+        first = 10**6 * (1 + seed * len(JOBS) + index)
+        settings = {"RANKS": ranks, "BACKEND": backend, "TEST_LIVES": lives, "TEST_FIRST_LIFE": first}
+        env = os.environ | {f"LOCKSTEP_{name}": str(value) for name, value in settings.items()}
+        done = subprocess.run([program, "--test-case=drawn lives*"], env=env, capture_output=True, text=True)
+        passed = done.returncode == 0 and re.search(r"test cases: +1 \| +1 passed", done.stdout)
+        verdict = "as the plain loop" if passed else f"FAILED\n{done.stdout}{done.stderr}"
+        print(f"{lives} lives from number {first} on {ranks} ranks over {backend}: {verdict}", flush=True)
+        failed += not passed
+    return failed
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--lives", type=int, default=500, help="for each number of ranks and each transport")
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     build = Path(os.environ.get("LOCKSTEP_BUILD", Path(__file__).resolve().parent.parent / "build"))
+    failed = failed_jobs_of_lives(build / "tests/lockstep_tests", args.lives, args.seed)
     runs, differed, in_saves = soak(build / "tests/soak", args.kills, args.seed)
     print(f"{args.kills} kills, {in_saves} of which left a save unfinished; {differed} of {runs} runs differed")
-    return int(differed > 0 or runs == 0)
+    return int(failed > 0 or differed > 0 or (runs == 0 and args.lives <= 0))
 
 
 if __name__ == "__main__":

@@ -7,13 +7,27 @@ import pytest
 JOBS = [(1, "shm"), (2, "shm"), (2, "gloo"), (3, "shm"), (3, "gloo"), (4, "shm"), (4, "gloo"), (5, "shm")]
 
 
-@pytest.mark.parametrize(("ranks", "backend"), JOBS)
-def test_cases(run, ranks, backend):
-    done = run("tests/lockstep_tests", ranks=ranks, backend=backend, timeout=400, env={"LOCKSTEP_TIMEOUT": 60})
+def passed_cases(run, suites, ranks, backend):
+    done = run("tests/lockstep_tests", suites, ranks=ranks, backend=backend, timeout=400, env={"LOCKSTEP_TIMEOUT": 60})
     cases, passed = re.search(r"test cases: +(\d+) \| +(\d+) passed", done.stdout).groups()
     assert cases == passed
-    assert int(cases) > 40
+    return int(cases)
+
+
+@pytest.mark.parametrize(("ranks", "backend"), JOBS)
+def test_cases(run, ranks, backend):
+    assert passed_cases(run, "--test-suite-exclude=*slow*", ranks, backend) > 40
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize(("backend", "suites"), [("shm", "*slow*"), ("gloo", "*slow over Gloo")])
+def test_slow_cases(run, backend, suites):
+    assert passed_cases(run, f"--test-suite={suites}", 2, backend) > 0
 
 
 def test_shm_protocol(run):
     assert run("tests/shm_threads").stdout == "0 wrong values\n"
+
+
+def test_optimised_kernels(run):
+    assert re.fullmatch(r"0 of [1-9]\d{3,} cases are wrong\n", run("tests/kernels").stdout)

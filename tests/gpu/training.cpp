@@ -106,14 +106,24 @@ TEST_CASE("buckets leave from autograd's own thread, and fused SGD takes them") 
   CHECK(distance(weights_of(net), flat(expected)) < 1e-6);
 }
 
-// One rank has nothing to shard, so its trainers never ask NCCL for these.
-TEST_CASE("reduce-scatter and all-gather") {
-  using ls::detail::Collective;
-  std::vector<std::int64_t> bounds{0};
-  for (int r = 0; r < world().size(); ++r) bounds.push_back(bounds.back() + 8);
-  const Tensor values = torch::ones({bounds.back()}, gpu());
-  for (const auto kind : {Collective::Kind::reduce_scatter, Collective::Kind::all_gather}) {
-    job_of(world()).world().submit({kind, values, {"a test"}, bounds}).wait();
+// Every element differs by rank and position, so with two ranks or more no collective can be left out or misplaced.
+TEST_CASE("reduce-scatter and all-gather, with equal and unequal parts") {
+  const ls::Group group = world().group();
+  const int ranks = world().size();
+  for (const int growth : {0, 3}) {
+    std::vector<std::int64_t> bounds{0};
+    for (int r = 0; r < ranks; ++r) bounds.push_back(bounds.back() + 8 + growth * r);
+    const Tensor ramp = torch::arange(bounds.back(), at::dtype(torch::kFloat32).device(gpu())) + 1;
+    const Tensor sum = ramp * (ranks * (ranks + 1) / 2);
+    const auto own = [&](const Tensor& whole) { return whole.slice(0, bounds[rank()], bounds[rank() + 1]); };
+
+    const Tensor scattered = ramp * (rank() + 1);
+    group.reduce_scatter(scattered, bounds, "a test").wait();
+    CHECK(own(scattered).equal(own(sum)));
+
+    const Tensor gathered = torch::full_like(ramp, -1);
+    own(gathered).copy_(own(ramp));
+    group.all_gather(gathered, bounds, "a test").wait();
+    CHECK(gathered.equal(ramp));
   }
-  CHECK(values.eq(world().size()).all().item<bool>());
 }

@@ -1,23 +1,6 @@
 // The copies into and out of the buckets, at the sizes where they go past the caches.
 #include "support.hpp"
 
-TEST_CASE("large copies are exact at every alignment, and touch nothing beside them") {
-  const std::int64_t count = ls::detail::streaming_bytes / sizeof(float) + 21;
-  const Tensor source = torch::randn({count + 32});
-  for (std::int64_t offset = 0; offset < 17; ++offset) {
-    const Tensor from = source.narrow(0, 3, count + offset % 3);
-    for (const float factor : {1.0F, 0.3F}) {
-      const Tensor actual = torch::zeros_like(source);
-      const Tensor expected = torch::zeros_like(source);
-      expected.narrow(0, offset, from.numel()).copy_(from * factor);
-      float* const to = actual.mutable_data_ptr<float>() + offset;
-      factor == 1 ? ls::detail::stream_into(to, from.const_data_ptr(), from.nbytes())
-                  : ls::detail::stream_into<true>(to, from.const_data_ptr(), from.nbytes(), factor);
-      CHECK(actual.equal(expected));
-    }
-  }
-}
-
 TEST_CASE_TEMPLATE("a large layer trains as in a plain loop, with one thread or two", Policy, ls::None, ls::Sharded) {
   const auto input = [](int rank, int index) { return torch::arange(1001.0F).mul(rank + 0.3 * index + 1).sin(); };
   const auto loss = [](nn::Linear& layer, const Tensor& x) { return layer(x).square().mean(); };

@@ -1,5 +1,6 @@
-// Sharded.
-#include "support.hpp"
+// Sharded and HybridSharded.
+#include "allocations.hpp"
+#include "late_backend.hpp"
 
 namespace sharded {
 
@@ -13,6 +14,60 @@ struct Weigh {
   }
 };
 
+/// How many floats of the first moment this rank has memory for.
+std::int64_t state_elements(const torch::optim::Adam& optimizer) {
+  std::size_t bytes = 0;
+  for (const auto& [key, state] : optimizer.state())
+    bytes += static_cast<torch::optim::AdamParamState&>(*state).exp_avg().storage().nbytes();
+  return static_cast<std::int64_t>(bytes / sizeof(float));
+}
+
+/// Reads the meter when the gradient is complete.
+struct ReadPeak {
+  static constexpr ls::Hooks hooks{.before_update = true};
+  const allocations::Meter* meter = nullptr;
+  std::int64_t peak = 0;
+  void before_update(const ls::Step&) { peak = meter->peak(); }
+};
+
+/// 240 MB of weights, so that a share and three buckets are well below the whole.
+struct Large : nn::Module {
+  static constexpr int layers = 60;
+  static constexpr std::int64_t width = 1'000'000;
+  Large() {
+    for (int i = 0; i < layers; ++i) register_parameter("layer" + std::to_string(i), torch::zeros({width}));
+  }
+};
+
+template <class... Policies>
+void check_gradient_memory(std::size_t batches) {
+  const auto model = std::make_shared<Large>();
+  const std::vector<Tensor> weights = model->parameters();
+  const Tensor input = torch::full({Large::width}, 1.0 + 2 * rank());
+  const auto loss_without = [&](std::shared_ptr<Large>&, int unused) {
+    Tensor sum = torch::zeros({});
+    for (int i = 0; i < Large::layers; ++i) sum = i == unused ? sum : sum + weights[i].dot(input);
+    return sum;
+  };
+  torch::optim::SGD optimizer(weights, 1.0);
+  const allocations::Meter meter;
+  ls::Trainer<std::shared_ptr<Large>, ls::Sharded, ReadPeak, Policies...> trainer(world(), model, optimizer,
+                                                                                  ReadPeak{&meter});
+  // Backward reaches the last layer first, so every bucket might wait for that one.
+  for (const int unused : {-1, Large::layers - 1, by_rank(-1, 50)}) {
+    INFO(batches, " batches, without layer ", unused);
+    meter.restart();
+    trainer.step(ls::Window<int>(std::vector(batches, unused)), loss_without);
+    const std::int64_t share = Large::layers * Large::width * 4 / 2, bucket = 25 << 20;
+    CHECK(trainer.template policy<ReadPeak>().peak >= share);
+    CHECK(trainer.template policy<ReadPeak>().peak <= share + 3 * bucket);
+  }
+  for (int i = 0; i < Large::layers; ++i) {
+    const double expected = i == 50 ? -4.5 : i == Large::layers - 1 ? -4 : -6;
+    CHECK((weights[i].min().item<double>() == expected && weights[i].max().item<double>() == expected));
+  }
+}
+
 }  // namespace sharded
 
 TEST_CASE("state and gradients are divided evenly, though one embedding is most of the model") {
@@ -21,14 +76,11 @@ TEST_CASE("state and gradients are divided evenly, though one embedding is most 
   ls::Trainer<nn::Sequential, ls::Sharded, sharded::Weigh> trainer(world(), net, optimizer);
   trainer.step(torch::tensor({rank()}), [](nn::Sequential& n, const Tensor& x) { return n->forward(x).sum(); });
 
-  std::int64_t bytes = 0;
-  for (const auto& [key, state] : optimizer.state()) {
-    bytes += static_cast<std::int64_t>(static_cast<torch::optim::AdamParamState&>(*state).exp_avg().storage().nbytes());
-  }
+  const std::int64_t held = sharded::state_elements(optimizer);
   const std::int64_t all = 7000 + 24;
-  CHECK(bytes / 4 <= all / world().size() + 1);
-  CHECK(world().sum(bytes) == 4 * all);
-  CHECK(trainer.policy<sharded::Weigh>().elements == bytes / 4);
+  CHECK(held <= all / world().size() + 1);
+  CHECK(world().sum(held) == all);
+  CHECK(trainer.policy<sharded::Weigh>().elements == held);
   trainer.verify();
 }
 
@@ -50,38 +102,72 @@ TEST_CASE("state from before the trainer is cut and kept, and a stray zero_grad 
   CHECK(distance(weights_of(net), weights_of(plain)) < 1e-12);
 }
 
-TEST_CASE("two parameters over one memory are refused") {
-  Pair pair;
-  pair->v.set_data(pair->w);
-  torch::optim::SGD optimizer(pair->parameters(), 1.0);
-  CHECK_ERROR((ls::Trainer<Pair, ls::Sharded>(world(), pair, optimizer)), "w and v are two tensors over one memory");
+TEST_CASE("HybridSharded divides the state within each group") {
+  for (int size = 1; size <= world().size(); ++size) {
+    nn::Linear layer(59, 10);
+    torch::optim::Adam optimizer(layer->parameters(), 0.1);
+    using Trainer = ls::Trainer<nn::Linear, ls::HybridSharded>;
+    const ls::HybridSharded sharding{.group_size = size};
+    if (world().size() % size != 0) {
+      CHECK_ERROR(Trainer(world(), layer, optimizer, sharding), "divide");
+      continue;
+    }
+    Trainer trainer(world(), layer, optimizer, sharding);
+    trainer.step(1.0 + rank(), [](nn::Linear& l, double x) { return l(torch::full({59}, x)).sum(); });
+    CHECK(sharded::state_elements(optimizer) <= 600 / size + 2);
+    CHECK(world().sum(sharded::state_elements(optimizer)) == 600 * world().size() / size);
+  }
 }
 
 TEST_SUITE("two ranks") {
+  TEST_CASE("parameters whose memory overlaps are refused, and those that only share an allocation are not") {
+    const auto error_with = [](const std::function<Tensor(const Tensor&)>& second, auto sharding) {
+      const Tensor memory = torch::zeros({12}, torch::kFloat64);
+      Pair pair;
+      pair->w.set_data(memory.slice(0, 2, 8));
+      pair->v.set_data(second(memory));
+      torch::optim::SGD optimizer(pair->parameters(), 1.0);
+      return error_of([&] {
+        ls::Trainer<Pair, decltype(sharding)> trainer(world(), pair, optimizer, sharding);
+        trainer.step(2.0 * rank(), [](Pair& p, double x) { return (p->w.sum() + p->v.sum()) * x; });
+        CHECK(weights_of(pair).eq(1 - world().size()).all().item<bool>());
+      });
+    };
+    const std::vector<std::function<Tensor(const Tensor&)>> overlapping{
+        [](const Tensor& m) { return m.slice(0, 2, 8); },
+        [](const Tensor& m) { return m.slice(0, 4, 6); },
+        [](const Tensor& m) { return m.slice(0, 0, 3); },
+        [](const Tensor& m) { return m.slice(0, 7, 12); },
+        [](const Tensor& m) { return m.view({3, 4}).t(); },
+        [](const Tensor& m) { return m.slice(0, 1, 12, 5); },
+        [](const Tensor& m) { return torch::from_blob(m.mutable_data_ptr<double>() + 3, {2}, m.options()); }};
+    for (const auto& second : overlapping) {
+      for (const std::string& error :
+           {error_with(second, ls::Sharded{}), error_with(second, ls::HybridSharded{.group_size = world().size()})})
+        CHECK_MESSAGE(error.find("w and v are two tensors over one memory") != std::string::npos, error);
+    }
+    CHECK(error_with([](const Tensor& m) { return m.slice(0, 8, 12); }, ls::Sharded{}) == "no error");
+    CHECK(error_with([](const Tensor& m) { return m.slice(0, 0, 2); }, ls::Sharded{}) == "no error");
+  }
+
+  TEST_CASE("parameters that come to overlap between steps are refused too") {
+    late::World on;
+    Pair pair;
+    for (const Tensor& weight : pair->parameters()) weight.set_data(torch::zeros({4}, torch::kFloat64));
+    torch::optim::SGD optimizer(pair->parameters(), 1.0);
+    ls::Trainer<Pair, ls::Sharded> trainer(on.world, pair, optimizer);
+    const auto loss = [](Pair& p, double x) { return (p->w + p->v).sum() * x; };
+    trainer.step(1.0, loss);
+    pair->v.set_data(pair->w);
+    CHECK_ERROR(trainer.step(1.0, loss), "w and v are two tensors over one memory");
+  }
+
   TEST_CASE("clipping uses the norm of all shards") {
     Probe<ls::Sharded, ls::ClipNorm> probe(world(), ls::ClipNorm{.max_norm = 1});
     const auto result = probe.trainer.step(1.0, [](Pair& p, double) { return 3 * p->w + 4 * p->v; });
     CHECK(result.grad_norm.item<double>() == 5);
     CHECK(probe.pair->w.item<double>() == near(-0.6, 1e-6));
     CHECK(probe.pair->v.item<double>() == near(-0.8, 1e-6));
-  }
-
-  TEST_CASE("with SyncEveryBatch no whole gradient is kept between batches") {
-    Pair pair;
-    torch::optim::SGD optimizer(pair->parameters(), 1.0);
-    ls::detail::Engine engine(world(), {{ls::detail::Model(pair)}}, optimizer, [](ls::detail::Settings& settings) {
-      settings.batches = 3;
-      settings.sharded = settings.reduce_each = true;
-    });
-    std::vector<std::size_t> held;
-    const auto forward = [&](std::size_t) {
-      held.push_back(engine.buckets->buckets[0].flat.storage().nbytes() + (pair->w.grad().defined() ? 1 : 0));
-      return ls::LossSum{pair->w + pair->v};
-    };
-    engine.run_step(
-        {3, forward}, [&] { ls::detail::Sweep(engine, ls::detail::Op::sweep_each, engine.job.world()).run(); }, [] {});
-    CHECK(held == std::vector<std::size_t>{32, 0, 0});  // Room for both weights in both regions.
-    CHECK(engine.buckets->buckets[0].share.sum().item<double>() == near(1));
   }
 }
 
@@ -101,4 +187,11 @@ TEST_CASE("a run that clipped by a NaN recovers from a checkpoint") {
   probe.trainer.step(1.0 * NAN, linear_loss);
   probe.trainer.load(folder.path);
   CHECK(probe.trainer.step(2.0, linear_loss).grad_norm.item<double>() == near(2));
+}
+
+TEST_SUITE("two ranks slow over Gloo") {
+  TEST_CASE("gradient memory peaks at a rank's share and three buckets") {
+    sharded::check_gradient_memory<>(1);
+    sharded::check_gradient_memory<ls::SyncEveryBatch, ls::Accumulate<2>>(2);
+  }
 }

@@ -1,0 +1,154 @@
+// What can happen in a life. Each event acts on the programs and on the reference, and returns what it did in words,
+// or nothing if it cannot happen now.
+#pragma once
+
+#include "life.hpp"
+
+namespace lives {
+
+inline Tensor scores_of(const ls::StepResult& result) {
+  const auto metric = result.metrics.find("branch rows");
+  return numbers_of(
+      {result.count, result.loss.item<double>(), metric == result.metrics.end() ? NAN : metric->second.item<double>()});
+}
+
+inline Tensor scores_of(const reference::Sums& sums) {
+  return numbers_of({sums.count, sums.total / sums.count, sums.branch_rows / sums.branch_batches});
+}
+
+inline std::string in_words(const std::vector<reference::Window>& windows) {
+  std::string words;
+  for (const reference::Window& window : windows) {
+    words += " [";
+    for (const Sample& sample : window) {
+      words += " " + std::to_string(sample.rows()) + (sample.takes_branch ? "+branch" : "") +
+               (sample.spoils_gradient ? "+spoilt" : "") + (sample.x.isnan().any().item<bool>() ? "+NaN" : "");
+    }
+    words += " ]";
+  }
+  return words;
+}
+
+inline std::string step(Life& life) {
+  if (!life.first_setup) life.first_setup = life.setup;
+  const auto windows = life.dice.windows(life.ranks(), life.setup.settings.batches, life.policies);
+  const bool has_norm = life.policies.clip_norm || life.policies.skip_non_finite || life.policies.scales_loss();
+  life.ask([&](Program& program) {
+    const ls::StepResult result = program.trainer->step(windows[life.current_world().rank()]);
+    const double norm = has_norm && !result.skipped ? result.grad_norm.item<double>() : 0;
+    return torch::cat({numbers_of({result.skipped ? 1.0 : 0.0, 1.0 * result.ranks, norm}), scores_of(result)});
+  });
+  if (life.loop) {
+    life.loop->step(windows);
+    for (const reference::Replica& replica : life.loop->replicas) {
+      const reference::Outcome& outcome = replica.outcome;
+      const Tensor numbers = numbers_of(
+          {outcome.skipped ? 1.0 : 0.0, static_cast<double>(outcome.ranks), has_norm ? outcome.grad_norm : 0});
+      life.expect(torch::cat({numbers, scores_of(outcome.sums)}), life.judge.loose_tolerance());
+    }
+  }
+  return "step on rows" + in_words(windows);
+}
+
+inline std::string evaluate(Life& life) {
+  const auto batches = life.dice.windows(life.ranks(), 3, Policies{});
+  life.ask(
+      [&](Program& program) { return scores_of(program.trainer->evaluate(batches[life.current_world().rank()])); });
+  if (life.loop) life.expect(scores_of(life.loop->evaluate(batches)), life.judge.loose_tolerance());
+  return "evaluate on rows" + in_words(batches);
+}
+
+inline std::string predict(Life& life) {
+  const Sample rows = life.dice.sample(life.dice.between(1, 9));
+  life.ask([&](Program& program) {
+    ls::Sampler sampler(life.current_world(), rows.rows(), {.batch_size = 2, .shuffle = false});
+    return program.trainer->predict(sampler, rows);
+  });
+  // A 16-bit kernel may round otherwise for another number of rows.
+  const double least = life.setup.type == torch::kBFloat16 ? 0x1p-6 : 0;
+  if (life.loop) life.expect(life.loop->predict(rows), std::max(least, life.judge.loose_tolerance()));
+  return "predict " + std::to_string(rows.rows()) + " rows";
+}
+
+inline std::string synchronize(Life& life) {
+  for (const auto& program : life.programs) program->trainer->synchronize();
+  if (life.loop) life.loop->synchronize();
+  return "synchronize";
+}
+
+inline void apply_setup(Life& life) {
+  for (const auto& program : life.programs) life.setup.apply_to(program->net->model);
+  if (!life.loop) return;
+  for (reference::Replica& replica : life.loop->replicas) life.setup.apply_to(replica.model);
+}
+
+inline std::string freeze_or_thaw(Life& life) {
+  const std::int64_t weight = life.dice.between(0, life.tiny ? 1 : 5);
+  const unsigned frozen = life.setup.frozen ^ 1U << weight;
+  if (life.tiny && frozen == 3) return "";
+  life.setup.frozen = frozen;
+  apply_setup(life);
+  return std::string(frozen >> weight & 1U ? "freeze " : "thaw ") + reference::weight_names[weight];
+}
+
+inline std::string move(Life& life) {
+  if (life.policies.master_weights) return "";
+  life.setup.type = life.setup.type == torch::kFloat32 ? torch::kFloat64 : torch::kFloat32;
+  apply_setup(life);
+  return std::string("move to ") + c10::toString(life.setup.type);
+}
+
+inline std::string edit_weight(Life& life) {
+  if (!life.trainer().in_sync()) return "";
+  const std::int64_t i = life.dice.between(0, life.tiny ? 1 : 5);
+  for (const auto& program : life.programs) program->net->model.weights[i].detach().mul_(0.5);
+  if (life.loop) {
+    for (reference::Replica& replica : life.loop->replicas)
+      replica.set_weight(i, reference::in_double(replica.model.weights[i]) / 2);
+  }
+  return std::string("halve ") + reference::weight_names[i];
+}
+
+inline std::string change_rate(Life& life) {
+  const std::int64_t group = life.dice.between(0, 1);
+  const bool grows = life.programs[0]->options(group).get_lr() < 0.015;
+  for (const auto& program : life.programs)
+    program->options(group).set_lr(program->options(group).get_lr() * (grows ? 1.5 : 0.7));
+  if (life.loop) life.loop->rates[group] *= grows ? 1.5 : 0.7;
+  return (grows ? "raise the rate of group " : "lower the rate of group ") + std::to_string(group);
+}
+
+inline std::string change_settings(Life& life) {
+  life.dice.change(life.setup.settings);
+  const bool assign = life.dice.one_in(2);
+  for (const auto& program : life.programs) program->trainer->change(life.setup.settings, assign);
+  return (assign ? "assign new policies: " : "change the settings: ") + headline(life.trainer());
+}
+
+inline std::string observe(Life& life) {
+  if (!life.policies.plateau) return "";
+  std::string words = "observe";
+  for (std::int64_t left = life.dice.between(1, 3); left > 0; --left) {
+    const double value = life.dice.one_of({1, 2, 3});
+    for (const auto& program : life.programs) program->trainer->plateau->observe(value);
+    if (life.loop) life.loop->observe(value);
+    words += " " + std::to_string(value);
+  }
+  return words;
+}
+
+inline std::string swap_in_averages(Life& life) {
+  if (!life.policies.ema || life.trainer().steps() == 0) return "";
+  const Settings& settings = life.setup.settings;
+  life.ask([&](Program& program) {
+    const auto guard = program.trainer->ema->swap_in();
+    return averaged_part(program.net->model, settings);
+  });
+  if (life.loop) {
+    for (const reference::Replica& replica : life.loop->replicas)
+      life.expect(averaged_part(replica.averages, settings), life.averages_tolerance(), life.setup.type);
+  }
+  return "swap in the averages";
+}
+
+}  // namespace lives

@@ -1,0 +1,57 @@
+// The lists of policies that lives are drawn from.
+#pragma once
+
+#include "trainer.hpp"
+
+namespace lives {
+
+struct Mix {
+  Policies policies;
+  std::unique_ptr<AnyTrainer> (*make)(ls::World&, const Net&, const OptimizerList&, const Settings&) = nullptr;
+};
+
+template <class... Ps>
+Mix mix() {
+  return {TrainerOf<Ps...>::policies(), TrainerOf<Ps...>::make};
+}
+
+/// These round nothing, so they can join any mix without blunting the comparison.
+template <class... Ps>
+Mix mix_with_extras() {
+  return mix<ls::ClipNorm, ls::SkipNonFinite, ls::Schedule, ls::Ema, ls::ReduceOnPlateau, Ps...>();
+}
+
+/// Every sync policy is here once without 16-bit numbers, where it must match to 1e-9.
+inline const std::vector<Mix>& mixes() {
+  static const std::vector<Mix> all{
+      mix<>(),
+      mix_with_extras<ls::Sharded, ls::SAM, ls::LocalBuffers>(),
+      mix_with_extras<ls::SyncEveryBatch, ls::Sharded, ls::GlobalSAM>(),
+      mix<ls::SyncEveryBatch, ls::SAM, ls::PowerSGD, Veto, ls::ReduceOnPlateau>(),
+      mix_with_extras<ls::PowerSGD, ls::Sharded, ls::GlobalSAM>(),
+      mix_with_extras<ls::HybridSharded, Veto>(),
+      mix_with_extras<Local, ls::SAM, ls::LocalBuffers, Veto>(),
+      mix<PostLocal, ls::PowerSGD, ls::Ema, ls::Schedule>(),
+      mix_with_extras<PostLocal, ls::GlobalSAM, ls::HybridSharded>(),
+      mix_with_extras<DiLoCo, ls::GlobalSAM>(),
+      mix_with_extras<ls::HierarchicalSGD, ls::SAM, ls::LocalBuffers>(),
+      mix_with_extras<Streaming, ls::HybridSharded>(),
+      mix<Streaming, ls::SAM, ls::LocalBuffers, Veto>(),
+
+      mix_with_extras<ls::MasterWeights, ls::Sharded>(),
+      mix<ls::MasterWeights, ls::HierarchicalSGD, ls::Ema>(),
+      mix<ls::MasterWeights, DiLoCo, ls::HybridSharded, ls::ClipNorm>(),
+      mix<ls::MasterWeights, Streaming, ls::SkipNonFinite>(),
+
+      mix_with_extras<AutocastFp16, CompressFp16, ls::Sharded, ls::SAM>(),
+      mix<AutocastFp16, ls::PowerSGD, ls::ClipNorm>(),
+      mix<AutocastFp16, CompressFp16, PostLocal, ls::GlobalSAM>(),
+      mix<AutocastBf16, CompressBf16, ls::SyncEveryBatch, ls::HybridSharded>(),
+      mix_with_extras<AutocastBf16, CompressBf16, DiLoCo>(),
+      mix<CompressBf16, Streaming>(),
+      mix<CompressFp16, ls::HierarchicalSGD, ls::SkipNonFinite>(),
+  };
+  return all;
+}
+
+}  // namespace lives

@@ -1,0 +1,134 @@
+// Trainers of all types behind one interface, so that each type costs the compiler as little as it can.
+#pragma once
+
+#include "../reference/model.hpp"
+#include "policies.hpp"
+
+namespace lives {
+
+using reference::Sample;
+
+/// The reference's model as a module. Its matrix is registered twice, as a tied weight.
+struct NetImpl : nn::Module {
+  explicit NetImpl(reference::Model tensors) : model(std::move(tensors)) {
+    for (std::size_t i = 0; i < model.weights.size(); ++i)
+      register_parameter(reference::weight_names[i], model.weights[i]);
+    if (!model.tiny()) register_parameter("tied", model.weights[2]);
+    for (std::size_t i = 0; i < model.buffers.size(); ++i)
+      register_buffer(reference::buffer_names[i], model.buffers[i]);
+  }
+
+  reference::Model model;
+};
+TORCH_MODULE(Net);
+
+inline ls::LossSum loss(Net& net, const Sample& sample) {
+  ls::LossSum sum{net->model.total(sample, net->is_training()), sample.rows()};
+  if (sample.takes_branch) sum.metrics.emplace_back("branch rows", sample.rows(), 1);
+  return sum;
+}
+
+using OptimizerList = std::vector<std::unique_ptr<torch::optim::Optimizer>>;
+
+struct AnyTrainer {
+  virtual ~AnyTrainer() = default;
+  virtual ls::StepResult step(const reference::Window& batches) = 0;
+  virtual ls::StepResult evaluate(const reference::Window& batches) = 0;
+  virtual Tensor predict(ls::Sampler& sampler, const Sample& rows) = 0;
+  virtual void synchronize() = 0;
+  virtual void verify() = 0;
+  virtual void save(const std::filesystem::path& folder) = 0;
+  virtual void load(const std::filesystem::path& folder) = 0;
+  virtual std::int64_t steps() const = 0;
+  virtual bool in_sync() const = 0;
+  virtual std::string describe() const = 0;
+
+  /// Changes the policies' fields one by one, or assigns a new object to each policy.
+  virtual void change(const Settings& settings, bool assign) = 0;
+
+  // Each is null if the trainer does not have that policy.
+  ls::Ema* ema = nullptr;
+  ls::ReduceOnPlateau* plateau = nullptr;
+  AutocastFp16* fp16 = nullptr;
+};
+
+inline std::string headline(const AnyTrainer& trainer) {
+  const std::string text = trainer.describe();
+  return text.substr(0, text.find('\n'));
+}
+
+template <class... Ps>
+class TrainerOf final : public AnyTrainer {
+ public:
+  static Policies policies() {
+    Policies all;
+    (declare(all, Ps{}), ...);
+    return all;
+  }
+
+  static std::unique_ptr<AnyTrainer> make(ls::World& on, const Net& net, const OptimizerList& optimizers,
+                                          const Settings& settings) {
+    AnyTrainer* const made = optimizers.size() == 1
+                                 ? new TrainerOf(on, net, *optimizers[0], settings)
+                                 : new TrainerOf(on, net, ls::optimizers(*optimizers[0], *optimizers[1]), settings);
+    return std::unique_ptr<AnyTrainer>(made);
+  }
+
+  ls::StepResult step(const reference::Window& batches) override {
+    return trainer_.step(ls::Window<Sample>(batches), loss);
+  }
+  ls::StepResult evaluate(const reference::Window& batches) override { return trainer_.evaluate(batches, loss); }
+  Tensor predict(ls::Sampler& sampler, const Sample& rows) override {
+    return trainer_.predict(sampler, std::array{rows.x, rows.tokens}, outputs);
+  }
+  void synchronize() override { trainer_.synchronize(); }
+  void verify() override { trainer_.verify(); }
+  void save(const std::filesystem::path& folder) override { trainer_.save(folder); }
+  void load(const std::filesystem::path& folder) override { trainer_.load(folder); }
+  std::int64_t steps() const override { return trainer_.steps(); }
+  bool in_sync() const override { return trainer_.in_sync(); }
+  std::string describe() const override { return trainer_.describe(); }
+
+  void change(const Settings& settings, bool assign) override {
+    change_one<Accumulate>(settings, assign);
+    (change_one<Ps>(settings, assign), ...);
+  }
+
+ private:
+  template <class Optimizer>
+  TrainerOf(ls::World& on, const Net& net, Optimizer&& optimizer, const Settings& settings)
+      : trainer_(on, net, std::forward<Optimizer>(optimizer), fresh<Accumulate>(settings), fresh<Ps>(settings)...) {
+    find(ema);
+    find(plateau);
+    find(fp16);
+  }
+
+  static Tensor outputs(Net& net, const std::array<Tensor, 2>& batch) {
+    return net->model.outputs({batch[0], batch[1]}, net->is_training());
+  }
+
+  template <class P>
+  static P fresh(const Settings& settings) {
+    P policy{};
+    configure(policy, settings, policies().sync);
+    return policy;
+  }
+
+  template <class P>
+  void change_one(const Settings& settings, bool assign) {
+    if (assign) {
+      trainer_.template policy<P>() = fresh<P>(settings);
+    } else {
+      configure(trainer_.template policy<P>(), settings, policies().sync);
+    }
+  }
+
+  template <class P>
+  void find(P*& policy) {
+    if constexpr ((std::is_same_v<P, Ps> || ...)) policy = &trainer_.template policy<P>();
+  }
+
+  ls::Trainer<Net, Accumulate, Ps...> trainer_;
+};
+
+}  // namespace lives

@@ -1,0 +1,97 @@
+// Schedule and ReduceOnPlateau, beside the user's own changes and across resumes.
+#include "warnings.hpp"
+
+namespace rates {
+
+/// Takes a step, and returns the rate that it applied.
+double next_rate(auto& probe) {
+  const double before = probe.applied();
+  probe.trainer.step(1.0, linear_loss);
+  return probe.applied() - before;
+}
+
+void scale_rate(auto& probe, double factor) {
+  auto& options = probe.optimizer.param_groups()[0].options();
+  options.set_lr(options.get_lr() * factor);
+}
+
+/// The rate of each step, where the step is followed by one observation, and then by a restart.
+template <class... Policies>
+std::vector<double> after_observing(const std::vector<double>& values, auto... settings) {
+  const SharedFolder folder;
+  std::vector<double> applied;
+  for (const double value : values) {
+    Probe<ls::ReduceOnPlateau, Policies...> probe(world(), settings...);
+    probe.trainer.resume(folder.path);
+    applied.push_back(std::round(next_rate(probe) * 1e9) / 1e9);
+    probe.trainer.template policy<ls::ReduceOnPlateau>().observe(value);
+    probe.trainer.save(folder.path);
+  }
+  return applied;
+}
+
+}  // namespace rates
+
+TEST_CASE("step_decay goes on where it was after each restart") {
+  const SharedFolder folder;
+  for (int life = 0; life < 4; ++life) {
+    Probe<ls::Schedule> probe(world(), ls::Schedule{ls::step_decay(3, 0.5)});
+    probe.trainer.resume(folder.path);
+    for (const int step : {2 * life, 2 * life + 1}) CHECK(rates::next_rate(probe) == near(std::pow(0.5, step / 3)));
+    probe.trainer.save(folder.path);
+  }
+  CHECK_ERROR(ls::step_decay(0, 0.5), "step_decay");
+}
+
+TEST_CASE("a change of the rate from outside rescales the schedule, before a save and after a resume") {
+  const SharedFolder folder;
+  Probe<ls::Schedule> probe(world(), ls::Schedule{ls::warmup(2)});
+  CHECK(rates::next_rate(probe) == near(0.5));
+  CHECK(rates::next_rate(probe) == near(1));
+  rates::scale_rate(probe, 0.5);
+  probe.trainer.save(folder.path);
+  rates::scale_rate(probe, 0.5);
+  CHECK(rates::next_rate(probe) == near(0.25));
+  CHECK(rates::next_rate(probe) == near(0.25));
+
+  Probe<ls::Schedule> resumed(world(), ls::Schedule{ls::warmup(2)});
+  resumed.trainer.load(folder.path);
+  rates::scale_rate(resumed, 0.5);
+  CHECK(rates::next_rate(resumed) == near(0.25));
+}
+
+TEST_CASE("a schedule comes back from a factor of 0, and a new one keeps the starting rates") {
+  Probe<ls::Schedule> probe(world(), ls::Schedule{[](std::int64_t step) { return step == 1 ? 0.0 : 0.5; }});
+  for (const double rate : {0.5, 0.0, 0.5}) CHECK(rates::next_rate(probe) == near(rate));
+  probe.trainer.policy<ls::Schedule>() = ls::Schedule{ls::linear(4)};
+  for (const double rate : {0.25, 0.0}) CHECK(rates::next_rate(probe) == near(rate));
+  probe.trainer.policy<ls::Schedule>() = ls::Schedule{ls::linear(10)};
+  CHECK(rates::next_rate(probe) == near(0.5));
+}
+
+TEST_CASE("a schedule that starts from a rate of 0 is warned of") {
+  Pair pair;
+  torch::optim::SGD optimizer(pair->parameters(), 1.0);
+  const auto train = [&] {
+    ls::Trainer<Pair, ls::Schedule> trainer(world(), pair, optimizer, ls::Schedule{ls::linear(3)});
+    trainer.fit(std::vector(3, 1.0), linear_loss);
+  };
+  warnings::check_silent(train);
+  warnings::check_warns("Schedule", train);
+}
+
+TEST_CASE("ReduceOnPlateau follows PyTorch's rule, with a restart after every observation") {
+  using rates::after_observing, ls::ReduceOnPlateau;
+  using Rates = std::vector<double>;
+  CHECK(after_observing({5, 5, 4, 4, 4, 4, 4, 0}, ReduceOnPlateau{.factor = 0.5, .patience = 1}) ==
+        Rates{1, 1, 1, 1, 1, 0.5, 0.5, 0.25});
+  CHECK(after_observing({10, 9.5, 8.9, NAN, 0}, ReduceOnPlateau{.factor = 0.5, .patience = 0, .threshold = 0.1}) ==
+        Rates{1, 1, 0.5, 0.5, 0.25});
+  CHECK(after_observing({1, 1, 1, 1, 1, 1},
+                        ReduceOnPlateau{.factor = 0.5, .patience = 0, .cooldown = 1, .min_lr = 0.3}) ==
+        Rates{1, 1, 0.5, 0.5, 0.3, 0.3});
+  CHECK(after_observing({1, 2, 1, 0}, ReduceOnPlateau{.patience = 0, .maximize = true}) == Rates{1, 1, 1, 0.1});
+  CHECK(after_observing<ls::Schedule>({1, 1, 0, 0}, ReduceOnPlateau{.factor = 0.5, .patience = 0},
+                                      ls::Schedule{ls::linear(4)}) == Rates{1, 0.75, 0.25, 0.125});
+  CHECK_ERROR(Probe<ReduceOnPlateau>(world(), ReduceOnPlateau{.factor = 1.5}), "factor");
+}

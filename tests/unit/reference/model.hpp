@@ -1,0 +1,93 @@
+// The model, as functions of its weights and buffers. It has one of everything awkward, or else just two numbers.
+#pragma once
+
+#include "recipe.hpp"
+
+namespace reference {
+
+struct Sample {
+  Tensor x, tokens;
+  bool takes_branch = false;     // Only such a batch uses the weight `rare`, and has a metric.
+  bool spoils_gradient = false;  // Its loss is finite, and its gradient is not.
+
+  std::int64_t rows() const { return x.size(0); }
+};
+
+using Window = std::vector<Sample>;
+
+inline constexpr std::int64_t features = 5;
+inline constexpr std::int64_t vocabulary = 3;
+inline constexpr std::array weight_names{"gain", "offset", "strided", "table", "rare", "unused", "empty"};
+inline constexpr std::array buffer_names{"mean", "variance", "shift", "batches_seen", "cache"};
+inline constexpr std::size_t cache_buffer = 4;  // The one that LocalBuffers names.
+
+struct Model {
+  Tensors weights, buffers;
+  bool sparse = false;  // Whether the table's gradient is.
+
+  /// The tiny model has fewer elements than most jobs have ranks.
+  static Model draw(bool tiny, std::uint64_t seed) {
+    const at::Generator generator = at::make_generator<at::CPUGeneratorImpl>(seed);
+    const auto normal = [&](at::IntArrayRef sizes) { return 0.5 * torch::randn(sizes, generator, torch::kFloat64); };
+    Model model;
+    model.weights = {1 + 0.2 * normal({1}), normal({})};
+    if (!tiny) {
+      model.weights.insert(model.weights.end(), {normal({6, features}).t(), normal({vocabulary, 6}), normal({3, 2, 3}),
+                                                 normal({2}), normal({0})});
+    }
+    model.buffers = {normal({6}), 1 + normal({6}).square(), 0.2 * normal({6}), torch::zeros({}, torch::kInt64),
+                     torch::zeros({features}, torch::kFloat64)};
+    return model;
+  }
+
+  /// Changes the tensors in place, as `Module::to` does, but leaves integers as they are.
+  void move(at::Device device, torch::Dtype type) {
+    for (const Tensors& tensors : {weights, buffers}) {
+      for (const Tensor& tensor : tensors)
+        tensor.set_data(tensor.detach().to(device, tensor.is_floating_point() ? type : tensor.scalar_type()));
+    }
+  }
+
+  Model clone() const {
+    Model copy{{}, {}, sparse};
+    for (const Tensor& weight : weights)
+      copy.weights.push_back(weight.detach().clone().requires_grad_(weight.requires_grad()));
+    for (const Tensor& buffer : buffers) copy.buffers.push_back(buffer.clone());
+    return copy;
+  }
+
+  bool tiny() const { return weights.size() == 2; }
+  torch::Dtype type() const { return weights[0].scalar_type(); }
+
+  Tensor outputs(const Sample& sample, bool training) const {
+    const Tensor x = sample.x.to(type());
+    if (training) {
+      buffers[3].add_(1);
+      buffers[cache_buffer].lerp_(x.mean(0), 0.5);
+    }
+    const Tensor &gain = weights[0], &offset = weights[1];
+    if (tiny()) return gain * x.sin() + offset;
+
+    const Tensor &strided = weights[2], &table = weights[3], &rare = weights[4];
+    Tensor hidden = x.mm(strided) + torch::embedding(table, sample.tokens, -1, false, sparse);
+    // The large epsilon keeps a batch of two rows from magnifying rounding errors.
+    hidden = torch::batch_norm(hidden, {}, {}, buffers[0], buffers[1], training, 0.1, 0.5, false).tanh() + buffers[2];
+    if (sample.takes_branch) hidden = hidden * rare.sin().sum(0).flatten();
+    return gain * hidden.mm(strided.t()) + offset;
+  }
+
+  /// The loss, summed over the rows.
+  Tensor total(const Sample& sample, bool training) const {
+    const torch::Dtype wide = type() == torch::kFloat64 ? torch::kFloat64 : torch::kFloat32;
+    if (sample.rows() == 0) return torch::zeros({}, sample.x.options().dtype(wide));
+    Tensor sum = 0.25 * (outputs(sample, training).to(wide) - sample.x.to(wide)).square().sum();
+    // This gives the matrix a gradient of full rank, without which PowerSGD's basis would be arbitrary.
+    if (!tiny()) sum = sum + 0.1 * sample.rows() * weights[2].to(wide).sin().sum() + weights[6].sum();
+    if (sample.spoils_gradient) sum = sum + (weights[0] - weights[0].detach()).abs().sqrt().sum();
+    return sum;
+  }
+};
+
+inline Tensor in_double(const Tensor& tensor) { return tensor.detach().to(torch::kFloat64, false, /*copy=*/true); }
+
+}  // namespace reference
