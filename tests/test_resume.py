@@ -29,16 +29,16 @@ def test_a_short_soak(build):
 @pytest.mark.parametrize(
     ("version", "policy", "ranks", "mode", "expected"),
     [
-        (1, "sharded", 2, "blocking", 5.458166),
-        (1, "each", 2, "blocking", 6.607727),
-        (1, "post-local", 2, "blocking", 5.542836),
-        (1, "diloco", 2, "blocking", 5.443768),
-        (2, "sharded", 2, "joined", 4.210388),
-        (2, "each", 2, "blocking", 4.071815),
-        (2, "post-local", 2, "blocking", 4.313842),
-        (2, "diloco", 2, "background", 4.199196),
-        (2, "power", 2, "blocking", 4.233396),
-        (2, "hybrid", 4, "blocking", 4.069992),
+        (1, "sharded", 2, "blocking", 4.808607),
+        (1, "each", 2, "blocking", 5.886939),
+        (1, "post-local", 2, "blocking", 4.720747),
+        (1, "diloco", 2, "blocking", 4.689867),
+        (2, "sharded", 2, "joined", 5.710388),
+        (2, "each", 2, "blocking", 4.438349),
+        (2, "post-local", 2, "blocking", 4.607087),
+        (2, "diloco", 2, "background", 4.473137),
+        (2, "power", 2, "blocking", 4.577363),
+        (2, "hybrid", 4, "blocking", 4.447450),
     ],
 )
 def test_a_kept_checkpoint_goes_on_as_its_run_did(run, tmp_path, version, policy, ranks, mode, expected):
@@ -137,7 +137,7 @@ def test_python_and_cpp_open_a_checkpoint_alike(run, tmp_path):
         torch.testing.assert_close(state, torch.load(tmp_path / f"list.{i}"), rtol=0, atol=0)
     assert not states[0]["0.weight"].equal(states[1]["0.weight"])
     net.load_state_dict(states[0])
-    total = sum(parameter.sum().item() for parameter in net.parameters() if parameter is not net[0].bias)
+    total = sum(parameter.sum().item() for parameter in net.parameters())
     assert total == pytest.approx(float(re.search(r"^sum (\S+)", printed, re.MULTILINE)[1]), abs=1e-4)
     assert lockstep_export.load_checkpoint(joined, key="counter") == {"count": 4}
     assert lockstep_export.load_checkpoint(joined, key="4").keys() == {"weight", "bias"}

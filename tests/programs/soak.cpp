@@ -66,9 +66,9 @@ void train(ls::World& world, const std::string& folder, std::int64_t steps, auto
   }
   std::string line = "state";
   for (const std::uint64_t theirs : world.gather(state.value())) line += " " + ls::detail::hex(theirs);
-  // The bias before BatchNorm has no true gradient, so the optimizer moves it by amplified rounding errors alone.
-  const torch::Tensor sum = nn::utils::parameters_to_vector(net->parameters()).sum() - net->parameters()[1].sum();
-  if (world.rank() == 0) std::cout << line + "\nsum " + std::to_string(sum.item<double>()) + "\n";
+  if (world.rank() == 0)
+    std::cout << line + "\nsum " +
+                     std::to_string(nn::utils::parameters_to_vector(net->parameters()).sum().item<double>()) + "\n";
 }
 
 }  // namespace

@@ -170,6 +170,21 @@ TEST_CASE("frozen weights can be left out, and are checked on loading") {
   CHECK(other.pair->w.item<double>() == 0);
 }
 
+TEST_CASE("a parameter that trained before it was frozen is not left out, after a resume either") {
+  const SharedFolder folder;
+  const auto both = [](Pair& pair, double x) { return (pair->w + pair->v) * x; };
+  Probe<> first, second, third;
+  first.trainer.step(1.0, both);
+  first.pair->v.requires_grad_(false);
+  first.trainer.save(folder.path, {}, {.omit_frozen = true});
+  second.trainer.load(folder.path);
+  second.trainer.step(1.0, both);
+  second.trainer.save(folder.path, {}, {.omit_frozen = true});
+  third.trainer.load(folder.path);
+  CHECK(third.pair->v.item<double>() == near(-1));
+  CHECK(third.applied() == near(2));
+}
+
 TEST_CASE("several trainers and a module share one checkpoint") {
   struct Agent {
     Agent() {

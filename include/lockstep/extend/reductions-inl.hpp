@@ -63,10 +63,12 @@ LOCKSTEP_INLINE PendingChange::PendingChange(const Group& group, const Tensors& 
   if (anchors.size() != weights.size()) {
     detail::fail({"mean_change() got ", anchors.size(), " anchors for ", weights.size(), " weights"});
   }
+  if (!codec_) anchors_ = anchors;
   const detail::PlainMath plain;
   for (std::size_t first = 0; first < anchors.size(); first = changes_.size()) {
-    const detail::FlatBlock block(anchors, first);
-    at::_foreach_sub_(block.parts, at::TensorList(weights.data() + first, block.parts.size()));
+    // A codec loses less of a small change than of a weight. Without one the weights travel, and `wait` subtracts.
+    const detail::FlatBlock block(codec_ ? anchors : weights, first);
+    if (codec_) at::_foreach_sub_(block.parts, at::TensorList(weights.data() + first, block.parts.size()));
     changes_.insert(changes_.end(), block.parts.begin(), block.parts.end());
     if (block.flat.numel() == 0) continue;
     blocks_.push_back(block.flat);
@@ -80,8 +82,9 @@ LOCKSTEP_INLINE const Tensors& PendingChange::wait() {
   for (Work& work : works_) work.wait();
   for (std::size_t i = 0; i < works_.size(); ++i) {
     if (codec_) codec_.decode(codec_.policy, wires_[i], blocks_[i], 1);
-    blocks_[i].div_(ranks_);
+    blocks_[i].div_(codec_ ? ranks_ : -ranks_);
   }
+  if (!anchors_.empty()) at::_foreach_add_(changes_, std::exchange(anchors_, {}));
   works_.clear();
   wires_.clear();
   return changes_;

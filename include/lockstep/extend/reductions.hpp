@@ -42,6 +42,7 @@ class PendingChange {
 
  private:
   Tensors changes_;  // They lie in the blocks.
+  Tensors anchors_;  // Unless the changes themselves travel.
   Tensors blocks_;
   Tensors wires_;  // What travels for each block.
   std::vector<Work> works_;

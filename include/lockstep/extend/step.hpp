@@ -104,7 +104,8 @@ class Step {
   /// those of `weights()` that any member has updated since all ranks were last equal.
   NamedTensors meet(const Group& group) const;
   /// Starts a collective for `anchor - the mean of the members' weights`, tensor by tensor, in at least 32 bits. The
-  /// members have equal anchors. With `compresses_rounds()` it travels through the trainer's BucketCodec.
+  /// members have equal anchors, and leave them alone until it has arrived. With `compresses_rounds()` it travels
+  /// through the trainer's BucketCodec.
   PendingChange mean_change(const Group& group, const Tensors& anchors, const NamedTensors& weights) const;
   bool compresses_rounds() const;
 

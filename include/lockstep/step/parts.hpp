@@ -11,6 +11,7 @@
 #include "lockstep/step/spot_checks.hpp"
 #include "lockstep/step/starting_values.hpp"
 #include "lockstep/step/topology.hpp"
+#include "lockstep/step/trained_parameters.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -53,6 +54,7 @@ struct TrainerParts : Immovable {
   MetricExchange metrics;
   SpotChecks spot_checks;
   StartingValues starting_values;
+  TrainedParameters trained;
   Timing timing;
   StepRecord step;
 

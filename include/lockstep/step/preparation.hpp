@@ -164,6 +164,7 @@ inline void begin_step(TrainerParts& parts, Passes passes, unsigned requests) {
   const BucketOptions options = bucket_options(parts);
   if (parts.gradients.fit(options)) return;
   parts.registry.refuse_newcomers();
+  parts.trained.note_step(parts.registry.parameters());
   parts.gradients.build(parts.registry.parameters(), parts.optimizers.shards(), options);
   if (!policies.has(Trait::master_weights) && parts.job.rank() == 0) parts.layout.warn_once_of_narrow_parameters();
 }

@@ -116,6 +116,8 @@ class PendingTrainer final : public PendingLoad {
     parts_.clock.set(saved_.summary().steps);
     parts_.divergence = divergence_;
     parts_.metrics = metrics_;
+    parts_.trained.load(round_, parts_.registry.parameters());
+    parts_.gradients.discard();  // So that the next step notes what it trains.
     parts_.buffer_sync.load(saved_.regrouped() ? Values{} : round_, parts_.registry.buffers());
     parts_.spot_checks.forget_weights();
     parts_.topology.note_equal_state(saved_.regrouped() ? parts_.job.size()
@@ -153,7 +155,7 @@ class SavedTrainer final : public Checkpointable {
     const Registry::Buffers& buffers = parts_.registry.buffers();
     ModelTensors model{.buffers = buffers.trained, .local_buffers = buffers.local};
     for (const NamedTensor& parameter : parts_.registry.parameters())
-      (parameter.tensor.requires_grad() ? model.parameters : model.frozen).push_back(parameter);
+      (parts_.trained.contains(parameter) ? model.parameters : model.frozen).push_back(parameter);
     return model;
   }
 
@@ -169,6 +171,7 @@ class SavedTrainer final : public Checkpointable {
     parts_.starting_values.save(state.policies, parts_.policies, parts_.registry);
     parts_.divergence.save(state.rank, parts_.registry.parameters());
     parts_.metrics.save(state.rank);
+    parts_.trained.save(state.rank);
     parts_.buffer_sync.save(state.rank, parts_.registry.buffers());
     add_with_prefix(state.rank, "random/", Generators::read(parts_.layout.device()).save());
     return state;
