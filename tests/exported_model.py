@@ -52,7 +52,8 @@ def batch(rows, length, seed):
 
 def train_as_two_ranks(model, batches, forward):
     """The job of `exported train` in plain PyTorch. Each rank has its own generator, and rank 0's buffers are kept."""
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    # Fused, as lockstep's is. On small batches ResNet magnifies the other kernel's different rounding past 1e-3.
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     generators = [torch.manual_seed(rank).get_state() for rank in range(2)]
     losses = []
     model.train()

@@ -200,6 +200,21 @@ def test_several_fixed_shapes_are_exported_into_one_file(programs, tmp_path):
     assert [programs_for(programs, rows, 3) for rows in (1, 2, 3, 4, 5)] == [[2], [1], [], [0], []]
 
 
+def test_convolution_is_exported_once_for_every_batch_size_and_keeps_its_layout(programs, tmp_path):
+    model = nn.Conv2d(1, 2, 3).to(memory_format=torch.channels_last)
+    export(model, (torch.randn(20, 1, 4, 4),), tmp_path / "net")
+    assert [programs_for(programs, rows, 1, 4, 4) for rows in (1, 15, 16, 100)] == [[0]] * 4
+    assert programs[0].trace.primals[0].stride() == model.weight.stride() == (9, 1, 3, 1)
+
+
+def test_exported_backward_draws_no_random_numbers(programs, tmp_path):
+    # Backward keeps the input of this dropout, so all that a second draw would need is there.
+    model = Wrapping(lambda self, x: (y := self.linear(x)).square() + nn.functional.dropout(y, 0.5, self.training))
+    export(model, (torch.randn(4, 3),), tmp_path / "net")
+    assert "native_dropout.default" in programs[0].forward.code
+    assert not any("native_dropout.default" in backward.graph.code for backward in programs[0].backwards)
+
+
 @pytest.mark.ci
 def test_exported_with_generated_kernels_and_autocast_as_on_a_gpu(run, tmp_path):
     torch.manual_seed(0)

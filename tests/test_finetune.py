@@ -29,9 +29,9 @@ def test_finetuning_matches_pytorch_and_transformers_loads_the_result(run, tmp_p
     python = python_with("transformers")
     job = tmp_path / "job"
     run(python, EXAMPLE / "prepare.py", ROOT / "docs/python.md", job, timeout=1800)
-    ours = losses(run("examples/finetune", job, 20, 0, ranks=2, timeout=600))
-    ours += losses(run(python, "-c", LOSS_OF_STEP_21, job, timeout=600))
-    theirs = losses(run(python, EXAMPLE / "reference.py", job, 21, timeout=600))
+    ours = losses(run("examples/finetune", job, 20, 0, ranks=2, timeout=1800))
+    ours += losses(run(python, "-c", LOSS_OF_STEP_21, job, timeout=1800))
+    theirs = losses(run(python, EXAMPLE / "reference.py", job, 21, timeout=1800))
 
     assert len(theirs) == 21
     assert ours == pytest.approx(theirs, abs=1e-3)

@@ -38,6 +38,10 @@ class ExportError(RuntimeError):
     """A model cannot be exported. The message has PyTorch's reason and a line of advice."""
 
 
+class _CompileError(ExportError):
+    """The model was traced, so other settings may yet compile it."""
+
+
 def export(
     model: torch.nn.Module,
     args: Sequence[Any],
@@ -78,16 +82,20 @@ def export(
     call = _Call(getattr(model, "_orig_mod", model), args, kwargs or {}, autocast)
     examples = [call.example, *(call.like_example(more) for more in more_examples)]
     dimensions = _dynamic_dimensions(call, dynamic)
-    fuse = call.device.type != "cpu" if fuse is None else fuse
+    # On the CPU, ATen's kernels are the faster; but a package cannot call every operator, and then Inductor must.
+    choices = [fuse] if fuse is not None else [False, True] if call.device.type == "cpu" else [True]
 
     with tempfile.TemporaryDirectory(prefix="lockstep-export-", dir=target.parent) as folder:
-        compiler = _Compiler(Path(folder), fuse, inductor_configs or {})
-        builder = _Builder(call, compiler, thaw)
-        with _as_found(call.model, call.device), torch.enable_grad(), torch.autocast(call.device.type, enabled=False):
-            for training in (True, False):
-                call.model.train(training)
-                builder.cover(training, examples, dimensions)
-        _write(Path(folder) / "draft", call, builder.programs, compiler.packages)
+        for choice in choices:
+            compiler = _Compiler(Path(folder), choice, inductor_configs or {})
+            try:
+                programs = _Builder(call, compiler, thaw).build(examples, dimensions)
+                break
+            except _CompileError as error:
+                if choice == choices[-1]:
+                    raise
+                _warn(f"trying fuse=True, since with ATen's kernels: {str(error).splitlines()[0]}")
+        _write(Path(folder) / "draft", call, programs, compiler.packages)
         os.replace(Path(folder) / "draft", target)
 
 
@@ -134,13 +142,24 @@ def _find_state(model: torch.nn.Module) -> list[_State]:
 def _dimension_order(tensor: torch.Tensor) -> list[int]:
     """The dimensions from the outermost in memory to the innermost; for a tensor with gaps, row-major order."""
     plain = list(range(tensor.dim()))
-    order = sorted(plain, key=lambda dim: -tensor.stride(dim))
-    return order if not tensor.is_contiguous() and tensor.permute(order).is_contiguous() else plain
+    # With one channel, both layouts have the same bytes. Only the strides then tell ATen which kernels to use.
+    channels_last = [0, *plain[2:], 1] if tensor.dim() in (4, 5) else plain
+    for order in (plain, channels_last):
+        if tensor.stride() == _strides(tensor.shape, order):
+            return order
+    for order in (plain, channels_last, sorted(plain, key=lambda dim: -tensor.stride(dim))):
+        if tensor.permute(order).is_contiguous():
+            return order
+    return plain
+
+
+def _strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
+    return torch.empty_permuted(shape, order, device="meta").stride()
 
 
 def _in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     """The tensor, detached, and dense in that order of dimensions."""
-    return tensor.detach().permute(order).contiguous().permute(sorted(range(len(order)), key=order.__getitem__))
+    return tensor.detach().permute(order).contiguous().as_strided(tensor.shape, _strides(tensor.shape, order)).detach()
 
 
 def _tensors_in(result: Any) -> list[torch.Tensor]:
@@ -298,6 +317,19 @@ class _Trace:
         ]
 
 
+@contextlib.contextmanager
+def _for_any_batch_size() -> Iterator[None]:
+    """ATen chooses between these libraries by a convolution's batch size, and a trace that saw it choose would hold on
+    one side of that size only. The compiled code still calls ATen, which chooses then."""
+    enabled = torch.backends.mkldnn.enabled
+    try:
+        torch._C._set_mkldnn_enabled(False)
+        with torch.backends.nnpack.flags(enabled=False):
+            yield
+    finally:
+        torch._C._set_mkldnn_enabled(enabled)
+
+
 class _Traced(Exception):
     """Ends AOTAutograd's work once it has shown its graphs."""
 
@@ -357,7 +389,7 @@ def _trace(
         raise _Traced
 
     decompositions = select_decomp_table() if fuse else {}
-    with contextlib.suppress(_Traced):
+    with _for_any_batch_size(), contextlib.suppress(_Traced):
         aot_function(function, keep_forward, partition_fn=keep_both, decompositions=decompositions)(*primals)
     return trace
 
@@ -451,7 +483,11 @@ def _backward_for(trace: _Trace, serves: list[int], sizes: Sequence[Any]) -> _Ba
         for used in node.all_input_nodes:
             bits[node] = bits.get(node, 0) | bits.get(used, 0)
     sources = [bits.get(gradients[i], 0) for i in receivers]
-    _finish(trace.backward, graph, _in_own_memory(graph, [gradients[i] for i in receivers]))
+    graph.output_node().args = (_in_own_memory(graph, [gradients[i] for i in receivers]),)
+    # The partitioner leaves unused copies of the forward's random operators here, which would advance the generator.
+    for node in reversed(graph.nodes):
+        if node.op in ("call_function", "get_attr") and not node.users:
+            graph.erase_node(node)
 
     # A package takes no numbers, so the sizes that backward needs are computed from the shapes of its arguments.
     with graph.inserting_before(next(iter(graph.nodes))):
@@ -625,14 +661,22 @@ def _can_call_aten(node: Any) -> bool:
     # as_strided counts from the start of the storage, where Inductor counts from that of the traced tensor.
     if "as_strided" in node.target.name() or not any(isinstance(each, torch.Tensor) for each in results):
         return False
-    # Without a C function of its own, an operator would be passed defaults that it is not told to expect.
-    if str(node.target) not in inductor_fallback_ops and any(
-        each.kwarg_only and each.name not in node.kwargs and type(each.default_value) is int
-        for each in node.target._schema.arguments
+    declarations = node.target._schema.arguments
+    if str(node.target) in inductor_fallback_ops:
+        # These have a C function of their own, which takes every number as a double.
+        tensors = [each.meta["val"] for each in node.all_input_nodes if _is_tensor(each)]
+        if any("number" in str(each.type) for each in declarations) and not all(map(torch.is_floating_point, tensors)):
+            return False
+    elif any(
+        each.kwarg_only and each.name not in node.kwargs and type(each.default_value) is int for each in declarations
     ):
+        return False  # The others would be passed such a default without being told to expect it.
+    elif any(each is None for each in results):
         return False
     for declared, given in _given_arguments(node):
         kind = str(declared.type)
+        if isinstance(given, list | tuple) and not given:
+            return False
         for each in pytree.tree_leaves(given):
             computed = isinstance(each, torch.fx.Node)
             if "Tensor" in kind and not (each is None or (computed and _is_tensor(each))):
@@ -651,22 +695,24 @@ def _left_to_aten(graph: Any) -> Iterator[None]:
     """Makes Inductor's lite mode, which generates no kernels, work in a package: it compiles the few calls that a
     package cannot make."""
     from torch._inductor import graph as lowering
+    from torchgen.aoti.fallback_ops import inductor_fallback_ops
 
-    aten = torch.ops.aten
-    for node in graph.graph.nodes:
-        takes_number = len(node.args) == 2 and type(node.args[1]) in (int, float)
-        if takes_number and node.target in (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor):
-            node.target = node.target.overloadpacket.Scalar
-        if isinstance(node.target, torch._ops.OpOverload) and not _can_call_aten(node):
-            node.meta["custom"] = {"compile_with_inductor": {}}
-    graph.recompile()
-
-    by_default = lowering.should_fallback_by_default
-    log = logging.getLogger("torch._inductor.ir")  # It would warn of each call that it leaves to ATen.
+    aten, by_default = torch.ops.aten, lowering.should_fallback_by_default
     with (
         mock.patch.object(lowering, "should_fallback_by_default", lambda n: by_default(n) and _can_call_aten(n)),
-        mock.patch.object(log, "disabled", True),
+        mock.patch.object(logging.getLogger("torch._inductor.ir"), "disabled", True),  # It warns of each such call.
+        mock.patch.dict(inductor_fallback_ops),
     ):
+        # Without their C functions these two keep an integer an integer, as BatchNorm's counter needs.
+        inductor_fallback_ops.pop("aten.add.Scalar", None)
+        inductor_fallback_ops.pop("aten.mul.Scalar", None)
+        for node in graph.graph.nodes:
+            takes_number = len(node.args) == 2 and type(node.args[1]) in (int, float) and not node.kwargs
+            if takes_number and node.target in (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor):
+                node.target = node.target.overloadpacket.Scalar
+            if isinstance(node.target, torch._ops.OpOverload) and not _can_call_aten(node):
+                node.meta["custom"] = {"compile_with_inductor": {}}
+        graph.recompile()
         yield
 
 
@@ -688,7 +734,7 @@ class _Compiler:
         if not self.fuse:
             chosen |= list_mode_options("lite")
             chosen |= {"fallback_random": True, "layout_optimization": False, "comprehensive_padding": False}
-            chosen["pattern_matcher"] = False
+            chosen |= {"pattern_matcher": False, "size_asserts": False}
             # The code only calls ATen, so optimising it would gain nothing.
             chosen["aot_inductor.compile_wrapper_opt_level"] = "O0"
         known = set(list_options())
@@ -699,7 +745,7 @@ class _Compiler:
         from torch._inductor.package import package_aoti
 
         fakes = [node.meta["val"] for node in _placeholders(graph.graph)]
-        with torch.no_grad(), contextlib.nullcontext() if self.fuse else _left_to_aten(graph):
+        with torch.no_grad(), _for_any_batch_size(), contextlib.nullcontext() if self.fuse else _left_to_aten(graph):
             files = aot_compile(graph, tuple(_example_of(each, each.device) for each in fakes), options=self.options())
         self.packages.append(self.folder / f"{len(self.packages)}.pt2")
         package_aoti(str(self.packages[-1]), [file for file in files if not str(file).endswith(".cpp")])
@@ -720,40 +766,49 @@ class _Builder:
         candidates = [*(call.parameters if thaw else ()), *range(len(call.state), len(primals))]
         self.differentiable = sorted({*call.needs_gradient, *(i for i in candidates if primals[i].is_floating_point())})
 
+    def build(self, examples: Sequence[list[torch.Tensor]], dynamic: list[set[int]]) -> list[_Program]:
+        model, device = self.call.model, self.call.device
+        with _as_found(model, device), torch.enable_grad(), torch.autocast(device.type, enabled=False):
+            for training in (True, False):
+                model.train(training)
+                self.cover(training, examples, dynamic)
+        return self.programs
+
     def cover(self, training: bool, examples: Sequence[list[torch.Tensor]], dynamic: list[set[int]]) -> None:
         for inputs in examples:
             if not self.covers(training, [each.shape for each in inputs]):
                 self.add(training, inputs, dynamic)
 
         first = examples[0]
-        if not dynamic[0] & {0}:
+        if 0 not in dynamic[0]:
             return
         batched = [0 in dims and len(each) == len(first[0]) for each, dims in zip(first, dynamic, strict=True)]
-        missing = []
+        missing: list[int] = []
         for size in range(len(first[0]) - 1, 0, -1):
             inputs = [each[:size] if cut else each for each, cut in zip(first, batched, strict=True)]
-            if self.covers(training, [each.shape for each in inputs]) or self.eager(inputs) is None:
+            if self.covers(training, [each.shape for each in inputs]):
                 continue
             # PyTorch picks some kernels by the batch size. A model that fixes the size would need a program for each.
-            ranges = [each for each in self.programs if training in each.modes]
-            if size == 1 or (len(ranges) < len(examples) + 3 and ranges[-1].fixed_sizes()[0] < 0):
+            ours = [each for each in self.programs if training in each.modes]
+            if size > 1 and (len(ours) >= len(examples) + 3 or ours[-1].fixed_sizes()[0] >= 0):
+                missing.insert(0, size)
+            elif self.model_takes(inputs):
                 self.add(training, inputs, dynamic)
-            else:
-                missing.append(size)
         if missing:
-            _warn(f"the model fixes its batch size, so batches of {missing} are refused; list any in more_examples")
+            sizes = str(missing) if len(missing) < 6 else f"[{missing[0]}, {missing[1]}, ..., {missing[-1]}]"
+            _warn(f"the model fixes its batch size, so batches of {sizes} are refused; list any in more_examples")
 
     def covers(self, training: bool, shapes: Sequence[Sequence[int]]) -> bool:
         return any(training in program.modes and program.accepts(shapes) for program in self.programs)
 
     def add(self, training: bool, inputs: list[torch.Tensor], dynamic: list[set[int]]) -> None:
         mode = "train" if training else "eval"
-        with _explained(f"trace the model in {mode} mode", _TRACING_ADVICE):
+        with _explained(f"trace the model in {mode} mode", _TRACING_ADVICE, ExportError):
             trace = self.trace(inputs, dynamic)
             fingerprint = trace.fingerprint()
             program = next((each for each in self.programs if each.fingerprint == fingerprint), None)
         if program is None:
-            with _explained(f"compile the model in {mode} mode", _COMPILING_ADVICE):
+            with _explained(f"compile the model in {mode} mode", _COMPILING_ADVICE, _CompileError):
                 program = _Program(self.call, trace, training)
                 program.compile(self.compiler)
                 if difference := self.difference(program, inputs):
@@ -796,13 +851,14 @@ class _Builder:
             if not right:
                 program.conditions.append(sympy.Or(*(sympy.Ne(symbol, 1) for symbol in ones)))
 
-    def eager(self, inputs: list[torch.Tensor]) -> list[torch.Tensor] | None:
-        """The model's outputs, or None if it refuses these inputs, as BatchNorm does a single row."""
+    def model_takes(self, inputs: list[torch.Tensor]) -> bool:
+        """A model may refuse a short batch, as BatchNorm does a single row."""
         try:
             with torch.no_grad():
-                return self.call(self.call.primals(inputs))[0]
+                self.call(self.call.primals(inputs))
         except Exception:
-            return None
+            return False
+        return True
 
     def difference(self, program: _Program, inputs: list[torch.Tensor]) -> str:
         """Runs the model and the compiled program as C++ will, and says how they differ, if they do."""
@@ -816,6 +872,7 @@ class _Builder:
         outputs, buffers = call(primals)
         # Generated kernels draw other random numbers than ATen's, so then only shapes can be compared.
         comparable = torch.equal(start, generator.get_state()) or (device.type == "cpu" and not self.compiler.fuse)
+        end = generator.get_state()
         generator.set_state(start)
         values = [primal.detach() for primal in primals]
         values += self.compiler.run(program.package, values)
@@ -825,8 +882,14 @@ class _Builder:
 
         if backward and all(want.shape == got.shape for want, got in zip(expected, results, strict=False)):
             differentiable = [outputs[i] for i in trace.differentiable_outputs]
-            tangents = [*map(_in_order, map(torch.randn_like, differentiable), program.tangent_orders)]
-            live = [(output, each) for output, each in zip(differentiable, tangents, strict=True) if output.grad_fn]
+            noise = torch.Generator(device).manual_seed(0)
+            tangents = [
+                _in_order(torch.empty_like(output).normal_(generator=noise), order)
+                for output, order in zip(differentiable, program.tangent_orders, strict=True)
+            ]
+            live = [
+                (output, each) for output, each in zip(differentiable, tangents, strict=True) if output.requires_grad
+            ]
             wanted = torch.autograd.grad(
                 [output for output, _ in live], [primals[i] for i in receivers], [each for _, each in live]
             )
@@ -840,12 +903,12 @@ class _Builder:
 
         coarse = call.autocast is not None or any(each.element_size() < 4 for each in primals if each.requires_grad)
         for name, (wanted, got) in pairs.items():
-            if [each.shape for each in wanted] != [each.shape for each in got]:
-                return f"{name} has another shape"
+            if [(each.shape, each.dtype) for each in wanted] != [(each.shape, each.dtype) for each in got]:
+                return f"{name} has another shape or type"
             error, scale = _norm(map(_subtract, got, wanted)), _norm(_subtract(each, None) for each in wanted)
             if comparable and error > (0.1 if coarse else 0.01) * scale + 1e-6:
                 return f"{name} is off by {error:.3g}, where its norm is {scale:.3g}"
-        return ""
+        return "it draws other random numbers" if comparable and not torch.equal(end, generator.get_state()) else ""
 
 
 def _subtract(a: torch.Tensor, b: torch.Tensor | None) -> torch.Tensor:
@@ -871,14 +934,14 @@ _COMPILING_ADVICE = "Check that a C++ compiler is installed; then try dynamic=Fa
 
 
 @contextlib.contextmanager
-def _explained(action: str, advice: str) -> Iterator[None]:
+def _explained(action: str, advice: str, kind: type[ExportError]) -> Iterator[None]:
     try:
         yield
     except ExportError:
         raise
     except Exception as error:
         reason = re.split(r"\n\n|\nException raised from", str(error).strip())[0]
-        raise ExportError(f"lockstep: cannot {action}: {type(error).__name__}: {reason}\n{advice}") from error
+        raise kind(f"lockstep: cannot {action}: {type(error).__name__}: {reason}\n{advice}") from error
 
 
 # ---- The file, which exported/file.hpp describes and reads

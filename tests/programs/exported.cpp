@@ -3,11 +3,9 @@
 //   exported load FILE [DEVICE]     Loads the file, and prints why if it cannot.
 //   exported train FOLDER           Trains FOLDER/model.lockstep on FOLDER/batches.pt, and prints each step's loss.
 //   exported call FOLDER            Saves the first output and the gradients for each call in FOLDER/calls.pt.
-//   exported time FOLDER STEPS      Prints the CPU time of a step, for a model that returns its loss.
 //   exported check FOLDER [FLAGS]   Runs the test cases below on the model of exported_model.py.
 #include <ATen/CPUGeneratorImpl.h>
 
-#include <ctime>
 #include <fstream>
 #include <iomanip>
 #include <iostream>
@@ -85,18 +83,6 @@ void call() {
   const std::vector<char> bytes = torch::pickle_save(c10::ivalue::Tuple::create({results.begin(), results.end()}));
   std::ofstream(folder + "/results.pt", std::ios::binary)
       .write(bytes.data(), static_cast<std::streamsize>(bytes.size()));
-}
-
-void time_steps(std::size_t steps) {
-  ls::Exported net = load();
-  torch::optim::AdamW optimizer(net->parameters(), 1e-4);
-  ls::Trainer<ls::Exported> trainer(*world, net, optimizer);
-  const auto loss = [](ls::Exported& model, const Tensors& batch) { return model(batch); };
-  const std::vector<Tensors> batches = read_lists(folder + "/batches.pt");
-  for (const Tensors& batch : batches) trainer.step(batch, loss);
-  const std::clock_t start = std::clock();
-  for (std::size_t i = 0; i < steps; ++i) trainer.step(batches[i % batches.size()], loss);
-  std::cout << static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC / static_cast<double>(steps) << '\n';
 }
 
 /// The forward of exported_model.py in plain LibTorch, over the tensors of a loaded model.
@@ -377,7 +363,6 @@ int main(int argc, char** argv) {
     if (command == "load") ls::Exported(argv[2], at::Device(argc > 3 ? argv[3] : "cpu"));
     if (command == "train") train();
     if (command == "call") call();
-    if (command == "time" && argc > 3) time_steps(std::stoul(argv[3]));
     return command == "check" ? doctest::Context(argc, argv).run() : 0;
   });
 }

@@ -69,11 +69,11 @@ inline bool contains(const Numbers& sorted, std::int64_t number) {
   return std::binary_search(sorted.begin(), sorted.end(), number);
 }
 
-/// Whether the tensor is dense in that order of dimensions.
-inline bool has_order(const at::Tensor& tensor, const Numbers& order) {
+/// Whether the tensor is dense in that order of dimensions. The stride of a size 1 counts only if `exactly`.
+inline bool has_order(const at::Tensor& tensor, const Numbers& order, bool exactly = false) {
   std::int64_t stride = 1;
   for (std::size_t i = order.size(); i-- > 0;) {
-    if (tensor.size(order[i]) > 1 && tensor.stride(order[i]) != stride) return tensor.numel() == 0;
+    if ((exactly || tensor.size(order[i]) > 1) && tensor.stride(order[i]) != stride) return tensor.numel() == 0;
     stride *= tensor.size(order[i]);
   }
   return true;
@@ -88,7 +88,10 @@ inline at::Tensor copy_in_order(const at::Tensor& tensor, const Numbers& order) 
 inline at::Tensor in_order(const at::Tensor& tensor, const Numbers& order) {
   const bool plain = !tensor.is_conj() && !tensor.is_neg() && has_order(tensor, order);
   const bool aligned = tensor.is_cpu() || reinterpret_cast<std::uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
-  return plain && aligned ? tensor : copy_in_order(tensor, order);
+  if (!plain || !aligned) return copy_in_order(tensor, order);
+  if (has_order(tensor, order, /*exactly=*/true)) return tensor;
+  // Even the stride of a size 1 may decide in which layout a convolution returns its result.
+  return tensor.detach().as_strided(tensor.sizes(), at::empty_permuted(tensor.sizes(), order, at::kMeta).strides());
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail::exported

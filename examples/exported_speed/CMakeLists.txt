@@ -1,0 +1,1 @@
+lockstep_program(exported_speed main.cpp OPTIMIZE EXCLUDE_FROM_ALL)
