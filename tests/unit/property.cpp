@@ -28,16 +28,17 @@ std::string in_words(const reference::Optimizers& optimizers) {
   const auto one = [&](reference::OptimizerKind kind) {
     return std::string(forms.at(static_cast<int>(kind.form))) + formulas.at(static_cast<int>(kind.formula));
   };
-  return one(optimizers.kinds[0]) + (optimizers.separate ? " and " + one(optimizers.kinds[1]) : "");
+  return one(optimizers.kinds[0]) + (optimizers.separate ? " and " + one(optimizers.kinds[1]) : "") +
+         (optimizers.muon ? " and Muon" : "");
 }
 
-void live(std::uint64_t number) {
+void live(std::uint64_t number, bool with_recipes) {
   std::string story;
   INFO("life ", number, " on ", world().size(), " ranks:\n", story);
   const SharedFolder folder;
-  Life life(number, folder.path);
+  Life life(number, folder.path, with_recipes);
   story = headline(life.trainer()) + "\n" + in_words(life.optimizers) + ", " + c10::toString(life.setup.type) +
-          ", frozen bits " + std::to_string(life.setup.frozen) + "\n";
+          ", frozen bits " + std::to_string(life.setup.frozen) + (life.setup.recomputes ? ", recomputed\n" : "\n");
 
   std::string complaints = life.check();
   for (std::int64_t steps = life.dice.between(7, 12); steps > 0 && complaints.empty();) {
@@ -60,5 +61,13 @@ TEST_CASE("drawn lives match the plain loop") {
   const std::uint64_t first =
       lives::from_environment("LOCKSTEP_TEST_FIRST_LIFE", 100 * mixes * world().size() + which_half * half);
   const std::uint64_t count = lives::from_environment("LOCKSTEP_TEST_LIVES", half);
-  for (std::uint64_t number = first; number < first + count; ++number) lives::live(number);
+  for (std::uint64_t number = first; number < first + count; ++number) lives::live(number, /*with_recipes=*/false);
+}
+
+TEST_CASE("drawn lives with cross-rank losses, recomputation and Muon match the plain loop") {
+  const std::uint64_t mixes = lives::mixes_for_recipes().size();
+  const std::uint64_t job = 2 * world().size() + (world().backend() == "shm" ? 0 : 1);
+  const std::uint64_t first = lives::from_environment("LOCKSTEP_TEST_FIRST_LIFE", 100 * mixes * job);
+  const std::uint64_t count = lives::from_environment("LOCKSTEP_TEST_LIVES", mixes);
+  for (std::uint64_t number = first; number < first + count; ++number) lives::live(number, /*with_recipes=*/true);
 }

@@ -113,7 +113,7 @@ inline std::string change_rate(Life& life) {
   const std::int64_t group = life.dice.between(0, 1);
   const bool grows = life.programs[0]->options(group).get_lr() < 0.015;
   for (const auto& program : life.programs)
-    program->options(group).set_lr(program->options(group).get_lr() * (grows ? 1.5 : 0.7));
+    program->set_rate(group, program->options(group).get_lr() * (grows ? 1.5 : 0.7));
   if (life.loop) life.loop->rates[group] *= grows ? 1.5 : 0.7;
   return (grows ? "raise the rate of group " : "lower the rate of group ") + std::to_string(group);
 }

@@ -60,9 +60,11 @@ class Judge {
     if (type != torch::kFloat64) tolerance_ = std::max(tolerance_, 2e-5);
     for (const torch::Dtype narrow : {policies.autocast, policies.compress}) {
       if (narrow == torch::kFloat16) tolerance_ = std::max(tolerance_, 2e-4);
-      if (narrow == torch::kBFloat16) tolerance_ = std::max(tolerance_, 1.5e-3);
+      if (narrow == torch::kBFloat16) allow_for_bf16();
     }
   }
+
+  void allow_for_bf16() { tolerance_ = std::max(tolerance_, 1.5e-3); }
 
   /// For weights. Whatever is not multiplied by a rate has errors that are so many times larger.
   double tolerance() const { return tolerance_; }

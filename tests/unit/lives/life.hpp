@@ -9,10 +9,11 @@ namespace lives {
 
 /// Every rank holds one. Only rank 0 runs the reference, and judges what all ranks report.
 struct Life {
-  Life(std::uint64_t number, std::filesystem::path folder)
+  Life(std::uint64_t number, std::filesystem::path folder, bool with_recipes)
       : dice(number, world().device()),
         folder(std::move(folder)),
-        mix(&mixes()[number % mixes().size()]),
+        mix(with_recipes ? &mixes_for_recipes()[number % mixes_for_recipes().size()]
+                         : &mixes()[number % mixes().size()]),
         policies(mix->policies),
         tiny(dice.one_in(6)),
         optimizers(dice.optimizers()),
@@ -21,6 +22,9 @@ struct Life {
     if (policies.autocast != torch::Dtype::Undefined) setup.type = torch::kFloat32;
     if (policies.master_weights) setup.type = torch::kBFloat16;
     if (dice.one_in(4)) setup.frozen = 1U << dice.between(0, tiny ? 1 : 4);
+    setup.recomputes = with_recipes && !dice.one_in(3);
+    optimizers.muon = with_recipes && !tiny && dice.one_in(2);
+    if (optimizers.muon) judge.allow_for_bf16();
     const std::int64_t seed = dice.between(0, 1'000'000);
     programs.push_back(build(setup, seed));
     if (rank() != 0) return;

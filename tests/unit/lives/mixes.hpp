@@ -54,4 +54,16 @@ inline const std::vector<Mix>& mixes() {
   return all;
 }
 
+/// For the lives that may also recompute their loss, and train their matrix with Muon.
+inline const std::vector<Mix>& mixes_for_recipes() {
+  static const std::vector<Mix> all{
+      mix_with_extras<ls::CrossRankLoss, ls::Sharded, ls::SAM, ls::LocalBuffers>(),
+      mix<ls::CrossRankLoss, ls::SyncEveryBatch, ls::GlobalSAM, ls::PowerSGD, Veto>(),
+      mix<ls::CrossRankLoss, PostLocal, ls::HybridSharded, ls::Ema>(),
+      mix_with_extras<ls::MasterWeights, ls::Sharded>(),
+      mix_with_extras<AutocastBf16, CompressBf16, DiLoCo>(),
+  };
+  return all;
+}
+
 }  // namespace lives

@@ -49,6 +49,7 @@ inline void declare(Policies& p, const ls::Ema&) { p.ema = true; }
 inline void declare(Policies& p, const Veto&) { p.veto = true; }
 inline void declare(Policies& p, const ls::MasterWeights&) { p.master_weights = true; }
 inline void declare(Policies& p, const ls::LocalBuffers&) { p.local_buffers = true; }
+inline void declare(Policies& p, const ls::CrossRankLoss&) { p.cross_rank = true; }
 
 /// Writes a policy's settings field by field. This one is for the policies that have none.
 template <class Policy>

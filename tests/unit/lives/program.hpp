@@ -45,6 +45,7 @@ struct Setup {
   Settings settings;
   torch::Dtype type = torch::kFloat64;
   unsigned frozen = 0;  // A bit for each weight.
+  bool recomputes = false;
 
   void apply_to(reference::Model& model) const {
     model.move(world().device(), type);
@@ -57,26 +58,41 @@ struct Program {
   Program(const reference::Model& start, const reference::Optimizers& kinds, const Setup& setup) : net(start) {
     // A GPU adds up a sparse gradient in no fixed order, and then no two runs are bit-identical.
     net->model.sparse = world().device().is_cpu();
+    net->recomputes = setup.recomputes;
     setup.apply_to(net->model);
     std::array<std::vector<Tensor>, 2> weights;
     for (std::size_t i = 0; i < start.weights.size(); ++i) weights[i % 2].push_back(start.weights[i]);
     // `parameters()` lists a tied weight twice. An inner optimizer would step it twice, whatever the trainer does.
     if (!start.tiny() && kinds.kinds[0].form != reference::Form::delegating) weights[0].push_back(start.weights[2]);
 
+    if (kinds.muon) {
+      const Tensor& matrix = start.weights[reference::muon_weight];
+      std::erase_if(weights[0], [&](const Tensor& weight) { return weight.is_same(matrix); });
+      const auto settings = ls::MuonOptions().momentum(reference::momentum).ns_steps(reference::newton_schulz_steps);
+      muon = new ls::Muon({matrix, matrix}, settings);
+      optimizers.emplace_back(muon);
+    }
+
     const torch::optim::OptimizerParamGroup even(weights[0]), odd(weights[1]);
     optimizers.push_back(
         make_optimizer(kinds.kinds[0], kinds.separate ? ParameterGroups{even} : ParameterGroups{even, odd}));
     if (kinds.separate) optimizers.push_back(make_optimizer(kinds.kinds[1], {odd}));
-    for (std::size_t group = 0; group < 2; ++group) options(group).set_lr(reference::initial_rates[group]);
+    for (std::size_t group = 0; group < 2; ++group) set_rate(group, reference::initial_rates[group]);
+  }
+
+  void set_rate(std::size_t group, double rate) const {
+    options(group).set_lr(rate);
+    if (muon && group == 0) muon->param_groups()[0].options().set_lr(rate);
   }
 
   torch::optim::OptimizerOptions& options(std::size_t group) const {
-    return group == 0 ? optimizers.front()->param_groups().front().options()
+    return group == 0 ? optimizers[muon ? 1 : 0]->param_groups().front().options()
                       : optimizers.back()->param_groups().back().options();
   }
 
   Net net;
   OptimizerList optimizers;
+  ls::Muon* muon = nullptr;  // The first of them, if there is one.
   std::unique_ptr<AnyTrainer> trainer;
 };
 

@@ -19,14 +19,32 @@ struct NetImpl : nn::Module {
   }
 
   reference::Model model;
+  bool recomputes = false;
 };
 TORCH_MODULE(Net);
 
-inline ls::LossSum loss(Net& net, const Sample& sample) {
-  ls::LossSum sum{net->model.total(sample, net->is_training()), sample.rows()};
+/// With `together`, the first layer is normalised and gathered over its ranks, in training.
+inline Tensor total(const Net& net, const Sample& sample, ls::World* together) {
+  const reference::Model& model = net->model;
+  if (!together || model.tiny() || !net->is_training()) return model.total(sample, net->is_training());
+  ls::SyncBatchNorm norm(*together, nn::BatchNormOptions(6).affine(false).eps(reference::norm_epsilon));
+  norm->running_mean = model.buffers[0];
+  norm->running_var = model.buffers[1];
+  const Tensor own = model.first_layer(sample), normalised = norm(own);
+  return model.total(sample, /*training=*/true, normalised + model.context(together->all_gather(own).rows));
+}
+
+inline ls::LossSum loss(Net& net, const Sample& sample, ls::World* together) {
+  ls::LossSum sum{net->recomputes ? ls::recompute(total, net, sample, together) : total(net, sample, together),
+                  sample.rows()};
   if (sample.takes_branch) sum.metrics.emplace_back("branch rows", sample.rows(), 1);
   return sum;
 }
+
+struct Loss {
+  ls::LossSum operator()(Net& net, const Sample& sample) const { return loss(net, sample, together); }
+  ls::World* together = nullptr;
+};
 
 using OptimizerList = std::vector<std::unique_ptr<torch::optim::Optimizer>>;
 
@@ -68,16 +86,17 @@ class TrainerOf final : public AnyTrainer {
 
   static std::unique_ptr<AnyTrainer> make(ls::World& on, const Net& net, const OptimizerList& optimizers,
                                           const Settings& settings) {
-    AnyTrainer* const made = optimizers.size() == 1
-                                 ? new TrainerOf(on, net, *optimizers[0], settings)
-                                 : new TrainerOf(on, net, ls::optimizers(*optimizers[0], *optimizers[1]), settings);
+    std::vector<torch::optim::Optimizer*> all;
+    for (const auto& optimizer : optimizers) all.push_back(optimizer.get());
+    AnyTrainer* const made = all.size() == 1 ? new TrainerOf(on, net, *all[0], settings)
+                                             : new TrainerOf(on, net, ls::Optimizers(all), settings);
     return std::unique_ptr<AnyTrainer>(made);
   }
 
   ls::StepResult step(const reference::Window& batches) override {
-    return trainer_.step(ls::Window<Sample>(batches), loss);
+    return trainer_.step(ls::Window<Sample>(batches), loss_);
   }
-  ls::StepResult evaluate(const reference::Window& batches) override { return trainer_.evaluate(batches, loss); }
+  ls::StepResult evaluate(const reference::Window& batches) override { return trainer_.evaluate(batches, loss_); }
   Tensor predict(ls::Sampler& sampler, const Sample& rows) override {
     return trainer_.predict(sampler, std::array{rows.x, rows.tokens}, outputs);
   }
@@ -98,6 +117,7 @@ class TrainerOf final : public AnyTrainer {
   template <class Optimizer>
   TrainerOf(ls::World& on, const Net& net, Optimizer&& optimizer, const Settings& settings)
       : trainer_(on, net, std::forward<Optimizer>(optimizer), fresh<Accumulate>(settings), fresh<Ps>(settings)...) {
+    if (policies().cross_rank) loss_.together = &on;
     find(ema);
     find(plateau);
     find(fp16);
@@ -129,6 +149,7 @@ class TrainerOf final : public AnyTrainer {
   }
 
   ls::Trainer<Net, Accumulate, Ps...> trainer_;
+  Loss loss_;
 };
 
 }  // namespace lives

@@ -3,6 +3,7 @@
 
 #include <ATen/autocast_mode.h>
 
+#include <algorithm>
 #include <cmath>
 #include <span>
 
@@ -20,6 +21,20 @@ struct Sums {
 
   void add_gradient(std::size_t i, const Tensor& part) {
     if (part.defined()) gradients[i] = gradients[i].defined() ? gradients[i] + part : part;
+  }
+
+  void add_batch(const Sample& sample, const Tensor& its_total) {
+    total += its_total.item<double>();
+    count += static_cast<double>(sample.rows());
+    branch_rows += sample.takes_branch ? static_cast<double>(sample.rows()) : 0;
+    branch_batches += sample.takes_branch ? 1 : 0;
+  }
+
+  void take_gradients(const Model& model) {
+    for (std::size_t i = 0; i < model.weights.size(); ++i) {
+      const Tensor gradient = std::exchange(model.weights[i].mutable_grad(), Tensor());
+      if (gradient.defined()) add_gradient(i, in_double(gradient));
+    }
   }
 
   double norm() const {
@@ -59,17 +74,50 @@ inline Sums sweep(const Model& model, const Window& window, torch::Dtype autocas
   Sums sums{Tensors(model.weights.size())};
   for (const Sample& sample : window) {
     const Tensor total = under_autocast(sample.x.device(), autocast, [&] { return model.total(sample, training); });
-    sums.total += total.item<double>();
-    sums.count += static_cast<double>(sample.rows());
-    sums.branch_rows += sample.takes_branch ? static_cast<double>(sample.rows()) : 0;
-    sums.branch_batches += sample.takes_branch ? 1 : 0;
+    sums.add_batch(sample, total);
     if (!training || !total.requires_grad()) continue;
     total.backward();
-    for (std::size_t i = 0; i < model.weights.size(); ++i) {
-      const Tensor gradient = std::exchange(model.weights[i].mutable_grad(), Tensor());
-      if (gradient.defined()) sums.add_gradient(i, in_double(gradient));
-    }
+    sums.take_gradients(model);
   }
+  return sums;
+}
+
+/// Adds the i-th batches, as one graph through all the ranks that have one.
+inline void add_joint_pass(std::span<const Model> models, std::span<const Window> windows, std::size_t i,
+                           std::span<Sums> sums) {
+  Tensors layers;
+  for (std::size_t rank = 0; rank < models.size(); ++rank) {
+    if (i < windows[rank].size()) layers.push_back(models[rank].first_layer(windows[rank][i]));
+  }
+  const Tensor all = torch::cat(layers);
+  Tensor together = torch::zeros({}, all.options());
+  std::int64_t offset = 0;
+  for (std::size_t rank = 0; rank < models.size(); ++rank) {
+    if (i >= windows[rank].size()) continue;
+    const Sample& sample = windows[rank][i];
+    const Tensor own = models[rank].normalise(all, /*training=*/true).narrow(0, offset, sample.rows());
+    const Tensor total = models[rank].total(sample, /*training=*/true, own + Model::context(all));
+    sums[rank].add_batch(sample, total);
+    together = together + total;
+    offset += sample.rows();
+  }
+  if (together.requires_grad()) together.backward();
+  for (std::size_t rank = 0; rank < models.size(); ++rank) sums[rank].take_gradients(models[rank]);
+}
+
+/// The lowest of the ranks that have the most batches.
+inline std::size_t busiest(std::span<const Window> windows) {
+  return std::ranges::max_element(windows, {}, &Window::size) - windows.begin();
+}
+
+/// A sweep of each of the ranks that share a gradient.
+inline std::vector<Sums> sweep_all(std::span<const Model> models, std::span<const Window> windows,
+                                   const Policies& policies) {
+  const bool joint = policies.cross_rank && !models[0].tiny();
+  std::vector<Sums> sums;
+  for (std::size_t rank = 0; rank < models.size(); ++rank)
+    sums.push_back(sweep(models[rank], joint ? Window() : windows[rank], policies.autocast));
+  for (std::size_t i = 0; joint && i < windows[busiest(windows)].size(); ++i) add_joint_pass(models, windows, i, sums);
   return sums;
 }
 

@@ -105,18 +105,18 @@ class Loop {
  private:
   void step_group(Group group, std::span<const Window> windows, bool local) {
     std::vector<Model> moved;  // Copies, whose buffers the first sweep moves.
-    std::vector<Sums> first;
     for (std::size_t rank = 0; rank < group.size(); ++rank) {
       moved.push_back(group[rank].model.clone());
-      first.push_back(sweep(moved[rank], windows[rank], policies_.autocast));
       group[rank].ran = group[rank].ran || (local && !windows[rank].empty());
     }
+    const std::vector<Sums> first = sweep_all(moved, windows, policies_);
     Outcome outcome{.sums = add_up(first), .ranks = std::ssize(group)};
-    std::vector<Sums> last = first;
+    std::vector<Model> uphill;
     for (std::size_t rank = 0; policies_.sweeps != Sweeps::one && rank < group.size(); ++rank) {
       const Sums& along = policies_.sweeps == Sweeps::global_sam ? outcome.sums : first[rank];
-      last[rank] = sweep(perturbed(moved[rank], along, settings_), windows[rank], policies_.autocast);
+      uphill.push_back(perturbed(moved[rank], along, settings_));
     }
+    const std::vector<Sums> last = uphill.empty() ? first : sweep_all(uphill, windows, policies_);
     Sums sum = add_up(last);
 
     const bool finite = std::isfinite(outcome.sums.norm() + sum.norm());
@@ -138,7 +138,7 @@ class Loop {
   }
 
   void keep_buffers(Group group, const std::vector<Model>& moved, std::span<const Window> windows) const {
-    std::size_t source = 0;
+    std::size_t source = policies_.cross_rank ? busiest(windows) : 0;
     while (source + 1 < group.size() && windows[source].empty()) ++source;
     for (std::size_t rank = 0; rank < group.size(); ++rank) {
       group[rank].take_buffers(moved[rank], Policies{});
@@ -152,7 +152,8 @@ class Loop {
     for (std::size_t i = 0; i < gradients.size(); ++i) {
       if (!gradients[i].defined()) continue;
       if (local) averaging_.note_local_update(i);
-      const OptimizerKind kind = optimizers_.kinds[i % 2];
+      const OptimizerKind kind =
+          optimizers_.muon && i == muon_weight ? OptimizerKind{Formula::muon} : optimizers_.kinds[i % 2];
       for (Replica& replica : group) {
         replica.set_weight(i,
                            replica.moments[i].step(kind, rates[i % 2] * factor, replica.exact[i], clip * gradients[i]));

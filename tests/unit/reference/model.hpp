@@ -17,6 +17,7 @@ using Window = std::vector<Sample>;
 
 inline constexpr std::int64_t features = 5;
 inline constexpr std::int64_t vocabulary = 3;
+inline constexpr double norm_epsilon = 0.5;
 inline constexpr std::array weight_names{"gain", "offset", "strided", "table", "rare", "unused", "empty"};
 inline constexpr std::array buffer_names{"mean", "variance", "shift", "batches_seen", "cache"};
 inline constexpr std::size_t cache_buffer = 4;  // The one that LocalBuffers names.
@@ -59,7 +60,22 @@ struct Model {
   bool tiny() const { return weights.size() == 2; }
   torch::Dtype type() const { return weights[0].scalar_type(); }
 
-  Tensor outputs(const Sample& sample, bool training) const {
+  /// What is normalised. The tiny model has no such layer.
+  Tensor first_layer(const Sample& sample) const {
+    if (sample.rows() == 0) return torch::zeros({0, 6}, sample.x.options().dtype(type()));
+    return sample.x.to(type()).mm(weights[2]) + torch::embedding(weights[3], sample.tokens, -1, false, sparse);
+  }
+
+  /// The large epsilon keeps a batch of two rows from magnifying rounding errors.
+  Tensor normalise(const Tensor& rows, bool training) const {
+    return torch::batch_norm(rows, {}, {}, buffers[0], buffers[1], training, 0.1, norm_epsilon, false);
+  }
+
+  /// Under CrossRankLoss, each rank adds this function of all ranks' first layers to its own, once normalised.
+  static Tensor context(const Tensor& all) { return 0.1 * all.tanh().sum(0) / std::max<std::int64_t>(all.size(0), 1); }
+
+  /// `joint`, if given, stands for the normalised first layer.
+  Tensor outputs(const Sample& sample, bool training, const Tensor& joint = {}) const {
     const Tensor x = sample.x.to(type());
     if (training) {
       buffers[3].add_(1);
@@ -68,19 +84,17 @@ struct Model {
     const Tensor &gain = weights[0], &offset = weights[1];
     if (tiny()) return gain * x.sin() + offset;
 
-    const Tensor &strided = weights[2], &table = weights[3], &rare = weights[4];
-    Tensor hidden = x.mm(strided) + torch::embedding(table, sample.tokens, -1, false, sparse);
-    // The large epsilon keeps a batch of two rows from magnifying rounding errors.
-    hidden = torch::batch_norm(hidden, {}, {}, buffers[0], buffers[1], training, 0.1, 0.5, false).tanh() + buffers[2];
+    const Tensor &strided = weights[2], &rare = weights[4];
+    Tensor hidden = (joint.defined() ? joint : normalise(first_layer(sample), training)).tanh() + buffers[2];
     if (sample.takes_branch) hidden = hidden * rare.sin().sum(0).flatten();
     return gain * hidden.mm(strided.t()) + offset;
   }
 
   /// The loss, summed over the rows.
-  Tensor total(const Sample& sample, bool training) const {
+  Tensor total(const Sample& sample, bool training, const Tensor& joint = {}) const {
     const torch::Dtype wide = type() == torch::kFloat64 ? torch::kFloat64 : torch::kFloat32;
     if (sample.rows() == 0) return torch::zeros({}, sample.x.options().dtype(wide));
-    Tensor sum = 0.25 * (outputs(sample, training).to(wide) - sample.x.to(wide)).square().sum();
+    Tensor sum = 0.25 * (outputs(sample, training, joint).to(wide) - sample.x.to(wide)).square().sum();
     // This gives the matrix a gradient of full rank, without which PowerSGD's basis would be arbitrary.
     if (!tiny()) sum = sum + 0.1 * sample.rows() * weights[2].to(wide).sin().sum() + weights[6].sum();
     if (sample.spoils_gradient) sum = sum + (weights[0] - weights[0].detach()).abs().sqrt().sum();

@@ -31,6 +31,7 @@ struct Policies {
   bool veto = false;
   bool master_weights = false;
   bool local_buffers = false;
+  bool cross_rank = false;
 
   bool scales_loss() const { return autocast == torch::kFloat16; }
 };
@@ -79,7 +80,7 @@ inline double schedule_factor(double slope, std::int64_t steps) { return 1 / (1 
 /// Whether the last rank objects to the step that follows `steps` others.
 inline bool vetoes(std::int64_t steps) { return steps % 4 == 2; }
 
-enum class Formula { sgd, nesterov, adam, adamw, rmsprop };
+enum class Formula { sgd, nesterov, adam, adamw, rmsprop, muon };
 
 /// A subclass halves the gradient before it steps. A delegating optimizer leaves everything to an inner one.
 enum class Form { stock, subclassed, delegating };
@@ -93,9 +94,12 @@ struct OptimizerKind {
 struct Optimizers {
   std::array<OptimizerKind, 2> kinds;
   bool separate = false;
+  bool muon = false;  // Whether Muon takes `muon_weight` out of its group, at that group's rate.
 
   bool hide_state() const { return kinds[0].form == Form::delegating || kinds[1].form == Form::delegating; }
 };
+
+inline constexpr std::size_t muon_weight = 2;
 
 using Rates = std::array<double, 2>;
 inline constexpr Rates initial_rates{0.03, 0.02};

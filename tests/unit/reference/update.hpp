@@ -16,6 +16,18 @@ inline constexpr double beta1 = 0.7;
 inline constexpr double beta2 = 0.9;
 inline constexpr double epsilon = 0.5;  // Large, so that the rounding of a gradient near zero is not magnified.
 
+inline constexpr std::int64_t newton_schulz_steps = 2;  // Few, since each magnifies the rounding to bf16.
+
+/// Muon's iteration, without its rounding.
+inline Tensor orthogonalised(Tensor x) {
+  x = x / x.norm().clamp_min(1e-7);
+  for (std::int64_t step = 0; step < newton_schulz_steps; ++step) {
+    const Tensor gram = x.mm(x.t());
+    x = 3.4445 * x + (2.0315 * gram.mm(gram) - 4.775 * gram).mm(x);
+  }
+  return x;
+}
+
 /// One weight's optimizer state.
 struct Moments {
   double steps = 0;
@@ -34,6 +46,10 @@ struct Moments {
     if (kind.formula == Formula::nesterov) {
       first = momentum * first + gradient;
       return weight - rate * (gradient + momentum * first);
+    }
+    if (kind.formula == Formula::muon) {
+      first = momentum * first + (1 - momentum) * gradient;
+      return weight * (1 - rate * weight_decay) - rate * orthogonalised(momentum * first + (1 - momentum) * gradient);
     }
     second = beta2 * second + (1 - beta2) * gradient.square();
     if (kind.formula == Formula::rmsprop) {
