@@ -64,3 +64,10 @@ def test_steady_steps_take_no_fresh_pages(build):
 
     # With glibc left as it starts, each of these steps takes about 2,500.
     assert (faults(50) - faults(20)) / 30 < 250
+
+
+def test_recomputing_keeps_a_third_of_the_memory_at_most(bench):
+    results = bench("recipes", "--width=32", "--rounds=1")
+    plain, recomputed = results["recompute"][0]["bytes"]
+    assert 0 < recomputed <= plain / 3
+    assert len(results["muon"]) == 1

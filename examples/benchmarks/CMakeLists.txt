@@ -1,6 +1,7 @@
 lockstep_program(bench_worker worker.cpp OPTIMIZE)
 lockstep_program(bench_gradient_memory gradient_memory.cpp)
-add_custom_target(benchmarks DEPENDS bench_worker bench_gradient_memory)
+lockstep_program(bench_recipes recipes.cpp)
+add_custom_target(benchmarks DEPENDS bench_worker bench_gradient_memory bench_recipes)
 
 # `bench.py compile` runs the compiler itself: this is its command, one word a line, as a consumer would get it.
 set(includes "$<TARGET_PROPERTY:lockstep,INTERFACE_INCLUDE_DIRECTORIES>")

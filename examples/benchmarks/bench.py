@@ -14,6 +14,7 @@ import gradient_memory
 import growth
 import memory
 import network
+import recipes
 import speed
 import streaming
 from catalogue import CONTENDERS, WORKS, Work
@@ -77,6 +78,10 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     compiled.add_argument("--compiler", help="[the build's]")
     compiled.add_argument("--level", nargs="+", choices=["0", "1", "2", "3"], default=["2", "0"], help="-O [2 0]")
     compiled.add_argument("--jobs", type=count, default=1, help="compiles at once [%(default)s]")
+
+    recipe = add("recipes", "Muon's update with and without sharding, and a GPT's step with and without recompute")
+    recipe.add_argument("--width", type=count, default=128, help="the GPT's, a multiple of 32 [%(default)s]")
+    recipe.add_argument("--rounds", type=count, default=9, help="[%(default)s]")
 
     linked = add("network", "sync and wire policies over a slow link between two network namespaces; needs root")
     linked.add_argument("--mbit", type=count, default=200, help="the link's rate [%(default)s]")
@@ -160,6 +165,8 @@ def run(options: argparse.Namespace) -> None:
             report = joined([run_memory(options, group) for group in dict.fromkeys(options.group)])
         case "growth":
             report = growth.run(built(options), options.ranks, Pace(options.rounds, options.seconds))
+        case "recipes":
+            report = recipes.run(built(options, "bench_recipes"), options.width, options.rounds)
         case "compile":
             compiler, *flags = built(options, "bench_compiler.txt").read_text().splitlines()
             report = compile_time.run([options.compiler or compiler, *flags], options.level, options.jobs)

@@ -1,10 +1,11 @@
 // A small GPT whose tokens are bytes.
 #pragma once
 
-#include <torch/torch.h>
+#include <lockstep/lockstep.hpp>
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 namespace gpt {
 
@@ -65,8 +66,22 @@ class GptImpl : public torch::nn::Module {
 
   /// From [batch, length] bytes to [batch, length, vocabulary] logits of the next byte.
   torch::Tensor forward(const torch::Tensor& input) {
-    const auto hidden = blocks_->forward(bytes_(input) + positions_->weight.slice(0, 0, input.size(1)));
+    torch::Tensor hidden = bytes_(input) + positions_->weight.slice(0, 0, input.size(1));
+    for (std::size_t i = 0; i < blocks_->size(); ++i) {
+      Block block = blocks_->ptr<BlockImpl>(i);
+      hidden = recompute_ ? lockstep::recompute(block, hidden) : block(hidden);
+    }
     return torch::linear(norm_(hidden), bytes_->weight);
+  }
+
+  /// From now on the blocks keep no activations, and run again in backward.
+  void recompute_blocks() { recompute_ = true; }
+
+  /// The blocks' matrices, which suit Muon. The embeddings and the norms do not.
+  std::vector<torch::Tensor> hidden_matrices() const {
+    std::vector<torch::Tensor> matrices = blocks_->parameters();
+    std::erase_if(matrices, [](const torch::Tensor& weight) { return weight.dim() != 2; });
+    return matrices;
   }
 
   torch::Device device() const { return bytes_->weight.device(); }
@@ -87,6 +102,7 @@ class GptImpl : public torch::nn::Module {
   torch::nn::Embedding bytes_, positions_;
   torch::nn::Sequential blocks_;
   torch::nn::LayerNorm norm_;
+  bool recompute_ = false;
 };
 TORCH_MODULE(Gpt);
 

@@ -1,0 +1,55 @@
+"""What sharding saves Muon, and what recomputation saves and costs."""
+
+import json
+import os
+import statistics
+import subprocess
+from pathlib import Path
+
+from report import Report, figure, megabytes, table
+from team import PATIENCE_SECONDS, BenchmarkError
+
+BLOCKS, CONTEXT, BATCH = 12, 128, 16
+
+Turn = dict[str, list[float]]  # Each figure without the recipe, and with it.
+
+
+def turns(program: Path, ranks: int, **flags: object) -> list[Turn]:
+    settings = {"LOCKSTEP_RANKS": str(ranks), "LOCKSTEP_DEVICE": "cpu", "OMP_NUM_THREADS": "1"}
+    command = [str(program), *(f"--{name}={value}" for name, value in flags.items())]
+    try:
+        done = subprocess.run(
+            command, env=os.environ | settings, capture_output=True, text=True, check=False, timeout=PATIENCE_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        raise BenchmarkError(f"`{' '.join(command)}` ran past {PATIENCE_SECONDS} s") from None
+    if done.returncode != 0:
+        raise BenchmarkError(f"`{' '.join(command)}` failed\n{done.stderr}")
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+def row(name: str, found: list[Turn], field: str) -> dict[str, object]:
+    """Medians, of the figures and of the turns' own ratios."""
+    without, with_it = (statistics.median(turn[field][side] for turn in found) for side in (0, 1))
+    ratio = statistics.median(turn[field][1] / turn[field][0] for turn in found)
+    shown = [megabytes(value) if field == "bytes" else figure(1e3 * value) for value in (without, with_it)]
+    return {"figure": name, "without": shown[0], "with": shown[1], "ratio": f"{ratio:.2f}"}
+
+
+def run(program: Path, width: int, rounds: int) -> Report:
+    muon = turns(program, 2, measure="muon", layers=4, width=2 * width, rounds=rounds)
+    recompute = turns(
+        program, 1, measure="recompute", layers=BLOCKS, width=width, context=CONTEXT, batch=BATCH, rounds=rounds
+    )
+    rows = [
+        row("`Sharded`: Muon's update, ms", muon, "seconds"),
+        row("`recompute`: the step, ms", recompute, "seconds"),
+        row("`recompute`: peak memory, MB", recompute, "bytes"),
+    ]
+    return Report(
+        "### Recipes\n\n"
+        f"Muon updates the matrices of 4 GPT blocks of width {2 * width}, on two ranks. `recompute` wraps each of\n"
+        f"{BLOCKS} blocks of width {width}, for {BATCH} sequences of {CONTEXT} tokens on one rank. Its peak is all\n"
+        f"that the step allocates, gradients included.\n\n{table(rows)}",
+        {"muon": muon, "recompute": recompute},
+    )
