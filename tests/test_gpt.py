@@ -57,6 +57,31 @@ def test_every_mix_on_offer_learns(run, gpt, text):
         assert loss < 0.85 * baseline, mix
 
 
+def test_recomputing_changes_no_digit(gpt, text):
+    assert ending(gpt(text, "--steps=20", "--recompute").stdout) == ending(gpt(text, "--steps=20").stdout)
+
+
+@pytest.mark.parametrize("flags", ["--muon", "--master-weights", "--muon --master-weights --recompute --sharded"])
+def test_muon_and_master_weights_learn(gpt, text, flags):
+    done = gpt(text, "--steps=60", "--accumulate=2", *flags.split())
+    loss, baseline = losses(done.stdout)
+    assert loss < 0.85 * baseline
+    assert ("AdamW and Muon" in done.stdout) == ("--muon" in flags)
+    assert ("MasterWeights" in done.stdout) == ("--master-weights" in flags)
+    assert not done.stderr
+
+
+def test_a_resume_logs_no_step_twice(gpt, text, tmp_path):
+    log = tmp_path / "metrics.jsonl"
+    flags = (text, "--checkpoint", tmp_path / "checkpoint", "--metrics", log)
+    gpt(*flags, "--steps=3")
+    # A run that died after its last save has logged a step that the checkpoint lacks.
+    last = log.read_text().splitlines()[-1]
+    log.write_text(log.read_text() + last.replace('"step":3', '"step":4') + "\n")
+    gpt(*flags, "--steps=5")
+    assert [json.loads(line)["step"] for line in log.read_text().splitlines()] == [1, 2, 3, 4, 5]
+
+
 def test_local_steps_send_less(gpt, text):
     def megabytes(*flags):
         return float(re.search(r"traffic: (\S+) MB", gpt(text, "--steps=64", *flags).stdout)[1])
@@ -160,6 +185,7 @@ def test_unusable_text_is_one_clear_error(gpt, tmp_path, content, message):
         ("--sync never", "--sync takes every, every-batch, local, post-local, diloco, not 'never'"),
         ("--width 40", "a multiple of 32"),
         ("--sharded --sync local", "no trainer for --sync local --sharded"),
+        ("--master-weights --ema", "no trainer for --master-weights --ema"),
         ("--steps 30 --lr 1e30", "training diverged"),
     ],
 )

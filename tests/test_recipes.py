@@ -1,10 +1,12 @@
 """Muon beside PyTorch's, losses that disagree, and the examples of the recipes. tests/unit has the rest."""
 
 import copy
+import math
 import re
 
 import pytest
 import torch
+from test_fashion_mnist import data  # noqa: F401
 
 SHAPES = {"wide": (6, 16), "tall": (24, 5), "square": (8, 8), "row": (1, 7)}
 CHANGED = {"lr": 0.02, "weight_decay": 0.5, "momentum": 0.8, "ns_coefficients": (2, -1.5, 0.5), "ns_steps": 7}
@@ -53,3 +55,28 @@ def test_losses_that_communicate_differently_end_the_job(run, method, fault, ran
     done = run("tests/recipes", method, fault, ranks=ranks, backend=backend, check=False)
     assert done.returncode != 0
     assert re.search(f"ranks disagree.*{words}", done.stderr), done.stderr
+
+
+def test_ppo_balances_the_pole(run):
+    returns = [float(word) for word in re.findall(r"mean return (\S+)", run("examples/ppo", ranks=2).stdout)]
+    assert returns[0] < 30
+    assert returns[-1] > 120
+
+
+def contrastive(run, *flags, **options):
+    """The losses by epoch, and the probe's accuracy before and after."""
+    output = run("examples/contrastive", *flags, **options).stdout
+    return [[float(word) for word in re.findall(pattern, output)] for pattern in (r"loss (\S+)", r"probe \w+: (\S+)")]
+
+
+def test_contrastive_learns_stripes(run, data):  # noqa: F811
+    losses, (_, after) = contrastive(run, "--data", data, "--batch=8", ranks=3)
+    guessing = math.log(3 * 8)
+    assert losses[-1] < losses[0] < guessing / 2
+    assert after == pytest.approx(36 / 37, abs=1e-4)
+
+
+@pytest.mark.ci
+def test_contrastive_features_beat_random_ones(run):
+    _, (before, after) = contrastive(run, "--epochs=1", ranks=2, timeout=600)
+    assert after > before + 0.015

@@ -107,16 +107,31 @@ struct Recipe {
   /// Builds the optimizer and the chosen trainer for a run of `steps`, and calls `body(trainer, optimizer)`.
   template <class Model>
   void with_trainer(ls::World& world, const Model& model, std::int64_t steps, const auto& body) const {
-    torch::optim::AdamW optimizer(ls::parameters(model), torch::optim::AdamWOptions(lr).weight_decay(0.1));
-    const std::int64_t warmup = steps / 20;
-    for_each_mix([&]<class... Policies>(const std::string& flags, const Policies&... policies) {
-      if (flags != mix()) return;
-      ls::Trainer<Model, ls::Accumulate<ls::dynamic>, ls::ClipNorm, ls::Schedule, Policies...> trainer(
-          world, model, optimizer, ls::Accumulate<ls::dynamic>{accumulate}, ls::ClipNorm{.max_norm = clip},
-          ls::Schedule{ls::warmup(warmup, ls::cosine(steps - warmup))}, policies...);
-      body(trainer, optimizer);
+    torch::optim::AdamW optimizer(ls::parameters(model), adamw_options());
+    with_trainer(world, model, ls::optimizers(optimizer), steps, body);
+  }
+
+  /// The same with the caller's optimizers, of which `body` gets the first.
+  template <class Model>
+  void with_trainer(ls::World& world, const Model& model, const ls::Optimizers& optimizers, std::int64_t steps,
+                    const auto& body) const {
+    for_each_mix([&](const std::string& flags, const auto&... policies) {
+      if (flags == mix()) with_policies(world, model, optimizers, steps, body, policies...);
     });
   }
+
+  /// The same with the caller's policies, in place of the chosen mix.
+  template <class Model, class... Policies>
+  void with_policies(ls::World& world, const Model& model, const ls::Optimizers& optimizers, std::int64_t steps,
+                     const auto& body, const Policies&... policies) const {
+    const std::int64_t warmup = steps / 20;
+    ls::Trainer<Model, ls::Accumulate<ls::dynamic>, ls::ClipNorm, ls::Schedule, Policies...> trainer(
+        world, model, optimizers, ls::Accumulate<ls::dynamic>{accumulate}, ls::ClipNorm{.max_norm = clip},
+        ls::Schedule{ls::warmup(warmup, ls::cosine(steps - warmup))}, policies...);
+    body(trainer, *optimizers.all().front());
+  }
+
+  torch::optim::AdamWOptions adamw_options() const { return torch::optim::AdamWOptions(lr).weight_decay(0.1); }
 };
 
 /// Calls `use` while the models hold the weights to evaluate: the moving average, if the trainer keeps one.

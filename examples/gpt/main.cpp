@@ -11,6 +11,7 @@
 #include <range/v3/view/iota.hpp>
 #include <range/v3/view/transform.hpp>
 #include <string>
+#include <vector>
 
 #include "../common/report.hpp"
 #include "corpus.hpp"
@@ -34,7 +35,7 @@ void stop_on_signals() {
 
 ls::LossSum next_byte_loss(Gpt& model, const torch::Tensor& batch) {
   const auto rows = batch.to(model->device(), torch::kLong);
-  const auto logits = model(rows.slice(1, 0, -1)).flatten(0, 1);
+  const auto logits = model(rows.slice(1, 0, -1)).flatten(0, 1).to(torch::kFloat32);
   const auto targets = rows.slice(1, 1).flatten();
   return {torch::cross_entropy_loss(logits, targets, {}, at::Reduction::Sum), targets.numel()};
 }
@@ -50,7 +51,8 @@ class Run {
  public:
   Run(ls::World& world, const Options& options, const Corpus& corpus, const std::string& command)
       : world_(world), options_(options), corpus_(corpus), model_(options.shape), checkpoint_(options.checkpoint) {
-    model_->to(world.device());
+    model_->to(world.device(), options.master_weights ? torch::kBFloat16 : torch::kFloat32);
+    if (options.recompute) model_->recompute_blocks();
     // Each command has a folder of its own, so it never meets the checkpoint of another.
     if (checkpoint_.empty()) {
       const auto job = examples::text(command, ' ', corpus.fingerprint(), ' ', world.size());
@@ -59,7 +61,17 @@ class Run {
   }
 
   void operator()() {
-    options_.recipe.with_trainer(world_, model_, options_.steps, [&](auto& trainer, auto& optimizer) {
+    const examples::Recipe& recipe = options_.recipe;
+    const std::vector<torch::Tensor> matrices =
+        options_.muon ? model_->hidden_matrices() : std::vector<torch::Tensor>();
+    std::vector<torch::Tensor> others = ls::parameters(model_);
+    for (const torch::Tensor& matrix : matrices)
+      std::erase_if(others, [&](const torch::Tensor& weight) { return weight.is_same(matrix); });
+    torch::optim::AdamW adamw(others, recipe.adamw_options());
+    ls::Muon muon(matrices, ls::MuonOptions(recipe.lr).adjust_lr_fn("match_rms_adamw"));
+    const ls::Optimizers optimizers = options_.muon ? ls::optimizers(adamw, muon) : ls::optimizers(adamw);
+
+    const auto run = [&](auto& trainer, auto& optimizer) {
       introduce(trainer.describe());
       if (const auto saved = trainer.resume(checkpoint_)) accept(*saved, trainer.steps());
       if (trainer.steps() < options_.steps && !train(trainer, optimizer)) {
@@ -70,7 +82,14 @@ class Run {
         const auto held_out = corpus_.held_out_batches(options_.batch, world_.rank(), world_.size());
         conclude(trainer.evaluate(held_out, next_byte_loss));
       });
-    });
+    };
+    if (!options_.master_weights) {
+      recipe.with_trainer(world_, model_, optimizers, options_.steps, run);
+    } else if (recipe.sharded) {
+      recipe.with_policies(world_, model_, optimizers, options_.steps, run, ls::MasterWeights{}, ls::Sharded{});
+    } else {
+      recipe.with_policies(world_, model_, optimizers, options_.steps, run, ls::MasterWeights{});
+    }
   }
 
  private:
@@ -91,6 +110,7 @@ class Run {
       ls::Progress progress(world_, options_.steps, "tokens");
       std::optional<ls::MetricsLog> log;
       if (!options_.metrics.empty()) log.emplace(world_, options_.metrics);
+      if (log) log->rewind(first);
 
       for (auto&& window : trainer.windows(batches_from(first))) {
         const ls::StepResult result = trainer.step(window, next_byte_loss);

@@ -22,6 +22,9 @@ struct Options {
   std::int64_t save_every = 200;
   std::string checkpoint;
   std::string metrics;
+  bool muon = false;
+  bool master_weights = false;
+  bool recompute = false;
   Shape shape;
   examples::Recipe recipe{.lr = 6e-3};
 };
@@ -46,10 +49,15 @@ inline std::optional<Options> parse_options(int argc, char** argv) {
                "keep the checkpoint here; otherwise it lies in the build folder until the run ends");
   flags.number("--save-every", options.save_every, 1, "steps between checkpoints");
   flags.string("--metrics", "FILE", options.metrics, "log each step as JSON Lines");
+  flags.toggle("--muon", options.muon, "update the blocks' matrices with Muon, at AdamW's rate");
+  flags.toggle("--master-weights", options.master_weights, "hold the weights in bf16, and update 32-bit copies");
+  flags.toggle("--recompute", options.recompute, "keep no activations of the blocks, and run them again in backward");
   options.recipe.add_to(flags);
   if (!flags.parse(argc, argv)) return std::nullopt;
 
   options.recipe.check();
+  if (const std::string mix = options.recipe.mix(); options.master_weights && !mix.empty() && mix != " --sharded")
+    examples::fail("this program has no trainer for --master-weights", mix, "; it combines that with --sharded only");
   if (options.shape.width % head_width != 0) examples::fail("--width must be a multiple of ", head_width);
   if (options.paths.empty()) options.paths = {GPT_DEFAULT_TEXT};
   return options;
