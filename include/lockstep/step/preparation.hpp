@@ -38,7 +38,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
       Topology::refuse_split_shards(shard_ranks, size);
     parts.optimizers = OptimizerSet(optimizers, parts.registry, job.rank() % shard_ranks, shard_ranks,
                                     parts.policies.has(Trait::master_weights));
-    if (shard_ranks > 1) refuse_overlaps(parts.registry.parameters());
+    if (parts.policies.has(Trait::shards)) refuse_overlaps(parts.registry.parameters());
   });
 
   // Groups that never share a gradient may each have their own options.
