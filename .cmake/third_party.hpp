@@ -10,7 +10,3 @@
 #include <iostream>
 #include <random>
 #include <span>
-
-#if LOCKSTEP_WITH_JSON
-#include <nlohmann/json.hpp>
-#endif

@@ -47,7 +47,7 @@ need_python() {
     LOCKSTEP_PREFIX=$(realpath "$LOCKSTEP_PREFIX")
   elif uses_conda "$LOCKSTEP_PREFIX"; then
     conda_install "$LOCKSTEP_PREFIX" "pytorch=$torch_version=cpu*" "${python_packages[@]}" matplotlib-base \
-      range-v3 doctest nlohmann_json zlib
+      range-v3 doctest zlib
   else
     # pip prefers the much smaller +cpu wheel if one of its indexes has it.
     pip_install "$LOCKSTEP_PREFIX" "torch==$torch_version" "${python_packages[@]}" matplotlib
@@ -111,7 +111,6 @@ need_headers() {
 need_libraries() {
   need_headers range-v3 librange-v3-dev range concepts meta std
   need_headers doctest doctest-dev doctest
-  need_headers nlohmann_json nlohmann-json3-dev nlohmann
 }
 
 # Only the Fashion-MNIST example needs zlib, and CMake says so if it stays missing.
