@@ -5,7 +5,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 deps=$root/.deps
 headers=$deps/headers/include
 torch_version=2.14.1
-python_packages=(pytest numpy safetensors accelerate tensorboard)
+python_packages=(pytest numpy safetensors accelerate)
 
 say() { echo "dev: $*" >&2; }
 die() { say "$*" && exit 1; }
@@ -53,6 +53,18 @@ need_python() {
     pip_install "$LOCKSTEP_PREFIX" "torch==$torch_version" "${python_packages[@]}" matplotlib
   fi
   python=$LOCKSTEP_PREFIX/bin/python
+}
+
+# The tests read event files with TensorBoard. conda-forge's cannot share an environment with its PyTorch, so the reader
+# comes from PyPI, into a folder of its own.
+need_tensorboard() {
+  local folder=$deps/tensorboard packages=(tensorboard==2.22.0 protobuf==7.37.1 absl-py==2.5.1)
+  export PYTHONPATH=$folder${PYTHONPATH:+:$PYTHONPATH}
+  holds "$folder" "${packages[@]}" && return
+  say "installing ${packages[*]} into $folder"
+  "$python" -m pip install --quiet --no-deps --upgrade --target "$folder" "${packages[@]}" >&2 ||
+    die "pip could not install them."
+  echo "${packages[*]}" >"$folder/.packages"
 }
 
 # need_modules NAME...: the user's own environment is checked, never changed.
