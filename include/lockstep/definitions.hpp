@@ -24,6 +24,7 @@
 #include "lockstep/optim/muon-inl.hpp"
 #include "lockstep/recipes/recompute-inl.hpp"
 #include "lockstep/recipes/sync_batch_norm-inl.hpp"
+#include "lockstep/step/capture-inl.hpp"
 #include "lockstep/step/runner-inl.hpp"
 #include "lockstep/step/step-inl.hpp"
 #include "lockstep/weights/weights-inl.hpp"

@@ -10,6 +10,7 @@
 #include "lockstep/optim/muon.hpp"
 #include "lockstep/policies/accumulate.hpp"
 #include "lockstep/policies/autocast.hpp"
+#include "lockstep/policies/capture.hpp"
 #include "lockstep/policies/clip_norm.hpp"
 #include "lockstep/policies/compress.hpp"
 #include "lockstep/policies/cross_rank_loss.hpp"

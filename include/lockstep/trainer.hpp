@@ -10,6 +10,7 @@
 #include "lockstep/loop/epochs.hpp"
 #include "lockstep/loop/predictions.hpp"
 #include "lockstep/loop/windows.hpp"
+#include "lockstep/step/batch_tensors.hpp"
 #include "lockstep/step/composition.hpp"
 #include "lockstep/step/runner.hpp"
 
@@ -46,13 +47,18 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
   /// Takes one step on a `Window`, or without `Accumulate` on a single batch.
   template <class Input, class Loss>
   StepResult step(Input&& input, Loss&& loss) {
-    if constexpr (detail::is_window<std::remove_cvref_t<Input>>) {
-      return runner_.step({input.size(), [&](std::size_t i) { return call(loss, detail::unwrap(input[i])); }});
-    } else if constexpr (!Composition::takes_windows) {
-      return runner_.step({1, [&](std::size_t) { return call(loss, input); }});
-    } else {
+    constexpr bool is_window = detail::is_window<std::remove_cvref_t<Input>>;
+    if constexpr (!is_window && Composition::takes_windows) {
       refuse<Fault::batch_for_window>();
       return {};
+    } else if constexpr (Composition::captures_passes && is_window) {
+      return step_captured(input.size(), [&](std::size_t i) -> auto& { return detail::unwrap(input[i]); }, loss);
+    } else if constexpr (Composition::captures_passes) {
+      return step_captured(1, [&](std::size_t) -> auto& { return input; }, loss);
+    } else if constexpr (is_window) {
+      return runner_.step({input.size(), [&](std::size_t i) { return call(loss, detail::unwrap(input[i])); }});
+    } else {
+      return runner_.step({1, [&](std::size_t) { return call(loss, input); }});
     }
   }
 
@@ -151,6 +157,24 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
       return LossSum{models_.call(loss, batch)};
     } else {
       refuse<Fault::loss_signature>();
+      return {};
+    }
+  }
+
+  template <class BatchAt, class Loss>
+  StepResult step_captured(std::size_t count, BatchAt batch_at, Loss& loss) {
+    using Given = std::remove_reference_t<decltype(batch_at(0))>;
+    using Batch = std::remove_const_t<Given>;
+    if constexpr (detail::BatchOfTensors<Batch>) {
+      const auto contents = [&](std::size_t i) { return detail::contents_of(batch_at(i)); };
+      const auto forward = [&](std::size_t i, const Tensors& tensors) {
+        Given batch = detail::with_tensors(batch_at(i), tensors);
+        return call(loss, batch);
+      };
+      return runner_.step({count, [&](std::size_t i) { return call(loss, batch_at(i)); }},
+                          {detail::identity_of<Batch>(loss), contents, forward});
+    } else {
+      refuse<Fault::batch_not_tensors>();
       return {};
     }
   }

@@ -30,6 +30,7 @@ struct StepSettings {
   bool compress_rounds = false;                           // The BucketCodec applies to `Step::mean_change` too.
   bool weights_swapped = false;                 // The models hold other weights than the trained ones just now.
   std::vector<std::string> local_buffers = {};  // Read once, when the trainer is built.
+  std::int64_t captured_shapes = 0;             // With `Trait::captures_passes`, how many shapes of batch are recorded.
 };
 
 /// One of an optimizer's parameter groups. Its `name` is the least of its parameters', so it is the same after a

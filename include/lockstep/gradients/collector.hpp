@@ -10,6 +10,20 @@
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
+/// Empties `.grad`, which is defined, and returns it as a strided tensor.
+inline at::Tensor take_gradient(const at::Tensor& weight) {
+  at::Tensor gradient = std::exchange(weight.mutable_grad(), at::Tensor());
+  return gradient.layout() == at::kStrided ? std::move(gradient) : gradient.to_dense();
+}
+
+/// The gradient, or a copy, that is dense and may be changed in place. Autograd's own tensor is nobody else's. One that
+/// the loss put there may be.
+inline at::Tensor owned(const at::Tensor& gradient) {
+  const bool ours = gradient.use_count() == 1 && gradient.storage().use_count() == 1;
+  const bool dense = gradient.is_non_overlapping_and_dense() && !gradient.is_neg() && !gradient._is_zerotensor();
+  return ours && dense ? gradient : gradient.clone();
+}
+
 /// Taking a gradient at once frees its memory for the next one, and lets a full bucket leave during backward. Results
 /// never depend on the hooks: `gather` takes whatever they missed.
 class Collector final : GradientHook::Listener, Immovable {
@@ -19,9 +33,14 @@ class Collector final : GradientHook::Listener, Immovable {
   /// Call it before the buckets are replaced.
   void detach() { hooks_.clear(); }
 
+  void use_hooks(bool use) {
+    uses_hooks_ = use;
+    if (!use) detach();
+  }
+
   /// Hooks the parameters that have no hook, or have lost it in a move.
   void attach() {
-    if (buckets_.options.direct) return;
+    if (buckets_.options.direct || !uses_hooks_) return;
     hooks_.resize(buckets_.slots.size());
     for (std::size_t i = 0; i < hooks_.size(); ++i) {
       const at::Tensor& weight = buckets_.slots[i].weight;
@@ -37,13 +56,24 @@ class Collector final : GradientHook::Listener, Immovable {
     queue_ = {};
     reducer_ = &reducer;
     factor_ = factor;
-    send_early_ = send_early;
+    send_early_ = send_early && !buckets_.options.direct;
     {
       const FlagGuard listening(listening_);
       run_backward();
     }
     flush();
     gather(reducer, factor);
+  }
+
+  /// The same for `owned` gradients that exist already, by parameter. An unused one's is undefined.
+  void collect_given(Reducer& reducer, double factor, bool send_early, Tensors gradients) {
+    collect(reducer, factor, send_early, [&] {
+      for (GradientSlot& slot : buckets_.slots) {
+        if (!gradients[slot.parameter].defined()) continue;
+        place(slot, std::move(gradients[slot.parameter]));
+        send_full_buckets(slot);
+      }
+    });
   }
 
   /// Adds `factor` times whatever is in `.grad`.
@@ -63,8 +93,12 @@ class Collector final : GradientHook::Listener, Immovable {
     const bool again = std::exchange(slot.arrived, true);  // Nested backward can reach a parameter twice.
     if (again) flush();
     take(slot);
-    if (!send_early_ || again) return;
-    --buckets_.buckets[slot.bucket].waiting;
+    if (!again) send_full_buckets(slot);
+  }
+
+  void send_full_buckets(const GradientSlot& arrived) {
+    if (!send_early_) return;
+    --buckets_.buckets[arrived.bucket].waiting;
     while (reducer_->sent() + 1 < buckets_.buckets.size() && buckets_.buckets[reducer_->sent()].waiting == 0) {
       flush();
       reducer_->send_next();
@@ -74,8 +108,12 @@ class Collector final : GradientHook::Listener, Immovable {
   void take(GradientSlot& slot) {
     if (!slot.weight.grad().defined()) return;
     const PlainMath plain;
-    at::Tensor gradient = std::exchange(slot.weight.mutable_grad(), at::Tensor());
-    if (gradient.layout() != at::kStrided) gradient = gradient.to_dense();
+    const bool adopts = buckets_.options.direct && !slot.filled;
+    place(slot, adopts ? owned(take_gradient(slot.weight)) : take_gradient(slot.weight));
+  }
+
+  void place(GradientSlot& slot, at::Tensor gradient) {
+    const PlainMath plain;
     slot.used = true;
     if (buckets_.options.direct) return adopt(slot, gradient);
     if (slot.bucket < reducer_->sent()) return keep_late(slot, gradient);
@@ -92,10 +130,7 @@ class Collector final : GradientHook::Listener, Immovable {
 
   void adopt(GradientSlot& slot, const at::Tensor& gradient) {
     if (std::exchange(slot.filled, true)) return queue_.push(slot.gradient, gradient, factor_, /*add=*/true);
-    // Autograd's own tensor is nobody else's. One that the loss put there may be.
-    const bool ours = gradient.use_count() == 1 && gradient.storage().use_count() == 1;
-    const bool dense = gradient.is_non_overlapping_and_dense() && !gradient.is_neg() && !gradient._is_zerotensor();
-    slot.gradient = ours && dense ? alias(gradient, 0, gradient.sizes(), gradient.strides()) : gradient.clone();
+    slot.gradient = alias(gradient, 0, gradient.sizes(), gradient.strides());
     if (factor_ != 1) unscaled_.push_back(slot.gradient);
   }
 
@@ -118,6 +153,7 @@ class Collector final : GradientHook::Listener, Immovable {
   Tensors unscaled_;
   Reducer* reducer_ = nullptr;
   double factor_ = 1;
+  bool uses_hooks_ = true;
   bool listening_ = false;
   bool send_early_ = false;
 };

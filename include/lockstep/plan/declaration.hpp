@@ -38,6 +38,7 @@ enum class Trait : std::uint16_t {
   needs_count = 64,       // A BucketCodec is told the sum of the counts, at the price of a small collective.
   master_weights = 128,   // 16-bit parameters are updated through 32-bit copies.
   cross_rank_loss = 256,  // The sharing ranks run their i-th passes together, so the loss may exchange tensors.
+  captures_passes = 512,  // Passes are recorded as graphs and replayed, for `StepSettings::captured_shapes` shapes.
 };
 
 constexpr Trait operator|(Trait a, Trait b) {

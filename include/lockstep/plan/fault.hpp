@@ -29,6 +29,7 @@ enum class Fault : std::uint8_t {
   slot_taken,
   bad_argument,  // The policy has its own message.
   sharded_local,
+  captured_cross_rank,
   stage_closed,
   // Seen in the plan.
   need_unmet,
@@ -42,6 +43,7 @@ enum class Fault : std::uint8_t {
   setting_missing,
   loss_signature,
   batch_for_window,
+  batch_not_tensors,
   absent_policy,
 };
 
@@ -94,6 +96,9 @@ struct Report {
   static_assert(F != Fault::sharded_local,
                 "lockstep: Sharded cannot be combined with a policy whose ranks step apart, such as LocalSGD. Write "
                 "HybridSharded, which shards within that policy's groups.");
+  static_assert(F != Fault::captured_cross_rank,
+                "lockstep: Capture cannot be combined with CrossRankLoss, since a replay would skip the loss's "
+                "exchanges. Keep one of them.");
   static_assert(
       F != Fault::stage_closed,
       "lockstep: a policy has an op at one of the trainer's own stages, or two at one stage. Write one op for "
@@ -123,6 +128,10 @@ struct Report {
   static_assert(F != Fault::batch_for_window,
                 "lockstep: with Accumulate, step takes a window, not a batch. Write `for (auto&& window : "
                 "trainer.windows(batches))`, or lockstep::Window{a, b}.");
+  static_assert(F != Fault::batch_not_tensors,
+                "lockstep: with Capture, a batch holds only tensors, since a replay would not see anything else. Write "
+                "a tensor, or an array, vector, pair, tuple, torch::data::Example or plain struct (up to 10 fields, no "
+                "base class) of them.");
   static_assert(F != Fault::absent_policy,
                 "lockstep: the trainer does not have this policy. Write policy<P>() with P as Trainer<...> lists it.");
 };

@@ -33,6 +33,11 @@ constexpr bool shards_step_together(Declarations policies) {
   return !(has_trait(policies, Trait::shards_world) && has_averager(policies));
 }
 
+/// Which ranks take part in a loss's exchanges is decided on the host, pass by pass.
+constexpr bool captured_passes_stay_on_their_rank(Declarations policies) {
+  return !(has_trait(policies, Trait::captures_passes) && has_trait(policies, Trait::cross_rank_loss));
+}
+
 /// A policy may ask for a probe, but no other stage of the trainer's is open to it, and none twice.
 constexpr bool ops_keep_to_open_stages(Declarations policies) {
   for (const Declaration& policy : policies) {
@@ -51,6 +56,7 @@ constexpr Fault first_fault(Declarations policies) {
   if (!one_policy_to_a_slot(policies)) return Fault::slot_taken;
   if (!arguments_are_valid(policies)) return Fault::bad_argument;
   if (!shards_step_together(policies)) return Fault::sharded_local;
+  if (!captured_passes_stay_on_their_rank(policies)) return Fault::captured_cross_rank;
   if (!ops_keep_to_open_stages(policies)) return Fault::stage_closed;
   return first_flaw(build_plan(policies), has_averager(policies));
 }

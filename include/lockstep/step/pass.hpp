@@ -12,6 +12,15 @@
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
+/// Seeded like a mean, a large total does not overflow 16-bit paths. A power of two changes no digit.
+inline double seed_for(double count, double loss_scale) {
+  return loss_scale * (count > 1 ? std::exp2(-std::ceil(std::log2(count))) : 1);
+}
+
+inline void seeded_backward(const at::Tensor& total, double seed) {
+  total.backward(seed == 1 ? at::Tensor() : at::ones_like(total).mul_(seed));
+}
+
 class Pass : Immovable {
  public:
   /// The buckets receive the total's gradient over `unit`. The ranks in `together`, if given, run this pass jointly.
@@ -23,9 +32,15 @@ class Pass : Immovable {
   /// Returns the loss's count.
   double forward(std::size_t batch) {
     const Phase phase("lockstep::forward", parts_.timing.forward);
-    const at::AutoGradMode grad_mode(true);
-    const AutocastGuard autocast(parts_.policies.settings().autocast, parts_.layout.device().type());
-    const auto run = [&] { loss_ = parts_.step.passes.forward(batch); };
+    const Passes& passes = parts_.step.passes;
+    const auto guarded = [&](c10::function_ref<LossSum()> loss) {
+      const at::AutoGradMode grad_mode(true);
+      const AutocastGuard autocast(parts_.policies.settings().autocast, parts_.layout.device().type());
+      return loss();
+    };
+    const auto run = [&] {
+      loss_ = passes.capture ? passes.capture->forward(batch, guarded) : guarded([&] { return passes.forward(batch); });
+    };
     if (batch == 0 && parts_.job.size() > 1) {
       parts_.spot_checks.watch_forward(parts_.layout.device(), run);
     } else {
@@ -42,18 +57,17 @@ class Pass : Immovable {
     Collector& collector = parts_.gradients.collector();
     collector.gather(reducer_, 1 / unit_);  // From any backward that the loss ran itself.
     if (joint_) return backward_jointly(*joint_);
-    if (!loss_.total.requires_grad()) return;
     const double seed = seed_for(count_, parts_.policies.settings().loss_scale);
-    collector.collect(reducer_, 1 / (seed * unit_), reduces && reducer_.sends_early(parts_.layout.device()),
-                      [&] { loss_.total.backward(seed == 1 ? at::Tensor() : at::ones_like(loss_.total).mul_(seed)); });
+    const double factor = 1 / (seed * unit_);
+    const bool send_early = reduces && reducer_.sends_early(parts_.layout.device());
+    if (PassCapture* const capture = parts_.step.passes.capture) {
+      collector.collect_given(reducer_, factor, send_early, capture->backward(seed));
+    } else if (loss_.total.requires_grad()) {
+      collector.collect(reducer_, factor, send_early, [&] { seeded_backward(loss_.total, seed); });
+    }
   }
 
  private:
-  /// Seeded like a mean, a large total does not overflow 16-bit paths. A power of two changes no digit.
-  static double seed_for(double count, double loss_scale) {
-    return loss_scale * (count > 1 ? std::exp2(-std::ceil(std::log2(count))) : 1);
-  }
-
   /// The ranks' gradients mix on the way, so all take one seed. No bucket leaves, since it could cross an exchange.
   void backward_jointly(JointPass& joint) {
     std::vector<double> means{count_, parts_.policies.settings().loss_scale};

@@ -150,6 +150,7 @@ inline void begin_step(TrainerParts& parts, Passes passes, unsigned requests) {
   const bool local = policies.is_local(number);
   if (!local) rejoin(parts);
 
+  if (passes.capture && !passes.capture->begin_step()) passes.capture = nullptr;
   parts.step = {};
   parts.step.passes = passes;
   parts.step.requests = requests;

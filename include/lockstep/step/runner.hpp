@@ -11,6 +11,7 @@
 
 #include "lockstep/extend/loss.hpp"
 #include "lockstep/extend/update_rule.hpp"
+#include "lockstep/step/passes.hpp"
 #include "lockstep/step/policy_handle.hpp"
 #include "lockstep/step/timing.hpp"
 #include "lockstep/support/text.hpp"
@@ -22,12 +23,6 @@ class World;
 namespace detail {
 
 class Checkpointable;
-
-/// A window, with its types erased.
-struct Passes {
-  std::size_t count = 0;
-  c10::function_ref<LossSum(std::size_t)> forward;
-};
 
 class Runner {
  public:
@@ -42,6 +37,7 @@ class Runner {
 
   // These are the Trainer's methods of the same names.
   StepResult step(Passes passes);
+  StepResult step(Passes passes, const BatchAccess& access);  // With `Trait::captures_passes`.
   void synchronize();
   void verify();
   bool in_sync() const;
@@ -92,6 +88,7 @@ class Runner {
 
  private:
   std::shared_ptr<TrainerParts> parts_;
+  std::shared_ptr<PassCapture> capture_;
   unsigned raised_requests_ = 0;
   bool shared_with_all_ = false;  // The last step.
 };

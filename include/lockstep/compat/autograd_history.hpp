@@ -1,0 +1,35 @@
+// What a backward would reach.
+#pragma once
+
+#include <c10/util/flat_hash_map.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+
+#include <string>
+#include <vector>
+
+#include "lockstep/config.hpp"
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+struct History {
+  std::vector<at::Tensor> leaves;  // Each once.
+  bool recomputes = false;         // Whether a node runs a forward again, as `recompute`'s does.
+};
+
+[[gnu::cold]] inline History history_of(const at::Tensor& root) {
+  History history;
+  ska::flat_hash_set<const void*> seen;
+  torch::autograd::edge_list waiting{torch::autograd::impl::gradient_edge(root)};
+  while (!waiting.empty()) {
+    const auto node = std::move(waiting.back().function);
+    waiting.pop_back();
+    if (!node || !seen.insert(node.get()).second) continue;
+    if (const auto* leaf = dynamic_cast<torch::autograd::AccumulateGrad*>(node.get()))
+      history.leaves.push_back(leaf->variable);
+    history.recomputes = history.recomputes || node->name().find("Recompute") != std::string::npos;
+    waiting.insert(waiting.end(), node->next_edges().begin(), node->next_edges().end());
+  }
+  return history;
+}
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

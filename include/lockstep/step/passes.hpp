@@ -1,0 +1,59 @@
+// A step's batches and its loss, with their types erased.
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "lockstep/extend/loss.hpp"
+#include "lockstep/support/values.hpp"
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// Runs the halves of a pass in place of the loss and of autograd. A trainer that has none compiles none.
+class PassCapture {
+ public:
+  /// Calls a loss under the guards of a forward.
+  using ForwardGuards = c10::function_ref<LossSum(c10::function_ref<LossSum()>)>;
+
+  virtual ~PassCapture() = default;
+
+  /// Returns whether it takes this step's passes.
+  virtual bool begin_step() = 0;
+  /// The result has no history, and is valid until the next forward.
+  virtual LossSum forward(std::size_t batch, ForwardGuards guards) = 0;
+  /// The gradient of `seed` times the total, by parameter, and undefined for an unused one. The tensors are dense, may
+  /// be changed in place, and are valid until the next forward.
+  virtual Tensors backward(double seed) = 0;
+};
+
+/// A window.
+struct Passes {
+  std::size_t count = 0;
+  c10::function_ref<LossSum(std::size_t)> forward;
+  PassCapture* capture = nullptr;
+};
+
+struct BatchContents {
+  Tensors tensors;
+  std::vector<std::int64_t> lengths;  // Of its arrays and vectors.
+};
+
+/// What tells one loss, on one type of batch, from another.
+struct LossIdentity {
+  const void* types = nullptr;
+  std::uintptr_t function = 0;
+  std::string_view bytes = {};
+};
+
+/// What capturing needs to know of a window, beyond its `Passes`.
+struct BatchAccess {
+  LossIdentity loss;
+  c10::function_ref<BatchContents(std::size_t)> contents;
+  /// The loss of a batch that has these tensors in place of its own.
+  c10::function_ref<LossSum(std::size_t, const Tensors&)> forward;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

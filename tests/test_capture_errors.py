@@ -1,0 +1,40 @@
+"""What Capture cannot take is one compiler error."""
+
+import re
+
+PRELUDE = """
+#include <lockstep/lockstep.hpp>
+namespace ls = lockstep;
+using torch::Tensor;
+using Net = torch::nn::Linear;
+struct Numbered { Tensor x; int label; };
+struct Base { Tensor x; };
+struct Derived : Base { Tensor y; };
+struct Constant { const Tensor x; };
+struct Referring { Tensor& x; };
+struct Wide { Tensor a, b, c, d, e, f, g, h, i, j, k; };
+class Private { Tensor x; };
+template <class Batch>
+void train(ls::Trainer<Net, ls::Capture>& trainer, Batch& batch) {
+  const auto loss = [](Net&, const Batch&) { return torch::zeros({}); };
+  trainer.step(batch, loss);
+  trainer.evaluate(std::vector<int>{}, [](Net&, int) { return torch::zeros({}); });
+}
+"""
+
+REFUSED = ["int", "Numbered", "Derived", "Constant", "Referring", "Wide", "Private", "std::vector<Numbered>"]
+REFUSED += ["std::map<int, Tensor>", "std::pair<Tensor, double>", "std::tuple<Tensor&>", "std::vector<bool>"]
+
+
+def test_each_misuse_is_one_error(check_syntax):
+    """A compiler gives each message once in a file, so the concept says which types would have had it."""
+    uses = "template void train(ls::Trainer<Net, ls::Capture>&, Numbered&);\n"
+    uses += "".join(f"static_assert(!ls::detail::BatchOfTensors<{batch}>);\n" for batch in REFUSED)
+    uses += "static_assert(ls::detail::BatchOfTensors<Base>);\n"
+    uses += "void f(ls::World& w, Net n, torch::optim::SGD& o) {"
+    uses += "ls::Trainer<Net, ls::Capture, ls::CrossRankLoss> trainer(w, n, o); }"
+    done = check_syntax(PRELUDE + uses, "-fmax-errors=0", "-Wno-unused-command-line-argument")
+    errors = re.findall(r"error: (.*)", done.stderr)
+    assert len(errors) == 2, errors
+    for words in ("with Capture, a batch holds only tensors", "Capture cannot be combined with CrossRankLoss"):
+        assert sum(f"lockstep: {words}" in error for error in errors) == 1, errors
