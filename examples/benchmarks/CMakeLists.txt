@@ -2,6 +2,7 @@ lockstep_program(bench_worker worker.cpp OPTIMIZE)
 lockstep_program(bench_gradient_memory gradient_memory.cpp)
 lockstep_program(bench_recipes recipes.cpp)
 add_custom_target(benchmarks DEPENDS bench_worker bench_gradient_memory bench_recipes)
+add_subdirectory(gpu)
 
 # `bench.py compile` runs the compiler itself: this is its command, one word a line, as a consumer would get it.
 set(includes "$<TARGET_PROPERTY:lockstep,INTERFACE_INCLUDE_DIRECTORIES>")
