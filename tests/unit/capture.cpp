@@ -205,6 +205,24 @@ TEST_CASE("Capture leaves a pass alone whose gradient reaches beyond the trainer
   CHECK(outside.grad().item<double>() == 210);
 }
 
+TEST_CASE("Capture replays recomputed activations, unless they are random") {
+  for (const double rate : {0.0, 0.5}) {
+    Alone alone;
+    const auto loss = [&](Pair& p, const Tensor& x) {
+      const auto layer = [w = p->w, rate](const Tensor& in) { return torch::dropout(in, rate, true) * (w + 1e6); };
+      return ls::recompute(layer, x).sum();
+    };
+    const std::int64_t replays = replays_in([&] {
+      for (int i = 0; i < 10; ++i) {
+        const double before = alone.probe.applied();
+        const Tensor total = alone.probe.trainer.step(torch::ones({64}, torch::kFloat64), loss).loss;
+        CHECK(alone.probe.applied() - before == near(total.item<double>() / (1e6 - before)));
+      }
+    });
+    CHECK(replays == (rate == 0 ? 2 * 7 : 0));
+  }
+}
+
 TEST_CASE("a replay counts as a write to the buffers that it changes") {
   const recording::OnTheCpu recorder;
   Pair pair;

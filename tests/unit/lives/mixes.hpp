@@ -37,6 +37,7 @@ inline const std::vector<Mix>& mixes() {
       mix_with_extras<ls::HierarchicalSGD, ls::SAM, ls::LocalBuffers>(),
       mix_with_extras<Streaming, ls::HybridSharded>(),
       mix<Streaming, ls::SAM, ls::LocalBuffers, Veto>(),
+      mix_with_extras<ls::Capture, ls::SyncEveryBatch, ls::Sharded, ls::SAM>(),
 
       mix_with_extras<ls::MasterWeights, ls::Sharded>(),
       mix<ls::MasterWeights, ls::HierarchicalSGD, ls::Ema>(),
@@ -45,6 +46,7 @@ inline const std::vector<Mix>& mixes() {
 
       mix_with_extras<AutocastFp16, CompressFp16, ls::Sharded, ls::SAM>(),
       mix<AutocastFp16, ls::PowerSGD, ls::ClipNorm>(),
+      mix<AutocastFp16, ls::Capture, Local, ls::LocalBuffers>(),
       mix<AutocastFp16, CompressFp16, PostLocal, ls::GlobalSAM>(),
       mix<AutocastBf16, CompressBf16, ls::SyncEveryBatch, ls::HybridSharded>(),
       mix_with_extras<AutocastBf16, CompressBf16, DiLoCo>(),

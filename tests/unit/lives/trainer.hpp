@@ -1,6 +1,7 @@
 // Trainers of all types behind one interface, so that each type costs the compiler as little as it can.
 #pragma once
 
+#include "../recording_double.hpp"
 #include "../reference/model.hpp"
 #include "policies.hpp"
 
@@ -45,6 +46,24 @@ struct Loss {
   ls::LossSum operator()(Net& net, const Sample& sample) const { return loss(net, sample, together); }
   ls::World* together = nullptr;
 };
+
+/// A sample for Capture, which takes only tensors. A flag is a vector's length, and so a part of the shape.
+struct TensorSample {
+  Tensor x, tokens;
+  std::vector<Tensor> takes_branch, spoils_gradient;
+};
+
+inline ls::Window<TensorSample> as_tensors(const reference::Window& samples) {
+  ls::Window<TensorSample> window;
+  for (const Sample& s : samples)
+    window.push_back({s.x, s.tokens, std::vector<Tensor>(s.takes_branch), std::vector<Tensor>(s.spoils_gradient)});
+  return window;
+}
+
+inline ls::LossSum loss_of_tensors(Net& net, const TensorSample& s) {
+  net->model.sparse = false;  // A graph cannot hold a sparse gradient.
+  return loss(net, {s.x, s.tokens, !s.takes_branch.empty(), !s.spoils_gradient.empty()}, nullptr);
+}
 
 using OptimizerList = std::vector<std::unique_ptr<torch::optim::Optimizer>>;
 
@@ -94,7 +113,12 @@ class TrainerOf final : public AnyTrainer {
   }
 
   ls::StepResult step(const reference::Window& batches) override {
-    return trainer_.step(ls::Window<Sample>(batches), loss_);
+    if constexpr ((std::is_same_v<ls::Capture, Ps> || ...)) {
+      const recording::OnTheCpu recorder(/*warm_up_runs=*/0);  // A life is too short to meet a shape four times.
+      return trainer_.step(as_tensors(batches), loss_of_tensors);
+    } else {
+      return trainer_.step(ls::Window<Sample>(batches), loss_);
+    }
   }
   ls::StepResult evaluate(const reference::Window& batches) override { return trainer_.evaluate(batches, loss_); }
   Tensor predict(ls::Sampler& sampler, const Sample& rows) override {
