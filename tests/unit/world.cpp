@@ -1,4 +1,5 @@
 // World's helpers.
+#include "lockstep/gradients/trailer.hpp"
 #include "support.hpp"
 
 TEST_CASE("sums and means, of numbers and of tensors of any layout") {
@@ -44,13 +45,17 @@ TEST_CASE("traffic counts collectives and their payload") {
   CHECK(traffic.bytes == (world().size() > 1 ? 40 : 0));
 }
 
-TEST_CASE("the tally is exact for whole numbers, and carries NaN") {
-  ls::detail::Tally tally;
+TEST_CASE("the trailer is exact for whole numbers, and carries infinity") {
+  ls::detail::Trailer trailer;
   const std::vector<double> numbers{0, -123456789012.0, 1e-20, 0x1p47 + 1, INFINITY};
-  for (const double number : numbers) tally.put_number(number);
-  const Tensor cells = torch::zeros({std::ssize(tally.cells())}, torch::kFloat32);
-  tally.copy_to(cells, 0);
-  tally.copy_from(cells * 32, 0);
-  for (const double number : numbers)
-    CHECK(tally.take_number() == (number == 1e-20 ? 32 * double{1e-20F} : 32 * number));
+  for (double number : numbers) trailer.number(number);
+  const Tensor cells = torch::zeros({std::ssize(trailer.cells())}, torch::kFloat32);
+  trailer.copy_to(cells, 0);
+  trailer.copy_from(cells * 32, 0);
+  trailer.start_reading();
+  for (const double number : numbers) {
+    double sum = 0;
+    trailer.number(sum);
+    CHECK(sum == (number == 1e-20 ? 32 * double{1e-20F} : 32 * number));
+  }
 }
