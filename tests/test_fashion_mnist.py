@@ -58,10 +58,11 @@ def test_the_comparison_has_a_row_for_each_policy(run, build, data):
     script = Path(__file__).parent.parent / "examples/fashion_mnist/compare.py"
     output = run(sys.executable, script, "--build", build, "--data", data, *QUICK, ranks=2).stdout
     rows = {name: float(sent) for name, sent in re.findall(r"\| `(.*)` \| \S+ \| (\S+) \|", output)}
-    assert len(rows) == 7
+    assert len(rows) == 8
     assert rows["SAM"] == pytest.approx(rows["SyncEvery"], rel=0.05)
     assert rows["GlobalSAM"] == pytest.approx(2 * rows["SyncEvery"], rel=0.05)
     assert rows["LocalSGD<8>"] < rows["SyncEvery"] / 4
+    assert rows["PowerSGD{.rank = 4}"] < rows["SyncEvery"] / 20
 
 
 def wrong_checksum(good):

@@ -26,6 +26,10 @@ struct Recipe {
   int group_size = 1;
   double outer_lr = 0.7;
   double outer_momentum = 0.9;
+  int group_period = 2;
+  int fragments = 2;
+  int delay = 1;
+  double local_share = 0.5;
 
   std::string sam = "off";
   double rho = 0.05;
@@ -34,12 +38,15 @@ struct Recipe {
   bool sharded = false;
   std::string precision = "fp32";
   bool compress = false;
+  bool power_sgd = false;
+  int power_rank = 4;
+  int power_warmup = 10;
   bool skip_non_finite = false;
   bool ema = false;
   double decay = 0.99;
 
   /// Calls `offer(flags, policies...)` for each mix on offer, its flags spelt as `mix()` spells them.
-  void for_each_mix(const auto& offer) const {
+  void for_each_mix(const auto& offer, int ranks = 1) const {
     using Bf16 = ls::Autocast<torch::kBFloat16>;
     const ls::LocalSGD<ls::dynamic> local{.period = period, .group_size = group_size};
 
@@ -48,6 +55,14 @@ struct Recipe {
     offer(" --sync post-local", ls::PostLocalSGD<ls::dynamic, ls::dynamic>{
                                     .period = period, .warmup = local_after, .group_size = group_size});
     offer(" --sync diloco", ls::DiLoCo<ls::dynamic>{.period = period, .lr = outer_lr, .momentum = outer_momentum});
+    offer(" --sync streaming-diloco", ls::StreamingDiLoCo<ls::dynamic>{.period = period,
+                                                                       .fragments = fragments,
+                                                                       .delay = delay,
+                                                                       .mix = local_share,
+                                                                       .lr = outer_lr,
+                                                                       .momentum = outer_momentum});
+    offer(" --sync hierarchical", ls::HierarchicalSGD{.levels = {{.period = group_period, .group_size = group_size},
+                                                                 {.period = period, .group_size = ranks}}});
     offer(" --sam local", ls::SAM{.rho = rho, .adaptive = adaptive});
     offer(" --sam global", ls::GlobalSAM{.rho = rho, .adaptive = adaptive});
     offer(" --sharded", ls::Sharded{});
@@ -56,6 +71,7 @@ struct Recipe {
     offer(" --precision fp16", ls::Autocast<torch::kFloat16>{});
     offer(" --sharded --precision bf16", ls::Sharded{}, Bf16{});
     offer(" --compress", ls::Compress<torch::kBFloat16>{});
+    offer(" --power-sgd", ls::PowerSGD{.rank = power_rank, .warmup = power_warmup});
     offer(" --skip-non-finite", ls::SkipNonFinite{});
     offer(" --ema", ls::Ema{.decay = decay});
   }
@@ -64,7 +80,8 @@ struct Recipe {
   std::string mix() const {
     return text(sync == "every" ? "" : " --sync " + sync, sam == "off" ? "" : " --sam " + sam,
                 sharded ? " --sharded" : "", precision == "fp32" ? "" : " --precision " + precision,
-                compress ? " --compress" : "", skip_non_finite ? " --skip-non-finite" : "", ema ? " --ema" : "");
+                compress ? " --compress" : "", power_sgd ? " --power-sgd" : "",
+                skip_non_finite ? " --skip-non-finite" : "", ema ? " --ema" : "");
   }
 
   std::string mixes_on_offer() const {
@@ -86,18 +103,28 @@ struct Recipe {
     flags.number("--lr", lr, 0, "AdamW's peak rate, reached after a twentieth of the steps");
     flags.number("--clip", clip, 1e-9, "the largest gradient norm");
     flags.number("--accumulate", accumulate, 1, "batches a step");
-    flags.choice("--sync", sync, {"every", "every-batch", "local", "post-local", "diloco"}, "the sync policy");
-    flags.number("--period", period, 1, "steps between averages, for local, post-local and diloco");
+    flags.choice("--sync", sync,
+                 {"every", "every-batch", "local", "post-local", "hierarchical", "diloco", "streaming-diloco"},
+                 "the sync policy");
+    flags.number("--period", period, 1, "steps between averages over all ranks, for the policies with local steps");
     flags.number("--local-after", local_after, 0, "global steps at the start, for post-local");
-    flags.number("--group-size", group_size, 1, "ranks that share gradients, for local and post-local");
-    flags.number("--outer-lr", outer_lr, 0, "the outer step's rate, for diloco");
-    flags.number("--outer-momentum", outer_momentum, 0, "the outer step's momentum, for diloco");
+    flags.number("--group-size", group_size, 1,
+                 "ranks that share gradients under local and post-local, or average under hierarchical");
+    flags.number("--group-period", group_period, 1, "steps between averages within a group, for hierarchical");
+    flags.number("--outer-lr", outer_lr, 0, "the outer step's rate, for diloco and streaming-diloco");
+    flags.number("--outer-momentum", outer_momentum, 0, "the outer step's momentum, for diloco and streaming-diloco");
+    flags.number("--fragments", fragments, 1, "parts of the model that travel in turn, for streaming-diloco");
+    flags.number("--delay", delay, 0, "steps that a fragment travels for");
+    flags.number("--local-share", local_share, 0, "how much of a rank's own weights stays when a fragment arrives");
     flags.choice("--sam", sam, {"off", "local", "global"}, "sharpness-aware minimisation");
     flags.number("--rho", rho, 0, "SAM's radius");
     flags.toggle("--adaptive", adaptive, "scale SAM's perturbation by the weights");
     flags.toggle("--sharded", sharded, "divide the optimizer's state among the ranks");
     flags.choice("--precision", precision, {"fp32", "bf16", "fp16"}, "the type that forward computes in");
     flags.toggle("--compress", compress, "send gradients as bf16");
+    flags.toggle("--power-sgd", power_sgd, "send each gradient matrix as two thin ones");
+    flags.number("--power-rank", power_rank, 1, "their rank");
+    flags.number("--power-warmup", power_warmup, 0, "exact steps at the start, for --power-sgd");
     flags.toggle("--skip-non-finite", skip_non_finite, "skip a step whose gradient holds a NaN or inf");
     flags.toggle("--ema", ema, "evaluate a moving average of the weights");
     flags.number("--decay", decay, 0, "that average's decay");
@@ -115,9 +142,10 @@ struct Recipe {
   template <class Model>
   void with_trainer(ls::World& world, const Model& model, const ls::Optimizers& optimizers, std::int64_t steps,
                     const auto& body) const {
-    for_each_mix([&](const std::string& flags, const auto&... policies) {
+    const auto build = [&](const std::string& flags, const auto&... policies) {
       if (flags == mix()) with_policies(world, model, optimizers, steps, body, policies...);
-    });
+    };
+    for_each_mix(build, world.size());
   }
 
   /// The same with the caller's policies, in place of the chosen mix.

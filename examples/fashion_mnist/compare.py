@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Trains fashion_mnist under each sync policy and SAM, and prints accuracy and traffic as a Markdown table."""
+"""Trains fashion_mnist under sync and wire policies and SAM, and prints accuracy and traffic as a Markdown table."""
 
 import argparse
 import os
@@ -14,6 +14,7 @@ RUNS = {
     "LocalSGD<8>": "--sync local --period 8",
     "PostLocalSGD<8, 100>": "--sync post-local --period 8 --local-after 100",
     "DiLoCo<8>": "--sync diloco --period 8",
+    "PowerSGD{.rank = 4}": "--power-sgd --power-rank 4",
     "SAM": "--sam local",
     "GlobalSAM": "--sam global",
 }
