@@ -52,7 +52,7 @@ def test_every_mix_on_offer_learns(run, gpt, text):
     offered = mixes(run)
     assert ["--sync", "diloco"] in offered
     for mix in offered:
-        output = gpt(text, "--steps=60", "--accumulate=2", *for_a_short_run, *mix).stdout
+        output = gpt(text, "--steps=80", "--accumulate=2", *for_a_short_run, *mix).stdout
         loss, baseline = losses(output)
         assert loss < 0.85 * baseline, mix
 

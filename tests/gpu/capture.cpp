@@ -1,7 +1,9 @@
 // Capture with real CUDA graphs, against the run without it.
 #include "unit/capture_cases.hpp"
 
-namespace capture_tests {
+namespace gpu_capture {
+
+using namespace capture_tests;
 
 TEST_CASE("CUDA graphs give the results of the run without them") { compare_mixes(world().device(), 1e-5); }
 
@@ -25,4 +27,4 @@ TEST_CASE("CUDA graphs replay without the loss, take batches from the host, and 
   CHECK_ERROR(step(1), "depends on a host value");
 }
 
-}  // namespace capture_tests
+}  // namespace gpu_capture

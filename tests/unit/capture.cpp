@@ -2,7 +2,9 @@
 #include "capture_cases.hpp"
 #include "recording_double.hpp"
 
-namespace capture_tests {
+namespace capture {
+
+using namespace capture_tests;
 
 struct Inner {
   Tensor pair[2];
@@ -243,4 +245,4 @@ TEST_CASE("a replay counts as a write to the buffers that it changes") {
 
 static_assert(ls::composable<ls::Capture, ls::Sharded, ls::SAM> && !ls::composable<ls::Capture, ls::CrossRankLoss>);
 
-}  // namespace capture_tests
+}  // namespace capture

@@ -7,7 +7,9 @@
 
 #include "lives/restarts.hpp"
 
-namespace lives {
+namespace property {
+
+using namespace lives;
 
 using Event = std::string (*)(Life&);
 
@@ -53,21 +55,21 @@ void live(std::uint64_t number, bool with_recipes) {
   CHECK_MESSAGE((complaints.empty() || rank() != 0), complaints);
 }
 
-}  // namespace lives
+}  // namespace property
 
 TEST_CASE("drawn lives match the plain loop") {
-  const std::uint64_t mixes = lives::mixes().size(), half = (mixes + 1) / 2;
+  const std::uint64_t mixes = property::mixes().size(), half = (mixes + 1) / 2;
   const std::uint64_t which_half = (world().size() + (world().backend() == "shm" ? 0 : 1)) % 2;
   const std::uint64_t first =
-      lives::from_environment("LOCKSTEP_TEST_FIRST_LIFE", 100 * mixes * world().size() + which_half * half);
-  const std::uint64_t count = lives::from_environment("LOCKSTEP_TEST_LIVES", half);
-  for (std::uint64_t number = first; number < first + count; ++number) lives::live(number, /*with_recipes=*/false);
+      property::from_environment("LOCKSTEP_TEST_FIRST_LIFE", 100 * mixes * world().size() + which_half * half);
+  const std::uint64_t count = property::from_environment("LOCKSTEP_TEST_LIVES", half);
+  for (std::uint64_t number = first; number < first + count; ++number) property::live(number, /*with_recipes=*/false);
 }
 
 TEST_CASE("drawn lives with cross-rank losses, recomputation and Muon match the plain loop") {
-  const std::uint64_t mixes = lives::mixes_for_recipes().size();
+  const std::uint64_t mixes = property::mixes_for_recipes().size();
   const std::uint64_t job = 2 * world().size() + (world().backend() == "shm" ? 0 : 1);
-  const std::uint64_t first = lives::from_environment("LOCKSTEP_TEST_FIRST_LIFE", 100 * mixes * job);
-  const std::uint64_t count = lives::from_environment("LOCKSTEP_TEST_LIVES", mixes);
-  for (std::uint64_t number = first; number < first + count; ++number) lives::live(number, /*with_recipes=*/true);
+  const std::uint64_t first = property::from_environment("LOCKSTEP_TEST_FIRST_LIFE", 100 * mixes * job);
+  const std::uint64_t count = property::from_environment("LOCKSTEP_TEST_LIVES", mixes);
+  for (std::uint64_t number = first; number < first + count; ++number) property::live(number, /*with_recipes=*/true);
 }

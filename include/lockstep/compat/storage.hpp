@@ -31,20 +31,15 @@ inline at::Tensor alias(const at::Tensor& base, std::int64_t offset, at::IntArra
 /// Tells autograd of a write that it has not seen, as through an alias, so that a stale graph is still an error.
 inline void mark_changed(const at::Tensor& tensor) { tensor.unsafeGetTensorImpl()->bump_version(); }
 
-/// Frees a tensor's memory. Its aliases survive, since they hold the storage and not its memory.
-inline void release_memory(const at::Tensor& tensor) {
-  tensor.storage().set_data_ptr_noswap(at::DataPtr(nullptr, tensor.device()));
-  tensor.storage().set_nbytes(0);
-}
-
 inline bool has_memory(const at::Tensor& tensor) { return tensor.storage().nbytes() >= tensor.nbytes(); }
 
-/// Gives a released tensor, and so its aliases, uninitialised memory.
-inline void acquire_memory(const at::Tensor& tensor) {
-  if (has_memory(tensor)) return;
-  const at::Tensor fresh = at::empty(tensor.sizes(), tensor.options());
-  tensor.storage().set_data_ptr_noswap(std::move(fresh.storage().mutable_data_ptr()));
-  tensor.storage().set_nbytes(fresh.nbytes());
+/// Exchanges the memory of two tensors on one device. Their aliases follow, since they hold the storage and not its
+/// memory. A tensor that is left with too little may not be used until it has enough again.
+inline void swap_memory(const at::Tensor& a, const at::Tensor& b) {
+  std::swap(a.storage().mutable_data_ptr(), b.storage().mutable_data_ptr());
+  const std::size_t bytes_of_a = a.storage().nbytes();
+  a.storage().set_nbytes(b.storage().nbytes());
+  b.storage().set_nbytes(bytes_of_a);
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

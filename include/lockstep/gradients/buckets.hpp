@@ -12,6 +12,7 @@
 #pragma once
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "lockstep/comm/shm/transport.hpp"
@@ -119,11 +120,37 @@ class Buckets {
     return dense;
   }
 
-  void release(const Bucket& bucket) const {
-    if (options.transient) release_memory(bucket.storage);
+  /// Gives a bucket uninitialised memory, if it has none.
+  void acquire(const Bucket& bucket) {
+    if (has_memory(bucket.storage)) return;
+    const bool pooled = is_pooled(bucket);
+    if (!pooled) idle_blocks_.clear();
+    if (idle_blocks_.empty()) {
+      const auto bytes =
+          pooled ? transient_bucket_bytes + block_slack : static_cast<std::int64_t>(bucket.storage.nbytes());
+      idle_blocks_.push_back(at::empty({bytes}, bucket.storage.options().dtype(at::kByte)));
+    }
+    swap_memory(bucket.storage, idle_blocks_.back());
+    idle_blocks_.pop_back();
+  }
+
+  void release(const Bucket& bucket) {
+    if (!options.transient || bucket.storage.storage().nbytes() == 0) return;
+    const at::Tensor block = at::empty({0}, bucket.storage.options().dtype(at::kByte));
+    swap_memory(bucket.storage, block);
+    const bool reusable = std::cmp_equal(block.storage().nbytes(), transient_bucket_bytes + block_slack);
+    if (is_pooled(bucket) && reusable && idle_blocks_.size() < 2) idle_blocks_.push_back(block);
   }
 
  private:
+  static constexpr std::int64_t block_slack = std::int64_t{1} << 16;  // For padding.
+
+  /// Many buckets pass a few blocks of one size around, since allocating each anew leaves the CPU's heap full of holes.
+  bool is_pooled(const Bucket& bucket) const {
+    return buckets.size() > 3 && bucket.storage.is_cpu() &&
+           std::cmp_less_equal(bucket.storage.nbytes(), transient_bucket_bytes + block_slack);
+  }
+
   /// Fills new buckets with parameter `last`, and the earlier ones of its device, widened type and kind of cut.
   [[gnu::cold]] void add_all_like(std::size_t last, const NamedTensors& parameters, const ShardMap& shards,
                                   std::vector<bool>& placed) {
@@ -213,6 +240,8 @@ class Buckets {
     }
     return views;
   }
+
+  Tensors idle_blocks_;
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -100,7 +100,7 @@ class Gradients : Immovable {
     for (std::size_t i = 0; i < works.size(); ++i) {
       const Bucket& bucket = buckets_.buckets[i];
       if (buckets_.options.transient && i > 0) receive_up_to(i - 1);
-      acquire_memory(bucket.storage);
+      buckets_.acquire(bucket);
       if (copy_weights(bucket, /*outgoing=*/true))
         works[i] = shards.submit({Collective::Kind::all_gather, bucket.flat, label, bucket.bounds});
     }

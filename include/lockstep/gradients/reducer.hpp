@@ -65,7 +65,7 @@ class Reducer : Immovable {
       if (bytes_held() + 2 * static_cast<std::int64_t>(buckets_.buckets[index].flat.nbytes()) > 3 * bucket_bytes)
         receive_all();
     }
-    acquire_memory(buckets_.buckets[index].storage);
+    buckets_.acquire(buckets_.buckets[index]);
     buckets_.buckets[index].started = true;
   }
 
@@ -160,7 +160,7 @@ class Reducer : Immovable {
     if (transient_) receive_all();
     const std::size_t index = sent_++;
     Bucket& bucket = buckets_.buckets[index];
-    acquire_memory(bucket.storage);
+    buckets_.acquire(bucket);
     zero_what_is_unfilled(bucket);
 
     Transfer& transfer = in_flight_.emplace_back(encoded(index, bucket.flat, count_));

@@ -147,8 +147,19 @@ class C10dTransport final : public Transport {
       return;
     }
     std::vector<std::int64_t> incoming(log_.size(), parts[log_.own]);
-    operation.received = at::empty({log_.size() * parts[log_.own]}, operation.flat.options());
+    operation.received = scratch(log_.size() * parts[log_.own], operation.flat.options());
     operation.works.push_back(tagged(operation).alltoall_base(operation.received, operation.flat, incoming, parts));
+  }
+
+  /// One block is reused, since allocating a bucket's worth again and again leaves the heap full of holes.
+  at::Tensor scratch(std::int64_t count, const at::TensorOptions& options) {
+    constexpr std::int64_t most_kept = std::int64_t{17} << 20;
+    const std::int64_t bytes = count * static_cast<std::int64_t>(options.dtype().itemsize());
+    const bool in_use = spare_.defined() && spare_.storage().use_count() > 1;
+    if (!in_use && spare_.defined() && spare_.numel() < bytes) spare_.reset();
+    if (in_use || bytes == 0 || bytes > most_kept || !options.device().is_cpu()) return at::empty({count}, options);
+    if (!spare_.defined()) spare_ = at::empty({bytes}, at::kByte);
+    return spare_.narrow(0, 0, bytes).view(options.dtype().toScalarType());
   }
 
   void all_gather(C10dOperation& operation, at::IntArrayRef bounds) {
@@ -168,6 +179,7 @@ class C10dTransport final : public Transport {
     }
   }
 
+  at::Tensor spare_;
   BackendPointer backend_;
   BackendTraits traits_;
   Monitor& monitor_;
