@@ -31,7 +31,8 @@ function(lockstep_use_pch name)
   target_precompile_headers(${name} REUSE_FROM lockstep_pch)
 endfunction()
 
-# Our own programs link lockstep::compiled. Here it has a source for each folder, so that an edit rebuilds little.
+# Our own programs link lockstep::compiled. With clang it has a source for each folder, so that an edit rebuilds
+# little. g++ pays too much for each further source.
 file(GLOB_RECURSE definitions CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/include
      ${PROJECT_SOURCE_DIR}/include/lockstep/*-inl.hpp)
 list(TRANSFORM definitions REPLACE "^lockstep/([^/]+)/.*" "\\1" OUTPUT_VARIABLE folders)
@@ -45,8 +46,10 @@ foreach(folder IN LISTS folders)
   file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/compiled/${folder}.cpp CONTENT "${includes}")
   list(APPEND sources ${PROJECT_BINARY_DIR}/compiled/${folder}.cpp)
 endforeach()
-set_target_properties(lockstep_compiled PROPERTIES SOURCES "${sources}" POSITION_INDEPENDENT_CODE OFF CXX_STANDARD 20
-                      CXX_EXTENSIONS OFF)
+if(CMAKE_CXX_COMPILER_ID STREQUAL Clang)
+  set_target_properties(lockstep_compiled PROPERTIES SOURCES "${sources}")
+endif()
+set_target_properties(lockstep_compiled PROPERTIES POSITION_INDEPENDENT_CODE OFF CXX_STANDARD 20 CXX_EXTENSIONS OFF)
 lockstep_use_pch(lockstep_compiled)
 
 # lockstep_program(NAME SOURCES... [OPTIMIZE | HEADER_ONLY | C10_ONLY] [EXCLUDE_FROM_ALL])

@@ -1,5 +1,7 @@
 """Each header includes what it needs, and the single header says the same as they do."""
 
+import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +14,21 @@ HEADERS = sorted(str(path.relative_to(INCLUDE)) for path in INCLUDE.glob("lockst
 PLAN = [header for header in HEADERS if header.startswith("lockstep/plan/")]
 
 
+def reached_from(header, seen):
+    """Adds the headers that a file sees when it links lockstep::compiled."""
+    if header not in seen and header != "lockstep/definitions.hpp":
+        seen.add(header)
+        for included in re.findall(r'#include "(lockstep/[^"]+)"', (INCLUDE / header).read_text()):
+            reached_from(included, seen)
+    return seen
+
+
+# The rest are behind the *-inl.hpp files, and take ten minutes more.
+CHECKED = (
+    HEADERS if os.environ.get("LOCKSTEP_TEST_ALL_HEADERS") else sorted(reached_from("lockstep/lockstep.hpp", set()))
+)
+
+
 @pytest.mark.parametrize("header", PLAN)
 def test_plan_header_compiles_without_torch(header, toolchain):
     command = [toolchain["compiler"], "-std=c++20", "-fsyntax-only", f"-I{INCLUDE}", "-x", "c++", "-"]
@@ -20,7 +37,7 @@ def test_plan_header_compiles_without_torch(header, toolchain):
 
 
 @pytest.mark.ci
-@pytest.mark.parametrize("header", [header for header in HEADERS if header not in PLAN])
+@pytest.mark.parametrize("header", [header for header in CHECKED if header not in PLAN])
 def test_header_compiles_alone(header, check_syntax):
     """LibTorch comes precompiled, so this finds a missing include of ours, not one of LibTorch's."""
     # Stopping at a planted error saves the seconds that instantiating LibTorch's templates takes at the end of a file.

@@ -10,7 +10,7 @@ HEADERS = sorted(LIBRARY.rglob("*.hpp"))
 # A header includes only from its own layer and from earlier ones.
 LAYERS = [
     *("config", "support", "compat", "plan", "parameters", "extend", "comm", "launch", "data", "checkpoint", "weights"),
-    *("exported", "gradients", "optim", "step", "policies", "loop", "trainer", "definitions", "lockstep"),
+    *("exported", "gradients", "optim", "step", "recipes", "policies", "loop", "trainer", "definitions", "lockstep"),
 ]
 # What a user's policy can include too.
 PUBLIC = ("extend/", "policies/")

@@ -8,7 +8,7 @@
 
 #include "lockstep/support/streaming.hpp"
 
-#ifndef __OPTIMIZE__
+#if !defined(__OPTIMIZE__) && !defined(__clang_analyzer__)
 #error "This test must be built with optimisation."
 #endif
 
