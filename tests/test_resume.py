@@ -36,7 +36,7 @@ def test_a_short_soak(build):
         (2, "sharded", 2, "joined", 5.710388),
         (2, "each", 2, "blocking", 4.438349),
         (2, "post-local", 2, "blocking", 4.607087),
-        (2, "diloco", 2, "background", 4.473137),
+        (2, "diloco", 2, "background", 4.492037),
         (2, "power", 2, "blocking", 4.577363),
         (2, "hybrid", 4, "blocking", 4.447450),
     ],

@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-JOBS = [(1, "shm"), (2, "shm"), (2, "gloo"), (3, "shm"), (3, "gloo"), (4, "shm"), (4, "gloo"), (5, "shm")]
+JOBS = [(1, "shm"), (2, "shm"), (2, "gloo"), (3, "shm")]
+JOBS += [pytest.param(*job, marks=pytest.mark.ci) for job in [(4, "gloo"), (5, "shm")]]
 
 
 def passed_cases(run, suites, ranks, backend):

@@ -165,8 +165,8 @@ TEST_CASE("a trainer that has ended leaves no hook behind") {
   const Tensor graph = pair->w * 5;  // Keeps the accumulator, which the hook was on, alive.
   {
     torch::optim::SGD optimizer(pair->parameters(), 1.0);
-    ls::Trainer<Pair> trainer(world(), pair, optimizer);
-    trainer.step(0.0, linear_loss);
+    ls::Trainer<Pair, ls::Accumulate<2>> trainer(world(), pair, optimizer);  // One rank with one batch needs no hook.
+    trainer.step(ls::Window{0.0}, linear_loss);
     CHECK(torch::autograd::impl::grad_accumulator(pair->w)->post_hooks().size() == 1);
   }
   CHECK(torch::autograd::impl::grad_accumulator(pair->w)->post_hooks().empty());
