@@ -50,6 +50,9 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL Clang)
   set_target_properties(lockstep_compiled PROPERTIES SOURCES "${sources}")
 endif()
 set_target_properties(lockstep_compiled PROPERTIES POSITION_INDEPENDENT_CODE OFF CXX_STANDARD 20 CXX_EXTENSIONS OFF)
+# The target is older than the warnings and sanitizers above.
+get_directory_property(options COMPILE_OPTIONS)
+target_compile_options(lockstep_compiled PRIVATE ${options})
 lockstep_use_pch(lockstep_compiled)
 
 # lockstep_program(NAME SOURCES... [OPTIMIZE | HEADER_ONLY | C10_ONLY] [EXCLUDE_FROM_ALL])
