@@ -7,7 +7,7 @@ namespace ls = lockstep;
 using torch::nn::Linear;
 
 template <class Policy>
-void train(ls::World& world, const char* name, Policy policy) {
+void train(ls::World& world, const char* name, const Policy& policy) {
   ls::seed(world, 0);
   Linear net(256, 4);
   torch::optim::SGD optimizer(net->parameters(), 0.1);

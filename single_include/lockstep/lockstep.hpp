@@ -429,6 +429,7 @@ class ExportedModule : public torch::nn::Module {
   at::Tensor forward(const auto&... inputs) { return outputs(inputs...).front(); }
 
   /// As in Python, and unlike Module's, this lists a tied parameter once.
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method)
   std::vector<at::Tensor> parameters(bool recurse = true) const;
 
  private:
@@ -844,7 +845,7 @@ class Xxh64 {
       consume(tail_, stripe);
     }
     const std::size_t whole = bytes.size() / stripe * stripe;
-    consume(bytes.data(), whole);
+    consume(bytes.data(), whole);  // NOLINT(bugprone-suspicious-stringview-data-usage)
     bytes.copy(tail_, stripe, whole);
     return *this;
   }
@@ -1235,6 +1236,7 @@ class Muon : public torch::optim::Optimizer, public UpdateRule {
   explicit Muon(std::vector<at::Tensor> parameters, const MuonOptions& defaults = {});
 
   /// LibTorch's would give a group the optimizer's options in place of its own, since it does not know their type.
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method)
   void add_param_group(const torch::optim::OptimizerParamGroup& group);
 
   at::Tensor step(LossClosure closure = nullptr) override;
@@ -2515,9 +2517,10 @@ struct Ema {
     state.others.clear();
     for (const NamedTensor& each : step.parameters())
       (each.tensor.is_floating_point() ? state.weights : state.others).push_back(each);
-    const NamedTensors common = step.buffers();  // They stand among all buffers in the same order.
+    const NamedTensors& all = step.all_buffers();
+    const NamedTensors& common = step.buffers();  // They stand among all buffers in the same order.
     std::size_t next = 0;
-    for (const NamedTensor& each : step.all_buffers()) {
+    for (const NamedTensor& each : all) {
       const bool is_common = next < common.size() && common[next].name == each.name;
       next += is_common ? 1 : 0;
       (buffers && is_common && each.tensor.is_floating_point() ? state.weights : state.others).push_back(each);
@@ -3744,6 +3747,7 @@ class SyncBatchNormImpl : public torch::nn::BatchNormImplBase<1, SyncBatchNormIm
   SyncBatchNormImpl(std::same_as<World> auto& world, const SyncBatchNormOptions& settings)
       : BatchNormImplBase(settings), job_(&job_of(world)) {}
 
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method)
   at::Tensor forward(const at::Tensor& input);
 
   void pretty_print(std::ostream& stream) const override {
@@ -4161,7 +4165,7 @@ class Sampler : public torch::data::samplers::Sampler<> {
   friend detail::SamplerState& state_of(const Sampler& sampler) { return *sampler.state_; }
 
   template <class Fetch>
-  auto next_pass(Fetch fetch) {
+  auto next_pass(const Fetch& fetch) {
     const std::int64_t count = batches_left();
     reset();
     const auto batch = [fetch, state = state_, start = state_->cursor.pass](std::int64_t index) {
@@ -8115,7 +8119,7 @@ class SavedMember final : public SavedState {
       const Manifest::Owners& owners = member_.owners[rank];
       if (owners[model_section] != 0) {
         fail({"its ", ranks(), " replicas", member_.name.empty() ? "" : " of ", member_.name,
-              " differ, so it loads only on that many ranks, grouped as they were; "
+              " differ, so it loads only on that many ranks, grouped as they were; ",
               "call synchronize() before save() to lift that"});
       }
       const Manifest::Owners& first_replica = member_.owners[rank % summary().shard_size];
@@ -9476,8 +9480,19 @@ class C10dTransport final : public Transport {
       return;
     }
     std::vector<std::int64_t> incoming(log_.size(), parts[log_.own]);
-    operation.received = at::empty({log_.size() * parts[log_.own]}, operation.flat.options());
+    operation.received = scratch(log_.size() * parts[log_.own], operation.flat.options());
     operation.works.push_back(tagged(operation).alltoall_base(operation.received, operation.flat, incoming, parts));
+  }
+
+  /// One block is reused, since allocating a bucket's worth again and again leaves the heap full of holes.
+  at::Tensor scratch(std::int64_t count, const at::TensorOptions& options) {
+    constexpr std::int64_t most_kept = std::int64_t{17} << 20;
+    const std::int64_t bytes = count * static_cast<std::int64_t>(options.dtype().itemsize());
+    const bool in_use = spare_.defined() && spare_.storage().use_count() > 1;
+    if (!in_use && spare_.defined() && spare_.numel() < bytes) spare_.reset();
+    if (in_use || bytes == 0 || bytes > most_kept || !options.device().is_cpu()) return at::empty({count}, options);
+    if (!spare_.defined()) spare_ = at::empty({bytes}, at::kByte);
+    return spare_.narrow(0, 0, bytes).view(options.dtype().toScalarType());
   }
 
   void all_gather(C10dOperation& operation, at::IntArrayRef bounds) {
@@ -9497,6 +9512,7 @@ class C10dTransport final : public Transport {
     }
   }
 
+  at::Tensor spare_;
   BackendPointer backend_;
   BackendTraits traits_;
   Monitor& monitor_;
@@ -12532,20 +12548,15 @@ inline at::Tensor alias(const at::Tensor& base, std::int64_t offset, at::IntArra
 /// Tells autograd of a write that it has not seen, as through an alias, so that a stale graph is still an error.
 inline void mark_changed(const at::Tensor& tensor) { tensor.unsafeGetTensorImpl()->bump_version(); }
 
-/// Frees a tensor's memory. Its aliases survive, since they hold the storage and not its memory.
-inline void release_memory(const at::Tensor& tensor) {
-  tensor.storage().set_data_ptr_noswap(at::DataPtr(nullptr, tensor.device()));
-  tensor.storage().set_nbytes(0);
-}
-
 inline bool has_memory(const at::Tensor& tensor) { return tensor.storage().nbytes() >= tensor.nbytes(); }
 
-/// Gives a released tensor, and so its aliases, uninitialised memory.
-inline void acquire_memory(const at::Tensor& tensor) {
-  if (has_memory(tensor)) return;
-  const at::Tensor fresh = at::empty(tensor.sizes(), tensor.options());
-  tensor.storage().set_data_ptr_noswap(std::move(fresh.storage().mutable_data_ptr()));
-  tensor.storage().set_nbytes(fresh.nbytes());
+/// Exchanges the memory of two tensors on one device. Their aliases follow, since they hold the storage and not its
+/// memory. A tensor that is left with too little may not be used until it has enough again.
+inline void swap_memory(const at::Tensor& a, const at::Tensor& b) {
+  std::swap(a.storage().mutable_data_ptr(), b.storage().mutable_data_ptr());
+  const std::size_t bytes_of_a = a.storage().nbytes();
+  a.storage().set_nbytes(b.storage().nbytes());
+  b.storage().set_nbytes(bytes_of_a);
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
@@ -16567,6 +16578,7 @@ struct History {
 // A GPU's kernels want each piece aligned, and even pieces get the same room in every region. What is left is padding.
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 // ---- lockstep/parameters/shard_map.hpp
@@ -16758,11 +16770,37 @@ class Buckets {
     return dense;
   }
 
-  void release(const Bucket& bucket) const {
-    if (options.transient) release_memory(bucket.storage);
+  /// Gives a bucket uninitialised memory, if it has none.
+  void acquire(const Bucket& bucket) {
+    if (has_memory(bucket.storage)) return;
+    const bool pooled = is_pooled(bucket);
+    if (!pooled) idle_blocks_.clear();
+    if (idle_blocks_.empty()) {
+      const auto bytes =
+          pooled ? transient_bucket_bytes + block_slack : static_cast<std::int64_t>(bucket.storage.nbytes());
+      idle_blocks_.push_back(at::empty({bytes}, bucket.storage.options().dtype(at::kByte)));
+    }
+    swap_memory(bucket.storage, idle_blocks_.back());
+    idle_blocks_.pop_back();
+  }
+
+  void release(const Bucket& bucket) {
+    if (!options.transient || bucket.storage.storage().nbytes() == 0) return;
+    const at::Tensor block = at::empty({0}, bucket.storage.options().dtype(at::kByte));
+    swap_memory(bucket.storage, block);
+    const bool reusable = std::cmp_equal(block.storage().nbytes(), transient_bucket_bytes + block_slack);
+    if (is_pooled(bucket) && reusable && idle_blocks_.size() < 2) idle_blocks_.push_back(block);
   }
 
  private:
+  static constexpr std::int64_t block_slack = std::int64_t{1} << 16;  // For padding.
+
+  /// Many buckets pass a few blocks of one size around, since allocating each anew leaves the CPU's heap full of holes.
+  bool is_pooled(const Bucket& bucket) const {
+    return buckets.size() > 3 && bucket.storage.is_cpu() &&
+           std::cmp_less_equal(bucket.storage.nbytes(), transient_bucket_bytes + block_slack);
+  }
+
   /// Fills new buckets with parameter `last`, and the earlier ones of its device, widened type and kind of cut.
   [[gnu::cold]] void add_all_like(std::size_t last, const NamedTensors& parameters, const ShardMap& shards,
                                   std::vector<bool>& placed) {
@@ -16852,6 +16890,8 @@ class Buckets {
     }
     return views;
   }
+
+  Tensors idle_blocks_;
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
@@ -17729,7 +17769,7 @@ class Reducer : Immovable {
       if (bytes_held() + 2 * static_cast<std::int64_t>(buckets_.buckets[index].flat.nbytes()) > 3 * bucket_bytes)
         receive_all();
     }
-    acquire_memory(buckets_.buckets[index].storage);
+    buckets_.acquire(buckets_.buckets[index]);
     buckets_.buckets[index].started = true;
   }
 
@@ -17824,7 +17864,7 @@ class Reducer : Immovable {
     if (transient_) receive_all();
     const std::size_t index = sent_++;
     Bucket& bucket = buckets_.buckets[index];
-    acquire_memory(bucket.storage);
+    buckets_.acquire(bucket);
     zero_what_is_unfilled(bucket);
 
     Transfer& transfer = in_flight_.emplace_back(encoded(index, bucket.flat, count_));
@@ -18214,7 +18254,7 @@ class Gradients : Immovable {
     for (std::size_t i = 0; i < works.size(); ++i) {
       const Bucket& bucket = buckets_.buckets[i];
       if (buckets_.options.transient && i > 0) receive_up_to(i - 1);
-      acquire_memory(bucket.storage);
+      buckets_.acquire(bucket);
       if (copy_weights(bucket, /*outgoing=*/true))
         works[i] = shards.submit({Collective::Kind::all_gather, bucket.flat, label, bucket.bounds});
     }
@@ -18879,7 +18919,7 @@ class ManagedOptimizer {
   OpaqueOptimizer opaque(const Registry& registry) const { return {*optimizer_, registry, name()}; }
 
   [[gnu::cold]] std::string name() const {
-    const std::string full = c10::demangle(typeid(*optimizer_).name());
+    std::string full = c10::demangle(typeid(*optimizer_).name());
     if (full.starts_with("torch::optim::") || full.starts_with("lockstep::")) return full.substr(full.rfind(':') + 1);
     return full;
   }
@@ -18934,9 +18974,8 @@ class ManagedOptimizer {
     opaque(registry).contents().visit([&](std::size_t parameter, const c10::IValue&) {
       if (shards.owns(parameter)) return;
       fail({"the optimizer ", name(), " keeps state for ", registry.parameters()[parameter].name,
-            " outside its state(), so that cannot be divided anew; shard it only from a fresh start, and resume with "
-            "the "
-            "same sharding"});
+            " outside its state(), so that cannot be divided anew; ",
+            "shard it only from a fresh start, and resume with the same sharding"});
     });
   }
 
@@ -19168,6 +19207,7 @@ class OptimizerSet {
     }
     list_parameters();
     std::vector<ShardMap::Request> requests;
+    requests.reserve(holders_.size());
     for (const int holder : holders_) {
       requests.push_back({holder, holder < 0 ? all_elementwise : optimizers_[holder].is_elementwise()});
     }
@@ -19268,6 +19308,7 @@ class OptimizerSet {
   /// By parameter: whether an optimizer holds it.
   std::vector<bool> held() const {
     std::vector<bool> flags;
+    flags.reserve(holders_.size());
     for (const int holder : holders_) flags.push_back(holder >= 0);
     return flags;
   }

@@ -48,7 +48,7 @@ double calls_beyond_the_model(lockstep::World& world, int layers, auto... settin
   const std::int64_t in_a_pass = top_level_calls([&] { loss(net, x).backward(); });
 
   torch::optim::AdamW optimizer(net->parameters(), 1e-3);
-  lockstep::Trainer<torch::nn::Sequential, Policies...> trainer(world, net, optimizer, settings...);
+  lockstep::Trainer<torch::nn::Sequential, Policies...> trainer(world, net, optimizer, std::move(settings)...);
   const auto train = [&] {
     for (int i = 0; i < steps; ++i) trainer.step(x, loss);
   };

@@ -59,7 +59,7 @@ class SavedMember final : public SavedState {
       const Manifest::Owners& owners = member_.owners[rank];
       if (owners[model_section] != 0) {
         fail({"its ", ranks(), " replicas", member_.name.empty() ? "" : " of ", member_.name,
-              " differ, so it loads only on that many ranks, grouped as they were; "
+              " differ, so it loads only on that many ranks, grouped as they were; ",
               "call synchronize() before save() to lift that"});
       }
       const Manifest::Owners& first_replica = member_.owners[rank % summary().shard_size];

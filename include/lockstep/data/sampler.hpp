@@ -159,7 +159,7 @@ class Sampler : public torch::data::samplers::Sampler<> {
   friend detail::SamplerState& state_of(const Sampler& sampler) { return *sampler.state_; }
 
   template <class Fetch>
-  auto next_pass(Fetch fetch) {
+  auto next_pass(const Fetch& fetch) {
     const std::int64_t count = batches_left();
     reset();
     const auto batch = [fetch, state = state_, start = state_->cursor.pass](std::int64_t index) {

@@ -33,6 +33,7 @@ class ExportedModule : public torch::nn::Module {
   at::Tensor forward(const auto&... inputs) { return outputs(inputs...).front(); }
 
   /// As in Python, and unlike Module's, this lists a tied parameter once.
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method)
   std::vector<at::Tensor> parameters(bool recurse = true) const;
 
  private:

@@ -50,7 +50,7 @@ class ManagedOptimizer {
   OpaqueOptimizer opaque(const Registry& registry) const { return {*optimizer_, registry, name()}; }
 
   [[gnu::cold]] std::string name() const {
-    const std::string full = c10::demangle(typeid(*optimizer_).name());
+    std::string full = c10::demangle(typeid(*optimizer_).name());
     if (full.starts_with("torch::optim::") || full.starts_with("lockstep::")) return full.substr(full.rfind(':') + 1);
     return full;
   }
@@ -105,9 +105,8 @@ class ManagedOptimizer {
     opaque(registry).contents().visit([&](std::size_t parameter, const c10::IValue&) {
       if (shards.owns(parameter)) return;
       fail({"the optimizer ", name(), " keeps state for ", registry.parameters()[parameter].name,
-            " outside its state(), so that cannot be divided anew; shard it only from a fresh start, and resume with "
-            "the "
-            "same sharding"});
+            " outside its state(), so that cannot be divided anew; ",
+            "shard it only from a fresh start, and resume with the same sharding"});
     });
   }
 

@@ -47,6 +47,7 @@ class Muon : public torch::optim::Optimizer, public UpdateRule {
   explicit Muon(std::vector<at::Tensor> parameters, const MuonOptions& defaults = {});
 
   /// LibTorch's would give a group the optimizer's options in place of its own, since it does not know their type.
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method)
   void add_param_group(const torch::optim::OptimizerParamGroup& group);
 
   at::Tensor step(LossClosure closure = nullptr) override;

@@ -27,6 +27,7 @@ class OptimizerSet {
     }
     list_parameters();
     std::vector<ShardMap::Request> requests;
+    requests.reserve(holders_.size());
     for (const int holder : holders_) {
       requests.push_back({holder, holder < 0 ? all_elementwise : optimizers_[holder].is_elementwise()});
     }
@@ -127,6 +128,7 @@ class OptimizerSet {
   /// By parameter: whether an optimizer holds it.
   std::vector<bool> held() const {
     std::vector<bool> flags;
+    flags.reserve(holders_.size());
     for (const int holder : holders_) flags.push_back(holder >= 0);
     return flags;
   }

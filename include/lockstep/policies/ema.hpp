@@ -147,9 +147,10 @@ struct Ema {
     state.others.clear();
     for (const NamedTensor& each : step.parameters())
       (each.tensor.is_floating_point() ? state.weights : state.others).push_back(each);
-    const NamedTensors common = step.buffers();  // They stand among all buffers in the same order.
+    const NamedTensors& all = step.all_buffers();
+    const NamedTensors& common = step.buffers();  // They stand among all buffers in the same order.
     std::size_t next = 0;
-    for (const NamedTensor& each : step.all_buffers()) {
+    for (const NamedTensor& each : all) {
       const bool is_common = next < common.size() && common[next].name == each.name;
       next += is_common ? 1 : 0;
       (buffers && is_common && each.tensor.is_floating_point() ? state.weights : state.others).push_back(each);

@@ -20,6 +20,7 @@ class SyncBatchNormImpl : public torch::nn::BatchNormImplBase<1, SyncBatchNormIm
   SyncBatchNormImpl(std::same_as<World> auto& world, const SyncBatchNormOptions& settings)
       : BatchNormImplBase(settings), job_(&job_of(world)) {}
 
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method)
   at::Tensor forward(const at::Tensor& input);
 
   void pretty_print(std::ostream& stream) const override {

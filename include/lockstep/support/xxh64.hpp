@@ -24,7 +24,7 @@ class Xxh64 {
       consume(tail_, stripe);
     }
     const std::size_t whole = bytes.size() / stripe * stripe;
-    consume(bytes.data(), whole);
+    consume(bytes.data(), whole);  // NOLINT(bugprone-suspicious-stringview-data-usage)
     bytes.copy(tail_, stripe, whole);
     return *this;
   }
