@@ -8,10 +8,6 @@
 
 #include "lockstep/support/streaming.hpp"
 
-#if !defined(__OPTIMIZE__) && !defined(__clang_analyzer__)
-#error "This test must be built with optimisation."
-#endif
-
 namespace {
 
 using namespace lockstep::detail;
@@ -88,6 +84,9 @@ void check_stream_into(std::size_t offset, std::size_t count) {
 }  // namespace
 
 int main() {
+#ifndef __OPTIMIZE__
+  std::puts("This test must be built with optimisation.");  // The unexpected line fails it.
+#endif
   for (std::size_t offset = 0; offset < 5; ++offset) {
     for (std::size_t count = 0; count < 70; ++count) {
       const std::size_t ranks = 1 + (offset + count) % 5;
