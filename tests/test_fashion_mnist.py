@@ -62,7 +62,8 @@ def test_the_comparison_has_a_row_for_each_policy(run, build, data):
     assert rows["SAM"] == pytest.approx(rows["SyncEvery"], rel=0.05)
     assert rows["GlobalSAM"] == pytest.approx(2 * rows["SyncEvery"], rel=0.05)
     assert rows["LocalSGD<8>"] < rows["SyncEvery"] / 4
-    assert rows["PowerSGD{.rank = 4}"] < rows["SyncEvery"] / 20
+    warm_up = rows["SyncEvery"] * 10 / 39  # The first 10 of the 39 steps are exact.
+    assert 0 < rows["PowerSGD{.rank = 4}"] - warm_up < rows["SyncEvery"] / 20
 
 
 def wrong_checksum(good):
