@@ -182,7 +182,10 @@ def test_unusable_text_is_one_clear_error(gpt, tmp_path, content, message):
         ("--steps 1e3", "not '1e3'"),
         ("--lr nan", "--lr takes a number"),
         ("--sharded=no", "--sharded takes no value"),
-        ("--sync never", "--sync takes every, every-batch, local, post-local, diloco, not 'never'"),
+        (
+            "--sync never",
+            "--sync takes every, every-batch, local, post-local, hierarchical, diloco, streaming-diloco, not 'never'",
+        ),
         ("--width 40", "a multiple of 32"),
         ("--sharded --sync local", "no trainer for --sync local --sharded"),
         ("--master-weights --ema", "no trainer for --master-weights --ema"),
