@@ -4,7 +4,7 @@
 //     d = anchor - the mean of the weights;   v = momentum * v + d;   weights = anchor - lr * (d + momentum * v)
 #pragma once
 
-#include "lockstep/extend/policy.hpp"
+#include "lockstep/policies/periodic.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 namespace algorithms {
@@ -52,30 +52,25 @@ struct OuterOptimizer {
 };
 
 template <class Settings, std::int64_t K>
-class DiLoCo {
+class DiLoCo : public Periodic<Settings, K> {
+  using Base = Periodic<Settings, K>;
+  using Base::settings_;
+
  public:
-  explicit DiLoCo(Settings& settings) : settings_(settings), outer_(settings.state) {}
+  explicit DiLoCo(Settings& settings) : Base(settings), outer_(settings.state) {}
 
   static constexpr Declaration declaration{
       .name = "DiLoCo",
       .slot = Slot::sync,
       .needs_settings = K == dynamic,
-      .valid = K == dynamic || K >= 1,
+      .valid = Base::valid_period,
       .hooks = {.save = true, .load = true},
       .ops = {{.op = "anchor", .stage = Stage::prepare, .meaning = "remember the weights that the round starts from"}}};
-  static void refuse() {
-    static_assert(declaration.valid, "lockstep: a round holds at least one step. Write a period K of 1 or more.");
-  }
 
   void fields(Fields& field) {
-    field("period", settings_.period).at_least(1);
-    field("group_size", settings_.group_size).divides_world().fixed();
+    Base::list_period(field);
+    Base::list_group_size(field);
     OuterOptimizer::fields(field, settings_.lr, settings_.momentum);
-  }
-
-  std::int64_t sharing(std::int64_t) const { return settings_.group_size; }
-  std::int64_t next_meeting(std::int64_t step) const {
-    return next_in_series(step, settings_.period, settings_.period);
   }
 
   /// Anchors are taken anew for each round, so weights that the user sets between rounds are honoured.
@@ -99,7 +94,6 @@ class DiLoCo {
   void load(const Step&, const Values& values) { outer_.load(values); }
 
  private:
-  Settings& settings_;
   OuterOptimizer& outer_;
 };
 

@@ -1,38 +1,32 @@
 // Local SGD (Stich, 2019): ranks step apart, and after steps K, 2K, ... each weight becomes its mean over all ranks.
 #pragma once
 
-#include "lockstep/extend/policy.hpp"
+#include "lockstep/policies/periodic.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 namespace algorithms {
 
 template <class Settings, std::int64_t K>
-class LocalSGD {
+class LocalSGD : public Periodic<Settings, K> {
+  using Base = Periodic<Settings, K>;
+
  public:
-  explicit LocalSGD(Settings& settings) : settings_(settings) {}
+  using Base::Base;
 
   static constexpr Declaration declaration{
       .name = "LocalSGD",
       .slot = Slot::sync,
       .needs_settings = K == dynamic,
-      .valid = K == dynamic || K >= 1,
+      .valid = Base::valid_period,
       .hooks = {.save = true, .load = true},
       .ops = {{.op = "begin_round",
                .stage = Stage::prepare,
                .when = When::local_step,
                .meaning = "if rounds are compressed, remember the weights that one starts from"}}};
-  static void refuse() {
-    static_assert(declaration.valid, "lockstep: a round holds at least one step. Write a period K of 1 or more.");
-  }
 
   void fields(Fields& field) {
-    field("period", settings_.period).at_least(1);
-    field("group_size", settings_.group_size).divides_world().fixed();
-  }
-
-  std::int64_t sharing(std::int64_t) const { return settings_.group_size; }
-  std::int64_t next_meeting(std::int64_t step) const {
-    return next_in_series(step, settings_.period, settings_.period);
+    Base::list_period(field);
+    Base::list_group_size(field);
   }
 
   void run(At<Stage::prepare>, const Step& step) {
@@ -52,9 +46,6 @@ class LocalSGD {
     return values;
   }
   void load(const Step&, const Values& values) { round_.load(values, "anchor/"); }
-
- protected:
-  Settings& settings_;
 
  private:
   Round round_;

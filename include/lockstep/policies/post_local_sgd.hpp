@@ -35,9 +35,7 @@ class PostLocalSGD : public LocalSGD<Settings, K> {
   std::int64_t sharing(std::int64_t step) const {
     return step <= settings_.warmup ? global_step : settings_.group_size;
   }
-  std::int64_t next_meeting(std::int64_t step) const {
-    return next_in_series(step, settings_.warmup + 1, settings_.period);
-  }
+  std::int64_t next_meeting(std::int64_t step) const { return Local::next_from(settings_.warmup + 1, step); }
 };
 
 }  // namespace algorithms

@@ -18,15 +18,18 @@ namespace algorithms {
 
 /// At most one fragment is in flight, since `delay` is less than the steps between two departures.
 template <class Settings, std::int64_t K>
-class StreamingDiLoCo {
+class StreamingDiLoCo : public Periodic<Settings, K> {
+  using Base = Periodic<Settings, K>;
+  using Base::settings_;
+
  public:
-  explicit StreamingDiLoCo(Settings& settings) : settings_(settings) {}
+  using Base::Base;
 
   static constexpr Declaration declaration{
       .name = "StreamingDiLoCo",
       .slot = Slot::sync,
       .needs_settings = K == dynamic,
-      .valid = K == dynamic || K >= 1,
+      .valid = Base::valid_period,
       .hooks = {.save = true, .load = true},
       .ops = {{.op = "anchor", .stage = Stage::prepare, .meaning = "anchor each parameter that starts to train"},
               {.op = "send_fragment",
@@ -34,28 +37,23 @@ class StreamingDiLoCo {
                .scope = Scope::world,
                .needs = Fact::true_weights | Fact::whole_weights,
                .meaning = "start the all-reduce of the fragment that is due, if any"}}};
-  static void refuse() {
-    static_assert(declaration.valid, "lockstep: a round holds at least one step. Write a period K of 1 or more.");
-  }
 
   void fields(Fields& field) {
-    field("period", settings_.period).at_least(1);
+    Base::list_period(field);
     field("fragments", settings_.fragments).between(1, static_cast<double>(settings_.period));
     field("delay", settings_.delay)
         .at_least(0)
         .must(settings_.delay < settings_.period / settings_.fragments, "below period / fragments");
     field("mix", settings_.mix).between(0, 1);
     OuterOptimizer::fields(field, settings_.lr, settings_.momentum);
-    field("group_size", settings_.group_size).divides_world().fixed();
+    Base::list_group_size(field);
   }
-
-  std::int64_t sharing(std::int64_t) const { return settings_.group_size; }
 
   /// Ranks wait for each other when a fragment is merged, and not when it leaves.
   std::int64_t next_meeting(std::int64_t step) const {
     std::int64_t next = INT64_MAX;
     for (std::int64_t fragment = 0; fragment < settings_.fragments; ++fragment)
-      next = std::min(next, next_in_series(step, first_departure(fragment) + settings_.delay, settings_.period));
+      next = std::min(next, Base::next_from(first_departure(fragment) + settings_.delay, step));
     return next;
   }
 
@@ -77,7 +75,7 @@ class StreamingDiLoCo {
 
   void run(At<Stage::after_update>, const Step& step) {
     for (std::int64_t fragment = 0; fragment < settings_.fragments; ++fragment) {
-      if (next_in_series(step.number(), first_departure(fragment), settings_.period) != step.number()) continue;
+      if (Base::next_from(first_departure(fragment), step.number()) != step.number()) continue;
       merge(step);  // There is something to merge only if the settings have changed.
       travelling_ = members_of(fragment, step.parameters());
       const NamedTensors weights = among(step.weights(), travelling_);
@@ -164,7 +162,6 @@ class StreamingDiLoCo {
     copy_into(weights, mixed);
   }
 
-  Settings& settings_;
   OuterOptimizer outer_;
   bool anchored_ = false;  // Whether the anchors cover all that has trained since the ranks were last equal.
   Indices travelling_;     // The parameters that `change_` is for.

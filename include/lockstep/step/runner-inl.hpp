@@ -4,10 +4,11 @@
 #include <c10/core/InferenceMode.h>
 #include <c10/util/ScopeExit.h>
 
+#include "lockstep/step/assembly.hpp"
 #include "lockstep/step/description.hpp"
-#include "lockstep/step/preparation.hpp"
 #include "lockstep/step/runner.hpp"
 #include "lockstep/step/saved_trainer.hpp"
+#include "lockstep/step/step_start.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
