@@ -55,12 +55,12 @@ get_directory_property(options COMPILE_OPTIONS)
 target_compile_options(lockstep_compiled PRIVATE ${options})
 lockstep_use_pch(lockstep_compiled)
 
-# lockstep_program(NAME SOURCES... [OPTIMIZE | HEADER_ONLY | C10_ONLY] [EXCLUDE_FROM_ALL])
+# lockstep_program(NAME SOURCES... [OPTIMIZE | C10_ONLY] [EXCLUDE_FROM_ALL])
 # Most time goes to LibTorch's kernels or to the compiler, so programs are -O0 unless they ask to be optimised.
-# OPTIMIZE and HEADER_ONLY programs compile all of lockstep themselves; the others link lockstep::compiled.
+# OPTIMIZE programs use lockstep header-only; the others link lockstep::compiled.
 # C10_ONLY is for programs without tensors, which sanitizers and fuzzers then run without loading the rest of LibTorch.
 function(lockstep_program name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "OPTIMIZE;HEADER_ONLY;C10_ONLY;EXCLUDE_FROM_ALL" "" SOURCES)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "OPTIMIZE;C10_ONLY;EXCLUDE_FROM_ALL" "" SOURCES)
   add_executable(${name} ${arg_UNPARSED_ARGUMENTS} ${arg_SOURCES})
   set_target_properties(${name} PROPERTIES EXCLUDE_FROM_ALL ${arg_EXCLUDE_FROM_ALL})
   if(arg_OPTIMIZE)
@@ -78,8 +78,6 @@ function(lockstep_program name)
     target_link_libraries(${name} PRIVATE ${torch}/lib/libc10.so -pthread)
   else()
     lockstep_use_pch(${name})
-    if(NOT arg_HEADER_ONLY)
-      target_link_libraries(${name} PRIVATE lockstep::compiled)
-    endif()
+    target_link_libraries(${name} PRIVATE lockstep::compiled)
   endif()
 endfunction()

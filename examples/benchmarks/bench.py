@@ -77,6 +77,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     compiled = add("compile", "the compile time of one trainer, header-only and compiled, beside plain LibTorch")
     compiled.add_argument("--compiler", help="[the build's]")
     compiled.add_argument("--level", nargs="+", choices=["0", "1", "2", "3"], default=["2", "0"], help="-O [2 0]")
+    compiled.add_argument("--rounds", type=count, default=3, help="[%(default)s]")
     compiled.add_argument("--jobs", type=count, default=1, help="compiles at once [%(default)s]")
 
     recipe = add("recipes", "Muon's update with and without sharding, and a GPT's step with and without recompute")
@@ -169,7 +170,8 @@ def run(options: argparse.Namespace) -> None:
             report = recipes.run(built(options, "bench_recipes"), options.width, options.rounds)
         case "compile":
             compiler, *flags = built(options, "bench_compiler.txt").read_text().splitlines()
-            report = compile_time.run([options.compiler or compiler, *flags], options.level, options.jobs)
+            command = [options.compiler or compiler, *flags]
+            report = compile_time.run(command, options.level, options.rounds, options.jobs)
         case _:
             report = joined([run_network(options, group) for group in dict.fromkeys(options.group)])
     stem = out / ("baseline" if getattr(options, "baseline", None) else options.benchmark)

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import statistics
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -27,27 +28,36 @@ def cpu_seconds(compiler: Sequence[str], name: str, *flags: str) -> float:
     return usage.ru_utime + usage.ru_stime
 
 
-def run(compiler: Sequence[str], levels: Sequence[str], jobs: int) -> Report:
+def time_level(compiler: Sequence[str], level: str, rounds: int, jobs: int) -> dict[str, list[float]]:
+    """Each file's seconds, by round. The files take turns, so that a slow spell of the machine falls on all alike."""
+    with ThreadPoolExecutor(jobs) as pool:
+        started = [
+            {name: pool.submit(cpu_seconds, [*compiler, level], *file) for name, file in FILES.items()}
+            for _ in range(rounds)
+        ]
+    return {name: [one[name].result() for one in started] for name in FILES}
+
+
+def over_plain(seconds: dict[str, list[float]], name: str) -> str:
+    ratios = [ours / plain for ours, plain in zip(seconds[name], seconds["plain"], strict=True)]
+    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
+
+
+def run(compiler: Sequence[str], levels: Sequence[str], rounds: int, jobs: int) -> Report:
     if not shutil.which(compiler[0]):
         raise BenchmarkError(f"there is no compiler {compiler[0]!r}")
     version = subprocess.check_output([compiler[0], "--version"], text=True).splitlines()[0]
-    with ThreadPoolExecutor(jobs) as pool:
-        running = {
-            f"-O{level}": {
-                name: pool.submit(cpu_seconds, [*compiler, f"-O{level}"], *file) for name, file in FILES.items()
-            }
-            for level in levels
-        }
-    seconds = {level: {name: job.result() for name, job in files.items()} for level, files in running.items()}
+    seconds = {f"-O{level}": time_level(compiler, f"-O{level}", rounds, jobs) for level in levels}
     rows = table(
         {
             "level": level,
-            "plain LibTorch, s": figure(taken["plain"]),
-            "one trainer, header-only, s": figure(taken["trainer"]),
-            "header-only / plain": f"{taken['trainer'] / taken['plain']:.2f}",
-            "with lockstep::compiled, s": figure(taken["compiled"]),
-            "compiled / plain": f"{taken['compiled'] / taken['plain']:.2f}",
+            "plain LibTorch, s": figure(statistics.median(taken["plain"])),
+            "one trainer, header-only, s": figure(statistics.median(taken["trainer"])),
+            "header-only / plain": over_plain(taken, "trainer"),
+            "with lockstep::compiled, s": figure(statistics.median(taken["compiled"])),
+            "compiled / plain": over_plain(taken, "compiled"),
         }
         for level, taken in seconds.items()
     )
-    return Report(f"CPU time of {version}, one compile each.\n\n{rows}", seconds)
+    legend = f"CPU time of {version}: medians of {rounds} rounds, with the least and the greatest ratio in brackets."
+    return Report(f"{legend}\n\n{rows}", seconds)

@@ -12,6 +12,11 @@ from team import BenchmarkError, Host
 # The limit counts Ethernet frames, and a full one of 1514 bytes carries 1448 of TCP's.
 FRAMING = 1514 / 1448
 
+# A network card cuts large segments into frames itself. The limiter would do that on the ranks' cores, and wake the
+# receiver for every frame, unless a segment fits its burst. Either way it counts each frame's headers.
+BURST_BYTES = 32 * 1024
+SEGMENT_BYTES = 30_000
+
 _numbers = itertools.count()
 
 
@@ -35,14 +40,14 @@ def linked_hosts() -> Iterator[list[Host]]:
         call(*hosts[0].enter, "ip", "link", "add", "wire", "type", "veth", "peer", "name", "wire", "netns", names[1])
         for host in hosts:
             call(*host.enter, "ip", "address", "add", f"{host.address}/24", "dev", "wire")
-            call(*host.enter, "ip", "link", "set", "wire", "up")
+            call(*host.enter, "ip", "link", "set", "wire", "gso_max_size", str(SEGMENT_BYTES), "up")
             call(*host.enter, "ip", "link", "set", "lo", "up")
         yield hosts
 
 
 def limit(hosts: Sequence[Host], mbit: int) -> None:
     # A small burst keeps short messages from passing free, and a long queue keeps packets from being dropped.
-    bucket = ("tbf", "rate", f"{mbit}mbit", "burst", "32kb", "limit", "16mb")
+    bucket = ("tbf", "rate", f"{mbit}mbit", "burst", str(BURST_BYTES), "limit", "16mb")
     for host in hosts:
         call(*host.enter, "tc", "qdisc", "add", "dev", host.interface, "root", *bucket)
 
