@@ -86,6 +86,18 @@ def test_members_of_a_group_that_disagree(run, fault, ranks, backend, pattern):
         assert re.search(f"^ranks disagree.*{pattern}", message_of(rank, done)), done.stderr
 
 
+@both
+def test_a_member_that_ends_before_its_group_forms(run, backend):
+    done = run(FAULTS, "group-exit", ranks=3, backend=backend, check=False)
+    assert re.search(r"rank 1 exited or was killed while rank . waited in world.group\(\)", message_of(0, done))
+
+
+def test_the_jobs_status_is_that_of_the_first_rank_to_fail_even_if_it_exits_last(run):
+    done = run(FAULTS, "status", ranks=2, check=False)
+    assert message_of(0, done) == "rank 1 returned status 3"
+    assert done.returncode == 3
+
+
 @pytest.mark.ci
 def test_time_in_flight_does_not_count_against_the_timeout(run):
     done = run(FAULTS, "group-late", ranks=2, backend="gloo", env={"LOCKSTEP_TIMEOUT": 4})
@@ -144,7 +156,8 @@ def running_job(build, backend, **variables):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([build / FAULTS, "forever"], env=env, **pipes) as launcher:
         try:
-            yield launcher, [int(launcher.stdout.readline().split()[-1]) for _ in range(2)]
+            by_rank = sorted(launcher.stdout.readline() for _ in range(2))
+            yield launcher, [int(line.split()[-1]) for line in by_rank]
         finally:
             launcher.kill()
 

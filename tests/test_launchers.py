@@ -123,12 +123,35 @@ def test_a_launcher_of_one_rank_gives_way(run):
 
 def test_mpich_behind_a_wrapper_script_and_an_ignored_number_of_ranks(run, build):
     def start(rank):
-        place = {"PMI_RANK": rank, "PMI_SIZE": 2, "MPI_LOCALRANKID": rank, "MPI_LOCALNRANKS": 2}
+        place = mpich_place(rank, 2)
         return run(shutil.which("sh"), "-c", '"$0" threads; exit $?', build / FAULTS, ranks=4, env=place)
 
     ranks = at_once(start, 2)
     assert "rank 1 has" in ranks[1].stdout
     assert "LOCKSTEP_RANKS=4 is ignored, because PMI_RANK shows" in ranks[0].stderr
+
+
+def mpich_place(rank, size):
+    return {"PMI_RANK": rank, "PMI_SIZE": size, "MPI_LOCALRANKID": rank, "MPI_LOCALNRANKS": size}
+
+
+def test_a_member_that_is_killed_before_its_group_forms_is_named_without_our_launcher(run):
+    ranks = at_once(lambda rank: run(FAULTS, "group-kill", env=mpich_place(rank, 3), check=False), 3)
+    assert re.search(r"rank 1 exited or was killed while rank . waited in world.group\(\)", ranks[0].stderr)
+
+
+def test_two_mpich_jobs_in_one_step_of_slurm_never_meet(run, build):
+    def start(rank):
+        # The shell stands for mpiexec. Each starts one rank only, so a job that forms has joined the other's.
+        variables = " ".join(f"{name}={value}" for name, value in mpich_place(rank, 2).items())
+        slurm = {"SLURM_JOB_ID": os.getpid(), "SLURM_STEP_ID": 0, "LOCKSTEP_TIMEOUT": 2}
+        return run(
+            shutil.which("sh"), "-c", f'{variables} "$0" threads; exit $?', build / FAULTS, env=slurm, check=False
+        )
+
+    for rank, done in enumerate(at_once(start, 2)):
+        assert done.returncode == 1
+        assert f"waiting for rank {1 - rank}" in done.stderr
 
 
 @pytest.mark.parametrize(

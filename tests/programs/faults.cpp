@@ -115,6 +115,9 @@ void misuse_group(ls::World& world, const std::string& fault) {
   if (fault == "group-purposes") all.exchange(ones(4), ones(4), 1 - all.rank(), odd ? "news" : "gossip").wait();
   if (fault == "group-sizes") all.exchange(ones(4), ones(odd ? 5 : 4), 1 - all.rank(), "gossip").wait();
   if (fault == "group-members") world.group(odd ? std::vector{1, 2} : std::vector{0, 1, 2});
+  if (fault == "group-exit" && odd) std::_Exit(0);
+  if (fault == "group-kill" && odd) std::raise(SIGKILL);
+  if (fault == "group-exit" || fault == "group-kill") world.group(std::vector{1, world.rank()});
   if (fault == "group-order") {
     ls::Work first = all.all_reduce(ones(4), odd ? "pears" : "apples");
     ls::Work second = all.all_reduce(ones(4), odd ? "apples" : "pears");
@@ -144,6 +147,12 @@ void outlive_world() {
   } catch (const ls::Error& error) {
     std::cout << error.what() << "\n";
   }
+}
+
+int return_status_and_exit_last(ls::World& world) {
+  if (world.rank() != 1) world.barrier();
+  std::atexit([] { std::this_thread::sleep_for(std::chrono::seconds(2)); });
+  return 3;
 }
 
 /// glibc maps a block of this size afresh, unless it has been told to keep freed memory.
@@ -199,5 +208,6 @@ int main(int argc, char** argv) {
     world.barrier();
     return 0;
   }
+  if (fault == "status") return ls::launch(argc, argv, return_status_and_exit_last);
   return ls::launch(argc, argv, [&](ls::World& world) { run(world, fault, argc > 2 ? argv[2] : ""); });
 }

@@ -70,6 +70,8 @@ TEST_CASE("missing, malformed and contradictory variables are named") {
               "LOCAL_RANK=1 contradicts LOCAL_WORLD_SIZE=1");
   CHECK_ERROR(place({{"SLURM_PROCID", "0"}, {"SLURM_STEP_NUM_TASKS", "4"}, {"SLURM_STEP_NUM_NODES", "2"}}),
               "MASTER_ADDR is not set");
+  CHECK_ERROR(place({{"PMI_RANK", "0"}, {"PMI_SIZE", "4"}, {"MPI_LOCALNRANKS", "2"}, {"SLURM_STEP_NUM_NODES", "1"}}),
+              "MASTER_ADDR is not set");
   CHECK_ERROR(of({{"LOCKSTEP_BACKEND", "mpi"}}).preferences(), "must be one of shm, gloo, nccl");
   CHECK_ERROR(of({{"LOCKSTEP_TIMEOUT", "nan"}}).preferences(), "LOCKSTEP_TIMEOUT is 'nan'");
   CHECK_ERROR(of({{"LOCKSTEP_RANKS", "0"}}).ranks_to_start(1), "LOCKSTEP_RANKS is '0'");

@@ -40,6 +40,7 @@ class Communicator {
   bool communicates() const { return host_ || gpu_; }
   bool overlaps(at::Device device) const { return communicates() && transport_for(device).overlaps(); }
   bool shares_memory() const { return host_ && host_->shares_memory(); }
+  bool has_lost(int member) const { return host_ && host_->has_lost(member); }
 
   /// Within a step, NCCL's labels are compared once for a run of submissions with one label and no wait between them.
   /// So all members must wait at the same places in such a run.

@@ -94,12 +94,12 @@ LOCKSTEP_INLINE void Job::leave() {
   const bool failed = !monitor_.failure().empty();
   left_ = true;
   if (!failed) monitor_.post_status(nullptr);
-  monitor_.post(text({"gone/", rank()}), "yes");
+  monitor_.post_gone(rank());
   double patience = std::min(preferences().timeout, 10.0);
   if (failed) patience = setup_.serves_store ? 2.0 : 0.0;
   Stopwatch waited;
   for (int peer = 0; peer < size(); ++peer) {
-    while (monitor_.store() && waited.seconds() < patience && !monitor_.read(text({"gone/", peer}))) waited.pause();
+    while (monitor_.store() && waited.seconds() < patience && !monitor_.is_gone(peer)) waited.pause();
   }
   if (failed) return;
   // A Work that was dropped may still be running in a thread of the backend.
@@ -139,13 +139,25 @@ LOCKSTEP_INLINE void Job::wait_for_members(CallLog& log, const Label& occasion) 
   Wait wait(monitor_, call);
   monitor_.post(text({"member/", log.id, "/", rank()}), "here");
   Stopwatch waited;
-  for (const int peer : log.ranks) {
-    while (!monitor_.read(text({"member/", log.id, "/", peer}))) {
+  for (int member = 0; member < log.size(); ++member) {
+    const int peer = log.ranks[member];
+    for (bool ended = false; !monitor_.read(text({"member/", log.id, "/", peer})); waited.pause()) {
+      if (ended) wait.lost(member);
       wait.check();
       if (monitor_.store_lost()) wait.broken("the connection closed");
-      waited.pause();
+      ended = has_ended(peer);
     }
   }
+}
+
+/// The rank or our launcher says so, or the shared memory of a group that both are in shows it.
+LOCKSTEP_INLINE bool Job::has_ended(int peer) {
+  for (const auto& group : groups_) {
+    for (int member = 0; member < group->size(); ++member) {
+      if (group->world_ranks()[member] == peer && group->has_lost(member)) return true;
+    }
+  }
+  return monitor_.is_gone(peer);
 }
 
 LOCKSTEP_INLINE std::unique_ptr<Transport> Job::connect_host(CallLog& log) {

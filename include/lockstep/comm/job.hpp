@@ -89,6 +89,7 @@ class Job {
  private:
   [[gnu::cold]] Communicator& connect(const std::vector<int>& ranks, const Label& occasion);
   [[gnu::cold]] void wait_for_members(CallLog& log, const Label& occasion);
+  [[gnu::cold]] bool has_ended(int peer);
   [[gnu::cold]] std::unique_ptr<Transport> connect_host(CallLog& log);
   [[gnu::cold]] bool on_one_machine(const std::vector<int>& ranks) const;
 

@@ -49,11 +49,17 @@ class Monitor {
     return value;
   }
 
+  /// A rank says so when it leaves, and our launcher when a rank's process has ended.
+  [[gnu::cold]] void post_gone(std::int64_t rank) { post(text({"gone/", rank}), "yes"); }
+  [[gnu::cold]] bool is_gone(std::int64_t rank) { return read(text({"gone/", rank})).has_value(); }
+
   /// Waits for another rank to post `key`.
   [[gnu::cold]] std::string await(const std::string& key, int from, const char* what) {
     for (Stopwatch waited;; waited.pause()) {
+      const bool gone = is_gone(from);
       if (auto value = read(key)) return *value;
       look_for_failure();
+      if (gone) fail_job(text({"rank ", from, " ended during ", what}));
       if (store_lost_) fail_job(text({"rank 0, which holds the job's store, ended during ", what}));
       if (waited.seconds() > timeout_) fail_job(timed_out(what, text({"rank ", from})));
     }
@@ -72,6 +78,17 @@ class Monitor {
     if (!failure_.empty()) return;
     failure_ = cause;
     use_store([&] { failure_ = store_->compareSet("failure", "", cause); });
+  }
+
+  /// The same for a rank that is about to exit with `status`. Ranks that fail because of it may exit sooner.
+  [[gnu::cold]] void report_exit(const std::string& cause, int status) {
+    post("exit status/" + cause, text({status & 0xFF}));
+    report(cause);
+  }
+
+  /// The status that was reported with the job's first cause of failure, or 0.
+  [[gnu::cold]] int exit_status() {
+    return parse_number<int>(read("exit status/" + failure_).value_or("")).value_or(0);
   }
 
   [[noreturn, gnu::cold]] void fail_job(const std::string& cause) {
@@ -99,6 +116,10 @@ class Monitor {
 
   const std::list<CallLog>& groups() const { return logs_; }
 
+  /// How long a rank waits before it posts its status. A store on one machine keeps every post, so a job whose waits
+  /// are often long posts ever more seldom.
+  double seconds_before_status() const { return std::min({1 + statuses_posted_ / 32.0, 60.0, timeout_ / 4}); }
+
   /// Tells the others that this rank waits for `call`, or with null that it has left.
   [[gnu::cold]] Status post_status(const LoggedCall* call) {
     Status status;
@@ -115,6 +136,7 @@ class Monitor {
         status.unfinished.push_back(text({Status::key(log, *open), hex(open->signature), " ", open->purpose()}));
     }
     post(text({"status/", rank_}), status.pack());
+    ++statuses_posted_;
     return status;
   }
 
@@ -142,6 +164,7 @@ class Monitor {
   int size_;
   double timeout_;
   bool store_lost_ = false;
+  int statuses_posted_ = 0;
   std::string store_failure_;
   std::string failure_;
   std::list<CallLog> logs_;

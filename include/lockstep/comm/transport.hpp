@@ -63,6 +63,9 @@ class Transport {
   /// Whether it works in place on tensors from `shared_zeros`.
   virtual bool shares_memory() const { return false; }
 
+  /// Whether it can see, outside a collective, that the group's `member` has ended.
+  virtual bool has_lost(int /*member*/) const { return false; }
+
   /// The job has failed: gives up whatever is in flight, so that the destructor does not wait for it.
   virtual void abandon() noexcept {}
 };

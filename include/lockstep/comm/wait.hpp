@@ -19,7 +19,7 @@ class Wait {
   [[gnu::cold]] void check() {
     monitor_.look_for_failure();
     const double waited = stopwatch_.seconds();
-    if (waited > std::min(1.0, monitor_.timeout() / 4)) compare_statuses();
+    if (!statuses_.empty() || waited > monitor_.seconds_before_status()) compare_statuses();
     if (waited > monitor_.timeout()) monitor_.fail_job(monitor_.timed_out(call_.purpose(), absent()));
   }
 

@@ -149,7 +149,7 @@ class Environment {
     }
 
     // mpirun and srun name no address, and on one machine none is needed.
-    const bool one_machine = place.local_size == place.size || slurm_nodes == 1;
+    const bool one_machine = place.local_size == place.size || (slurm_nodes == 1 && !place.several_machines);
     if (one_machine && &names != launchers.data() && !has("MASTER_ADDR") && !has("MASTER_PORT")) {
       if (has(names.job[0]) || has(names.job[1])) place.job = text({get(names.job[0]), " ", get(names.job[1])});
       return place;

@@ -27,7 +27,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
     if (job.preferences().tune_malloc && world.device().is_cpu()) keep_freed_memory();
     const int status = body(world);
     if (status != 0 && world.size() > 1)
-      job.monitor().report(text({"rank ", world.rank(), " returned status ", status}));
+      job.monitor().report_exit(text({"rank ", world.rank(), " returned status ", status}), status);
     job.leave();
     return status;
   } catch (...) {

@@ -1,6 +1,7 @@
 // Starting copies of this program as ranks, and seeing them to their end.
 #pragma once
 
+#include <c10/util/ScopeExit.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
@@ -120,18 +121,19 @@ class Spawner {
         continue;
       }
       children_[rank] = 0;
-      ended(rank, status);
+      ended(static_cast<std::int64_t>(rank), status);
     }
     return running;
   }
 
-  [[gnu::cold]] void ended(std::size_t rank, int status) {
+  [[gnu::cold]] void ended(std::int64_t rank, int status) {
     Monitor unprefixed(store_, 0, 1, 1);
-    unprefixed.post(Rendezvous::ended_key(static_cast<std::int64_t>(rank)), "yes");
+    unprefixed.post(Rendezvous::ended_key(rank), "yes");
     const auto prefix = unprefixed.read(Rendezvous::prefix_key);
     Monitor monitor(c10::make_intrusive<c10d::PrefixStore>(prefix.value_or(""), store_), 0, 1, 1);
-    const bool orderly = monitor.read(text({"gone/", rank})).has_value();
-    monitor.post(text({"gone/", rank}), "yes");
+    const bool orderly = monitor.is_gone(rank);
+    // The cause comes first, since a rank that sees only that this one is gone would report less.
+    const auto gone = c10::make_scope_exit([&] { monitor.post_gone(rank); });
     if (status == 0 || status_ != 0) return;
 
     const bool killed = WIFSIGNALED(status);
@@ -140,7 +142,9 @@ class Spawner {
                                      : text({"rank ", rank, " exited with status ", WEXITSTATUS(status)});
     monitor.report(cause);
     if (killed || !orderly) warn({cause});
-    note_failure(killed ? 128 + WTERMSIG(status) : WEXITSTATUS(status));
+    const int own = killed ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
+    const int first = monitor.exit_status();
+    note_failure(first != 0 ? first : own);
   }
 
   void note_failure(int status) {

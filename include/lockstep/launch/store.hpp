@@ -43,7 +43,9 @@ struct OpenStore {
 
 /// For ranks that mpirun or srun started on one machine. They agree on a name from their job's, or from their launcher.
 [[gnu::cold]] inline OpenStore job_file_store(const Placement& place) {
-  const std::int64_t launcher = place.job.empty() ? launcher_process(place.rank_variable) : 0;
+  // Under MPICH the name is Slurm's, and one step of Slurm's may run several mpiexec.
+  const bool named = !place.job.empty() && place.rank_variable != "PMI_RANK";
+  const std::int64_t launcher = named ? 0 : launcher_process(place.rank_variable);
   const std::string name = "/tmp/lockstep-" + hex(Hash().bytes(place.job).word(::getuid()).word(launcher).value());
   Descriptor file(::open(name.c_str(), O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, S_IRUSR | S_IWUSR));
   struct stat status{};

@@ -26,7 +26,8 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
   using Gloo = c10d::ProcessGroupGloo;
   c10::intrusive_ptr<Gloo::Options> options;
   try {
-    const auto timeout = monitor.last_resort();
+    // All members have just met. If one fails to connect, the others cannot see that from inside Gloo.
+    const auto timeout = std::min(monitor.last_resort(), milliseconds(60.0 + log.size()));
     options = address.empty() ? Gloo::Options::create_default(timeout) : Gloo::Options::create(timeout);
     if (!address.empty()) options->devices.push_back(Gloo::createDeviceForHostname(address));
   } catch (const std::exception&) {

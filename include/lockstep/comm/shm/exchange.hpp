@@ -46,6 +46,8 @@ class Exchange {
   Exchange(std::shared_ptr<Segment> control, int rank, int ranks, bool spin)
       : control_(std::move(control)), rank_(rank), ranks_(ranks), spin_(spin), chunks_(ranks) {}
 
+  bool has_lost(int rank) const { return rank != rank_ && !control_->marked(rank); }
+
   void run(const Request& request, Observer& observer) {
     Seat& own = seat(rank_);
     own.signature = request.signature;
@@ -90,7 +92,7 @@ class Exchange {
       observer.waiting();
       for (int rank = 0; rank < ranks_; ++rank) {
         // A rank may pass and end between our two looks.
-        if (rank != rank_ && !control_->marked(rank) && !barrier().passed(ticket)) observer.lost(rank);
+        if (has_lost(rank) && !barrier().passed(ticket)) observer.lost(rank);
       }
     }
   }

@@ -81,6 +81,7 @@ class ShmTransport final : public Transport {
   /// The ranks' own cores do the adding, so starting early would only make them wait for each other more often.
   bool overlaps() const override { return false; }
   bool shares_memory() const override { return true; }
+  bool has_lost(int member) const override { return exchange_.has_lost(member); }
 
  private:
   struct Observer final : Exchange::Observer {
