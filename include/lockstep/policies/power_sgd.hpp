@@ -10,6 +10,8 @@
 #include <ATen/CPUGeneratorImpl.h>
 
 #include <algorithm>
+#include <cmath>
+#include <numeric>
 #include <string>
 
 #include "lockstep/extend/policy.hpp"
@@ -25,8 +27,10 @@ struct PowerSGD {
 
   struct State {
     ErrorFeedback feedback = {};
-    Values q = {};       // By parameter.
-    Values next_q = {};  // It replaces `q` if the step is applied.
+    Values q = {};        // By parameter.
+    Values next_q = {};   // It replaces `q` if the step is applied.
+    Values first_q = {};  // Drawn for `drawn_rank`. It can be drawn again, and so is not saved.
+    std::int64_t drawn_rank = 0;
   };
   RunState<State> state = {};
 
@@ -61,7 +65,7 @@ struct PowerSGD {
     sum_in_place(group, first_message, "PowerSGD's P");
 
     for (std::size_t i = 0; i < m.size(); ++i) {
-      p[i] = std::get<0>(at::linalg_qr(p[i]));
+      p[i] = orthonormal(p[i]);
       q.push_back(m[i].t().mm(p[i]));
     }
     sum_in_place(group, q, "PowerSGD's Q");
@@ -103,28 +107,53 @@ struct PowerSGD {
     return static_cast<double>(n + m) * static_cast<double>(rank) * min_ratio < static_cast<double>(n * m);
   }
 
-  /// Q is drawn when it is first needed, and again after `rank` has changed.
+  /// A column of zeros, as a gradient of zero leaves, would find nothing of any later one. So it starts again.
   at::Tensor q_for(const Step& step, const std::string& name, const at::Tensor& m) {
-    if (!state.q.contains(name) || !fits(state.q[name].toTensor(), m.size(0), m.size(1))) draw_q(step);
-    at::Tensor& q = state.q[name].toTensor();
-    return q = q.to(m.options());
+    if (state.drawn_rank != rank || !fits(state.first_q[name], m)) draw_first_q(step);
+    at::Tensor& drawn = state.first_q[name].toTensor();
+    drawn = drawn.to(m.device());
+    at::Tensor first = drawn.to(m.scalar_type());
+    if (!state.q.contains(name) || !fits(state.q[name], m)) return first;
+    const at::Tensor q = state.q[name].toTensor().to(m.options());
+    return at::where(q.any(/*dim=*/0), q, first);
   }
 
-  bool fits(const at::Tensor& q, std::int64_t n, std::int64_t m) const {
-    return q.size(0) == m && q.size(1) == std::min({rank, n, m});
+  bool fits(const c10::IValue& q, const at::Tensor& m) const {
+    return q.isTensor() && q.toTensor().sizes() == at::IntArrayRef{m.size(1), std::min({rank, m.size(0), m.size(1)})};
   }
 
   /// From a generator of its own, so that all ranks draw alike and the user's is left alone.
-  void draw_q(const Step& step) {
+  void draw_first_q(const Step& step) {
     const at::Generator generator = at::make_generator<at::CPUGeneratorImpl>(0);
     for (const auto& [name, parameter] : step.parameters()) {
       if (parameter.dim() < 2) continue;
       const std::int64_t n = parameter.size(0);
       const std::int64_t m = c10::multiply_integers(parameter.sizes().slice(1));
       const at::Tensor drawn = at::randn({m, rank}, generator, at::kDouble);
-      if (state.q.contains(name) && fits(state.q[name].toTensor(), n, m)) continue;
-      state.q[name] = drawn.narrow(1, 0, std::min({rank, n, m})).contiguous();
+      state.first_q[name] = drawn.narrow(1, 0, std::min({rank, n, m})).contiguous();
     }
+    state.drawn_rank = rank;
+  }
+
+  /// All ranks must get the same bits, and those of LAPACK's QR depend on the number of threads. So the CPU runs
+  /// Gram-Schmidt, twice for each column. One that shrinks the second time lay among the others, and becomes zero.
+  static at::Tensor orthonormal(const at::Tensor& p) {
+    if (!p.is_cpu()) return std::get<0>(at::linalg_qr(p));
+    const std::int64_t n = p.size(0);
+    const at::Tensor columns = at::empty({p.size(1), n}, at::kDouble).copy_(p.t());
+    double* const first = columns.mutable_data_ptr<double>();
+    for (double* column = first; column != first + columns.numel(); column += n) {
+      for (const double least_norm : {0.0, 0.5}) {
+        for (const double* earlier = first; earlier != column; earlier += n) {
+          const double along = std::inner_product(column, column + n, earlier, 0.0);
+          for (std::int64_t i = 0; i < n; ++i) column[i] -= along * earlier[i];
+        }
+        const double norm = std::sqrt(std::inner_product(column, column + n, column, 0.0));
+        const double factor = norm > least_norm ? 1 / norm : 0;
+        for (std::int64_t i = 0; i < n; ++i) column[i] *= factor;
+      }
+    }
+    return columns.t().to(p.scalar_type());
   }
 };
 
