@@ -1,5 +1,45 @@
-// LocalSGD, PostLocalSGD and DiLoCo.
+// The policies under which ranks step apart.
 #include "support.hpp"
+
+TEST_CASE("any level that spans the world leaves the ranks in sync, unless a smaller one takes its turn") {
+  const std::int64_t ranks = world().size();
+  Probe<ls::HierarchicalSGD> probe(world(), ls::HierarchicalSGD{.levels = {{2, ranks}, {3, 1}, {8, ranks}}});
+  for (int index = 0; index <= 8; ++index) {
+    probe.trainer.step(rank() + 1.0, linear_loss);
+    const bool equal = index == 0 || index == 2 || index == 4 || index == 8 || (ranks == 1 && index % 3 == 0);
+    CHECK_MESSAGE(probe.trainer.in_sync() == equal, "after step ", index);
+    if (equal) CHECK(probe.applied() == near((index + 1) * (static_cast<double>(ranks) + 1) / 2));
+  }
+}
+
+TEST_CASE("buffers that an idle rank got from its group do not replace that group's later ones") {
+  const std::int64_t ranks = world().size();
+  Pair pair;
+  const Tensor batches_seen = pair->register_buffer("batches_seen", torch::zeros({}));
+  torch::optim::SGD optimizer(pair->parameters(), 1.0);
+  const ls::HierarchicalSGD sync{.levels = {{2, 2 - ranks % 2}, {4, ranks}}};
+  ls::Trainer<Pair, ls::HierarchicalSGD> trainer(world(), pair, optimizer, sync);
+  trainer.fit(std::vector(rank() == 0 && ranks > 1 ? 0 : 5, 1.0), [&](Pair& p, double x) {
+    batches_seen.add_(1);
+    return p->w * x;
+  });
+  CHECK(batches_seen.item<double>() == 5);
+}
+
+TEST_CASE("StreamingDiLoCo starts anew from another policy's checkpoint, whatever it had in flight") {
+  const SharedFolder folder;
+  Probe<> plain;
+  plain.trainer.step(100.0, linear_loss);
+  plain.trainer.save(folder.path);
+
+  const ls::StreamingDiLoCo<3> sync{.fragments = 1, .delay = 2, .mix = 0, .lr = 1, .momentum = 0};
+  Probe<ls::StreamingDiLoCo<3>> probe(world(), sync);
+  probe.trainer.fit(std::vector(3, 7.0), linear_loss);
+  probe.trainer.load(folder.path);
+  probe.trainer.policy<ls::StreamingDiLoCo<3>>().lr = 0.5;
+  probe.trainer.fit(std::vector(4, 1.0), linear_loss);
+  CHECK(probe.applied() == near(100 + 0.5 * 2));  // Step 5 merges the change of steps 2 and 3.
+}
 
 TEST_SUITE("two ranks") {
   TEST_CASE("a rank that skips an update keeps the cadence, and local steps send nothing") {

@@ -4,6 +4,8 @@
 // within its groups of consecutive ranks.
 #pragma once
 
+#include <algorithm>
+#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -56,18 +58,28 @@ struct HierarchicalSGD {
   }
 
   std::int64_t sharing(std::int64_t step) const { return step <= warmup ? global_step : 1; }
-  std::int64_t next_meeting(std::int64_t step) const { return next_in_series(step, 1, levels.back().period); }
+
+  /// A lower level may span the world too, as that of a machine does in a job on one machine.
+  std::int64_t next_meeting(std::int64_t step) const {
+    for (;; ++step) {
+      std::int64_t next = INT64_MAX;
+      for (std::size_t i = 0; i < levels.size(); ++i) {
+        if (spans_world(i)) next = std::min(next, next_in_series(step, 1, levels[i].period));
+      }
+      step = next;
+      if (spans_world(level_due(step))) return step;
+    }
+  }
 
   void run(At<Stage::prepare>, const Step& step) {
     for (std::size_t i = 0; step.in_sync() && i < levels.size(); ++i) round(i).begin(step);
   }
 
   void run(At<Stage::after_update>, const Step& step) {
-    std::size_t above = levels.size();
-    while (above > 0 && (step.number() - 1) % levels[above - 1].period != 0) --above;
-    if (above == 0 || above == levels.size()) return;
-    const std::int64_t group_size = levels[above - 1].group_size;
-    round(above - 1).average(step, step.consecutive_ranks(group_size));
+    const std::size_t level = level_due(step.number());
+    if (level == no_level || spans_world(level)) return;
+    const std::int64_t group_size = levels[level].group_size;
+    round(level).average(step, step.consecutive_ranks(group_size));
     for (std::size_t i = 0; i < levels.size(); ++i) {
       if (group_size % levels[i].group_size == 0) round(i).begin(step);
     }
@@ -94,6 +106,18 @@ struct HierarchicalSGD {
   }
 
  private:
+  static constexpr std::size_t no_level = SIZE_MAX;
+
+  /// The level that averages after this step, counted from 1.
+  std::size_t level_due(std::int64_t step) const {
+    for (std::size_t i = levels.size(); i-- > 0;) {
+      if ((step - 1) % levels[i].period == 0) return i;
+    }
+    return no_level;
+  }
+
+  bool spans_world(std::size_t level) const { return levels[level].group_size == levels.back().group_size; }
+
   Round& round(std::size_t level) {
     state.rounds.resize(levels.size());
     return state.rounds[level];

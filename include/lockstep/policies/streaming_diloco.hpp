@@ -59,7 +59,12 @@ class StreamingDiLoCo : public Periodic<Settings, K> {
 
   /// Only parameters with an anchor travel, so a frozen part of the model costs nothing.
   void run(At<Stage::prepare>, const Step& step) {
-    if (!step.in_sync() && !anchored_) {
+    if (step.in_sync()) {
+      // Something is left here only if another policy's checkpoint has replaced the weights.
+      outer_.anchors.clear();
+      travelling_.clear();
+      change_ = {};
+    } else if (!anchored_) {
       throw Error(
           "StreamingDiLoCo cannot take over in the middle of another policy's round; call synchronize() before save()");
     }

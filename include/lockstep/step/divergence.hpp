@@ -52,7 +52,6 @@ class Divergence {
     message.start_reading();
     describe();
 
-    ran_ = root >= 0;
     if (shapes.found_different()) broadcast_shapes(group, buffers, std::max(root, 0), label);
     broadcast_tensors(group, buffers, std::max(root, 0), label);
   }
@@ -78,7 +77,7 @@ class Divergence {
 
  private:
   bool apart_ = false;
-  bool ran_ = false;
+  bool ran_ = false;           // This rank itself. Buffers that it got at a meeting go stale while it idles.
   std::vector<bool> updated_;  // By parameter.
 };
 
