@@ -1,7 +1,9 @@
 // Policies that users write: the two examples against plain loops, and what any policy gets from the trainer.
+#include <range/v3/view/filter.hpp>
+
 #include "../../examples/policies/gossip.hpp"
 #include "../../examples/policies/top_k.hpp"
-#include "support.hpp"
+#include "late_backend.hpp"
 
 namespace extend {
 
@@ -81,6 +83,36 @@ struct EveryThirdIsGlobal {
   static void synchronize(const ls::Step& step) { ls::Round().average(step, step.all_ranks()); }
 };
 
+/// Each of these three lets the ranks' weights part, as drawing from the default generator would.
+struct NoisyCodec {
+  static constexpr ls::Declaration declaration{.slot = ls::Slot::wire};
+  static void reduce(const ls::Step&, const ls::NamedTensors& gradients) { gradients[0].tensor.fill_(rank()); }
+  static void conclude(bool) {}
+};
+
+struct NoisyOptimizer : torch::optim::SGD {
+  using SGD::SGD;
+  Tensor step(LossClosure) override { return param_groups()[0].params()[0].add_(rank()); }
+};
+
+struct NoisyRule : torch::optim::SGD, ls::UpdateRule {
+  using SGD::SGD;
+  bool is_elementwise() const override { return true; }
+  void apply(const std::vector<ls::Update>& updates) override { updates[0].weight.add_(rank()); }
+  void visit_options(std::size_t, c10::function_ref<void(const char*, double&)>) override {}
+  ls::Values state_of(const Tensor&) const override { return {}; }
+  void set_state(const Tensor&, const ls::Values&) override {}
+};
+
+template <class Optimizer, class... Policies>
+std::string error_of_two_steps() {
+  late::World on;
+  Pair pair;
+  Optimizer optimizer(pair->parameters(), torch::optim::SGDOptions(1));
+  ls::Trainer<Pair, Policies...> trainer(on.world, pair, optimizer);
+  return error_of([&] { trainer.fit(std::vector(2, 1.0), linear_loss); });
+}
+
 struct SkipsUnasked {
   static constexpr ls::Declaration declaration{.ops = {{.op = "meddle", .stage = ls::Stage::skip}}};
   static void run(ls::At<ls::Stage::skip>, const ls::Step& step) { step.skip(); }
@@ -144,6 +176,33 @@ TEST_CASE("ranks that an Averager joins again first become equal, optimizer stat
     trainer.step(std::cos(step * (rank() + 1.0)), linear_loss);
     CHECK(trainer.in_sync() == (step % 3 == 0));
     if (trainer.in_sync()) CHECK(same_on_all_ranks(pair->w));
+  }
+}
+
+TEST_CASE("data of unknown length ends under an Averager that plans no meeting") {
+  Probe<extend::EveryThirdIsGlobal> probe;
+  const std::vector<double> numbers(4 + (rank() == 0 ? 1 : 0), 1.0);
+  for (auto&& window : probe.trainer.windows(numbers | ranges::views::filter([](double) { return true; }))) {
+    probe.trainer.step(window, linear_loss);
+    if (probe.trainer.steps() > 20) break;
+  }
+  CHECK(probe.trainer.steps() == 5);
+}
+
+TEST_CASE("ranks that split up may have residuals for different parameters") {
+  Probe<extend::EveryThirdIsGlobal, TopK> probe(world(), TopK{.density = 1});
+  probe.trainer.step(1.0, [](Pair& p, double x) { return (rank() == 0 ? p->w + p->v : p->w) * x; });
+  probe.trainer.fit(std::vector(5, 1.0), linear_loss);
+  CHECK(probe.applied() == near(6));
+  CHECK(probe.pair->v.item<double>() == near(-1.0 / world().size()));
+}
+
+TEST_SUITE("two ranks") {
+  TEST_CASE("a codec, an optimizer or an update rule that lets the weights part is an error") {
+    using namespace extend;
+    for (const std::string& error : {error_of_two_steps<torch::optim::SGD, NoisyCodec>(),
+                                     error_of_two_steps<NoisyOptimizer>(), error_of_two_steps<NoisyRule>()})
+      CHECK_MESSAGE(error.find("the replicas differ after step 1") != std::string::npos, error);
   }
 }
 

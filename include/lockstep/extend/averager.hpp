@@ -15,7 +15,7 @@ inline constexpr std::int64_t global_step = 0;
 /// Steps count from 1, and both functions of a step depend only on it and on the policy's fields.
 ///
 ///     sharing(step)       how many consecutive ranks share that step's gradient, or `global_step`
-///     next_meeting(step)  the first step from this local one on after which the ranks meet
+///     next_meeting(step)  the first step from this local one on after which the ranks meet, or INT64_MAX for never
 ///     average(step)       works on `step.weights()` after such a step; returns whether all ranks are now equal
 ///     synchronize(step)   makes all ranks equal now; called only if they are apart
 template <class P>

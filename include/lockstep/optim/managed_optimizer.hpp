@@ -44,7 +44,8 @@ class ManagedOptimizer {
 
   torch::optim::Optimizer& optimizer() const { return *optimizer_; }
   /// Null if it is stepped by its own `step()`.
-  UpdateRule* rule() { return fused_.kind() != FusedRule::Kind::none ? &fused_ : own_rule_; }
+  UpdateRule* rule() { return is_fused() ? &fused_ : own_rule_; }
+  bool is_fused() const { return fused_.kind() != FusedRule::Kind::none; }
   bool is_elementwise() { return rule() != nullptr && rule()->is_elementwise(); }
   bool has_rate() const { return has_rate_; }
   OpaqueOptimizer opaque(const Registry& registry) const { return {*optimizer_, registry, name()}; }

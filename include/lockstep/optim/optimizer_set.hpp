@@ -45,12 +45,19 @@ class OptimizerSet {
     return names;
   }
 
-  /// Whether any is stepped by code that is not ours.
+  /// Whether any has no rule, and is stepped by its own `step()`.
   bool any_opaque() {
     for (ManagedOptimizer& optimizer : optimizers_) {
       if (!optimizer.rule()) return true;
     }
     return false;
+  }
+
+  bool all_fused() const {
+    for (const ManagedOptimizer& optimizer : optimizers_) {
+      if (!optimizer.is_fused()) return false;
+    }
+    return true;
   }
 
   /// Those of all optimizers, in order.

@@ -86,7 +86,7 @@ inline void conclude_codec(TrainerParts& parts, bool applied) {
 
 inline void tick(TrainerParts& parts) {
   conclude_codec(parts, !parts.step.result.skipped);
-  if (parts.topology.replicas().size() > 1 && parts.optimizers.any_opaque())
+  if (parts.topology.replicas().size() > 1 && (parts.policies.codec() || !parts.optimizers.all_fused()))
     parts.spot_checks.watch_weights(parts.registry.parameters());
   parts.clock.tick();
 }

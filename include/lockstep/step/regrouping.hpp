@@ -1,6 +1,8 @@
 // Making ranks equal when others are to share a gradient than did before.
 #pragma once
 
+#include <algorithm>
+
 #include "lockstep/step/ops.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
@@ -28,15 +30,26 @@ inline void rejoin(TrainerParts& parts) {
 }
 
 /// A Codec's residuals cancel in part across the ranks that share a gradient. When those split up, each takes the mean.
+/// One that only some of them have is from a time when they were apart, and stays as it is.
 [[gnu::cold]] inline void even_out_residuals(TrainerParts& parts, int former_ranks) {
   const PolicyHandle* const codec = parts.policies.codec();
   if (!codec || !codec->save) return;
   const Values values = codec->save(codec->policy, Step(parts));
-  Tensors residuals;
-  for (const auto& [name, value] : under_prefix(values, PolicySet::mean_prefix)) {
-    if (value.isTensor()) residuals.push_back(value.toTensor());
+  Strings names;
+  for (const auto& [name, value] : values) {
+    if (name.starts_with(PolicySet::mean_prefix) && value.isTensor()) names.push_back(name);
   }
-  mean_in_place(Group(parts.job.group(former_ranks), parts.labels.of("")), residuals, "the mean of the residuals");
+  Communicator& former = parts.job.group(former_ranks);
+  const Label label = parts.labels.of("the mean of the residuals");
+  for (const std::string& packed : gather_text(former, pack_strings(names), label)) {
+    const Strings theirs = unpack_strings(packed);
+    std::erase_if(names,
+                  [&](const std::string& name) { return !std::binary_search(theirs.begin(), theirs.end(), name); });
+  }
+  Tensors residuals;
+  residuals.reserve(names.size());
+  for (const std::string& name : names) residuals.push_back(values.at(name).toTensor());
+  mean_in_place(Group(former, label), residuals, label.what);
   codec->load(codec->policy, Step(parts), values);
 }
 

@@ -98,7 +98,10 @@ LOCKSTEP_INLINE std::int64_t Runner::window_size() {
   return parts_->policies.settings().batches;
 }
 
-LOCKSTEP_INLINE std::int64_t Runner::steps_to_meeting() const { return parts_->policies.steps_to_meeting(steps() + 1); }
+LOCKSTEP_INLINE std::int64_t Runner::steps_to_meeting() const {
+  const std::int64_t left = parts_->policies.steps_to_meeting(steps() + 1);
+  return steps() + left == INT64_MAX ? 1 : left;
+}
 
 LOCKSTEP_INLINE std::optional<double> Runner::learning_rate() const {
   const ManagedOptimizer& first = parts_->optimizers.all()[0];

@@ -52,7 +52,8 @@ class Runner {
   std::int64_t steps() const;
   /// The most batches that the next step takes on each rank.
   std::int64_t window_size();
-  /// How many more steps, the next one included, until all ranks have next met. It is 1 before a global step.
+  /// How many more steps, the next one included, until all ranks have next met. It is 1 before a global step, and
+  /// if they plan no meeting, so that what waits for one does not wait for ever.
   std::int64_t steps_to_meeting() const;
   /// That of the optimizer's first group, if it has one.
   std::optional<double> learning_rate() const;

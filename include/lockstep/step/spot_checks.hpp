@@ -21,7 +21,7 @@ class SpotChecks {
     if (generator_checksum(device) != before) generators_.offer(before);
   }
 
-  /// An optimizer's own `step()` may depend on what no rank can see, so its result is compared instead.
+  /// A Codec, an update rule or an optimizer's `step()` may depend on what no rank can see, so the result is compared.
   void watch_weights(const NamedTensors& parameters) {
     if (!due_) return;
     Hash hash;
@@ -51,7 +51,8 @@ class SpotChecks {
   void judge_weights(Communicator& group, Registry& registry, std::int64_t step) {
     const bool different = weights_.found_different();
     weights_.withdraw();
-    if (different) verify_replicas(group, registry, step, ", so the optimizer's options, state or random numbers do");
+    if (!different) return;
+    verify_replicas(group, registry, step, ", so the options, state or random numbers of an optimizer or a codec do");
   }
 
  private:
