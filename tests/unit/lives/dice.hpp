@@ -37,7 +37,7 @@ class Dice {
     if (!needs_peers && s.group_size == ranks && !one_in(4)) s.group_size = 1;
     s.shard_group_size = divisor(s.group_size, 2);
     s.levels = {{between(1, 3), divisor(ranks, 2)}};
-    if (s.levels[0].group_size < ranks) s.levels.push_back({s.levels[0].period + between(1, 3), ranks});
+    if (s.levels[0].group_size < ranks || one_in(2)) s.levels.push_back({s.levels[0].period + between(1, 3), ranks});
     s.fragments = between(1, tiny ? 2 : 3);
     s.streaming_period = between(s.fragments, 6);
     s.delay = between(0, s.streaming_period / s.fragments - 1);

@@ -29,21 +29,37 @@ inline std::string in_words(const std::vector<reference::Window>& windows) {
   return words;
 }
 
+/// Gives each batch the noise that its rank is about to draw: once, however often the step runs it. Returns each rank's
+/// next draw after that.
+inline std::vector<double> foresee_noise(Life& life, std::vector<reference::Window>& windows) {
+  const std::vector<Tensor> states = life.current_world().gather(life.programs[0]->random_state);
+  std::vector<double> next;
+  for (std::size_t r = 0; r < windows.size(); ++r) {
+    at::Generator generator = at::make_generator<at::CPUGeneratorImpl>(0);
+    generator.set_state(states[r].cpu().clone());
+    for (Sample& sample : windows[r]) sample.noise = life.policies.capture ? 1 : reference::draw_noise(generator);
+    next.push_back(reference::draw_noise(generator));
+  }
+  return next;
+}
+
 inline std::string step(Life& life) {
   if (!life.first_setup) life.first_setup = life.setup;
-  const auto windows = life.dice.windows(life.ranks(), life.setup.settings.batches, life.policies);
+  auto windows = life.dice.windows(life.ranks(), life.setup.settings.batches, life.policies);
+  const std::vector<double> next_draws = foresee_noise(life, windows);
   const bool has_norm = life.policies.clip_norm || life.policies.skip_non_finite || life.policies.scales_loss();
   life.ask([&](Program& program) {
     const ls::StepResult result = program.trainer->step(windows[life.current_world().rank()]);
     const double norm = has_norm && !result.skipped ? result.grad_norm.item<double>() : 0;
-    return torch::cat({numbers_of({result.skipped ? 1.0 : 0.0, 1.0 * result.ranks, norm}), scores_of(result)});
+    return torch::cat({numbers_of({result.skipped ? 1.0 : 0.0, 1.0 * result.ranks, norm, reference::draw_noise()}),
+                       scores_of(result)});
   });
   if (life.loop) {
     life.loop->step(windows);
-    for (const reference::Replica& replica : life.loop->replicas) {
-      const reference::Outcome& outcome = replica.outcome;
-      const Tensor numbers = numbers_of(
-          {outcome.skipped ? 1.0 : 0.0, static_cast<double>(outcome.ranks), has_norm ? outcome.grad_norm : 0});
+    for (int r = 0; r < life.ranks(); ++r) {
+      const reference::Outcome& outcome = life.loop->replicas[r].outcome;
+      const Tensor numbers = numbers_of({outcome.skipped ? 1.0 : 0.0, static_cast<double>(outcome.ranks),
+                                         has_norm ? outcome.grad_norm : 0, next_draws[r]});
       life.expect(torch::cat({numbers, scores_of(outcome.sums)}), life.judge.loose_tolerance());
     }
   }
@@ -92,9 +108,15 @@ inline std::string freeze_or_thaw(Life& life) {
 }
 
 inline std::string move(Life& life) {
-  if (life.policies.master_weights) return "";
-  life.setup.type = life.setup.type == torch::kFloat32 ? torch::kFloat64 : torch::kFloat32;
+  const bool masters = life.policies.master_weights;
+  const torch::Dtype other = masters ? torch::kBFloat16 : torch::kFloat64;
+  life.setup.type = life.setup.type == torch::kFloat32 ? other : torch::kFloat32;
   apply_setup(life);
+  if (masters) {
+    // The master copies' low bits are gone as soon as a trainer has seen the move.
+    for (const auto& program : life.programs) program->trainer->evaluate({});
+    for (int r = 0; life.loop && r < life.ranks(); ++r) life.loop->replicas[r].forget_low_bits();
+  }
   return std::string("move to ") + c10::toString(life.setup.type);
 }
 

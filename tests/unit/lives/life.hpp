@@ -44,13 +44,14 @@ struct Life {
   std::unique_ptr<Program> build(const Setup& with, std::int64_t seed) {
     auto program =
         std::make_unique<Program>(reference::Model::draw(tiny, seed + current_world().rank()), optimizers, with);
+    program->random_state = at::make_generator<at::CPUGeneratorImpl>(seed + current_world().rank()).get_state();
     program->trainer = mix->make(current_world(), program->net, program->optimizers, with.settings);
     return program;
   }
 
   /// Does the same to every program, and keeps what each returns for `check`.
   void ask(c10::function_ref<Tensor(Program&)> event) {
-    for (const auto& program : programs) answers.push_back(flat({event(*program)}));
+    for (const auto& program : programs) program->run([&] { answers.push_back(flat({event(*program)})); });
   }
 
   /// Says what the next rank should have answered. One call serves for all ranks.

@@ -27,7 +27,7 @@ struct Veto {
 };
 
 inline void declare(Policies&, const ls::SyncEveryBatch&) {}
-inline void declare(Policies&, const ls::Capture&) {}
+inline void declare(Policies& p, const ls::Capture&) { p.capture = true; }
 inline void declare(Policies& p, const Local&) { p.sync = Sync::local; }
 inline void declare(Policies& p, const PostLocal&) { p.sync = Sync::post_local; }
 inline void declare(Policies& p, const DiLoCo&) { p.sync = Sync::diloco; }

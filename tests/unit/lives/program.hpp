@@ -90,6 +90,15 @@ struct Program {
                       : optimizers.back()->param_groups().back().options();
   }
 
+  /// Programs share a process, so each has the default generator to itself only while it runs.
+  void run(c10::function_ref<void()> work) {
+    at::Generator generator = at::globalContext().defaultGenerator(at::kCPU);
+    generator.set_state(random_state);
+    work();
+    random_state = generator.get_state();
+  }
+
+  Tensor random_state;
   Net net;
   OptimizerList optimizers;
   ls::Muon* muon = nullptr;  // The first of them, if there is one.

@@ -36,7 +36,8 @@ inline std::string new_trainer(Life& life) {
 inline std::filesystem::path save(Life& life) {
   const std::filesystem::path folder = life.folder / std::to_string(++life.checkpoints);
   const auto of_rank = [&](int r) { return std::filesystem::path(folder.string() + "-" + std::to_string(r)); };
-  life.programs.back()->trainer->save(of_rank(life.alone ? rank() : 0));
+  Program& newest = *life.programs.back();
+  newest.run([&] { newest.trainer->save(of_rank(life.alone ? rank() : 0)); });
   world().barrier();
   return of_rank(0);
 }
@@ -61,7 +62,7 @@ inline std::unique_ptr<Program> restart(Life& life, const std::filesystem::path&
   words += as_at_first ? ", built as at the first step" : ", built as it is now";
 
   std::unique_ptr<Program> program = life.build(setup, life.dice.between(0, 1'000'000));
-  const std::string warnings = warnings::stderr_of([&] { program->trainer->load(folder); });
+  const std::string warnings = warnings::stderr_of([&] { program->run([&] { program->trainer->load(folder); }); });
   if (!warnings.empty()) words += ", with the warning " + warnings;
   return program;
 }

@@ -25,7 +25,8 @@ struct NetImpl : nn::Module {
 TORCH_MODULE(Net);
 
 /// With `together`, the first layer is normalised and gathered over its ranks, in training.
-inline Tensor total(const Net& net, const Sample& sample, ls::World* together) {
+inline Tensor total(const Net& net, Sample sample, ls::World* together, bool draws) {
+  if (draws && net->is_training()) sample.noise = reference::draw_noise();
   const reference::Model& model = net->model;
   if (!together || model.tiny() || !net->is_training()) return model.total(sample, net->is_training());
   ls::SyncBatchNorm norm(*together, nn::BatchNormOptions(6).affine(false).eps(reference::norm_epsilon));
@@ -35,15 +36,16 @@ inline Tensor total(const Net& net, const Sample& sample, ls::World* together) {
   return model.total(sample, /*training=*/true, normalised + model.context(together->all_gather(own).rows));
 }
 
-inline ls::LossSum loss(Net& net, const Sample& sample, ls::World* together) {
-  ls::LossSum sum{net->recomputes ? ls::recompute(total, net, sample, together) : total(net, sample, together),
-                  sample.rows()};
+inline ls::LossSum loss(Net& net, const Sample& sample, ls::World* together, bool draws) {
+  ls::LossSum sum{
+      net->recomputes ? ls::recompute(total, net, sample, together, draws) : total(net, sample, together, draws),
+      sample.rows()};
   if (sample.takes_branch) sum.metrics.emplace_back("branch rows", sample.rows(), 1);
   return sum;
 }
 
 struct Loss {
-  ls::LossSum operator()(Net& net, const Sample& sample) const { return loss(net, sample, together); }
+  ls::LossSum operator()(Net& net, const Sample& sample) const { return loss(net, sample, together, /*draws=*/true); }
   ls::World* together = nullptr;
 };
 
@@ -61,8 +63,8 @@ inline ls::Window<TensorSample> as_tensors(const reference::Window& samples) {
 }
 
 inline ls::LossSum loss_of_tensors(Net& net, const TensorSample& s) {
-  net->model.sparse = false;  // A graph cannot hold a sparse gradient.
-  return loss(net, {s.x, s.tokens, !s.takes_branch.empty(), !s.spoils_gradient.empty()}, nullptr);
+  net->model.sparse = false;  // A graph can hold neither a sparse gradient nor a draw on the CPU.
+  return loss(net, {s.x, s.tokens, !s.takes_branch.empty(), !s.spoils_gradient.empty()}, nullptr, /*draws=*/false);
 }
 
 using OptimizerList = std::vector<std::unique_ptr<torch::optim::Optimizer>>;

@@ -9,11 +9,17 @@ struct Sample {
   Tensor x, tokens;
   bool takes_branch = false;     // Only such a batch uses the weight `rare`, and has a metric.
   bool spoils_gradient = false;  // Its loss is finite, and its gradient is not.
+  double noise = 1;              // A factor of its loss.
 
   std::int64_t rows() const { return x.size(0); }
 };
 
 using Window = std::vector<Sample>;
+
+/// What a forward draws for `Sample::noise`, by default from the CPU's generator.
+inline double draw_noise(const std::optional<at::Generator>& generator = std::nullopt) {
+  return 0.5 + 0.5 * torch::rand({}, generator, torch::kFloat64).item<double>();
+}
 
 inline constexpr std::int64_t features = 5;
 inline constexpr std::int64_t vocabulary = 3;
@@ -98,7 +104,7 @@ struct Model {
     // This gives the matrix a gradient of full rank, without which PowerSGD's basis would be arbitrary.
     if (!tiny()) sum = sum + 0.1 * sample.rows() * weights[2].to(wide).sin().sum() + weights[6].sum();
     if (sample.spoils_gradient) sum = sum + (weights[0] - weights[0].detach()).abs().sqrt().sum();
-    return sum;
+    return sample.noise * sum;
   }
 };
 

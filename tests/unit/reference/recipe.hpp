@@ -32,6 +32,7 @@ struct Policies {
   bool master_weights = false;
   bool local_buffers = false;
   bool cross_rank = false;
+  bool capture = false;
 
   bool scales_loss() const { return autocast == torch::kFloat16; }
 };
