@@ -1,4 +1,4 @@
-// The C++ side of test_weights.py.
+// The C++ side of test_weights_*.py.
 //
 //   weights import LIST                 Each line of LIST is a quoted model, file and key, and then 1 or 0 for each of
 //                                       strict, skip_mismatched and ema.
@@ -14,6 +14,7 @@
 #include <iomanip>
 #include <iostream>
 #include <iterator>
+#include <locale>
 #include <lockstep/lockstep.hpp>
 #include <string>
 #include <vector>
@@ -46,6 +47,7 @@ void with_model(const std::string& name, const auto& use) {
     module->register_buffer("positions", torch::arange(3.0).expand({2, 3}));
     return use(module);
   }
+  if (name == "wide") return use(nn::Linear(12, 34));
   if (name == "empty") return use(Net(nullptr));
   use(torch::jit::load(name));
 }
@@ -114,6 +116,11 @@ void train_adapter(const std::string& folder) {
   for (const torch::Tensor& output : forward(torch::ones(4)).unbind()) std::cout << output.item<double>() << '\n';
 }
 
+/// As under a locale such as en_US, but for small numbers too.
+struct GroupedDigits : std::numpunct<char> {
+  std::string do_grouping() const override { return "\1"; }
+};
+
 void limit_file_size(rlim_t bytes) {
   const rlimit limit{bytes, bytes};
   std::signal(SIGXFSZ, SIG_IGN);
@@ -130,6 +137,7 @@ int main(int argc, char** argv) try {
   } else if (args.at(0) == "adapter") {
     train_adapter(args.at(1));
   } else {
+    std::locale::global(std::locale(std::locale::classic(), new GroupedDigits));
     if (args.size() > 3) limit_file_size(std::stoul(args[3]));
     with_model(args.at(1), [&](const auto& model) { ls::export_weights(model, args.at(2)); });
   }

@@ -6,7 +6,7 @@
 #include <set>
 
 #include "lockstep/support/xxh64.hpp"
-#include "support.hpp"
+#include "warnings.hpp"
 
 namespace checkpoint_folder {
 
@@ -185,14 +185,46 @@ TEST_CASE("a parameter that trained before it was frozen is not left out, after 
   CHECK(third.applied() == near(2));
 }
 
+TEST_CASE("a frozen parameter that the program changes is not left out, after a resume either") {
+  const SharedFolder folder;
+  Probe<> first, second, third;
+  for (Probe<>* probe : {&first, &second, &third}) probe->pair->v.requires_grad_(false);
+  first.trainer.resume(folder.path);
+  first.pair->v.add_(2);  // As for a teacher that follows its student.
+  warnings::check_warns("v has changed", [&] { first.trainer.save(folder.path, {}, {.omit_frozen = true}); });
+  second.trainer.load(folder.path);
+  warnings::check_silent([&] { second.trainer.save(folder.path, {}, {.omit_frozen = true}); });
+  third.trainer.load(folder.path);
+  CHECK(third.pair->v.item<double>() == 2);
+}
+
+TEST_CASE("Ema's averages of frozen weights are left out too") {
+  struct Averaged {
+    Pair pair;
+    Tensor table = pair->register_parameter("table", torch::arange(100'000.0), false);
+    torch::optim::SGD optimizer{pair->parameters(), 1.0};
+    ls::Trainer<Pair, ls::Ema> trainer{world(), pair, optimizer, ls::Ema{0.9}};
+    Tensor averages() { return flat(trainer.policy<ls::Ema>().state.averages); }
+  };
+  const SharedFolder folder;
+  Averaged saved, loaded, imported;
+  saved.trainer.step(3.0, linear_loss);
+  saved.trainer.save(folder.path, {}, {.omit_frozen = true});
+  CHECK(checkpoint_folder::bytes_in(folder.path) < 12'000U * world().size());
+  loaded.trainer.load(folder.path);
+  CHECK(loaded.averages().equal(saved.averages()));
+  ls::import_weights(imported.pair, folder.path, {.ema = true});
+  CHECK(imported.pair->w.item<double>() == near(-0.3));
+}
+
 TEST_CASE("several trainers and a module share one checkpoint") {
   struct Agent {
-    Agent() {
+    explicit Agent(ls::World& on = world()) : critic(on, ls::Ema{0.5}), actor(on) {
       for (Tensor& parameter : target->parameters()) parameter.set_requires_grad(false);
       actor.trainer.checkpoint_with("critic", critic.trainer);
       actor.trainer.checkpoint_with("target", target);
     }
-    Probe<ls::Ema> critic{world(), ls::Ema{0.5}};
+    Probe<ls::Ema> critic;
     Probe<> actor;
     Pair target;
   };
@@ -218,6 +250,15 @@ TEST_CASE("several trainers and a module share one checkpoint") {
   CHECK(imported({.key = "critic"}) == near(-8));
   CHECK(imported({.key = "critic", .ema = true}) == near(-5));
   CHECK_ERROR(imported({.ema = true}), "it holds no averages");
+
+  ls::World single = ls::World::single();
+  Agent smaller(single);
+  if (world().size() > 1) CHECK_ERROR(smaller.actor.trainer.load(folder.path), "replicas of target differ");
+  saved.target->w.fill_(7);
+  saved.actor.trainer.save(folder.path);
+  smaller.actor.trainer.load(folder.path);
+  CHECK(smaller.critic.applied() == near(8));
+  CHECK(smaller.target->w.item<double>() == 7);
 
   CHECK_ERROR(saved.critic.trainer.save(folder.path), "another trainer of this job");
   Probe<> alone, plain;
@@ -268,6 +309,21 @@ TEST_CASE("a background save holds the state at its call, and needs no wait") {
   CHECK(loaded.table.eq(3 + rank()).all().item<bool>());
   CHECK(loaded.trainer.steps() == 3);
   CHECK(std::ssize(names_in(folder.path)) == 1 + world().size());
+}
+
+TEST_CASE("a background save stores equal replicas once, whatever their size and layout") {
+  using namespace checkpoint_folder;
+  const SharedFolder folder;
+  Adapted saved(0), loaded(0);
+  const Tensor values = torch::arange(30'003.0);
+  for (const Tensor& cache : {values.slice(0, 1), values.view({3, -1}).t(), values.slice(0, 0, 5)}) {
+    saved.cache.set_data(cache);
+    saved.trainer.save(folder.path, {}, {.background = true});
+    saved.trainer.wait_for_save();
+    CHECK(bytes_in(folder.path) < 2 * saved.table.nbytes());
+    loaded.trainer.load(folder.path);
+    CHECK(loaded.cache.equal(cache));
+  }
 }
 
 TEST_CASE("a write that fails on one rank is an error on all, and the last checkpoint stays") {

@@ -23,6 +23,12 @@ struct Files : SharedFolder {
   }
 };
 
+inline std::int64_t resident_pages() {
+  std::int64_t size = 0, resident = 0;
+  std::ifstream("/proc/self/statm") >> size >> resident;
+  return resident;
+}
+
 struct Labelled {
   Tensor x;
   std::map<std::string, std::vector<Tensor>> more;
@@ -64,6 +70,9 @@ TEST_CASE("a token file of the wrong type or length is named") {
   CHECK_ERROR(files.open(bytes_as(2 * tokens, torch::kUInt32)), "as if the tokens were wider");
   CHECK_ERROR(files.open(bytes_as(tokens % 65, torch::kLong)), "as if the tokens were wider");
   CHECK_ERROR(files.open(good, {.context = 4, .type = torch::kUInt32}), "as if the tokens were narrower");
+  CHECK_ERROR(files.open(bytes_as(tokens, torch::kFloat)), "it holds 32-bit floats");
+  CHECK_ERROR(files.open(bytes_as(tokens % 65, torch::kDouble)), "it holds 64-bit floats");
+  CHECK_ERROR(files.open(std::string("\x40\0\0\0\0\0\0\0{\"", 10) + good), "a safetensors file");
   CHECK_ERROR(files.open("To be, or not to be.\r\n"), "it is text");
   CHECK_ERROR(files.open("\x93NUMPY" + good), "a NumPy .npy file");
   CHECK_ERROR(files.open(llm_c_header(20240520, 1, 103) + good), "its header promises 103 tokens");
@@ -89,6 +98,13 @@ TEST_CASE("a token file far larger than memory gives batches") {
   ls::Sampler order(world(), file.samples(), {.batch_size = 2});
   CHECK(file.samples() == (std::int64_t{1} << 38) - 8);
   CHECK(order.batches(file)[1'000'000'000][1].equal(torch::zeros({2, 8}, torch::kLong)));
+
+  // These lie on 4,000 pages, which a mapping would add to the process.
+  std::vector<std::int64_t> samples;
+  for (std::int64_t i = 0; i < 4000; ++i) samples.push_back(2048 * i);
+  const std::int64_t before = token_data::resident_pages();
+  file.batch(samples);
+  CHECK(token_data::resident_pages() - before < 2000);
 }
 
 TEST_CASE("the prefetcher moves every tensor of a batch, and reads one batch ahead") {

@@ -1,79 +1,11 @@
 // Long runs: steps, evaluations, kept checkpoints, callbacks, signals, and the log across a resume.
 #include <csignal>
-#include <set>
-#include <sstream>
+#include <range/v3/view/cache1.hpp>
+#include <range/v3/view/join.hpp>
 
-#include "output.hpp"
+#include "long_run.hpp"
 
 namespace long_run {
-
-using Steps = std::vector<std::int64_t>;
-
-/// Depends on the order of the samples, and on the default generator.
-constexpr auto loss = [](Pair& pair, const std::array<Tensor, 1>& rows) {
-  return ls::LossSum{(pair->w - rows[0] - torch::rand({})).square().sum() / 8, rows[0].size(0), {{"one", 1, 1}}};
-};
-
-/// One start of a program whose epochs have 6 steps at any world size.
-template <class... Policies>
-struct Start : Probe<Policies...> {
-  ls::StepResult fit(ls::FitOptions options) {
-    options.progress = false;
-    torch::manual_seed(rank());
-    return this->trainer.fit(order, x, loss, options);
-  }
-
-  /// An evaluation whose result at each step is given.
-  std::function<ls::StepResult()> scoring(std::function<double(std::int64_t)> score) {
-    return [this, score] {
-      evaluations.push_back(this->trainer.steps());
-      const Tensor value = torch::tensor(score(this->trainer.steps()));
-      return ls::StepResult{.loss = value, .metrics = {{"accuracy", -value}}, .grad_norm = {}};
-    };
-  }
-
-  Tensor x = torch::arange(6.0 * world().size());
-  ls::Sampler order{world(), x.size(0)};
-  Steps evaluations;
-};
-
-inline double falling(std::int64_t steps) { return -static_cast<double>(steps); }
-
-inline std::function<void(ls::FitStep&)> dying_at(std::int64_t steps) {
-  return [steps](ls::FitStep& step) {
-    if (step.steps() == steps) throw std::runtime_error("died");
-  };
-}
-
-inline Steps logged(const std::filesystem::path& log, const char* phase) {
-  world().barrier();
-  Steps steps;
-  std::istringstream lines(text_of(log));
-  for (std::string line; std::getline(lines, line);) {
-    if (mentions(line, phase)) steps.push_back(std::stoll(line.substr(std::string_view(R"({"step":)").size())));
-  }
-  world().barrier();
-  return steps;
-}
-
-using Names = std::set<std::string>;
-
-inline Names folders_in(const std::filesystem::path& folder) {
-  world().barrier();
-  Names names;
-  for (const auto& entry : std::filesystem::directory_iterator(folder)) {
-    if (entry.is_directory()) names.insert(entry.path().filename());
-  }
-  world().barrier();
-  return names;
-}
-
-inline std::int64_t steps_saved_in(const std::filesystem::path& folder) {
-  world().barrier();
-  Probe<> probe;
-  probe.trainer.load(folder);
-  return probe.trainer.steps();
-}
 
 /// Signals the last rank after step 4, and starts again. Returns the step at which all stopped.
 template <class... Policies>
@@ -90,10 +22,10 @@ std::int64_t stop_of_signalled_run(int number) {
       .epochs = 2, .checkpoint = folder.path, .on_step = signal, .save_on_signal = true, .on_signal = [&] {
         ++notices;
       }};
-  first.fit(options);
+  warnings::check_warns("fit() has stopped unfinished", [&] { first.fit(options); });
   second.fit(options);
   CHECK(notices == 1);
-  CHECK(second.trainer.steps() == 12);
+  CHECK(second.trainer.steps() == unbroken.trainer.steps());
   CHECK(second.applied() == unbroken.applied());
   CHECK((std::signal(number, previous) == SIG_IGN));
   return first.trainer.steps();
@@ -246,6 +178,8 @@ TEST_CASE("a signal to one rank stops all at the next meeting, and the next star
   CHECK(long_run::stop_of_signalled_run<>(SIGTERM) == 5);
   // Alone, a rank has met all ranks at every step.
   CHECK(long_run::stop_of_signalled_run<ls::LocalSGD<4>>(SIGUSR1) == (world().size() == 1 ? 5 : 6));
+  // A fragment leaves after step 4, and is merged after step 5.
+  CHECK(long_run::stop_of_signalled_run<ls::Accumulate<2>, ls::StreamingDiLoCo<4>>(SIGTERM) == 5);
 }
 
 TEST_CASE("listening for signals adds no collective to a global step, and one to a round of local steps") {
@@ -288,4 +222,32 @@ TEST_CASE("fit refuses options that cannot work, and a position in another sampl
   CHECK_ERROR(start.fit({.checkpoint = folder.path}), "with seed 0, but this one has seed 7");
   start.order = ls::Sampler(world(), start.x.size(0), {.batch_size = 99, .drop_last = true});
   CHECK_ERROR(start.fit({.steps = 9}), "has no batches");
+}
+
+TEST_CASE("a run by steps with save_every does not save at the end of each epoch") {
+  using namespace long_run;
+  const SharedFolder folder;
+  Start<>().fit({.checkpoint = folder.path, .save_every = 5, .steps = 14, .keep_last = 3});
+  CHECK(folders_in(folder.path) == Names{"last", "step-00000005", "step-00000010", "step-00000014"});
+}
+
+TEST_CASE("fit says when it does less than it was asked") {
+  using namespace long_run;
+  using warnings::check_warns;
+  Start<> start;
+  const auto save = [](ls::FitStep& step) { step.save(); };
+  check_warns("has no checkpoint folder", [&] { start.fit({.steps = 2, .on_step = save}); });
+  check_warns("nothing to do, since the trainer has taken 2 steps", [&] { start.fit({.steps = 2}); });
+
+  const auto fit_with_copies = [&](std::size_t copies) {
+    const auto repeat = [&](const std::array<Tensor, 1>& rows) { return std::vector(copies, rows); };
+    const auto pass = [&] {
+      return start.order.batches(start.x) | ranges::views::transform(repeat) | ranges::views::cache1 |
+             ranges::views::join;
+    };
+    start.order.seek({});
+    start.trainer.fit(start.order, pass, loss, {.epochs = 2, .progress = false});
+  };
+  warnings::check_silent([&] { fit_with_copies(1); });
+  check_warns("more batches than its sampler", [&] { fit_with_copies(2); });
 }

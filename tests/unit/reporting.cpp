@@ -52,6 +52,10 @@ TEST_CASE("a log is rewound past later steps and a torn line, and they are kept 
   CHECK(text_of(path) == kept);
   CHECK(text_of(path + ".discarded") == later + "\n");
 
+  std::ofstream(path) << kept << std::string(9, '\0');  // As a power cut may leave it.
+  ls::MetricsLog(world(), path).rewind(2);
+  CHECK(text_of(path) == kept);
+
   std::ofstream(path) << "{\"ste";
   ls::MetricsLog(world(), path).write(1, {});
   CHECK(text_of(path).starts_with("{\"ste\n{\"step\":1,"));

@@ -20,7 +20,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 struct ModelTensors {
   /// Saved always. They load only with the saved type and shape.
   std::vector<NamedTensor> parameters = {};
-  /// Parameters too, but `SaveOptions::omit_frozen` keeps only their checksums. The same names on all ranks.
+  /// Parameters too, but they have never trained, so `SaveOptions::omit_frozen` may leave them out.
   std::vector<NamedTensor> frozen = {};
   /// They load with the saved type, and take the saved shape.
   std::vector<NamedTensor> buffers = {};
@@ -32,6 +32,8 @@ struct ModelTensors {
 /// they are written or copied before `save` returns.
 struct CollectedState {
   CheckpointSummary summary = {};
+  /// The fingerprints that stand in for frozen parameters, by their names.
+  Values omitted = {};
   /// This rank's shard, or all of it if `summary.shard_size` is 1. Ranks with equal values store them once.
   Values optimizer = {};
   /// False if equal optimizers may give different bytes, as LibTorch's archives do. Those of one group of
@@ -105,7 +107,7 @@ class PendingLoad {
 /// A trainer or a module. No method communicates, and but for `enter`, a throw on one rank becomes an error on all.
 ///
 ///   save: enter, refresh, tensors, collect
-///   load: enter, refresh, sharing_size, tensors, read, and then the methods of `PendingLoad`
+///   load: enter, refresh, sharing_size, tensors, read, the methods of `PendingLoad`, note_start
 class Checkpointable {
  public:
   virtual ~Checkpointable() = default;
@@ -115,12 +117,14 @@ class Checkpointable {
   /// Catches up with what the user has changed since the last step, and throws if that cannot be saved or loaded.
   virtual void refresh() = 0;
   virtual ModelTensors tensors() = 0;
-  virtual CollectedState collect() = 0;
+  virtual CollectedState collect(bool omit_frozen) = 0;
 
   /// How many consecutive ranks share the gradient of the step with this number, counted from 1.
   virtual std::int64_t sharing_size(std::int64_t step) const = 0;
   /// Reads and checks all but the models' tensors, and changes nothing. Null if there is nothing to install.
   virtual std::unique_ptr<PendingLoad> read(SavedState& saved) = 0;
+  /// The run starts from here, whether or not there was a checkpoint to load.
+  virtual void note_start() = 0;
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

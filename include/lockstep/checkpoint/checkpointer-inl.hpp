@@ -21,7 +21,7 @@ struct Checkpointer::Impl {
   Checkpointable& trainer;
   std::vector<Companion> companions = {};
   std::vector<std::shared_ptr<File>> reservations = {};
-  Values copies = {};  // Kept for their memory, since fresh pages would stall a background save more than copying.
+  Staging staging = {};
   std::shared_ptr<BackgroundSave> background = {};
 
   void add(Companion companion) {
@@ -88,15 +88,14 @@ LOCKSTEP_INLINE void Checkpointer::save(const std::string& folder, const Values&
   Communicator& world = impl_->job.world();
   const auto running = std::make_shared<BackgroundSave>();
   Save& save = running->save;
-  save.begin(world, members, folder, extra, options.omit_frozen);
+  save.begin(world, members, folder, extra, options.omit_frozen, options.background ? &impl_->staging : nullptr);
   impl_->keep(save.reservation());
   if (!options.background) {
-    impl_->copies.clear();
+    impl_->staging.keep_only({});
     save.write();
     save.finish(world);
     return;
   }
-  run_on_all_ranks(world, {"trainer.save()"}, [&] { save.copy_tensors(impl_->copies); });
   run_on_all_ranks(world, {"trainer.save()"}, [&] { running->start(impl_->job.preferences().timeout); });
   impl_->background = running;
 }
@@ -107,7 +106,9 @@ LOCKSTEP_INLINE std::optional<Values> Checkpointer::resume(const std::string& fo
   for (int attempt = 1;; ++attempt) {
     Load load(impl_->job.world(), members);
     try {
-      return load.run(folder);
+      std::optional<Values> extra = load.run(folder);
+      for (const CheckpointMember& member : members) member.state->note_start();
+      return extra;
     } catch (const Error&) {
       if (attempt == CheckpointReader::most_attempts || !load.overtaken()) throw;
     }

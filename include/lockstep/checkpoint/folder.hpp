@@ -75,9 +75,12 @@ class Folder {
     if (error) fail({"cannot create ", path_, ": ", error.message()});
   }
 
+  /// The mark survives a power cut once `sync` has been called.
   [[gnu::cold]] void mark_for_removal(const std::string& generation) const {
-    File(mark(generation), O_WRONLY | O_CREAT).sync_and_close();
+    const File empty(mark(generation), O_WRONLY | O_CREAT);
   }
+
+  void sync() const { File(path_, O_RDONLY).sync(); }
 
   /// Frees the room that replaced checkpoints and interrupted saves take. A mark on `kept` is withdrawn.
   [[gnu::cold]] void remove_marked_but(const std::string& kept) const {
@@ -107,7 +110,7 @@ class Folder {
     File draft(mark(manifest.generation), O_WRONLY | O_CREAT | O_TRUNC);
     draft.write(content);
     draft.sync_and_close();
-    File(path_, O_RDONLY).sync();
+    sync();
     publish(mark(manifest.generation), file(Manifest::file));
     remove_marked_but(manifest.generation);
   }

@@ -72,6 +72,7 @@ struct Manifest {
   }
 
   [[gnu::cold]] static Manifest parse(std::string_view content) {
+    refuse_converted_text(content);
     if (!content.starts_with(magic)) fail({"it is not a lockstep checkpoint"});
     if (content.size() > max_metadata_bytes) fail({"it is larger than ", max_metadata_bytes, " bytes"});
     Manifest manifest;
@@ -100,6 +101,15 @@ struct Manifest {
   static constexpr std::string_view magic = "lockstep checkpoint ";
   static constexpr std::int64_t most = std::int64_t{1} << 62;
   static constexpr std::int64_t most_ranks = 65536;
+
+  /// Git, an editor or a transfer may have taken the file for text.
+  static void refuse_converted_text(std::string_view content) {
+    const std::string_view line = take_until(content, '\n');
+    if (line.starts_with(magic) && line.ends_with('\r'))
+      fail({"its line ends were changed to those of Windows; change them back, as with dos2unix"});
+    if (line.starts_with("\xef\xbb\xbf") && line.substr(3).starts_with(magic))
+      fail({"an editor has put a byte-order mark before it; remove that, as with dos2unix"});
+  }
 
   static Owners parse_owners(FieldParser& fields, std::int64_t rank, char end) {
     Owners owners{};

@@ -37,9 +37,10 @@ class SavedModule final : public Checkpointable {
   ModelTensors tensors() override {
     return {.parameters = untie(model_.parameters()), .buffers = untie(model_.buffers())};
   }
-  CollectedState collect() override { return {}; }
+  CollectedState collect(bool) override { return {}; }
   std::int64_t sharing_size(std::int64_t) const override { return 1; }
   std::unique_ptr<PendingLoad> read(SavedState&) override { return nullptr; }
+  void note_start() override {}
 
  private:
   /// A tied tensor goes by the least of its names, as in a trainer.

@@ -4,8 +4,8 @@
 #include <memory>
 #include <vector>
 
-#include "lockstep/checkpoint/folder.hpp"
 #include "lockstep/checkpoint/part.hpp"
+#include "lockstep/checkpoint/series.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -17,10 +17,10 @@ class CheckpointReader {
   /// Reads the manifest, and returns whether there is one. An open file stays readable when a save removes it, so the
   /// parts are opened at once, unless they are so many that descriptors could run out.
   [[gnu::cold]] bool open(const std::string& path) {
-    folder_ = Folder(path);
+    path_ = path;
     manifest_ = {};
     files_.clear();
-    auto found = folder_.manifest();
+    auto found = locate(folder_);
     if (!found) return false;
     manifest_ = std::move(*found);
     if (manifest_.parts.size() > 128) return true;
@@ -36,7 +36,8 @@ class CheckpointReader {
   /// Whether a save has completed since `open`, so that a failed load is worth another attempt.
   [[gnu::cold]] bool replaced() const {
     try {
-      const auto now = folder_.path().empty() ? std::nullopt : folder_.manifest();
+      Folder folder;
+      const auto now = locate(folder);
       return now && now->generation != manifest_.generation;
     } catch (const Error&) {
       return false;
@@ -69,6 +70,20 @@ class CheckpointReader {
   }
 
  private:
+  /// A path stands for the checkpoint in it, or for the newest of its series if it has none or the series continues it.
+  [[gnu::cold]] std::optional<Manifest> locate(Folder& folder) const {
+    const Series series(path_);
+    while (true) {
+      folder = Folder(path_);
+      std::optional<Manifest> found = folder.manifest();
+      const std::string newest = !found || path_exists(series.continuation_note(*found)) ? series.newest() : "";
+      if (newest.empty()) return found;
+      folder = Folder(newest);
+      found = folder.manifest();
+      if (found) return found;  // Otherwise it has just been pruned.
+    }
+  }
+
   std::string path_of(std::size_t rank) const { return folder_.file(manifest_.part_file(rank)); }
 
   std::shared_ptr<File> file(std::size_t rank) const {
@@ -87,6 +102,7 @@ class CheckpointReader {
     return checksum.value();
   }
 
+  std::string path_;
   Folder folder_;
   Manifest manifest_;
   std::vector<std::shared_ptr<File>> files_;

@@ -9,6 +9,7 @@
 #include "lockstep/checkpoint/members.hpp"
 #include "lockstep/checkpoint/ownership.hpp"
 #include "lockstep/checkpoint/part.hpp"
+#include "lockstep/checkpoint/staging.hpp"
 #include "lockstep/comm/agree.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
@@ -18,8 +19,10 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 class Save {
  public:
   /// Collects the state, decides which rank stores what, and takes the folder. Nothing is written if it throws.
+  /// Given `staging`, it also copies the state there, so that training may go on.
   [[gnu::cold]] void begin(Communicator& world, const CheckpointMembers& members, const std::string& path,
-                           const Values& extra, bool omit_frozen) {
+                           const Values& extra, bool omit_frozen, Staging* staging) {
+    staging_ = staging;
     rank_ = world.rank();
     manifest_.parts.resize(world.size());
     std::vector<Sections> shared(members.size());
@@ -35,30 +38,17 @@ class Save {
 
     run_on_all_ranks(world, label_, [&] {
       index_ = index_of_part(values_);
+      if (staging_) stage_the_rest();
       folder_.create();
       if (rank_ == 0) take_folder(identity_of(members));
     });
     manifest_.generation = gather_text(world, manifest_.generation, label_)[0];
   }
 
-  /// Replaces the live tensors with copies, which reuse the memory of those in `copies` and are left there.
-  [[gnu::cold]] void copy_tensors(Values& copies) {
-    for (auto& [name, value] : values_) {
-      if (!value.isTensor()) continue;
-      const at::Tensor live = value.toTensor().detach();
-      at::Tensor copy = copies[name].isTensor() ? copies[name].toTensor() : at::Tensor();
-      if (!copy.defined() || copy.sizes() != live.sizes() || copy.scalar_type() != live.scalar_type()) {
-        const c10::InferenceMode reusable(false);
-        copy = at::empty(live.sizes(), live.scalar_type());
-      }
-      value = copy.copy_(live);
-    }
-    copies = values_;
-  }
-
   /// Writes this rank's part. `finish` throws what went wrong.
   [[gnu::cold]] void write() {
     attempt([&] {
+      if (rank_ == 0) folder_.sync();  // For the mark, which `begin` does not wait for.
       File part(part_path(rank_), O_WRONLY | O_CREAT | O_EXCL, permissions_of(folder_.file(Manifest::file)));
       manifest_.parts[rank_] = write_part(std::move(part), index_, values_);
     });
@@ -134,12 +124,12 @@ class Save {
                                     Sections& shared) {
     member.state->refresh();
     const ModelTensors model = member.state->tensors();
-    CollectedState state = member.state->collect();
+    CollectedState state = member.state->collect(omit_frozen);
     manifest_.members.push_back({member.name, state.summary, std::vector<Manifest::Owners>(ranks())});
     for (const auto& [name, tensor] : model.parameters) shared[model_section][name] = tensor;
     for (const auto& [name, tensor] : model.buffers) shared[model_section][name] = tensor;
     for (const auto& [name, tensor] : model.frozen)
-      shared[model_section][name] = omit_frozen ? c10::IValue(fingerprint(tensor)) : c10::IValue(tensor);
+      shared[model_section][name] = state.omitted.contains(name) ? state.omitted[name] : c10::IValue(tensor);
     shared[optimizer_section] = std::move(state.optimizer);
     shared[policies_section] = std::move(state.policies);
     add(section_prefix(position, rank_section), state.rank);
@@ -153,14 +143,28 @@ class Save {
       if (section == optimizer_section && !state.optimizer_comparable) {
         identity.word(rank_ / state.summary.group_size);
       } else if (ranks() > 1) {
-        for (const auto& [name, value] : shared[section]) {
-          identity.bytes(print_index({index_entry(shared_sections[section] + name, value)}));
-          identity.bytes(bytes_of(to_record(value)));
-        }
+        const bool surely_stored_here = rank_ < (section == optimizer_section ? state.summary.shard_size : 1);
+        hash_section(shared[section], section_prefix(position, shared_sections[section]), surely_stored_here, identity);
       }
       identities += hex(identity.value());
     }
     return identities;
+  }
+
+  /// What this rank is sure to store is staged on the way, so that it is read only once.
+  [[gnu::cold]] void hash_section(Values& section, const std::string& prefix, bool stored_here, Hash& identity) {
+    for (auto& [name, value] : section) {
+      identity.bytes(print_index({index_entry(prefix + name, value)}));
+      const bool stages = staging_ && stored_here && value.isTensor();
+      identity.word(stages ? staging_->replace_and_hash(prefix + name, value) : xxh64(bytes_of(to_record(value))));
+    }
+  }
+
+  [[gnu::cold]] void stage_the_rest() {
+    for (auto& [name, value] : values_) {
+      if (value.isTensor()) staging_->replace(name, value);
+    }
+    staging_->keep_only(values_);
   }
 
   /// The lowest rank that has a section stores it.
@@ -211,6 +215,7 @@ class Save {
 
   Label label_{"trainer.save()"};
   int rank_ = 0;
+  Staging* staging_ = nullptr;  // Used only during `begin`.
   Folder folder_;
   Manifest manifest_;
   Values values_;

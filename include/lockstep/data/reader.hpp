@@ -106,9 +106,13 @@ class Reader {
 
   explicit Reader(Range& range) : next_(begin_of(range)), end_(end_of(range)) {}
 
-  std::optional<Batch> read() {
+  bool has_more() {
     if (std::exchange(spent_, false)) ++next_;
-    if (next_ == end_) return std::nullopt;
+    return !(next_ == end_);
+  }
+
+  std::optional<Batch> read() {
+    if (!has_more()) return std::nullopt;
     std::optional<Batch> batch;
     if constexpr (copies || refers) {
       batch.emplace(*next_);

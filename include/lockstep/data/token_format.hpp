@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstring>
 #include <string_view>
 
@@ -40,11 +41,12 @@ inline std::optional<TokenLayout> llm_c_layout(std::string_view head, std::int64
 }
 
 inline void refuse_other_formats(std::string_view head) {
-  constexpr std::array<std::array<std::string_view, 2>, 8> signatures{
+  constexpr std::array<std::array<std::string_view, 2>, 9> signatures{
       {{"\x93NUMPY", "a NumPy .npy file"},
        {"PK\x03\x04", "a zip archive, as torch.save writes"},
        {"\x1f\x8b\x08", "compressed with gzip"},
        {"\x28\xb5\x2f\xfd", "compressed with zstd"},
+       {"\x80\x02\x8a\x0a\x6c\xfc", "a file of torch.save"},
        {"\x80\x04\x95", "a Python pickle"},
        {"PAR1", "a Parquet file"},
        {"ARROW1", "an Arrow file"},
@@ -52,6 +54,24 @@ inline void refuse_other_formats(std::string_view head) {
   for (const auto& [signature, what] : signatures) {
     if (head.starts_with(signature)) fail({"it is ", what, "; write the bare tokens, as NumPy's tofile() does"});
   }
+  if (head.size() > 10 && head.substr(4, 6) == std::string_view("\0\0\0\0{\"", 6))
+    fail({"it is a safetensors file; write the bare tokens, as NumPy's tofile() does"});
+}
+
+/// Whether these are tokens that were written as floats: whole numbers in a vocabulary's range, and of several values.
+template <class Float>
+bool looks_like_floats(std::string_view head) {
+  const std::size_t count = head.size() / sizeof(Float);
+  Float first = 0;
+  bool several = false;
+  for (std::size_t i = 0; i < count; ++i) {
+    Float value = 0;
+    std::memcpy(&value, head.data() + i * sizeof value, sizeof value);
+    if (!(value >= 0 && value < 0x1p21 && value == std::floor(value))) return false;
+    if (i == 0) first = value;
+    several = several || value != first;
+  }
+  return count >= 16 && several;
 }
 
 /// Any tokenizer's output has bytes that text lacks: small tokens have zeros, and large ones every value.
@@ -93,6 +113,8 @@ inline TokenLayout token_layout(std::string_view head, std::int64_t bytes, const
   refuse_other_formats(head);
   if (width > 1 && looks_like_text(head))
     fail({"it is text; tokenize it first, or read its bytes as tokens with .type = torch::kUInt8"});
+  if (const bool wide = looks_like_floats<double>(head); wide || looks_like_floats<float>(head))
+    fail({"it holds ", wide ? 64 : 32, "-bit floats; write the tokens as integers, as with astype(numpy.uint16)"});
   if (bytes % width != 0) fail({"its ", bytes, " bytes are not a whole number of ", 8 * width, "-bit tokens"});
   refuse_wrong_width(head, width, options);
   return {.width = width};

@@ -33,15 +33,16 @@ class FitLoop final : PassListener {
       while (!finished() && !stopping()) run_pass();
     }
     if (options_.save.background) calls_.wait_for_save();
-    folder_.prune();
+    folder_.prune(/*in_background=*/false);
     if (listens()) ask_for_requests("the end of fit()");
     move_sampler();
     state_of(sampler_).fit_result = state_.result;
-    reporter_.finish();
-    if ((agreed_ & signal_request) != 0) {
-      signals_.acknowledge();
-      if (options_.on_signal) options_.on_signal();
+    if (out_of_patience()) {
+      reporter_.print(text({"stopped early at step ", runner_.steps(), ": ", printable(options_.monitor),
+                            " has not improved in ", state_.evaluations_since_best, " evaluations"}));
     }
+    reporter_.finish();
+    if ((agreed_ & signal_request) != 0) end_on_signal();
     return state_.result;
   }
 
@@ -59,30 +60,34 @@ class FitLoop final : PassListener {
     std::optional<Values> extra;
     if (!options_.checkpoint.empty()) {
       const std::string newest = folder_.open();
-      if (options_.keep_best && folder_.had_checkpoint()) claim_best();
       extra = calls_.resume(newest);
       if (extra) runner_.run_on_all_ranks("fit()", [&] { state_.load(*extra, newest, runner_.world(), sampler_); });
     }
     resumed_ = extra.has_value();
-    if (!resumed_ && runner_.world().rank() == 0) warn_of_lost_epochs(sampler_, options_);
+    in_mid_epoch_ = runner_.any(state_.position.sample > 0, "the start of fit()");
+    if (resumed_ && options_.keep_best) folder_.claim_best();
+    if (!resumed_ && runner_.world().rank() == 0) warn_of_lost_training(runner_.steps(), sampler_, options_);
+    if (!finished()) folder_.reserve();
     runner_.run_on_all_ranks("opening the logs of fit()", [&] {
       if (runner_.world().rank() == 0)
         reporter_.open(resumed_ ? 0 : folder_.log_start(), !resumed_ || state_.evaluated);
     });
   }
 
-  /// A trainer may not replace what another of this process has saved, unless it has loaded that.
-  void claim_best() {
-    try {
-      calls_.resume(folder_.best());
-    } catch (const Error&) {
-      if (runner_.world().rank() == 0)
-        warn({"the run goes on, but its best checkpoint is of no use: ", current_cause()});
+  /// The program goes on as if the run had finished, unless it has been written to tell.
+  void end_on_signal() {
+    signals_.acknowledge();
+    if (!finished() && runner_.world().rank() == 0) {
+      warn({"fit() has stopped unfinished on a signal. The next start goes on from step ", runner_.steps(), ", in ",
+            options_.checkpoint});
     }
+    if (options_.on_signal) options_.on_signal();
   }
 
+  bool out_of_patience() const { return options_.patience > 0 && state_.evaluations_since_best >= options_.patience; }
+
   bool finished() const {
-    if (options_.patience > 0 && state_.evaluations_since_best >= options_.patience) return true;
+    if (out_of_patience()) return true;
     return options_.steps > 0 ? runner_.steps() >= options_.steps : state_.position.epoch >= options_.epochs;
   }
 
@@ -98,30 +103,37 @@ class FitLoop final : PassListener {
     move_sampler();
     pass_start_ = state_.position;
     batches_ = 0;
-    if (pass_start_.sample == 0) state_.evaluated = false;
+    if (!in_mid_epoch_) state_.evaluated = false;
     calls_.pass(*this);
 
     if (finished()) return conclude();
     if (stopping()) return;
-    if (batches_ == 0 && pass_start_.sample == 0 && options_.steps > 0)
+    if (!in_mid_epoch_ && options_.steps > 0)
       fail({"fit()'s data has no batches, so it cannot reach ", options_.steps, " steps"});
     if (batches_ < expected_batches_) warn_of_inexact_resume("has fewer batches than its sampler");
     state_.position = {pass_start_.epoch + 1, 0};
-    conclude();
+    in_mid_epoch_ = false;
+    synchronize_and_evaluate();
     if (listens() && !finished()) ask_for_requests("the end of an epoch");
-    agreed_ &= ~save_request;  // The checkpoint is of this step already.
+    // Short epochs would push the checkpoints that were asked for out of a series.
+    const bool saves_by_steps = options_.steps > 0 && options_.save_every > 0;
+    if (!saves_by_steps || finished() || save_wanted()) save();
   }
 
-  /// Ends an epoch or the run.
-  void conclude() {
+  /// At the end of an epoch or of the run.
+  void synchronize_and_evaluate() {
     calls_.synchronize();
     if (options_.evaluate && !state_.evaluated && (options_.evaluate_every == 0 || finished())) evaluate();
+  }
+
+  void conclude() {
+    synchronize_and_evaluate();
     save();
   }
 
   void revisit_finished_run() {
     if (resumed_ && !state_.evaluated && options_.evaluate) return conclude();
-    if (resumed_ && state_.position.sample > 0) calls_.synchronize();
+    if (resumed_ && in_mid_epoch_) calls_.synchronize();
     if (!options_.evaluate) return;
     state_.result = call_evaluate();
     reporter_.evaluation(state_.result, state_.position, /*logged_already=*/resumed_);
@@ -154,6 +166,7 @@ class FitLoop final : PassListener {
     const std::int64_t steps = runner_.steps();
     const Position before = std::exchange(state_.position, sampler_.position_after(batches));
     batches_ = batches;
+    in_mid_epoch_ = true;
     state_.evaluated = false;
     reporter_.step(result, state_.position.sample - before.sample);
     // A step on which this rank's group had no batch has no loss.
@@ -169,9 +182,17 @@ class FitLoop final : PassListener {
       options_.on_step(step);
     }
     if (finished()) return false;
-    if (agreed_ != 0 || best_unsaved_ || (options_.save_every > 0 && steps % options_.save_every == 0)) save();
+    if (save_wanted() || (options_.save_every > 0 && steps % options_.save_every == 0)) save();
     return !stopping();
   }
+
+  void note_unused_batches() override {
+    warn_once(
+        warned_of_unused_batches_,
+        "fit()'s data has more batches than its sampler and no size(), so each epoch ends before the rest of them");
+  }
+
+  bool save_wanted() const { return agreed_ != 0 || best_unsaved_; }
 
   unsigned own_requests() const { return requested_ | (signals_.received() ? stop_request | signal_request : 0); }
 
@@ -203,31 +224,50 @@ class FitLoop final : PassListener {
     reporter_.evaluation(state_.result, state_.position, /*logged_already=*/false);
     if (!options_.keep_best && options_.patience == 0) return;
 
-    // Rank 0's value decides, since the user's function need not return the same on all ranks.
-    double value = 0;
-    runner_.run_on_all_ranks("fit()'s monitor", [&] {
-      if (runner_.world().rank() == 0) value = monitored_value(state_.result, options_.monitor);
-    });
-    value = std::bit_cast<double>(runner_.gather(std::bit_cast<std::int64_t>(value), "fit()'s monitor")[0]);
+    const double value = agree_on_monitored_value();
     const bool improved = state_.record(options_.maximize ? -value : value, options_.min_delta);
     best_unsaved_ = improved && options_.keep_best;
   }
 
+  /// Rank 0's value decides, since the user's function need not return the same on all ranks.
+  double agree_on_monitored_value() {
+    double value = 0;
+    try {
+      runner_.run_on_all_ranks("fit()'s monitor", [&] {
+        if (runner_.world().rank() == 0) value = monitored_value(state_.result, options_.monitor);
+      });
+    } catch (const Error&) {
+      // A wrong name shows only now, maybe hours into the run. A finished run evaluates again at its next start.
+      state_.evaluated = !finished();
+      save();
+      if (options_.save.background) calls_.wait_for_save();
+      throw;
+    }
+    return std::bit_cast<double>(runner_.gather(std::bit_cast<std::int64_t>(value), "fit()'s monitor")[0]);
+  }
+
   /// The latest checkpoint goes along with the best, so that a resumed run knows what it has to beat.
   void save() {
-    agreed_ &= ~save_request;
-    if (options_.checkpoint.empty()) return;
+    const bool asked = (std::exchange(agreed_, agreed_ & ~save_request) & save_request) != 0;
+    if (options_.checkpoint.empty()) {
+      if (asked) warn_once(warned_of_lost_save_, "fit() has no checkpoint folder, so on_step's saves do nothing");
+      return;
+    }
     const Values extra = state_.save();
     if (std::exchange(best_unsaved_, false)) calls_.save(folder_.best(), extra);
     calls_.save(folder_.prepare_next(), extra);
-    folder_.prune();
+    folder_.prune(options_.save.background);
   }
 
   void warn_of_inexact_resume(const char* cause) {
     const bool may_save_in_mid_epoch = options_.save_every > 0 || options_.steps > 0 || listens();
-    if (options_.checkpoint.empty() || !may_save_in_mid_epoch || runner_.world().rank() != 0) return;
-    if (!std::exchange(warned_, true))
-      warn({"fit()'s data ", cause, ", so a run that resumes in mid-epoch may repeat or miss samples"});
+    if (options_.checkpoint.empty() || !may_save_in_mid_epoch) return;
+    warn_once(warned_of_inexact_resume_,
+              text({"fit()'s data ", cause, ", so a run that resumes in mid-epoch may repeat or miss samples"}));
+  }
+
+  void warn_once(bool& warned, const std::string& words) const {
+    if (!std::exchange(warned, true) && runner_.world().rank() == 0) warn({words});
   }
 
   Runner& runner_;
@@ -244,10 +284,13 @@ class FitLoop final : PassListener {
   std::int64_t batches_ = 0;
   unsigned requested_ = 0;  // By this rank, and not yet known to the others.
   unsigned agreed_ = 0;
-  bool ranks_meet_ = false;  // In the step that is running.
+  bool ranks_meet_ = false;    // In the step that is running.
+  bool in_mid_epoch_ = false;  // The same on all ranks. A position is not: a rank without samples stays at 0.
   bool resumed_ = false;
   bool best_unsaved_ = false;
-  bool warned_ = false;
+  bool warned_of_inexact_resume_ = false;
+  bool warned_of_unused_batches_ = false;
+  bool warned_of_lost_save_ = false;
 };
 
 LOCKSTEP_INLINE StepResult run_fit(Runner& runner, Sampler& sampler, const FitOptions& options, const FitCalls& calls) {

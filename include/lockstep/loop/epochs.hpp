@@ -22,6 +22,8 @@ class PassListener {
   virtual void before_step() = 0;
   /// `batches` is how many a rank with enough data has had in this pass. Returns whether the pass goes on.
   virtual bool after_step(StepResult result, std::int64_t batches) = 0;
+  /// The pass has ended with its sampler, and the data had more.
+  virtual void note_unused_batches() = 0;
 
  protected:
   ~PassListener() = default;
@@ -52,8 +54,9 @@ StepResult fit_epochs(auto& trainer, Runner& runner, Sampler& sampler, auto& dat
       // A loader refuses another pass while its workers hold batches of this one.
       state_of(sampler).cursor.taken = sampler.samples();
       if (loader.is_loader) windows.discard_rest();
-      break;
+      return;
     }
+    if (windows.has_unused_batches()) listener.note_unused_batches();
   };
   const auto synchronize = [&] { trainer.synchronize(); };
   const auto save = [&](const std::string& folder, const Values& extra) { trainer.save(folder, extra, options.save); };

@@ -105,8 +105,12 @@ inline void check_fit_options(Runner& runner, const FitOptions& options, const S
   runner.agree(facts, "the start of fit()", "the ranks' calls of fit() differ");
 }
 
-/// `epochs` counts from the sampler's epoch 0, whoever made the passes.
-inline void warn_of_lost_epochs(const Sampler& sampler, const FitOptions& options) {
+/// `steps` counts from the trainer's first step, and `epochs` from the sampler's epoch 0, whoever made the passes.
+inline void warn_of_lost_training(std::int64_t steps, const Sampler& sampler, const FitOptions& options) {
+  if (options.steps > 0 && steps >= options.steps) {
+    warn({"fit() has nothing to do, since the trainer has taken ", steps, " steps and .steps is ", options.steps,
+          ", which counts earlier ones too. Raise it"});
+  }
   if (options.steps > 0 || options.epochs == 0) return;
   const std::int64_t epoch = sampler.position().epoch;
   const std::int64_t left = std::max<std::int64_t>(options.epochs - epoch, 0);

@@ -1,22 +1,25 @@
 // Where `fit` keeps its checkpoints:
 //
 //   FOLDER/               the checkpoint, without keep_last
-//   FOLDER/step-00000500/ one of the last few, with keep_last
+//   FOLDER/step-00000500/ one of a `Series`, with keep_last
 //   FOLDER/last           a symbolic link to the newest of those
 //   FOLDER/best/          with keep_best
 //
-// Only rank 0 looks at the disk. A step's folder counts as ours if it has our mark, so a user's are never touched.
+// Only rank 0 looks at the disk.
 #pragma once
 
 #include <fcntl.h>
 #include <sys/file.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <filesystem>
 #include <string>
+#include <thread>
 #include <vector>
 
+#include "lockstep/checkpoint/members.hpp"
+#include "lockstep/checkpoint/ownership.hpp"
+#include "lockstep/checkpoint/series.hpp"
 #include "lockstep/comm/world.hpp"
 #include "lockstep/loop/fit_options.hpp"
 #include "lockstep/loop/log_file.hpp"
@@ -27,55 +30,84 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 class FitFolder {
  public:
   FitFolder(Runner& runner, const FitOptions& options)
-      : runner_(runner), root_(options.checkpoint), log_(options.log), keep_(options.keep_last) {}
+      : runner_(runner), root_(options.checkpoint), series_(root_), log_(options.log), keep_(options.keep_last) {}
+  FitFolder(const FitFolder&) = delete;
+  FitFolder& operator=(const FitFolder&) = delete;
+  ~FitFolder() { wait_for_pruning(); }
 
   /// A collective. Returns the folder to resume from.
   std::string open() {
     std::vector<std::int64_t> complete;
     on_rank_0([&] {
-      for (const std::int64_t steps : marked_steps()) {
-        if (has_checkpoint(folder_of(steps))) complete.push_back(steps);
+      for (const std::int64_t steps : series_.marked_steps()) {
+        if (has_checkpoint(series_.folder_of(steps))) complete.push_back(steps);
       }
       // A run that has begun a series goes on with it, or a later start would resume from an older step.
       if (keep_ == 0) keep_ = std::ssize(complete);
-      if (keep_ > 0) lock();
-      had_checkpoint_ = !complete.empty() || has_checkpoint(root_);
+      if (keep_ == 0) return;
+      lock();
+      if (!complete.empty()) return;
+      if (const auto in_root = Folder(root_).manifest()) {
+        continuation_note_ = series_.continuation_note(*in_root);
+      } else {
+        warn_of_unmarked_steps();
+      }
     });
-    had_checkpoint_ = runner_.any(had_checkpoint_, purpose);
     keep_ = runner_.gather(keep_, purpose)[0];
     const std::int64_t newest = runner_.gather(complete.empty() ? -1 : complete.back(), purpose)[0];
-    return newest < 0 ? root_ : folder_of(newest);
+    return newest < 0 ? root_ : series_.folder_of(newest);
   }
 
-  bool had_checkpoint() const { return had_checkpoint_; }
+  /// A collective. A second job would be refused at its first save, but by then it has rewound the first one's logs.
+  void reserve() {
+    if (root_.empty()) return;
+    on_rank_0([&] {
+      const Folder root(root_);
+      root.create();
+      reservation_ = Ownership::of_process().reserve(root);
+    });
+  }
+
   std::string best() const { return root_ + "/best"; }
+
+  /// Lets a trainer that has resumed the run replace its best checkpoint, which another of this process may have saved.
+  void claim_best() const {
+    try {
+      if (const auto manifest = runner_.world().rank() == 0 ? Folder(best()).manifest() : std::nullopt)
+        Ownership::of_process().claim(manifest->writer, identity_of({{"", runner_.checkpointable().get()}}));
+    } catch (const Error&) {
+      warn({"the run goes on, but its best checkpoint is of no use: ", current_cause()});
+    }
+  }
 
   /// A collective. Returns the folder to save this step to.
   std::string prepare_next() {
     if (keep_ == 0) return root_;
-    std::string folder = folder_of(runner_.steps());
+    wait_for_pruning();
+    std::string folder = series_.folder_of(runner_.steps());
     on_rank_0([&] {
-      if (exists(folder + mark)) return;
+      const std::string mark = series_.mark_of(runner_.steps());
+      if (path_exists(mark)) return;
       if (has_checkpoint(folder)) fail({folder, " holds a checkpoint that fit() did not write; move it away"});
+      if (!continuation_note_.empty()) create_empty(std::exchange(continuation_note_, {}));
       make_folders(folder);
-      File(folder + mark, O_WRONLY | O_CREAT).sync_and_close();
-      File(root_, O_RDONLY).sync();
+      create_empty(mark);
     });
     return folder;
   }
 
-  /// Removes what newer checkpoints have made needless. One that is still being written does not count as newer.
-  void prune() const {
+  /// Removes what newer checkpoints have made needless. Removing a large file takes about as long as copying it, so
+  /// beside a background save a thread does that.
+  void prune(bool in_background) {
     if (root_.empty() || runner_.world().rank() != 0) return;
-    std::int64_t newer = 0;
-    const std::vector<std::int64_t> all = keep_ > 0 ? marked_steps() : std::vector<std::int64_t>{};
-    for (std::size_t i = all.size(); i-- > 0;) {
-      const bool complete = has_checkpoint(folder_of(all[i]));
-      if (complete && newer == 0) link_last(all[i]);
-      if (newer >= (complete ? keep_ : 1)) remove(folder_of(all[i]));
-      newer += complete ? 1 : 0;
+    wait_for_pruning();
+    if (keep_ == 0) {
+      if (has_checkpoint(root_)) ::unlink(log_note().c_str());
+    } else if (in_background) {
+      pruning_ = std::thread([this] { prune_series(); });
+    } else {
+      prune_series();
     }
-    if (newer > 0 || has_checkpoint(root_)) ::unlink((root_ + log_note).c_str());
   }
 
   /// For rank 0 of a run that found no checkpoint: the byte of the log at which its lines begin. Until the first save
@@ -83,49 +115,27 @@ class FitFolder {
   std::int64_t log_start() const {
     const std::int64_t size = size_of_regular_file(log_);
     if (root_.empty() || log_.empty()) return size;
-    const std::string note = root_ + log_note;
-    if (exists(note)) {
-      const std::string digits = File(note, O_RDONLY).contents(20);
-      if (const auto start = parse_number<std::int64_t>(digits); start && *start <= size) return *start;
+    if (path_exists(log_note())) {
+      const std::int64_t start = parse_number<std::int64_t>(File(log_note(), O_RDONLY).contents(20)).value_or(-1);
+      if (start >= 0 && start <= size) return start;
     }
     make_folders(root_);
-    File(note, O_WRONLY | O_CREAT | O_TRUNC).write(text({size}));
+    File(log_note(), O_WRONLY | O_CREAT | O_TRUNC).write(text({size}));
     return size;
   }
 
  private:
   static constexpr const char* purpose = "fit()'s care of its checkpoints";
-  static constexpr const char* manifest = "/checkpoint.lockstep";
-  static constexpr const char* mark = "/.written-by-fit";
-  static constexpr const char* log_note = "/.log-start";
 
-  static bool exists(const std::string& path) { return ::access(path.c_str(), F_OK) == 0; }
-  static bool has_checkpoint(const std::string& folder) { return exists(folder + manifest); }
+  std::string log_note() const { return root_ + "/.log-start"; }
 
-  /// Padded, so that a listing shows them in order.
-  static std::string name_of(std::int64_t steps) {
-    const std::string digits = text({steps});
-    return text({"step-", std::string(8 - std::min<std::size_t>(8, digits.size()), '0'), digits});
-  }
-
-  std::string folder_of(std::int64_t steps) const { return text({root_, "/", name_of(steps)}); }
+  /// It becomes durable when its folder is flushed.
+  static void create_empty(const std::string& path) { const File file(path, O_WRONLY | O_CREAT); }
 
   void on_rank_0(c10::function_ref<void()> work) {
     runner_.run_on_all_ranks(purpose, [&] {
       if (runner_.world().rank() == 0) work();
     });
-  }
-
-  /// In rising order.
-  std::vector<std::int64_t> marked_steps() const {
-    std::vector<std::int64_t> found;
-    for (const std::string& name : names_in(root_)) {
-      const std::int64_t steps =
-          name.starts_with("step-") ? parse_number<std::int64_t>(name.substr(5)).value_or(-1) : -1;
-      if (steps >= 0 && name == name_of(steps) && exists(folder_of(steps) + mark))
-        found.insert(std::upper_bound(found.begin(), found.end(), steps), steps);
-    }
-    return found;
   }
 
   /// Two jobs would prune each other's checkpoints. A file system without locks goes unprotected.
@@ -136,25 +146,61 @@ class FitFolder {
       fail({"another run is saving to ", root_, "; give each its own folder"});
   }
 
+  /// Many tools that copy or upload a folder leave its hidden files out.
+  void warn_of_unmarked_steps() const {
+    for (const std::string& name : names_in(root_)) {
+      const std::int64_t steps = Series::steps_in_name(name);
+      if (steps < 0 || !has_checkpoint(series_.folder_of(steps))) continue;
+      return warn({"fit() starts afresh, and does not resume from ", series_.folder_of(steps),
+                   ". If fit() wrote that, ", "create the empty file ", series_.mark_of(steps), ", and start again"});
+    }
+  }
+
+  void wait_for_pruning() {
+    if (pruning_.joinable()) pruning_.join();
+  }
+
+  /// A checkpoint that is still being written does not count as newer.
+  void prune_series() const try {
+    std::int64_t newer = 0;
+    const std::vector<std::int64_t> all = series_.marked_steps();
+    for (std::size_t i = all.size(); i-- > 0;) {
+      const std::string folder = series_.folder_of(all[i]);
+      const bool complete = has_checkpoint(folder);
+      if (complete && newer == 0) {
+        // A power cut must not take the newest once the others are gone.
+        File(folder, O_RDONLY).sync();
+        File(root_, O_RDONLY).sync();
+        link_last(all[i]);
+        ::unlink(log_note().c_str());
+      }
+      if (newer >= (complete ? keep_ : 1)) remove(all[i]);
+      newer += complete ? 1 : 0;
+    }
+  } catch (const std::exception&) {
+    warn({"cannot remove the old checkpoints in ", root_, ": ", current_cause()});
+  }
+
   /// Only a convenience, so a file system without links, or a user's file of that name, is no error.
   void link_last(std::int64_t steps) const {
     const std::string link = root_ + "/last", draft = root_ + "/.last.draft";
     std::error_code not_a_link;
-    if (exists(link) && !std::filesystem::read_symlink(link, not_a_link).string().starts_with("step-")) return;
+    if (path_exists(link) && !std::filesystem::read_symlink(link, not_a_link).string().starts_with("step-")) return;
     ::unlink(draft.c_str());
-    if (::symlink(name_of(steps).c_str(), draft.c_str()) == 0) std::rename(draft.c_str(), link.c_str());
+    if (::symlink(Series::name_of(steps).c_str(), draft.c_str()) == 0) std::rename(draft.c_str(), link.c_str());
   }
 
   /// The manifest goes first and the mark last, so a kill leaves no broken checkpoint, and the next call finishes the
   /// work. Files that the user has put there stay, and so then does the folder.
-  static void remove(const std::string& folder) {
-    if (::unlink((folder + manifest).c_str()) != 0 && errno != ENOENT)
-      return warn({"cannot remove the old checkpoint in ", folder, ": ", last_system_error()});
-    for (const std::string& name : names_in(folder)) {
-      if (is_checkpoint_file(name)) ::unlink(text({folder, "/", name}).c_str());
+  void remove(std::int64_t steps) const {
+    const Folder folder(series_.folder_of(steps));
+    if (::unlink(folder.file(Manifest::file).c_str()) != 0 && errno != ENOENT)
+      return warn({"cannot remove the old checkpoint in ", folder.path(), ": ", last_system_error()});
+    for (const std::string& name : names_in(folder.path())) {
+      if (is_checkpoint_file(name)) ::unlink(folder.file(name).c_str());
     }
-    ::unlink((folder + mark).c_str());
-    ::rmdir(folder.c_str());
+    ::unlink(series_.mark_of(steps).c_str());
+    ::rmdir(folder.path().c_str());
   }
 
   static bool is_checkpoint_file(std::string_view name) {
@@ -165,10 +211,13 @@ class FitFolder {
 
   Runner& runner_;
   std::string root_;
+  Series series_;
   std::string log_;
   std::int64_t keep_;
-  bool had_checkpoint_ = false;  // When it was opened.
+  std::string continuation_note_;  // To be written before the first of a series that goes on from the root.
   Descriptor lock_;
+  std::shared_ptr<File> reservation_;
+  std::thread pruning_;
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -48,8 +48,8 @@ class FitStep {
 
 struct FitOptions {
   std::int64_t epochs = 1;
-  std::string checkpoint = {};                // A folder to resume from, and to save to after each epoch.
-  std::int64_t save_every = 0;                // Also save after every so many steps.
+  std::string checkpoint = {};  // A folder to resume from, and to save to after each epoch and at the end.
+  std::int64_t save_every = 0;  // Also save after every so many steps; with `steps`, not after epochs.
   std::function<StepResult()> evaluate = {};  // Called on every rank after each epoch.
   std::string log = {};                       // A file for JSON Lines.
   bool progress = true;

@@ -59,7 +59,9 @@ inline void rewind_log(const std::string& path, LogMark mark) {
   std::int64_t cut = -1;
   for (std::string line; std::getline(log, line); offset += std::ssize(line) + 1) {
     const auto step = parse_number<std::int64_t>(log_field(line, R"("step")"));
-    const bool torn = log.eof() && line.starts_with('{') && line.find("}}") == std::string::npos;
+    // After a power cut, what had not reached the disk may read as zeros.
+    const bool torn =
+        log.eof() && (line.ends_with('\0') || (line.starts_with('{') && line.find("}}") == std::string::npos));
     const bool repeated = step == mark.steps && !mark.evaluated && log_field(line, R"("phase")") == "evaluate";
     if (torn || repeated || step > mark.steps) {
       if (cut < 0) cut = offset;

@@ -60,12 +60,17 @@ class Reporter {
     if (log_ && !logged_already) log_->write(runner_.steps(), result, "evaluate");
     if (evaluation_events_ && !logged_already) evaluation_events_->write(runner_.steps(), result);
     if (!options_.progress || runner_.world().rank() != 0) return;
-    if (!progress_) progress_.emplace(runner_.world());
     const bool by_epochs = options_.steps == 0 && options_.evaluate_every == 0;
     const std::string when = by_epochs
                                  ? text({"epoch ", std::min(position.epoch, options_.epochs), "/", options_.epochs})
                                  : text({"evaluation at step ", runner_.steps()});
-    progress_->print(text({when, ": ", scores_in_words(result)}));
+    print(text({when, ": ", scores_in_words(result)}));
+  }
+
+  void print(const std::string& line) {
+    if (!options_.progress) return;
+    if (!progress_) progress_.emplace(runner_.world());
+    progress_->print(line);
   }
 
   void finish() { progress_.reset(); }

@@ -72,6 +72,8 @@ class Windows : public ranges::view_base {
       while (reader_ && reader_->read()) continue;
     }
 
+    bool has_unused_batches() { return !length().exact && reader_ && reader_->has_more(); }
+
    private:
     PassLength length() {
       const auto size = size_of(source_);
@@ -142,6 +144,8 @@ class Windows : public ranges::view_base {
   /// How many batches the windows so far had room for.
   std::int64_t batches_so_far() const { return state_->pass_end().batches_so_far(); }
   void discard_rest() const { state_->discard_rest(); }
+  /// After the last window: whether a source of unknown size goes on past the length that was expected of it.
+  bool has_unused_batches() const { return state_->has_unused_batches(); }
 
  private:
   std::shared_ptr<State> state_;

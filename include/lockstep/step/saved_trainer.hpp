@@ -6,10 +6,42 @@
 #include <vector>
 
 #include "lockstep/checkpoint/checkpointable.hpp"
+#include "lockstep/checkpoint/frozen_weights.hpp"
 #include "lockstep/optim/saved_optimizers.hpp"
 #include "lockstep/step/parts.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// A policy may keep a 32-bit copy of every parameter under its name. Those that equal a frozen parameter that is left
+/// out are left out too, and listed under this key: the copy's name, and then the parameter's.
+inline constexpr const char* frozen_copies_key = "frozen_copies";
+
+[[gnu::cold]] inline void omit_frozen_copies(TrainerParts& parts, CollectedState& state) {
+  Strings listed;
+  for (const auto& [name, weight] : parts.registry.parameters()) {
+    if (!state.omitted.contains(name) || !weight.is_floating_point()) continue;
+    for (const PolicyHandle& policy : parts.policies.all()) {
+      const auto found = state.policies.find(PolicySet::prefix(policy) + name);
+      if (found == state.policies.end() || !found->second.isTensor()) continue;
+      const at::Tensor copy = found->second.toTensor();
+      if (copy.scalar_type() != widened(weight.scalar_type()) || !copy.equal(weight.detach().to(copy))) continue;
+      listed.insert(listed.end(), {found->first, name});
+      state.policies.erase(found);
+    }
+  }
+  if (!listed.empty()) state.policies[frozen_copies_key] = pack_strings(listed);
+}
+
+[[gnu::cold]] inline void restore_frozen_copies(const Registry& registry, Values& policies) {
+  if (!policies.contains(frozen_copies_key)) return;
+  Values weights;
+  for (const auto& [name, weight] : registry.parameters()) weights[name] = weight;
+  const Strings listed = unpack_strings(policies[frozen_copies_key].toStringRef());
+  for (std::size_t i = 0; i + 1 < listed.size(); i += 2) {
+    const at::Tensor weight = on_host(weights.at(listed[i + 1]).toTensor());
+    policies[listed[i]] = weight.to(widened(weight.scalar_type()), /*non_blocking=*/false, /*copy=*/true);
+  }
+}
 
 /// The policies' state, read and checked.
 class PendingPolicies {
@@ -17,6 +49,7 @@ class PendingPolicies {
   /// A policy that is new is left as it is. One that is gone may take counters with it, but no tensors.
   [[gnu::cold]] PendingPolicies(TrainerParts& parts, SavedState& saved) : parts_(parts) {
     saved.read_policies([&](SavedValues& section) { values_ = section.read_all(); });
+    restore_frozen_copies(parts.registry, values_);
     read_own_values(saved);
     titles_ = unpack_strings(values_.at("titles").toStringRef());
     for (const auto& [name, value] : values_) {
@@ -78,8 +111,9 @@ class PendingPolicies {
 
 class PendingTrainer final : public PendingLoad {
  public:
-  [[gnu::cold]] PendingTrainer(TrainerParts& parts, SavedState& saved)
+  [[gnu::cold]] PendingTrainer(TrainerParts& parts, FrozenWeights& frozen, SavedState& saved)
       : parts_(parts),
+        frozen_(frozen),
         saved_(saved),
         optimizers_(parts.optimizers, parts.registry, saved),
         policies_(parts, saved),
@@ -117,6 +151,7 @@ class PendingTrainer final : public PendingLoad {
     parts_.divergence = divergence_;
     parts_.metrics = metrics_;
     parts_.trained.load(round_, parts_.registry.parameters());
+    frozen_.load(round_);
     parts_.gradients.discard();  // So that the next step notes what it trains.
     parts_.buffer_sync.load(saved_.regrouped() ? Values{} : round_, parts_.registry.buffers());
     parts_.spot_checks.forget_weights();
@@ -128,6 +163,7 @@ class PendingTrainer final : public PendingLoad {
 
  private:
   TrainerParts& parts_;
+  FrozenWeights& frozen_;
   SavedState& saved_;
   PendingOptimizers optimizers_;
   PendingPolicies policies_;
@@ -159,7 +195,7 @@ class SavedTrainer final : public Checkpointable {
     return model;
   }
 
-  [[gnu::cold]] CollectedState collect() override {
+  [[gnu::cold]] CollectedState collect(bool omit_frozen) override {
     const PlainMath plain;
     CollectedState state{.summary = {.steps = parts_.clock.steps(),
                                      .group_size = parts_.topology.ranks_with_equal_state(),
@@ -168,6 +204,11 @@ class SavedTrainer final : public Checkpointable {
                          .optimizer = save_optimizers(parts_.optimizers, parts_.registry),
                          .optimizer_comparable = !parts_.optimizers.any_opaque()};
     parts_.policies.save(Step(parts_), state.policies, state.rank);
+    if (omit_frozen) {
+      state.omitted = frozen_.unchanged(tensors().frozen, /*warns=*/parts_.job.rank() == 0);
+      omit_frozen_copies(parts_, state);
+    }
+    frozen_.save(state.rank);
     parts_.starting_values.save(state.policies, parts_.policies, parts_.registry);
     parts_.divergence.save(state.rank, parts_.registry.parameters());
     parts_.metrics.save(state.rank);
@@ -181,11 +222,14 @@ class SavedTrainer final : public Checkpointable {
 
   [[gnu::cold]] std::unique_ptr<PendingLoad> read(SavedState& saved) override {
     const PlainMath plain;
-    return std::unique_ptr<PendingLoad>(new PendingTrainer(parts_, saved));
+    return std::unique_ptr<PendingLoad>(new PendingTrainer(parts_, frozen_, saved));
   }
+
+  [[gnu::cold]] void note_start() override { frozen_.note_start(tensors().frozen); }
 
  private:
   TrainerParts& parts_;
+  FrozenWeights frozen_;
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

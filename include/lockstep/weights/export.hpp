@@ -32,8 +32,10 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::weights {
         if (name != "format") metadata += text({",", json_string(name), ":", json_string(model[first].name)});
         continue;
       }
-      entries += text({",", json_string(name), R"(:{"dtype":")", type, R"(","shape":)", c10::str(tensor.sizes()),
-                       R"(,"data_offsets":[)", offset, ",", offset + tensor.nbytes(), "]}"});
+      std::string sizes;  // Not through a stream, which groups digits as the program's locale does.
+      for (const std::int64_t size : tensor.sizes()) sizes += text({sizes.empty() ? "" : ",", size});
+      entries += text({",", json_string(name), R"(:{"dtype":")", type, R"(","shape":[)", sizes, R"(],"data_offsets":[)",
+                       offset, ",", offset + tensor.nbytes(), "]}"});
       offset += tensor.nbytes();
       stored.push_back(tensor);
     }

@@ -8,13 +8,12 @@
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::weights {
 
-/// The folder, if `path` is a checkpoint's folder or its manifest, and else nothing. For a series of folders that
-/// `fit` keeps, it is the newest.
+/// The folder, if `path` is a checkpoint's folder, its manifest or the folder of a series, and else nothing.
 [[gnu::cold]] inline std::string checkpoint_folder(const std::filesystem::path& path) {
   if (path.filename() == Manifest::file) return path.has_parent_path() ? path.parent_path() : ".";
-  std::error_code no_link;
-  if (std::filesystem::read_symlink(path / "last", no_link).string().starts_with("step-")) return path / "last";
-  return ::access((path / Manifest::file).c_str(), F_OK) == 0 ? path : "";
+  if (has_checkpoint(path) || !Series(path).newest().empty()) return path;
+  // A copy of a series may have lost its hidden files.
+  return has_checkpoint(path / "last") ? path / "last" : "";
 }
 
 /// Rank 0's tensors of one member. Its part holds every section that it has, so no other is read.

@@ -1,0 +1,102 @@
+// What fit() leaves in its folder, and what a later start or another reader makes of it.
+#include <fcntl.h>
+#include <sys/file.h>
+
+#include "long_run.hpp"
+
+TEST_CASE("a resume takes nothing from the best checkpoint, and may replace it") {
+  using namespace long_run;
+  const SharedFolder folder;
+  const auto fit = [&](Start<>& run, std::int64_t steps) {
+    run.fit({.checkpoint = folder.path,
+             .evaluate = run.scoring([](std::int64_t step) { return step == 2 || step == 6 ? falling(step) : 0; }),
+             .steps = steps,
+             .evaluate_every = 2,
+             .keep_best = true,
+             .on_step = [&](ls::FitStep& step) {
+               if (step.steps() <= 3) run.pair->v.requires_grad_(step.steps() == 3);
+             }});
+  };
+  Start<> first, second;
+  fit(first, 4);
+  warnings::check_silent([&] { fit(second, 6); });
+  CHECK(second.pair->v.requires_grad());
+  CHECK(steps_saved_in(folder.path / "best") == 6);
+}
+
+TEST_CASE("the folder of a series stands for its newest checkpoint, until something else is saved there") {
+  using namespace long_run;
+  const SharedFolder folder;
+  const auto imported = [&] {
+    Pair pair;
+    ls::import_weights(pair, folder.path);
+    return -pair->w.item<double>();
+  };
+  Start<>().fit({.checkpoint = folder.path, .steps = 1});
+  Start<> series;
+  series.fit({.checkpoint = folder.path, .save_every = 1, .steps = 4, .keep_last = 2});
+  on_rank_0([&] { std::filesystem::remove(folder.path / "last"); });  // As many ways to copy a folder do.
+  CHECK(steps_saved_in(folder.path) == 4);
+  CHECK(imported() == series.applied());
+
+  series.fit({.checkpoint = folder.path, .steps = 5});
+  series.trainer.load(folder.path / "step-00000004");
+  series.trainer.save(folder.path);
+  CHECK(steps_saved_in(folder.path) == 4);
+  CHECK(imported() == series.applied());
+}
+
+TEST_CASE("a series that has lost its hidden files is not passed over in silence") {
+  using namespace long_run;
+  const SharedFolder folder;
+  const auto fit = [&](std::int64_t steps) {
+    Start<>().fit({.checkpoint = folder.path, .steps = steps, .keep_last = 1});
+  };
+  fit(2);
+  on_rank_0([&] { std::filesystem::remove(folder.path / "step-00000002/.written-by-fit"); });
+  warnings::check_warns("does not resume from", [&] { fit(1); });
+}
+
+TEST_CASE("a second job is refused before it touches the first one's log") {
+  using namespace long_run;
+  const SharedFolder folder;
+  const auto log = folder.path / "log";
+  ls::FitOptions options{.checkpoint = folder.path, .save_every = 2, .log = log, .steps = 5, .on_step = dying_at(3)};
+  CHECK_ERROR(Start<>().fit(options), "died");
+  const int first_job = ::open(folder.path.c_str(), O_RDONLY);
+  on_rank_0([&] { CHECK(::flock(first_job, LOCK_EX | LOCK_NB) == 0); });
+  options.on_step = nullptr;
+  Start<> second;
+  CHECK_ERROR(second.fit(options), "another job or trainer is saving there");
+  CHECK(logged(log, "train") == Steps{1, 2, 3});
+  ::close(first_job);
+}
+
+TEST_CASE("a misspelt monitor costs no training") {
+  using namespace long_run;
+  const SharedFolder folder;
+  Start<> wrong, right;
+  const auto fit = [&](Start<>& run, const char* monitor) {
+    run.fit({.checkpoint = folder.path, .evaluate = run.scoring(falling), .keep_best = true, .monitor = monitor});
+  };
+  CHECK_ERROR(fit(wrong, "acc"), "monitors acc");
+  fit(right, "accuracy");
+  CHECK(right.trainer.timing().steps == 0);
+  CHECK(steps_saved_in(folder.path / "best") == 6);
+}
+
+TEST_SUITE("two ranks") {
+  TEST_CASE("a rank without samples resumes in mid-epoch as the others do") {
+    using namespace long_run;
+    const SharedFolder folder;
+    const auto fit = [&](const char* name, std::int64_t steps) {
+      Start<> run;
+      run.x = torch::arange(by_rank(3.0, 0.0));
+      run.order = ls::Sampler(0, 1, run.x.size(0));
+      run.fit({.checkpoint = folder.path / name, .evaluate = run.scoring(falling), .steps = steps});
+      return run.applied();
+    };
+    for (const std::int64_t steps : {2, 2, 3}) fit("parts", steps);
+    CHECK(fit("parts", 5) == fit("whole", 5));
+  }
+}
