@@ -1,4 +1,4 @@
-"""The models of test_weights.py, and files of their weights in many forms."""
+"""The models of test_weights_*.py, files of their weights in many forms, and checks on what was imported."""
 
 import collections
 import io
@@ -11,6 +11,8 @@ import zipfile
 import safetensors.torch
 import torch
 from torch import nn
+
+PROGRAM = "tests/weights"
 
 
 class Net(nn.Module):
@@ -152,3 +154,16 @@ def as_in_pytorch_0(tensor):
     """Pickles with the first rebuild function, and floats inside a call of Parameter."""
     data = Call(torch._utils._rebuild_tensor, tensor._typed_storage(), 0, tensor.size(), tensor.stride())
     return Call(nn.Parameter, data, True) if tensor.is_floating_point() else data
+
+
+def assert_same(actual, expected):
+    assert actual.keys() == expected.keys()
+    for name, tensor in actual.items():
+        assert torch.equal(tensor, expected[name].to(tensor.dtype)), name
+
+
+def assert_refused(results, initial):
+    for cause, result in results.items():
+        assert result.report.startswith(f"lockstep: cannot import weights from {result.path}: "), cause
+        assert cause in result.report, result.report
+        assert_same(result.state, initial)
