@@ -40,9 +40,6 @@ foreach(source IN LISTS programs)
   endif()
 endforeach()
 
-# A benchmark: how long a background save stalls training, beside a blocking one.
-lockstep_program(save_stall save_stall.cpp OPTIMIZE EXCLUDE_FROM_ALL)
-
 # These link only with LOCKSTEP_SANITIZE=fuzzer, which supplies their main().
 file(GLOB fuzzers CONFIGURE_DEPENDS fuzz/*.cpp)
 foreach(source IN LISTS fuzzers)

@@ -15,6 +15,7 @@ import growth
 import memory
 import network
 import recipes
+import save
 import speed
 import streaming
 from catalogue import CONTENDERS, WORKS, Work
@@ -83,6 +84,11 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     recipe = add("recipes", "Muon's update with and without sharding, and a GPT's step with and without recompute")
     recipe.add_argument("--width", type=count, default=128, help="the GPT's, a multiple of 32 [%(default)s]")
     recipe.add_argument("--rounds", type=count, default=9, help="[%(default)s]")
+
+    saved = add("save", "how long a background save stops training, beside a blocking one; writes to the --out folder")
+    saved.add_argument("--ranks", nargs="+", type=count, default=[1, 2], help="[1 2]")
+    saved.add_argument("--layers", type=count, default=24, help="of 12.6 MB each [%(default)s]")
+    saved.add_argument("--rounds", type=count, default=7, help="after the first [%(default)s]")
 
     linked = add("network", "sync and wire policies over a slow link between two network namespaces; needs root")
     linked.add_argument("--mbit", type=count, default=200, help="the link's rate [%(default)s]")
@@ -168,6 +174,8 @@ def run(options: argparse.Namespace) -> None:
             report = growth.run(built(options), options.ranks, Pace(options.rounds, options.seconds))
         case "recipes":
             report = recipes.run(built(options, "bench_recipes"), options.width, options.rounds)
+        case "save":
+            report = save.run(built(options, "bench_save"), out, options.ranks, options.layers, options.rounds)
         case "compile":
             compiler, *flags = built(options, "bench_compiler.txt").read_text().splitlines()
             command = [options.compiler or compiler, *flags]
