@@ -14,6 +14,28 @@ struct LazyImpl : PairImpl {
 };
 TORCH_MODULE(Lazy);
 
+/// Gradient descent at the rate 1 / t. Its whole state is one integer.
+struct Harmonic : torch::optim::Optimizer {
+  explicit Harmonic(const std::vector<Tensor>& weights)
+      : Optimizer(weights, std::make_unique<torch::optim::SGDOptions>(1)) {}
+
+  Tensor step(LossClosure) override {
+    ++t;
+    for (const Tensor& weight : param_groups()[0].params()) {
+      if (weight.grad().defined()) weight.detach().sub_(weight.grad() / t);
+    }
+    return {};
+  }
+  void save(torch::serialize::OutputArchive& archive) const override { archive.write("t", c10::IValue(t)); }
+  void load(torch::serialize::InputArchive& archive) override {
+    c10::IValue saved;
+    archive.read("t", saved);
+    t = saved.toInt();
+  }
+
+  std::int64_t t = 0;
+};
+
 using Clipped = Probe<ls::ClipNorm>;
 
 /// Saves a run that began with a `max_norm` of 1, and has been changed since.
@@ -46,6 +68,19 @@ TEST_CASE("a sharded optimizer that delegates resumes bit-identically, twice, an
     unbroken.train(2);
     CHECK(weights_of(run.net).equal(weights_of(unbroken.net)));
     CHECK(world().sum(run.optimizer.inner.state().size()) == 4);
+  }
+}
+
+TEST_CASE("an optimizer that saves nothing but an integer resumes") {
+  const SharedFolder folder;
+  for (int life = 1; life <= 2; ++life) {
+    Pair pair;
+    restoring::Harmonic optimizer(pair->parameters());
+    ls::Trainer<Pair> trainer(world(), pair, optimizer);
+    trainer.resume(folder.path);
+    trainer.step(1.0, linear_loss);
+    trainer.save(folder.path);
+    CHECK(optimizer.t == life);
   }
 }
 

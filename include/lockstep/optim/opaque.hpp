@@ -72,7 +72,8 @@ class OpaqueOptimizer {
       fail({"the optimizer ", name_, " cannot save its state: ", current_cause()});
     }
     const std::string bytes = archive_bytes(archive);
-    if (bytes.size() == archive_bytes(nothing).size()) {
+    // A small value may fit into an empty archive's padding, so only a larger size spares reading the archive back.
+    if (bytes.size() == archive_bytes(nothing).size() && archive_values(bytes).empty()) {
       fail({"the optimizer ", name_, " cannot save its state; override its save() and load()"});
     }
     Strings groups;
