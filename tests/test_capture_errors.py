@@ -12,7 +12,8 @@ struct Base { Tensor x; };
 struct Derived : Base { Tensor y; };
 struct Constant { const Tensor x; };
 struct Referring { Tensor& x; };
-struct Wide { Tensor a, b, c, d, e, f, g, h, i, j, k; };
+struct Widest { Tensor a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p; };
+struct Wide { Tensor a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p, q; };
 class Private { Tensor x; };
 template <class Batch>
 void train(ls::Trainer<Net, ls::Capture>& trainer, Batch& batch) {
@@ -30,7 +31,7 @@ def test_each_misuse_is_one_error(check_syntax):
     """A compiler gives each message once in a file, so the concept says which types would have had it."""
     uses = "template void train(ls::Trainer<Net, ls::Capture>&, Numbered&);\n"
     uses += "".join(f"static_assert(!ls::detail::BatchOfTensors<{batch}>);\n" for batch in REFUSED)
-    uses += "static_assert(ls::detail::BatchOfTensors<Base>);\n"
+    uses += "static_assert(ls::detail::BatchOfTensors<Base> && ls::detail::BatchOfTensors<Widest>);\n"
     uses += "void f(ls::World& w, Net n, torch::optim::SGD& o) {"
     uses += "ls::Trainer<Net, ls::Capture, ls::CrossRankLoss> trainer(w, n, o); }"
     done = check_syntax(PRELUDE + uses, "-fmax-errors=0", "-Wno-unused-command-line-argument")

@@ -28,7 +28,13 @@ concept PlainStruct =
 /// Each pair of braces initialises one field, even if that is an array or a struct.
 template <PlainStruct T>
 constexpr int field_count() {
-  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 0;  // Too many.
+  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 0;  // Too many.
+  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 16;
+  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 15;
+  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 14;
+  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 13;
+  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 12;
+  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 11;
   if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 10;
   if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 9;
   if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}}; }) return 8;
@@ -46,38 +52,28 @@ constexpr int field_count() {
 template <PlainStruct T>
   requires(field_count<T>() > 0)
 auto parts_of(T& batch) {
-  constexpr int count = field_count<T>();
-  if constexpr (count == 1) {
-    auto& [a] = batch;
-    return std::tie(a);
-  } else if constexpr (count == 2) {
-    auto& [a, b] = batch;
-    return std::tie(a, b);
-  } else if constexpr (count == 3) {
-    auto& [a, b, c] = batch;
-    return std::tie(a, b, c);
-  } else if constexpr (count == 4) {
-    auto& [a, b, c, d] = batch;
-    return std::tie(a, b, c, d);
-  } else if constexpr (count == 5) {
-    auto& [a, b, c, d, e] = batch;
-    return std::tie(a, b, c, d, e);
-  } else if constexpr (count == 6) {
-    auto& [a, b, c, d, e, f] = batch;
-    return std::tie(a, b, c, d, e, f);
-  } else if constexpr (count == 7) {
-    auto& [a, b, c, d, e, f, g] = batch;
-    return std::tie(a, b, c, d, e, f, g);
-  } else if constexpr (count == 8) {
-    auto& [a, b, c, d, e, f, g, h] = batch;
-    return std::tie(a, b, c, d, e, f, g, h);
-  } else if constexpr (count == 9) {
-    auto& [a, b, c, d, e, f, g, h, i] = batch;
-    return std::tie(a, b, c, d, e, f, g, h, i);
-  } else if constexpr (count == 10) {
-    auto& [a, b, c, d, e, f, g, h, i, j] = batch;
-    return std::tie(a, b, c, d, e, f, g, h, i, j);
+#define LOCKSTEP_TIE_FIELDS(count, ...)        \
+  if constexpr (field_count<T>() == (count)) { \
+    auto& [__VA_ARGS__] = batch;               \
+    return std::tie(__VA_ARGS__);              \
   }
+  LOCKSTEP_TIE_FIELDS(1, a)
+  LOCKSTEP_TIE_FIELDS(2, a, b)
+  LOCKSTEP_TIE_FIELDS(3, a, b, c)
+  LOCKSTEP_TIE_FIELDS(4, a, b, c, d)
+  LOCKSTEP_TIE_FIELDS(5, a, b, c, d, e)
+  LOCKSTEP_TIE_FIELDS(6, a, b, c, d, e, f)
+  LOCKSTEP_TIE_FIELDS(7, a, b, c, d, e, f, g)
+  LOCKSTEP_TIE_FIELDS(8, a, b, c, d, e, f, g, h)
+  LOCKSTEP_TIE_FIELDS(9, a, b, c, d, e, f, g, h, i)
+  LOCKSTEP_TIE_FIELDS(10, a, b, c, d, e, f, g, h, i, j)
+  LOCKSTEP_TIE_FIELDS(11, a, b, c, d, e, f, g, h, i, j, k)
+  LOCKSTEP_TIE_FIELDS(12, a, b, c, d, e, f, g, h, i, j, k, l)
+  LOCKSTEP_TIE_FIELDS(13, a, b, c, d, e, f, g, h, i, j, k, l, m)
+  LOCKSTEP_TIE_FIELDS(14, a, b, c, d, e, f, g, h, i, j, k, l, m, n)
+  LOCKSTEP_TIE_FIELDS(15, a, b, c, d, e, f, g, h, i, j, k, l, m, n, o)
+  LOCKSTEP_TIE_FIELDS(16, a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p)
+#undef LOCKSTEP_TIE_FIELDS
 }
 
 template <class Data, class Target>
