@@ -50,10 +50,10 @@ def batch(rows, length, seed):
     return torch.randint(11, (rows, length), generator=generator), torch.randn(rows, 3, generator=generator)
 
 
-def train_as_two_ranks(model, batches, forward):
+def train_as_two_ranks(model, batches, forward, rate, head_rate):
     """The job of `exported train` in plain PyTorch. Each rank has its own generator, and rank 0's buffers are kept."""
-    # Fused, as lockstep's is. On small batches ResNet magnifies the other kernel's different rounding past 1e-3.
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    weights = list(model.parameters())
+    optimizer = torch.optim.AdamW([{"params": weights[:-2]}, {"params": weights[-2:], "lr": head_rate}], lr=rate)
     generators = [torch.manual_seed(rank).get_state() for rank in range(2)]
     losses = []
     model.train()

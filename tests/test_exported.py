@@ -1,11 +1,13 @@
 """lockstep_export.py and ls::Exported. Compiling is slow, so one small model is exported once for most tests."""
 
+import logging
 import re
 import struct
 import sys
 import warnings
 import zlib
 from pathlib import Path
+from unittest import mock
 
 import exported_model
 import pytest
@@ -16,6 +18,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "include/lockste
 import lockstep_export
 
 PROGRAM = "tests/exported"
+CHECKS = "tests/exported_checks"
 MAGIC = b"lockstep exported 1\n"
 # Precompiling Inductor's headers and probing the compiler cost more than they save on a few tiny graphs.
 QUICK = {"aot_inductor.precompile_headers": False, "cpp.vec_isa_ok": True}
@@ -23,7 +26,8 @@ QUICK = {"aot_inductor.precompile_headers": False, "cpp.vec_isa_ok": True}
 
 def export(model, args, path, *more, **options):
     """Any warning of ours, such as that the compiled model differs from the eager one, fails the test."""
-    with warnings.catch_warnings():
+    # Once pytest has put a handler on this logger, PyTorch prints every graph for it.
+    with warnings.catch_warnings(), mock.patch.object(logging.getLogger("torch.__trace"), "handlers", []):
         warnings.filterwarnings("error", "lockstep")
         lockstep_export.export(model, args, path, *more, inductor_configs=QUICK, **options)
 
@@ -42,9 +46,14 @@ def folder(exported, tmp_path):
     return tmp_path
 
 
-def test_exported_model_behaves_as_an_eager_one_in_cpp(run, folder):
-    result = run(PROGRAM, "check", folder, ranks=2, timeout=300)
+def check_on_two_ranks(run, path, *flags):
+    result = run(CHECKS, path, *flags, ranks=2, timeout=300)
     assert len(re.findall(r"test cases: +([1-9]\d*) \| +\1 passed", result.stdout)) == 2
+    return result
+
+
+def test_exported_model_behaves_as_an_eager_one_in_cpp(run, exported):
+    result = check_on_two_ranks(run, exported, "--test-suite-exclude=bf16 layer")
     assert result.stderr.count("export it with autocast=torch.bfloat16") == 2
 
 
@@ -53,10 +62,12 @@ def test_exported_model_trains_as_in_pytorch_and_its_weights_load_there(run, fol
     batches = [[*exported_model.batch(*shape, seed=i)] for i, shape in enumerate(shapes)]
     batches = [[tokens, features, tokens.roll(1, 1)] for tokens, features in batches]
     torch.save(batches, folder / "batches.pt")
-    ours = re.findall(r"^loss (\S+)$", run(PROGRAM, "train", folder, ranks=2).stdout, re.MULTILINE)
+    ours = re.findall(r"^loss (\S+)$", run(PROGRAM, "train", folder, 1e-4, 2e-4, ranks=2).stdout, re.MULTILINE)
 
     model = exported_model.model()
-    theirs = exported_model.train_as_two_ranks(model, batches, lambda t, f: model(t, features=f, scale=0.5)["logits"])
+    theirs = exported_model.train_as_two_ranks(
+        model, batches, lambda t, f: model(t, features=f, scale=0.5)["logits"], 1e-4, 2e-4
+    )
     assert [float(loss) for loss in ours] == pytest.approx(theirs, abs=1e-5)
     trained = exported_model.model()
     trained.load_state_dict(torch.load(folder / "trained.pt", weights_only=True))
@@ -207,12 +218,39 @@ def test_convolution_is_exported_once_for_every_batch_size_and_keeps_its_layout(
     assert programs[0].trace.primals[0].stride() == model.weight.stride() == (9, 1, 3, 1)
 
 
+def test_exported_model_may_sample_from_a_distribution_and_have_a_sparse_embedding(programs, tmp_path):
+    model = Wrapping(lambda self, x: torch.distributions.Normal(self.linear(self.table(x)), 1.0).rsample())
+    model.table = nn.Embedding(5, 3, sparse=True)
+    export(model, (torch.arange(4),), tmp_path / "net")
+    assert len(programs[0].backwards[0].receivers) == 3
+    assert model.table.sparse
+
+
+def masked(self, x):
+    """Backward needs the number of selected rows, and no tensor that it reads has that size."""
+    return self.linear(x)[x[:, 0] > 0].sum()
+
+
+def test_exported_model_may_index_by_a_mask(programs, tmp_path):
+    export(Wrapping(masked), (torch.eye(4, 3),), tmp_path / "net")
+    assert [programs_for(programs, rows, 3) for rows in (1, 100)] == [[0], [0]]
+
+
 def test_exported_backward_draws_no_random_numbers(programs, tmp_path):
     # Backward keeps the input of this dropout, so all that a second draw would need is there.
     model = Wrapping(lambda self, x: (y := self.linear(x)).square() + nn.functional.dropout(y, 0.5, self.training))
     export(model, (torch.randn(4, 3),), tmp_path / "net")
     assert "native_dropout.default" in programs[0].forward.code
     assert not any("native_dropout.default" in backward.graph.code for backward in programs[0].backwards)
+
+
+@pytest.mark.ci
+def test_exported_in_bf16_trains_through_master_weights(run, tmp_path):
+    model = nn.Linear(3, 2, dtype=torch.bfloat16)
+    for weight in model.parameters():
+        nn.init.ones_(weight)
+    export(model, (torch.ones(1, 3, dtype=torch.bfloat16),), tmp_path / "net", dynamic=False)
+    check_on_two_ranks(run, tmp_path / "net", "--test-suite=bf16 layer")
 
 
 @pytest.mark.ci

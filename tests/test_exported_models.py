@@ -16,7 +16,6 @@ import torch
 from exported_packages import python_with
 
 ROOT = Path(__file__).resolve().parent.parent
-SIZES = [4] * 38 + [3, 1]  # Twenty steps on two ranks, the last of them short.
 
 
 @pytest.mark.download
@@ -35,12 +34,16 @@ def lora():
     tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
     text = torch.tensor(tokenizer((ROOT / "docs/python.md").read_text(), verbose=False)["input_ids"])
     batches = []
-    for i, size in enumerate(SIZES):
+    for i, size in enumerate([4] * 38 + [3, 1]):  # Twenty steps on two ranks, the last of them short.
         rows = text[i * 40 :].unfold(0, 7 + i % 3, 10)[:size]
         mask = torch.ones(size, rows.size(1) - 1, dtype=torch.long)
         mask[-1, 4:] = 0
         batches.append([rows[:, :-1].contiguous(), mask, rows[:, 1:].contiguous()])
-    return model, batches, lambda tokens, mask: ((), {"input_ids": tokens, "attention_mask": mask, "use_cache": False})
+
+    def arguments(tokens, mask):
+        return (), {"input_ids": tokens, "attention_mask": mask, "use_cache": False}
+
+    return model, batches, arguments, (1e-4, 1e-4)
 
 
 def import_timm():
@@ -58,11 +61,17 @@ def import_timm():
 
 
 def resnet18():
+    """A new head at a high rate, on a body at a low one.
+
+    The body's rate decides whether the job can be compared at all. Rounding tips a few ReLUs, and Adam magnifies the
+    changed gradients. At 1e-4, PyTorch's losses part from its own by more than 1e-3 if the weights start one rounding
+    apart. At 1e-5 they part by 3e-5, while a body that did not train would move them by 4e-2.
+    """
     model = import_timm().create_model("resnet18.a1_in1k", pretrained=True, num_classes=10)
-    classes = [torch.randint(10, (size,)) for size in SIZES]
+    classes = [torch.randint(10, (size,)) for size in [8] * 38 + [6, 3]]
     patterns = torch.randn(10, 3, 64, 64)
-    batches = [[patterns[each] + torch.randn(len(each), 3, 64, 64), each] for each in classes]
-    return model, batches, lambda images: ((images,), {})
+    batches = [[patterns[each] + 0.3 * torch.randn(len(each), 3, 64, 64), each] for each in classes]
+    return model, batches, lambda images: ((images,), {}), (1e-5, 1e-2)
 
 
 def main(job, folder, program):
@@ -71,11 +80,12 @@ def main(job, folder, program):
 
     warnings.filterwarnings("error", "lockstep")
     torch.manual_seed(0)
-    model, batches, arguments = {"lora": lora, "resnet18": resnet18}[job]()
+    model, batches, arguments, rates = {"lora": lora, "resnet18": resnet18}[job]()
     args, kwargs = arguments(*batches[0][:-1])
     lockstep_export.export(model, args, folder / "model.lockstep", kwargs, thaw=False)
     torch.save(batches, folder / "batches.pt")
-    printed = subprocess.run([program, "train", folder], stdout=subprocess.PIPE, text=True, check=True).stdout
+    command = [program, "train", folder, *map(str, rates)]
+    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
     ours = [float(loss) for loss in re.findall(r"^loss (\S+)$", printed, re.MULTILINE)]
 
     def forward(net, *inputs):
@@ -84,17 +94,13 @@ def main(job, folder, program):
         return getattr(output, "logits", output)
 
     trained = copy.deepcopy(model)
-    theirs = exported_model.train_as_two_ranks(model, batches, lambda *inputs: forward(model, *inputs))
-    print(
-        "losses:",
-        ours[0],
-        "to",
-        ours[-1],
-        "largest difference:",
-        (torch.tensor(ours) - torch.tensor(theirs)).abs().max(),
-    )
+    theirs = exported_model.train_as_two_ranks(model, batches, lambda *inputs: forward(model, *inputs), *rates)
+    difference = max(abs(a - b) for a, b in zip(ours, theirs, strict=True))
+    print(f"The loss goes from {ours[0]:.3f} to {ours[-1]:.3f}, and is at most {difference:.1e} from PyTorch's.")
     assert len(ours) == 20
     assert ours == pytest.approx(theirs, abs=1e-3)
+    if job == "resnet18":  # An adapter starts at zero, and needs far more steps to learn.
+        assert sum(ours[-5:]) < 0.6 * sum(ours[:5])
 
     trained.load_state_dict(torch.load(folder / "trained.pt", weights_only=True))
     inputs = batches[0][:-1]

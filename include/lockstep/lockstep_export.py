@@ -8,6 +8,20 @@
 The file needs PyTorch alone, and may be copied into a project. docs/exported.md is the manual.
 """
 
+# An export goes through these steps, and each has a section below:
+#
+#   1. `_Call` makes the model a pure function of flat tensors.
+#   2. `_trace` has AOTAutograd split that into a forward graph and a backward graph.
+#   3. `_Program` reshapes the graphs to take and return nothing but tensors.
+#   4. `_conditions` lists what they assume of the inputs' sizes, for C++ to check.
+#   5. `_Compiler` turns each graph into an AOTInductor package.
+#   6. `_difference` runs the packages beside the eager model.
+#   7. `_Builder` repeats 2 to 6 for train and eval mode, and for each shape that no program takes yet.
+#   8. `_write` puts the weights, the packages and a manifest into one file.
+#
+# As in AOTAutograd, a "primal" is an argument of the forward, and a "tangent" is the gradient of one of its outputs.
+# The compiler's private modules are imported where they are used, so that `load_checkpoint` does not depend on them.
+
 import contextlib
 import copy
 import ctypes
@@ -30,16 +44,16 @@ from pathlib import Path
 from typing import Any, NoReturn
 from unittest import mock
 
+import sympy
 import torch
+from torch.fx import Graph, GraphModule, Node
 from torch.utils import _pytree as pytree
+
+__all__ = ["ExportError", "export", "load_checkpoint"]
 
 
 class ExportError(RuntimeError):
     """A model cannot be exported. The message has PyTorch's reason and a line of advice."""
-
-
-class _CompileError(ExportError):
-    """The model was traced, so other settings may yet compile it."""
 
 
 def export(
@@ -94,12 +108,68 @@ def export(
             except _CompileError as error:
                 if choice == choices[-1]:
                     raise
-                _warn(f"trying fuse=True, since with ATen's kernels: {str(error).splitlines()[0]}")
+                reason = str(error).splitlines()[0].removeprefix("lockstep: ")
+                _warn(f"trying fuse=True, since with ATen's kernels: {reason}")
         _write(Path(folder) / "draft", call, programs, compiler.packages)
         os.replace(Path(folder) / "draft", target)
 
 
-# ---- The model as a function of flat tensors
+def load_checkpoint(folder: str | os.PathLike[str], *, key: str = "", ema: bool = False) -> dict[str, torch.Tensor]:
+    """Returns the parameters and buffers in a checkpoint that `trainer.save()` wrote: rank 0's, on the CPU.
+
+    A tied tensor is listed under the least of its names only, and those that `omit_frozen` left out are absent.
+    Nothing is unpickled. A damaged or foreign file raises ValueError.
+
+    Args:
+        folder: The checkpoint's folder. For a series that `fit` keeps with `keep_last`, the newest is read.
+        key: A name given to `checkpoint_with()`, a model's position, a submodule, or several joined by dots.
+        ema: Whether to take the averages of the trainer's Ema in place of its weights.
+    """
+    last = Path(folder, "last")
+    is_series = last.is_symlink() and os.readlink(last).startswith("step-")
+    path = Path(last if is_series else folder, "checkpoint.lockstep")
+    while True:
+        manifest = path.read_bytes()
+        try:
+            return _checkpoint_weights(path.parent, manifest, key, ema)
+        except FileNotFoundError:
+            if path.read_bytes() == manifest:  # Otherwise a save has just replaced the checkpoint.
+                raise
+        except (ValueError, KeyError, IndexError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+            raise ValueError(f"cannot load {folder}: {error}") from error
+
+
+# ---- Errors and warnings
+
+
+class _CompileError(ExportError):
+    """The model was traced, so other settings may yet compile it."""
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"lockstep: {message}", stacklevel=2)
+
+
+_TRACING_ADVICE = (
+    "Check that the model runs on the example, and that its forward never branches on a tensor's values: replace such "
+    "an `if` or .item() by torch.where, or move it into the C++ loss."
+)
+_COMPILING_ADVICE = "Check that a C++ compiler is installed; then try dynamic=False, or the other value of fuse."
+
+
+@contextlib.contextmanager
+def _explained(action: str, advice: str, kind: type[ExportError]) -> Iterator[None]:
+    """Raises whatever goes wrong inside as a `kind`, with the first paragraph of its message and the advice."""
+    try:
+        yield
+    except ExportError:
+        raise
+    except Exception as error:
+        reason = re.split(r"\n\n|\nException raised from", str(error).strip())[0]
+        raise kind(f"lockstep: cannot {action}: {type(error).__name__}: {reason}\n{advice}") from error
+
+
+# ---- 1. The model as a function of flat tensors
 
 
 @dataclasses.dataclass
@@ -185,7 +255,7 @@ class _Call:
         inputs = [(path, leaf) for path, leaf in leaves if isinstance(leaf, torch.Tensor)]
         if not inputs:
             raise ValueError("lockstep: the example call has no tensor")
-        self.input_names = [self._name(path) for path, _ in inputs]
+        self.input_names = [self._input_name(path) for path, _ in inputs]
         self.example = [leaf for _, leaf in inputs]
 
         given = [*(state.tensor for state in self.state), *self.example]
@@ -200,7 +270,8 @@ class _Call:
         if self.device.type not in ("cpu", "cuda"):
             raise ValueError(f"lockstep: a model is exported on the CPU or on CUDA, not on {self.device}")
 
-    def _name(self, path: Sequence[Any]) -> str:
+    def _input_name(self, path: Sequence[Any]) -> str:
+        """The name that the forward has for the tensor at this path into (args, kwargs)."""
         if hasattr(path[1], "key"):
             return f"{path[1].key}{pytree.keystr(path[2:])}"
         declared = inspect.signature(self.model.forward).parameters.values()
@@ -231,13 +302,16 @@ class _Call:
         leaves = [next(inputs) if isinstance(leaf, torch.Tensor) else leaf for leaf in self.leaves]
         args, kwargs = pytree.tree_unflatten(leaves, self.structure)
 
-        # A forward may cache a tensor in an attribute, and one of ours must not outlive the call.
+        # Every attribute is put back, since a forward may cache a tensor in one, and ours must not outlive the call.
         tables = [table for part in self.model.modules() for table in (vars(part), part._parameters, part._buffers)]
         before = [dict(table) for table in tables]
         try:
             for state, tensor in zip(self.state, copies, strict=False):
                 for table, key in state.slots:
                     table[key] = tensor
+            for part in self.model.modules():
+                if isinstance(part, torch.nn.Embedding | torch.nn.EmbeddingBag):
+                    part.sparse = False  # A package returns only dense gradients, and a trainer makes them so anyway.
             with torch.autocast(self.device.type, self.autocast, self.autocast is not None, cache_enabled=False):
                 outputs = _tensors_in(self.model(*args, **kwargs))
             slots = {i: state.slots[0] for i, state in enumerate(self.state) if not state.is_parameter}
@@ -259,6 +333,7 @@ class _Call:
 
 
 def _dynamic_dimensions(call: _Call, dynamic: bool | Sequence[Sequence[int]]) -> list[set[int]]:
+    """For each input, the dimensions whose size may vary."""
     if isinstance(dynamic, bool):
         # Pooling makes the sizes of an image costly to trace, and they seldom vary.
         counts = [1 if each.is_floating_point() and each.dim() >= 4 else each.dim() for each in call.example]
@@ -271,38 +346,40 @@ def _dynamic_dimensions(call: _Call, dynamic: bool | Sequence[Sequence[int]]) ->
     return [{dim % each.dim() for dim in dims} for dims, each in zip(dynamic, call.example, strict=True)]
 
 
-@contextlib.contextmanager
-def _as_found(model: torch.nn.Module, device: torch.device) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        with (
-            torch.random.fork_rng([device] if device.type == "cuda" else []),
-            torch.cuda.device(device if device.type == "cuda" else -1),
-        ):
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
+# ---- 2. Tracing
 
 
-# ---- Tracing
+def _expression(size: int | torch.SymInt) -> sympy.Expr:
+    """The size in terms of the symbols that are still free."""
+    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+
+
+def _hint(size: int | torch.SymInt) -> int:
+    """The size as it is in the example."""
+    return size if isinstance(size, int) else size.node.hint or 1
+
+
+def _example_of(fake: torch.Tensor, device: torch.device | str) -> torch.Tensor:
+    sizes, strides = [*map(_hint, fake.shape)], [*map(_hint, fake.stride())]
+    return torch.empty_strided(sizes, strides, dtype=fake.dtype, device=device)
 
 
 @dataclasses.dataclass
 class _Trace:
     """A forward and its backward, as AOTAutograd has split them."""
 
-    forward: Any  # primals -> outputs, buffers, saved values
-    backward: Any  # saved values, the outputs' gradients -> a gradient or None for each primal
-    primals: list[torch.Tensor]  # Fake tensors, in whose sizes the graphs are written.
-    symbols: list[Any]  # For each dimension of each input, its own symbol, or its size if that is fixed.
     shape_env: Any
-    output_count: int
-    differentiable_outputs: list[int]
+    primals: list[torch.Tensor]  # Fake tensors, in whose sizes the graphs are written.
+    symbols: list[sympy.Symbol | int]  # For each dimension of each input, its own symbol, or its size if that is fixed.
     differentiable_primals: list[int]
-    buffers: list[int]
+    differentiable_outputs: list[int] = dataclasses.field(default_factory=list)
+    output_count: int = 0
+    buffers: list[int] = dataclasses.field(default_factory=list)  # Their places among the primals.
+    forward: GraphModule = None  # primals -> outputs, buffers, saved values
+    backward: GraphModule = None  # saved values, tangents -> a gradient or None for each primal
 
     def fingerprint(self) -> list[Any]:
+        """Equal for two traces that one program can serve, as train and eval mode often are."""
         graphs = [graph for graph in (self.forward, self.backward) if graph is not None]
         constants = [
             operator.attrgetter(node.target)(graph)
@@ -334,20 +411,18 @@ class _Traced(Exception):
     """Ends AOTAutograd's work once it has shown its graphs."""
 
 
-def _trace(
-    call: _Call, inputs: Sequence[torch.Tensor], dynamic: Sequence[set[int]], differentiable: list[int], fuse: bool
+def _empty_trace(
+    call: _Call, inputs: Sequence[torch.Tensor], dynamic: Sequence[set[int]], differentiable: list[int]
 ) -> _Trace:
+    """Has fake primals, with a symbol for each dynamic size, and no graphs yet."""
     from torch._dynamo.source import LocalSource
-    from torch._functorch.aot_autograd import aot_function
-    from torch._functorch.partitioners import default_partition, min_cut_rematerialization_partition
-    from torch._inductor.decomposition import select_decomp_table
     from torch._subclasses import FakeTensorMode
     from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
     shape_env = ShapeEnv(duck_shape=False)
-    symbols: list[Any] = []
+    symbols: list[sympy.Symbol | int] = []
 
-    def size_of(number: int, dim: int) -> Any:
+    def size_of(number: int, dim: int) -> int | torch.SymInt:
         size = inputs[number].size(dim)
         if dim not in dynamic[number] or size < 2:  # PyTorch never treats sizes 0 and 1 as symbols.
             symbols.append(size)
@@ -364,12 +439,25 @@ def _trace(
             torch.empty_permuted(shape, order, dtype=dtype, device=call.device).requires_grad_(i in differentiable)
             for i, (shape, order, dtype) in enumerate(zip(shapes, call.orders, types, strict=True))
         ]
-    trace = _Trace(None, None, primals, symbols, shape_env, 0, [], differentiable, [])
+    return _Trace(shape_env, primals, symbols, differentiable)
+
+
+def _trace(
+    call: _Call, inputs: Sequence[torch.Tensor], dynamic: Sequence[set[int]], differentiable: list[int], fuse: bool
+) -> _Trace:
+    from torch._functorch.aot_autograd import aot_function
+    from torch._functorch.partitioners import default_partition, min_cut_rematerialization_partition
+    from torch._inductor.decomposition import select_decomp_table
+
+    trace = _empty_trace(call, inputs, dynamic, differentiable)
 
     def function(*tensors: torch.Tensor) -> list[torch.Tensor]:
         versions = [tensors[i]._version for i in call.parameters]
-        # Libraries such as transformers leave out their data-dependent shortcuts when they see this flag.
-        with mock.patch.object(torch.compiler, "_is_compiling_flag", True):
+        # As under torch.compile, transformers and torch.distributions then leave out their branches on values.
+        with (
+            mock.patch.object(torch.compiler, "_is_compiling_flag", True),
+            mock.patch.object(torch.distributions.Distribution, "_validate_args", False),
+        ):
             outputs, buffers = call(tensors)
         for i, version in zip(call.parameters, versions, strict=True):
             if tensors[i]._version != version:
@@ -384,28 +472,29 @@ def _trace(
         trace.forward, trace.backward = partition(*args, **kwargs)
         raise _Traced
 
-    def keep_forward(graph: Any, _: Any) -> NoReturn:
+    def keep_forward(graph: GraphModule, _: Any) -> NoReturn:
+        """Reached only if no output has a gradient."""
         trace.forward = graph
         raise _Traced
 
     decompositions = select_decomp_table() if fuse else {}
     with _for_any_batch_size(), contextlib.suppress(_Traced):
-        aot_function(function, keep_forward, partition_fn=keep_both, decompositions=decompositions)(*primals)
+        aot_function(function, keep_forward, partition_fn=keep_both, decompositions=decompositions)(*trace.primals)
     return trace
 
 
-# ---- From a trace to graphs that take and return nothing but tensors
+# ---- 3. From a trace to graphs that take and return nothing but tensors
 
 
-def _placeholders(graph: Any) -> list[Any]:
+def _placeholders(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if node.op == "placeholder"]
 
 
-def _results(graph: Any) -> list[Any]:
+def _results(graph: Graph) -> list[Node]:
     return list(graph.output_node().args[0])
 
 
-def _memory_of(node: Any) -> Any:
+def _memory_of(node: Node) -> Node:
     """The node that makes the memory of which `node` is a view."""
     while node.op == "call_function":
         view = node.args[0] if node.target is operator.getitem else node
@@ -415,7 +504,7 @@ def _memory_of(node: Any) -> Any:
     return node
 
 
-def _drop_copies(graph: Any, results: Iterable[Any]) -> None:
+def _drop_copies(graph: Graph, results: Iterable[Node]) -> None:
     """Removes the copies of primals and results that tracing needed. A graph changes no tensor, so none is missed."""
     aten, results = torch.ops.aten, set(results)
     for node in list(graph.nodes):
@@ -427,7 +516,7 @@ def _drop_copies(graph: Any, results: Iterable[Any]) -> None:
             graph.erase_node(node)
 
 
-def _in_own_memory(graph: Any, nodes: Iterable[Any]) -> list[Any]:
+def _in_own_memory(graph: Graph, nodes: Iterable[Node]) -> list[Node]:
     """The nodes, with a copy for each that shares memory with an argument, a constant or an earlier one."""
     separate, taken = [], set()
     for node in nodes:
@@ -439,19 +528,20 @@ def _in_own_memory(graph: Any, nodes: Iterable[Any]) -> list[Any]:
     return separate
 
 
-def _finish(root: Any, graph: Any, results: Sequence[Any]) -> Any:
+def _finish(root: GraphModule, graph: Graph, results: Sequence[Node]) -> GraphModule:
+    """A module that returns `results`, with the constants of `root`."""
     graph.output_node().args = (tuple(results),)
     graph.set_codegen(torch.fx.graph.CodeGen())
     # eliminate_dead_code keeps random operators, so the generator advances as in the eager model.
     graph.eliminate_dead_code()
-    return torch.fx.GraphModule(root, graph)
+    return GraphModule(root, graph)
 
 
-def _is_tangent(node: Any) -> bool:
+def _is_tangent(node: Node) -> bool:
     return node.op == "placeholder" and node.name.startswith("tangents")
 
 
-def _is_tensor(node: Any) -> bool:
+def _is_tensor(node: Node) -> bool:
     return isinstance(node.meta.get("val"), torch.Tensor)
 
 
@@ -459,7 +549,7 @@ def _is_tensor(node: Any) -> bool:
 class _Backward:
     """Takes an empty tensor of shape [0, the inputs' sizes...], then `arguments`, then the outputs' gradients."""
 
-    graph: Any
+    graph: GraphModule
     serves: list[int]  # The primals that may need a gradient.
     arguments: list[Any]  # Places among the values: the primals, and then the forward's results.
     receivers: list[int]  # The primal that each result is the gradient of.
@@ -467,53 +557,83 @@ class _Backward:
     package: int = 0
 
 
-def _backward_for(trace: _Trace, serves: list[int], sizes: Sequence[Any]) -> _Backward:
-    """The part of the trace's backward that `serves` need. Its arguments are still the names of saved values."""
-    from torch.utils._sympy.interp import sympy_interp
-    from torch.utils._sympy.reference import PythonReferenceAnalysis
-
-    graph = copy.deepcopy(trace.backward.graph)
-    _drop_copies(graph, ())
-    gradients = _results(graph)
-    receivers = [i for i in serves if gradients[i] is not None]
-
-    tangents = [node for node in graph.nodes if _is_tangent(node)]
-    bits = {node: 1 << min(i, 62) for i, node in enumerate(tangents)}
+def _tangents_behind(graph: Graph, results: Iterable[Node]) -> list[int]:
+    """For each result, a bit for each tangent that it depends on. The 63rd tangent and all later ones share one."""
+    bits = {node: 1 << min(i, 62) for i, node in enumerate(filter(_is_tangent, graph.nodes))}
     for node in graph.nodes:
         for used in node.all_input_nodes:
             bits[node] = bits.get(node, 0) | bits.get(used, 0)
-    sources = [bits.get(gradients[i], 0) for i in receivers]
-    graph.output_node().args = (_in_own_memory(graph, [gradients[i] for i in receivers]),)
+    return [bits.get(result, 0) for result in results]
+
+
+def _size_carrier(like: torch.Tensor, sizes: Sequence[int | torch.SymInt]) -> torch.Tensor:
+    """A package takes no numbers, so sizes travel as the shape [0, sizes...] of a tensor without elements."""
+    with getattr(like, "fake_mode", contextlib.nullcontext()):
+        return like.new_empty_strided([0, *sizes], [0] * (len(sizes) + 1), dtype=torch.uint8)
+
+
+def _as_tensor(graph: Graph, saved: Node, device: torch.device) -> Node:
+    """A saved tensor, or a carrier of a saved size."""
+    if _is_tensor(saved):
+        return saved
+    with graph.inserting_before(graph.output_node()):
+        options = {"dtype": torch.uint8, "device": device}
+        return graph.call_function(torch.ops.aten.empty_strided.default, ([0, saved], [0, 0]), options)
+
+
+def _take_only_tensors(graph: Graph, input_sizes: torch.Tensor) -> None:
+    """Makes a backward compute its sizes from the shapes of its arguments. The carrier of the inputs' sizes becomes
+    the first of those, and unused ones are dropped."""
+    from torch.utils._sympy.interp import sympy_interp
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+    for node in _placeholders(graph):
+        if not node.users and not _is_tangent(node):
+            graph.erase_node(node)
+    with graph.inserting_before(next(iter(graph.nodes))):
+        graph.placeholder("input_sizes").meta["val"] = input_sizes
+
+    tracer = torch.fx.proxy.GraphAppendingTracer(graph)
+    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+        known: dict[sympy.Symbol, torch.fx.Proxy] = {}
+        for node in filter(_is_tensor, _placeholders(graph)):
+            for dim, size in enumerate(map(_expression, node.meta["val"].shape)):
+                if size.is_Symbol and size not in known:
+                    known[size] = torch.fx.Proxy(graph.call_function(torch.ops.aten.sym_size.int, (node, dim)), tracer)
+
+        for node in itertools.filterfalse(_is_tensor, _placeholders(graph)):
+            users, expression = list(node.users), node.meta["val"].node.expr
+            if expression.free_symbols <= known.keys():
+                number = sympy_interp(PythonReferenceAnalysis, known, expression)
+                _replace_argument(users, node, getattr(number, "node", number))
+                graph.erase_node(node)
+            else:  # It depends on data, as the length of x[mask] does, so it comes in a carrier of its own.
+                node.meta["val"] = _size_carrier(input_sizes, [node.meta["val"]])
+                _replace_argument(users, node, graph.call_function(torch.ops.aten.sym_size.int, (node, 1)))
+
+
+def _replace_argument(users: Iterable[Node], old: Node, new: Node | float) -> None:
+    """Unlike Node.replace_input_with, it also takes a plain number."""
+    for user in users:
+        user.args, user.kwargs = torch.fx.map_arg((user.args, user.kwargs), lambda each: new if each is old else each)
+
+
+def _backward_for(trace: _Trace, serves: list[int], sizes: Sequence[int | torch.SymInt]) -> _Backward:
+    """The part of the trace's backward that `serves` need. Its arguments are still the names of saved values."""
+    graph = copy.deepcopy(trace.backward.graph)
+    _drop_copies(graph, ())
+    results = _results(graph)
+    receivers = [i for i in serves if results[i] is not None]
+    gradients = [results[i] for i in receivers]
+    sources = _tangents_behind(graph, gradients)
+    graph.output_node().args = (_in_own_memory(graph, gradients),)
     # The partitioner leaves unused copies of the forward's random operators here, which would advance the generator.
     for node in reversed(graph.nodes):
         if node.op in ("call_function", "get_attr") and not node.users:
             graph.erase_node(node)
 
-    # A package takes no numbers, so the sizes that backward needs are computed from the shapes of its arguments.
-    with graph.inserting_before(next(iter(graph.nodes))):
-        carrier = graph.placeholder("input_sizes")
-    with trace.primals[0].fake_mode:
-        carrier.meta["val"] = trace.primals[0].new_empty_strided([0, *sizes], [0] * (len(sizes) + 1), dtype=torch.uint8)
-    kept = [node for node in _placeholders(graph) if _is_tensor(node) and (node.users or _is_tangent(node))]
-    tracer = torch.fx.proxy.GraphAppendingTracer(graph)
-    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
-        known: dict[Any, Any] = {}
-        for node in (carrier, *kept):
-            for dim, size in enumerate(node.meta["val"].shape):
-                if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol and size.node.expr not in known:
-                    read = graph.call_function(torch.ops.aten.sym_size.int, (node, dim))
-                    known[size.node.expr] = torch.fx.Proxy(read, tracer)
-        for node in _placeholders(graph):
-            if node.users and not _is_tensor(node):
-                number = sympy_interp(PythonReferenceAnalysis, known, node.meta["val"].node.expr)
-                number = getattr(number, "node", number)
-                for user in list(node.users):
-                    user.args, user.kwargs = torch.fx.map_arg(
-                        (user.args, user.kwargs), lambda each, old=node, new=number: new if each is old else each
-                    )
-            if node is not carrier and node not in kept:
-                graph.erase_node(node)
-    arguments = [node.name for node in kept if not _is_tangent(node)]
+    _take_only_tensors(graph, _size_carrier(trace.primals[0], sizes))
+    arguments = [node.name for node in _placeholders(graph)[1:] if not _is_tangent(node)]
     return _Backward(_finish(trace.backward, graph, _results(graph)), serves, arguments, receivers, sources)
 
 
@@ -523,25 +643,30 @@ class _Program:
 
     def __init__(self, call: _Call, trace: _Trace, training: bool) -> None:
         self.trace, self.fingerprint = trace, trace.fingerprint()
-        self.modes: set[bool] = set()
-        self.conditions: list[Any] = []
-        self.package = 0
+        self.modes: set[bool] = set()  # The values of `training` that it is right for.
         self.sizes = [size for primal in trace.primals[len(call.state) :] for size in primal.shape]
-
-        # One backward has every gradient. For train mode, a second spares those of frozen weights and of inputs.
-        self.backwards: list[_Backward] = []
+        self.conditions: list[sympy.Basic] = []
+        self.package = 0
+        self.backwards: list[_Backward] = []  # The cheapest first.
         self.tangent_orders: list[list[int]] = []
+        self.updated: list[int] = []
+        self.read: list[int] = []  # The primals and outputs that must not change before backward.
         if trace.backward is not None:
-            self.backwards = [_backward_for(trace, trace.differentiable_primals, self.sizes)]
-            usual = [i for i in self.backwards[0].receivers if i in call.needs_gradient]
-            if training and 0 < len(usual) < len(self.backwards[0].receivers):
-                self.backwards.insert(0, _backward_for(trace, call.needs_gradient, self.sizes))
-            tangents = [
-                _example_of(node.meta["val"], "meta") for node in trace.backward.graph.nodes if _is_tangent(node)
-            ]
-            self.tangent_orders = [_dimension_order(tangent) for tangent in tangents]
+            self._make_backwards(call.needs_gradient if training else [])
+        self.forward = self._make_forward()
 
-        graph = trace.forward.graph
+    def _make_backwards(self, usual: list[int]) -> None:
+        """One has every gradient. A second has only the `usual` ones, if that spares frozen weights or inputs."""
+        complete = _backward_for(self.trace, self.trace.differentiable_primals, self.sizes)
+        self.backwards = [complete]
+        if 0 < sum(i in usual for i in complete.receivers) < len(complete.receivers):
+            self.backwards.insert(0, _backward_for(self.trace, usual, self.sizes))
+        tangents = filter(_is_tangent, self.trace.backward.graph.nodes)
+        self.tangent_orders = [_dimension_order(_example_of(node.meta["val"], "meta")) for node in tangents]
+
+    def _make_forward(self) -> GraphModule:
+        """Also sets `updated` and `read`, and turns the names of the backwards' arguments into places."""
+        trace, graph = self.trace, self.trace.forward.graph
         names = [node.name for node in _results(graph)]
         first_saved = trace.output_count + len(trace.buffers)
         _drop_copies(graph, _results(graph)[:first_saved])
@@ -556,11 +681,11 @@ class _Program:
         saved = dict(zip(names[first_saved:], results[first_saved:], strict=True))
         read = set()
         for backward in self.backwards:
-            nodes = [saved[name] for name in backward.arguments]
+            nodes = [_as_tensor(graph, saved[name], trace.primals[0].device) for name in backward.arguments]
             backward.arguments = [places.setdefault(node, len(places)) for node in nodes]
             read |= {owners[memory] for memory in map(_memory_of, nodes) if memory in owners}
-        self.read = sorted(read)  # The primals and outputs that must not change before backward.
-        self.forward = _finish(trace.forward, graph, list(places)[len(primals) :])
+        self.read = sorted(read)
+        return _finish(trace.forward, graph, list(places)[len(primals) :])
 
     def compile(self, compiler: "_Compiler") -> None:
         self.package = compiler.compile(self.forward)
@@ -570,19 +695,20 @@ class _Program:
 
     def fixed_sizes(self) -> list[int]:
         """Each size of each input, or -1 if it may vary."""
-        sizes = [size.node.expr if isinstance(size, torch.SymInt) else size for size in self.sizes]
-        return [int(size) if isinstance(size, int) or size.is_number else -1 for size in sizes]
+        return [int(size) if size.is_number else -1 for size in map(_expression, self.sizes)]
 
     def accepts(self, shapes: Iterable[Sequence[int]]) -> bool:
+        """Whether inputs of these shapes pass the checks of exported/checks.hpp."""
         sizes = [size for shape in shapes for size in shape]
+        if not all(size == fixed or (fixed < 0 < size) for size, fixed in zip(sizes, self.fixed_sizes(), strict=True)):
+            return False
         values = dict(zip(self.trace.symbols, sizes, strict=True))
-        return all(
-            size == fixed or (fixed < 0 < size) for size, fixed in zip(sizes, self.fixed_sizes(), strict=True)
-        ) and all(each.subs({symbol: values[symbol] for symbol in each.free_symbols}) for each in self.conditions)
+        return all(each.subs({symbol: values[symbol] for symbol in each.free_symbols}) for each in self.conditions)
 
 
-# ---- The sizes that a program is right for
+# ---- 4. The sizes that a program is right for
 
+# SymPy's names, and those of exported/checks.hpp.
 _OPERATORS = {
     **{"Add": "+", "Mul": "*", "Pow": "pow", "PowByNatural": "pow", "FloatPow": "pow", "Max": "max", "Min": "min"},
     **{"FloorDiv": "//", "CleanDiv": "//", "IntTrueDiv": "/", "FloatTrueDiv": "/", "Mod": "%", "PythonMod": "%"},
@@ -592,7 +718,7 @@ _OPERATORS = {
 }
 
 
-def _formula(expression: Any, symbols: list[Any]) -> str:
+def _formula(expression: sympy.Basic, symbols: list[sympy.Symbol | int]) -> str:
     """In prefix notation, with $N for the N-th size. Raises KeyError for an operator that C++ does not know."""
     if expression.is_Symbol:
         return f"${symbols.index(expression)}"
@@ -602,13 +728,11 @@ def _formula(expression: Any, symbols: list[Any]) -> str:
     return " ".join(filter(None, [*operators, *(_formula(each, symbols) for each in expression.args)]))
 
 
-def _conditions(trace: _Trace, sizes: Sequence[Any]) -> list[Any]:
+def _conditions(trace: _Trace, sizes: Sequence[int | torch.SymInt]) -> list[sympy.Basic]:
     """What tracing and compiling have assumed of the inputs' sizes, apart from that none is 0 or 1."""
-    import sympy
-
     env = trace.shape_env
     current = {
-        symbol: size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+        symbol: _expression(size)
         for symbol, size in zip(trace.symbols, sizes, strict=True)
         if not isinstance(symbol, int)
     }
@@ -626,32 +750,41 @@ def _conditions(trace: _Trace, sizes: Sequence[Any]) -> list[Any]:
             try:
                 _formula(condition, trace.symbols)
                 conditions.append(condition)
-            except KeyError:
+            except KeyError:  # C++ cannot check it, so its sizes are fixed at the example's.
                 hints = dict(zip(trace.symbols, map(_hint, sizes), strict=True))
                 conditions += [sympy.Eq(symbol, hints[symbol]) for symbol in condition.free_symbols]
     return list(dict.fromkeys(conditions))
 
 
-# ---- Compiling
+# ---- 5. Compiling
 
 
-def _hint(size: Any) -> int:
-    return size if isinstance(size, int) else size.node.hint or 1
-
-
-def _example_of(fake: torch.Tensor, device: torch.device | str) -> torch.Tensor:
-    sizes, strides = [*map(_hint, fake.shape)], [*map(_hint, fake.stride())]
-    return torch.empty_strided(sizes, strides, dtype=fake.dtype, device=device)
-
-
-def _given_arguments(node: Any) -> Iterator[tuple[Any, Any]]:
+def _given_arguments(node: Node) -> Iterator[tuple[Any, Any]]:
     """Each argument of an operator's call, with its declaration."""
     for i, declared in enumerate(node.target._schema.arguments):
         if i < len(node.args) or declared.name in node.kwargs:
             yield declared, node.args[i] if i < len(node.args) else node.kwargs[declared.name]
 
 
-def _can_call_aten(node: Any) -> bool:
+def _can_pass(declared: torch.Argument, given: Any) -> bool:
+    """Whether a package can give this argument to ATen."""
+    kind = str(declared.type)
+    if isinstance(given, list | tuple) and not given:
+        return False
+    for each in pytree.tree_leaves(given):
+        computed = isinstance(each, Node)
+        if "Tensor" in kind and not (each is None or (computed and _is_tensor(each))):
+            return False
+        if computed and not _is_tensor(each) and "SymInt" not in str(declared.real_type) and "int" not in kind:
+            return False
+        if isinstance(each, complex) or (isinstance(each, float) and not math.isfinite(each)):
+            return False
+        if isinstance(each, bool) and "number" in kind:
+            return False
+    return True
+
+
+def _can_call_aten(node: Node) -> bool:
     """Whether a package can hand this call to ATen as it stands. It cannot pass every kind of argument or result."""
     from torchgen.aoti.fallback_ops import inductor_fallback_ops
 
@@ -667,31 +800,16 @@ def _can_call_aten(node: Any) -> bool:
         tensors = [each.meta["val"] for each in node.all_input_nodes if _is_tensor(each)]
         if any("number" in str(each.type) for each in declarations) and not all(map(torch.is_floating_point, tensors)):
             return False
-    elif any(
-        each.kwarg_only and each.name not in node.kwargs and type(each.default_value) is int for each in declarations
-    ):
-        return False  # The others would be passed such a default without being told to expect it.
-    elif any(each is None for each in results):
-        return False
-    for declared, given in _given_arguments(node):
-        kind = str(declared.type)
-        if isinstance(given, list | tuple) and not given:
+    else:
+        # The others would be passed an integer default without being told to expect it, and cannot return None.
+        omitted = [each for each in declarations if each.kwarg_only and each.name not in node.kwargs]
+        if any(type(each.default_value) is int for each in omitted) or any(each is None for each in results):
             return False
-        for each in pytree.tree_leaves(given):
-            computed = isinstance(each, torch.fx.Node)
-            if "Tensor" in kind and not (each is None or (computed and _is_tensor(each))):
-                return False
-            if computed and not _is_tensor(each) and "SymInt" not in str(declared.real_type) and "int" not in kind:
-                return False
-            if isinstance(each, complex) or (isinstance(each, float) and not math.isfinite(each)):
-                return False
-            if isinstance(each, bool) and "number" in kind:
-                return False
-    return True
+    return all(_can_pass(declared, given) for declared, given in _given_arguments(node))
 
 
 @contextlib.contextmanager
-def _left_to_aten(graph: Any) -> Iterator[None]:
+def _left_to_aten(graph: GraphModule) -> Iterator[None]:
     """Makes Inductor's lite mode, which generates no kernels, work in a package: it compiles the few calls that a
     package cannot make."""
     from torch._inductor import graph as lowering
@@ -722,6 +840,7 @@ class _Compiler:
     def __init__(self, folder: Path, fuse: bool, overrides: Mapping[str, Any]) -> None:
         self.folder, self.fuse, self.overrides = folder, fuse, overrides
         self.packages: list[Path] = []
+        self.loaders: dict[int, Any] = {}  # Kept, since a GPU may still be running a package's kernels.
 
     def options(self) -> dict[str, Any]:
         from torch._inductor import list_mode_options, list_options
@@ -740,7 +859,8 @@ class _Compiler:
         known = set(list_options())
         return {name: value for name, value in chosen.items() if name in known} | dict(self.overrides)
 
-    def compile(self, graph: Any) -> int:
+    def compile(self, graph: GraphModule) -> int:
+        """Returns the number of the new package."""
         from torch._inductor import aot_compile
         from torch._inductor.package import package_aoti
 
@@ -748,12 +868,110 @@ class _Compiler:
         with torch.no_grad(), _for_any_batch_size(), contextlib.nullcontext() if self.fuse else _left_to_aten(graph):
             files = aot_compile(graph, tuple(_example_of(each, each.device) for each in fakes), options=self.options())
         self.packages.append(self.folder / f"{len(self.packages)}.pt2")
-        package_aoti(str(self.packages[-1]), [file for file in files if not str(file).endswith(".cpp")])
+        # With the sources, since older loaders find a package's metadata by their names.
+        package_aoti(str(self.packages[-1]), files)
         return len(self.packages) - 1
 
     def run(self, package: int, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        loader = torch._C._aoti.AOTIModelPackageLoader(str(self.packages[package]), "model", False, 1, -1)
-        return loader.boxed_run(list(arguments))
+        if package not in self.loaders:
+            # As compat/aoti.hpp loads it: single-threaded, with one runner, on the current device.
+            self.loaders[package] = torch._C._aoti.AOTIModelPackageLoader(
+                str(self.packages[package]), "model", True, 1, -1
+            )
+        return self.loaders[package].boxed_run(list(arguments))
+
+
+# ---- 6. Comparing a program with the eager model
+
+_Comparison = tuple[list[torch.Tensor], list[torch.Tensor]]  # The eager tensors, and the compiled ones.
+
+
+def _difference(call: _Call, compiler: _Compiler, program: _Program, inputs: list[torch.Tensor]) -> str:
+    """Runs the model, and the program as C++ will. Says how they differ, if they do."""
+    device = call.device
+    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    receivers = program.backwards[0].receivers if program.backwards else []
+    primals = [primal.requires_grad_(i in receivers) for i, primal in enumerate(call.primals(inputs))]
+
+    start = generator.get_state()
+    outputs, buffers = call(primals)
+    end = generator.get_state()
+    generator.set_state(start)
+    results = compiler.run(program.package, [primal.detach() for primal in primals])
+
+    pairs = list(zip([*outputs, *(buffers[i] for i in program.updated)], results, strict=False))
+    comparisons = {f"result {i}": ([wanted], [got]) for i, (wanted, got) in enumerate(pairs)}
+    if receivers and all(wanted.shape == got.shape for wanted, got in pairs):
+        comparisons["the gradient"] = _both_gradients(compiler, program, primals, outputs, results)
+
+    # Generated kernels draw other random numbers than ATen's, so then only shapes can be compared.
+    comparable = torch.equal(start, end) or (device.type == "cpu" and not compiler.fuse)
+    in_16_bits = call.autocast is not None or any(each.element_size() < 4 for each in primals if each.requires_grad)
+    for name, (wanted, got) in comparisons.items():
+        if [(each.shape, each.dtype) for each in wanted] != [(each.shape, each.dtype) for each in got]:
+            return f"{name} has another shape or type"
+        error = _norm(map(_subtract, got, wanted))
+        scale = _norm(_widened(each).nan_to_num(0, 0, 0) for each in wanted)
+        if comparable and error > (0.1 if in_16_bits else 0.01) * scale + 1e-6:
+            return f"{name} is off by {error:.3g}, where its norm is {scale:.3g}"
+    return "it draws other random numbers" if comparable and not torch.equal(end, generator.get_state()) else ""
+
+
+def _both_gradients(
+    compiler: _Compiler,
+    program: _Program,
+    primals: list[torch.Tensor],
+    eager_outputs: list[torch.Tensor],
+    compiled_results: list[torch.Tensor],
+) -> _Comparison:
+    """Autograd's and those of the program's first backward, for the same random tangents."""
+    backward, device = program.backwards[0], primals[0].device
+    outputs = [eager_outputs[i] for i in program.trace.differentiable_outputs]
+    noise = torch.Generator(device).manual_seed(0)
+    tangents = [
+        _in_order(torch.empty_like(output).normal_(generator=noise), order)
+        for output, order in zip(outputs, program.tangent_orders, strict=True)
+    ]
+    live = [i for i, output in enumerate(outputs) if output.requires_grad]
+    receivers = [primals[i] for i in backward.receivers]
+    eager = torch.autograd.grad([outputs[i] for i in live], receivers, [tangents[i] for i in live])
+
+    sizes = [size for primal in primals for size in primal.shape]
+    input_sizes = _size_carrier(primals[0], sizes[len(sizes) - len(program.sizes) :])
+    values = [*(primal.detach() for primal in primals), *compiled_results]
+    compiled = compiler.run(backward.package, [input_sizes, *(values[i] for i in backward.arguments), *tangents])
+    return list(eager), compiled
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _subtract(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """Equal infinities, as in masks, count as 0, and a NaN as a large number."""
+    return torch.where(a == b, 0, _widened(a) - _widened(b)).nan_to_num(1e9)
+
+
+def _norm(tensors: Iterable[torch.Tensor]) -> float:
+    return sum(float(torch.linalg.vector_norm(each)) ** 2 for each in tensors) ** 0.5
+
+
+# ---- 7. Programs for every mode and shape
+
+
+@contextlib.contextmanager
+def _as_found(model: torch.nn.Module, device: torch.device) -> Iterator[None]:
+    """Makes the device the current one, and afterwards restores the generators and the mode of each module."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        with (
+            torch.random.fork_rng([device] if device.type == "cuda" else []),
+            torch.cuda.device(device if device.type == "cuda" else -1),
+        ):
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
 
 
 class _Builder:
@@ -771,17 +989,17 @@ class _Builder:
         with _as_found(model, device), torch.enable_grad(), torch.autocast(device.type, enabled=False):
             for training in (True, False):
                 model.train(training)
-                self.cover(training, examples, dynamic)
+                for inputs in examples:
+                    if not self.covers(training, [each.shape for each in inputs]):
+                        self.add(training, inputs, dynamic)
+                if 0 in dynamic[0]:
+                    self.cover_short_batches(training, examples, dynamic)
         return self.programs
 
-    def cover(self, training: bool, examples: Sequence[list[torch.Tensor]], dynamic: list[set[int]]) -> None:
-        for inputs in examples:
-            if not self.covers(training, [each.shape for each in inputs]):
-                self.add(training, inputs, dynamic)
-
+    def cover_short_batches(
+        self, training: bool, examples: Sequence[list[torch.Tensor]], dynamic: list[set[int]]
+    ) -> None:
         first = examples[0]
-        if 0 not in dynamic[0]:
-            return
         batched = [0 in dims and len(each) == len(first[0]) for each, dims in zip(first, dynamic, strict=True)]
         missing: list[int] = []
         for size in range(len(first[0]) - 1, 0, -1):
@@ -802,6 +1020,7 @@ class _Builder:
         return any(training in program.modes and program.accepts(shapes) for program in self.programs)
 
     def add(self, training: bool, inputs: list[torch.Tensor], dynamic: list[set[int]]) -> None:
+        """Traces the model on these inputs, and compiles the trace unless a program has the same one already."""
         mode = "train" if training else "eval"
         with _explained(f"trace the model in {mode} mode", _TRACING_ADVICE, ExportError):
             trace = self.trace(inputs, dynamic)
@@ -811,7 +1030,7 @@ class _Builder:
             with _explained(f"compile the model in {mode} mode", _COMPILING_ADVICE, _CompileError):
                 program = _Program(self.call, trace, training)
                 program.compile(self.compiler)
-                if difference := self.difference(program, inputs):
+                if difference := _difference(self.call, self.compiler, program, inputs):
                     _warn(f"in {mode} mode, the compiled model differs from the eager one on the example: {difference}")
             self.programs.append(program)
         program.modes.add(training)
@@ -831,10 +1050,8 @@ class _Builder:
 
     def check_size_one(self, program: _Program, inputs: list[torch.Tensor]) -> None:
         """Tracing assumes, without saying so, that no size is 1. Most programs are right there too, so try it."""
-        import sympy
-
         symbols = program.trace.symbols
-        sizes = [sympy.sympify(size.node.expr if isinstance(size, torch.SymInt) else size) for size in program.sizes]
+        sizes = [_expression(size) for size in program.sizes]
         given = dict(zip(symbols, (size for each in inputs for size in each.shape), strict=True))
         free = [symbol for symbol, size in zip(symbols, sizes, strict=True) if size.is_Symbol and size == symbol]
         for ones in (*itertools.combinations(free, 1), *itertools.combinations(free, 2)):
@@ -845,7 +1062,8 @@ class _Builder:
                 continue
             cut = [each[tuple(map(slice, shape))] for each, shape in zip(inputs, shapes, strict=True)]
             try:
-                right = [list(each.shape) for each in cut] == shapes and not self.difference(program, cut)
+                fits = [list(each.shape) for each in cut] == shapes
+                right = fits and not _difference(self.call, self.compiler, program, cut)
             except Exception:
                 right = False
             if not right:
@@ -860,91 +1078,8 @@ class _Builder:
             return False
         return True
 
-    def difference(self, program: _Program, inputs: list[torch.Tensor]) -> str:
-        """Runs the model and the compiled program as C++ will, and says how they differ, if they do."""
-        call, trace, device = self.call, program.trace, self.call.device
-        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-        backward = program.backwards[0] if program.backwards and program.backwards[0].receivers else None
-        receivers = backward.receivers if backward else []
 
-        primals = [primal.requires_grad_(i in receivers) for i, primal in enumerate(call.primals(inputs))]
-        start = generator.get_state()
-        outputs, buffers = call(primals)
-        # Generated kernels draw other random numbers than ATen's, so then only shapes can be compared.
-        comparable = torch.equal(start, generator.get_state()) or (device.type == "cpu" and not self.compiler.fuse)
-        end = generator.get_state()
-        generator.set_state(start)
-        values = [primal.detach() for primal in primals]
-        values += self.compiler.run(program.package, values)
-        results = values[len(primals) :]
-        expected = [*outputs, *(buffers[i] for i in program.updated)]
-        pairs = {f"result {i}": ([want], [got]) for i, (want, got) in enumerate(zip(expected, results, strict=False))}
-
-        if backward and all(want.shape == got.shape for want, got in zip(expected, results, strict=False)):
-            differentiable = [outputs[i] for i in trace.differentiable_outputs]
-            noise = torch.Generator(device).manual_seed(0)
-            tangents = [
-                _in_order(torch.empty_like(output).normal_(generator=noise), order)
-                for output, order in zip(differentiable, program.tangent_orders, strict=True)
-            ]
-            live = [
-                (output, each) for output, each in zip(differentiable, tangents, strict=True) if output.requires_grad
-            ]
-            wanted = torch.autograd.grad(
-                [output for output, _ in live], [primals[i] for i in receivers], [each for _, each in live]
-            )
-            sizes = [0, *(size for each in inputs for size in each.shape)]
-            carrier = torch.empty_strided(sizes, [0] * len(sizes), dtype=torch.uint8, device=device)
-            arguments = [carrier, *(values[i] for i in backward.arguments), *tangents]
-            pairs["the gradient"] = (
-                [each.to_dense() for each in wanted],
-                self.compiler.run(backward.package, arguments),
-            )
-
-        coarse = call.autocast is not None or any(each.element_size() < 4 for each in primals if each.requires_grad)
-        for name, (wanted, got) in pairs.items():
-            if [(each.shape, each.dtype) for each in wanted] != [(each.shape, each.dtype) for each in got]:
-                return f"{name} has another shape or type"
-            error, scale = _norm(map(_subtract, got, wanted)), _norm(_subtract(each, None) for each in wanted)
-            if comparable and error > (0.1 if coarse else 0.01) * scale + 1e-6:
-                return f"{name} is off by {error:.3g}, where its norm is {scale:.3g}"
-        return "it draws other random numbers" if comparable and not torch.equal(end, generator.get_state()) else ""
-
-
-def _subtract(a: torch.Tensor, b: torch.Tensor | None) -> torch.Tensor:
-    """The difference in a type that can hold it. Equal infinities, as in masks, count as 0."""
-    wide = torch.promote_types(a.dtype, torch.float32)
-    a = a.detach().to(wide)
-    return a.nan_to_num(0, 0, 0) if b is None else torch.where(a == b, 0, a - b.detach().to(wide)).nan_to_num(1e9)
-
-
-def _norm(tensors: Iterable[torch.Tensor]) -> float:
-    return sum(float(torch.linalg.vector_norm(each)) ** 2 for each in tensors) ** 0.5
-
-
-def _warn(message: str) -> None:
-    warnings.warn(f"lockstep: {message}", stacklevel=2)
-
-
-_TRACING_ADVICE = (
-    "Check that the model runs on the example, and that its forward never branches on a tensor's values: replace such "
-    "an `if` or .item() by torch.where, or move it into the C++ loss."
-)
-_COMPILING_ADVICE = "Check that a C++ compiler is installed; then try dynamic=False, or the other value of fuse."
-
-
-@contextlib.contextmanager
-def _explained(action: str, advice: str, kind: type[ExportError]) -> Iterator[None]:
-    try:
-        yield
-    except ExportError:
-        raise
-    except Exception as error:
-        reason = re.split(r"\n\n|\nException raised from", str(error).strip())[0]
-        raise kind(f"lockstep: cannot {action}: {type(error).__name__}: {reason}\n{advice}") from error
-
-
-# ---- The file, which exported/file.hpp describes and reads
+# ---- 8. The file, which exported/file.hpp describes and reads
 
 _MAGIC = b"lockstep exported 1\n"
 _INSTRUCTION_SETS = re.compile(r"sse|ssse|avx|amx|fma|bmi|f16c|popcnt|abm|movbe|gfni|asimd|sve|fphp|bf16|i8mm|atomics")
@@ -957,6 +1092,7 @@ def _instruction_sets() -> list[str]:
 
 
 def _encode(value: Any) -> bytes:
+    """A list is its length and then its items. A tuple is its items alone."""
     if isinstance(value, torch.dtype):
         value = str(value).removeprefix("torch.")
     if isinstance(value, str):
@@ -969,8 +1105,6 @@ def _encode(value: Any) -> bytes:
 
 
 def _manifest(call: _Call, programs: Sequence[_Program], package_count: int) -> bytes:
-    import sympy
-
     updated = {i for program in programs for i in program.updated}
     size_names = [
         sympy.Symbol(f"{name}.size({dim})")
@@ -1011,7 +1145,7 @@ def _manifest(call: _Call, programs: Sequence[_Program], package_count: int) -> 
     )
 
 
-def _in_words(condition: Any, show: Callable[[Any], str]) -> str:
+def _in_words(condition: sympy.Basic, show: Callable[[sympy.Basic], str]) -> str:
     if condition.is_Relational:
         return f"{show(condition.lhs)} {condition.rel_op} {show(condition.rhs)}"
     if type(condition).__name__ == "Or":
@@ -1037,30 +1171,7 @@ def _write(path: Path, call: _Call, programs: Sequence[_Program], packages: Sequ
         os.fsync(file.fileno())
 
 
-def load_checkpoint(folder: str | os.PathLike[str], *, key: str = "", ema: bool = False) -> dict[str, torch.Tensor]:
-    """Returns the parameters and buffers in a checkpoint that `trainer.save()` wrote: rank 0's, on the CPU.
-
-    A tied tensor is listed under the least of its names only, and those that `omit_frozen` left out are absent.
-    Nothing is unpickled. A damaged or foreign file raises ValueError.
-
-    Args:
-        folder: The checkpoint's folder. For a series that `fit` keeps with `keep_last`, the newest is read.
-        key: A name given to `checkpoint_with()`, a model's position, a submodule, or several joined by dots.
-        ema: Whether to take the averages of the trainer's Ema in place of its weights.
-    """
-    last = Path(folder, "last")
-    is_series = last.is_symlink() and os.readlink(last).startswith("step-")
-    path = Path(last if is_series else folder, "checkpoint.lockstep")
-    while True:
-        manifest = path.read_bytes()
-        try:
-            return _checkpoint_weights(path.parent, manifest, key, ema)
-        except FileNotFoundError:
-            if path.read_bytes() == manifest:  # Otherwise a save has just replaced the checkpoint.
-                raise
-        except (ValueError, KeyError, IndexError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
-            raise ValueError(f"cannot load {folder}: {error}") from error
-
+# ---- Reading a checkpoint, which checkpoint/manifest.hpp describes
 
 _CHECKPOINT_TYPES = {
     b"Float": torch.float32,

@@ -243,9 +243,13 @@ class Reader {
 
   explicit Reader(Range& range) : next_(begin_of(range)), end_(end_of(range)) {}
 
-  std::optional<Batch> read() {
+  bool has_more() {
     if (std::exchange(spent_, false)) ++next_;
-    if (next_ == end_) return std::nullopt;
+    return !(next_ == end_);
+  }
+
+  std::optional<Batch> read() {
+    if (!has_more()) return std::nullopt;
     std::optional<Batch> batch;
     if constexpr (copies || refers) {
       batch.emplace(*next_);
@@ -1577,7 +1581,7 @@ inline constexpr std::int64_t global_step = 0;
 /// Steps count from 1, and both functions of a step depend only on it and on the policy's fields.
 ///
 ///     sharing(step)       how many consecutive ranks share that step's gradient, or `global_step`
-///     next_meeting(step)  the first step from this local one on after which the ranks meet
+///     next_meeting(step)  the first step from this local one on after which the ranks meet, or INT64_MAX for never
 ///     average(step)       works on `step.weights()` after such a step; returns whether all ranks are now equal
 ///     synchronize(step)   makes all ranks equal now; called only if they are apart
 template <class P>
@@ -2245,6 +2249,40 @@ struct CrossRankLoss {
 //
 //     d = anchor - the mean of the weights;   v = momentum * v + d;   weights = anchor - lr * (d + momentum * v)
 
+// ---- lockstep/policies/periodic.hpp
+// What LocalSGD and its relatives have in common: groups of ranks step apart, and meet after steps K, 2K, ...
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace algorithms {
+
+/// The base of an Averager whose `Settings` have a `period` and a `group_size`. `K` is that period, or `dynamic`.
+template <class Settings, std::int64_t K>
+class Periodic {
+ public:
+  explicit Periodic(Settings& settings) : settings_(settings) {}
+
+  static void refuse() {
+    static_assert(valid_period, "lockstep: a round holds at least one step. Write a period K of 1 or more.");
+  }
+
+  std::int64_t sharing(std::int64_t) const { return settings_.group_size; }
+  std::int64_t next_meeting(std::int64_t step) const { return next_from(settings_.period, step); }
+
+ protected:
+  static constexpr bool valid_period = K == dynamic || K >= 1;
+
+  void list_period(Fields& field) { field("period", settings_.period).at_least(1); }
+  void list_group_size(Fields& field) { field("group_size", settings_.group_size).divides_world().fixed(); }
+
+  /// The first of the steps `first`, `first + K`, ... that is not before `step`.
+  std::int64_t next_from(std::int64_t first, std::int64_t step) const {
+    return next_in_series(step, first, settings_.period);
+  }
+
+  Settings& settings_;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::algorithms
+
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 namespace algorithms {
 
@@ -2291,30 +2329,25 @@ struct OuterOptimizer {
 };
 
 template <class Settings, std::int64_t K>
-class DiLoCo {
+class DiLoCo : public Periodic<Settings, K> {
+  using Base = Periodic<Settings, K>;
+  using Base::settings_;
+
  public:
-  explicit DiLoCo(Settings& settings) : settings_(settings), outer_(settings.state) {}
+  explicit DiLoCo(Settings& settings) : Base(settings), outer_(settings.state) {}
 
   static constexpr Declaration declaration{
       .name = "DiLoCo",
       .slot = Slot::sync,
       .needs_settings = K == dynamic,
-      .valid = K == dynamic || K >= 1,
+      .valid = Base::valid_period,
       .hooks = {.save = true, .load = true},
       .ops = {{.op = "anchor", .stage = Stage::prepare, .meaning = "remember the weights that the round starts from"}}};
-  static void refuse() {
-    static_assert(declaration.valid, "lockstep: a round holds at least one step. Write a period K of 1 or more.");
-  }
 
   void fields(Fields& field) {
-    field("period", settings_.period).at_least(1);
-    field("group_size", settings_.group_size).divides_world().fixed();
+    Base::list_period(field);
+    Base::list_group_size(field);
     OuterOptimizer::fields(field, settings_.lr, settings_.momentum);
-  }
-
-  std::int64_t sharing(std::int64_t) const { return settings_.group_size; }
-  std::int64_t next_meeting(std::int64_t step) const {
-    return next_in_series(step, settings_.period, settings_.period);
   }
 
   /// Anchors are taken anew for each round, so weights that the user sets between rounds are honoured.
@@ -2338,7 +2371,6 @@ class DiLoCo {
   void load(const Step&, const Values& values) { outer_.load(values); }
 
  private:
-  Settings& settings_;
   OuterOptimizer& outer_;
 };
 
@@ -2551,6 +2583,8 @@ struct Ema {
 // After the step with index s >= warmup, counted from 0, the level with the largest period that divides s averages
 // within its groups of consecutive ranks.
 
+#include <algorithm>
+#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -2601,18 +2635,28 @@ struct HierarchicalSGD {
   }
 
   std::int64_t sharing(std::int64_t step) const { return step <= warmup ? global_step : 1; }
-  std::int64_t next_meeting(std::int64_t step) const { return next_in_series(step, 1, levels.back().period); }
+
+  /// A lower level may span the world too, as that of a machine does in a job on one machine.
+  std::int64_t next_meeting(std::int64_t step) const {
+    for (;; ++step) {
+      std::int64_t next = INT64_MAX;
+      for (std::size_t i = 0; i < levels.size(); ++i) {
+        if (spans_world(i)) next = std::min(next, next_in_series(step, 1, levels[i].period));
+      }
+      step = next;
+      if (spans_world(level_due(step))) return step;
+    }
+  }
 
   void run(At<Stage::prepare>, const Step& step) {
     for (std::size_t i = 0; step.in_sync() && i < levels.size(); ++i) round(i).begin(step);
   }
 
   void run(At<Stage::after_update>, const Step& step) {
-    std::size_t above = levels.size();
-    while (above > 0 && (step.number() - 1) % levels[above - 1].period != 0) --above;
-    if (above == 0 || above == levels.size()) return;
-    const std::int64_t group_size = levels[above - 1].group_size;
-    round(above - 1).average(step, step.consecutive_ranks(group_size));
+    const std::size_t level = level_due(step.number());
+    if (level == no_level || spans_world(level)) return;
+    const std::int64_t group_size = levels[level].group_size;
+    round(level).average(step, step.consecutive_ranks(group_size));
     for (std::size_t i = 0; i < levels.size(); ++i) {
       if (group_size % levels[i].group_size == 0) round(i).begin(step);
     }
@@ -2639,6 +2683,18 @@ struct HierarchicalSGD {
   }
 
  private:
+  static constexpr std::size_t no_level = SIZE_MAX;
+
+  /// The level that averages after this step, counted from 1.
+  std::size_t level_due(std::int64_t step) const {
+    for (std::size_t i = levels.size(); i-- > 0;) {
+      if ((step - 1) % levels[i].period == 0) return i;
+    }
+    return no_level;
+  }
+
+  bool spans_world(std::size_t level) const { return levels[level].group_size == levels.back().group_size; }
+
   Round& round(std::size_t level) {
     state.rounds.resize(levels.size());
     return state.rounds[level];
@@ -2684,32 +2740,26 @@ namespace lockstep { inline namespace LOCKSTEP_ABI {
 namespace algorithms {
 
 template <class Settings, std::int64_t K>
-class LocalSGD {
+class LocalSGD : public Periodic<Settings, K> {
+  using Base = Periodic<Settings, K>;
+
  public:
-  explicit LocalSGD(Settings& settings) : settings_(settings) {}
+  using Base::Base;
 
   static constexpr Declaration declaration{
       .name = "LocalSGD",
       .slot = Slot::sync,
       .needs_settings = K == dynamic,
-      .valid = K == dynamic || K >= 1,
+      .valid = Base::valid_period,
       .hooks = {.save = true, .load = true},
       .ops = {{.op = "begin_round",
                .stage = Stage::prepare,
                .when = When::local_step,
                .meaning = "if rounds are compressed, remember the weights that one starts from"}}};
-  static void refuse() {
-    static_assert(declaration.valid, "lockstep: a round holds at least one step. Write a period K of 1 or more.");
-  }
 
   void fields(Fields& field) {
-    field("period", settings_.period).at_least(1);
-    field("group_size", settings_.group_size).divides_world().fixed();
-  }
-
-  std::int64_t sharing(std::int64_t) const { return settings_.group_size; }
-  std::int64_t next_meeting(std::int64_t step) const {
-    return next_in_series(step, settings_.period, settings_.period);
+    Base::list_period(field);
+    Base::list_group_size(field);
   }
 
   void run(At<Stage::prepare>, const Step& step) {
@@ -2729,9 +2779,6 @@ class LocalSGD {
     return values;
   }
   void load(const Step&, const Values& values) { round_.load(values, "anchor/"); }
-
- protected:
-  Settings& settings_;
 
  private:
   Round round_;
@@ -2805,9 +2852,7 @@ class PostLocalSGD : public LocalSGD<Settings, K> {
   std::int64_t sharing(std::int64_t step) const {
     return step <= settings_.warmup ? global_step : settings_.group_size;
   }
-  std::int64_t next_meeting(std::int64_t step) const {
-    return next_in_series(step, settings_.warmup + 1, settings_.period);
-  }
+  std::int64_t next_meeting(std::int64_t step) const { return Local::next_from(settings_.warmup + 1, step); }
 };
 
 }  // namespace algorithms
@@ -2862,6 +2907,8 @@ struct PostLocalSGD<dynamic, dynamic> {
 #include <ATen/CPUGeneratorImpl.h>
 
 #include <algorithm>
+#include <cmath>
+#include <numeric>
 #include <string>
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
@@ -2875,8 +2922,10 @@ struct PowerSGD {
 
   struct State {
     ErrorFeedback feedback = {};
-    Values q = {};       // By parameter.
-    Values next_q = {};  // It replaces `q` if the step is applied.
+    Values q = {};        // By parameter.
+    Values next_q = {};   // It replaces `q` if the step is applied.
+    Values first_q = {};  // Drawn for `drawn_rank`. It can be drawn again, and so is not saved.
+    std::int64_t drawn_rank = 0;
   };
   RunState<State> state = {};
 
@@ -2911,7 +2960,7 @@ struct PowerSGD {
     sum_in_place(group, first_message, "PowerSGD's P");
 
     for (std::size_t i = 0; i < m.size(); ++i) {
-      p[i] = std::get<0>(at::linalg_qr(p[i]));
+      p[i] = orthonormal(p[i]);
       q.push_back(m[i].t().mm(p[i]));
     }
     sum_in_place(group, q, "PowerSGD's Q");
@@ -2953,28 +3002,53 @@ struct PowerSGD {
     return static_cast<double>(n + m) * static_cast<double>(rank) * min_ratio < static_cast<double>(n * m);
   }
 
-  /// Q is drawn when it is first needed, and again after `rank` has changed.
+  /// A column of zeros, as a gradient of zero leaves, would find nothing of any later one. So it starts again.
   at::Tensor q_for(const Step& step, const std::string& name, const at::Tensor& m) {
-    if (!state.q.contains(name) || !fits(state.q[name].toTensor(), m.size(0), m.size(1))) draw_q(step);
-    at::Tensor& q = state.q[name].toTensor();
-    return q = q.to(m.options());
+    if (state.drawn_rank != rank || !fits(state.first_q[name], m)) draw_first_q(step);
+    at::Tensor& drawn = state.first_q[name].toTensor();
+    drawn = drawn.to(m.device());
+    at::Tensor first = drawn.to(m.scalar_type());
+    if (!state.q.contains(name) || !fits(state.q[name], m)) return first;
+    const at::Tensor q = state.q[name].toTensor().to(m.options());
+    return at::where(q.any(/*dim=*/0), q, first);
   }
 
-  bool fits(const at::Tensor& q, std::int64_t n, std::int64_t m) const {
-    return q.size(0) == m && q.size(1) == std::min({rank, n, m});
+  bool fits(const c10::IValue& q, const at::Tensor& m) const {
+    return q.isTensor() && q.toTensor().sizes() == at::IntArrayRef{m.size(1), std::min({rank, m.size(0), m.size(1)})};
   }
 
   /// From a generator of its own, so that all ranks draw alike and the user's is left alone.
-  void draw_q(const Step& step) {
+  void draw_first_q(const Step& step) {
     const at::Generator generator = at::make_generator<at::CPUGeneratorImpl>(0);
     for (const auto& [name, parameter] : step.parameters()) {
       if (parameter.dim() < 2) continue;
       const std::int64_t n = parameter.size(0);
       const std::int64_t m = c10::multiply_integers(parameter.sizes().slice(1));
       const at::Tensor drawn = at::randn({m, rank}, generator, at::kDouble);
-      if (state.q.contains(name) && fits(state.q[name].toTensor(), n, m)) continue;
-      state.q[name] = drawn.narrow(1, 0, std::min({rank, n, m})).contiguous();
+      state.first_q[name] = drawn.narrow(1, 0, std::min({rank, n, m})).contiguous();
     }
+    state.drawn_rank = rank;
+  }
+
+  /// All ranks must get the same bits, and those of LAPACK's QR depend on the number of threads. So the CPU runs
+  /// Gram-Schmidt, twice for each column. One that shrinks the second time lay among the others, and becomes zero.
+  static at::Tensor orthonormal(const at::Tensor& p) {
+    if (!p.is_cpu()) return std::get<0>(at::linalg_qr(p));
+    const std::int64_t n = p.size(0);
+    const at::Tensor columns = at::empty({p.size(1), n}, at::kDouble).copy_(p.t());
+    double* const first = columns.mutable_data_ptr<double>();
+    for (double* column = first; column != first + columns.numel(); column += n) {
+      for (const double least_norm : {0.0, 0.5}) {
+        for (const double* earlier = first; earlier != column; earlier += n) {
+          const double along = std::inner_product(column, column + n, earlier, 0.0);
+          for (std::int64_t i = 0; i < n; ++i) column[i] -= along * earlier[i];
+        }
+        const double norm = std::sqrt(std::inner_product(column, column + n, column, 0.0));
+        const double factor = norm > least_norm ? 1 / norm : 0;
+        for (std::int64_t i = 0; i < n; ++i) column[i] *= factor;
+      }
+    }
+    return columns.t().to(p.scalar_type());
   }
 };
 
@@ -3442,15 +3516,18 @@ namespace algorithms {
 
 /// At most one fragment is in flight, since `delay` is less than the steps between two departures.
 template <class Settings, std::int64_t K>
-class StreamingDiLoCo {
+class StreamingDiLoCo : public Periodic<Settings, K> {
+  using Base = Periodic<Settings, K>;
+  using Base::settings_;
+
  public:
-  explicit StreamingDiLoCo(Settings& settings) : settings_(settings) {}
+  using Base::Base;
 
   static constexpr Declaration declaration{
       .name = "StreamingDiLoCo",
       .slot = Slot::sync,
       .needs_settings = K == dynamic,
-      .valid = K == dynamic || K >= 1,
+      .valid = Base::valid_period,
       .hooks = {.save = true, .load = true},
       .ops = {{.op = "anchor", .stage = Stage::prepare, .meaning = "anchor each parameter that starts to train"},
               {.op = "send_fragment",
@@ -3458,34 +3535,34 @@ class StreamingDiLoCo {
                .scope = Scope::world,
                .needs = Fact::true_weights | Fact::whole_weights,
                .meaning = "start the all-reduce of the fragment that is due, if any"}}};
-  static void refuse() {
-    static_assert(declaration.valid, "lockstep: a round holds at least one step. Write a period K of 1 or more.");
-  }
 
   void fields(Fields& field) {
-    field("period", settings_.period).at_least(1);
+    Base::list_period(field);
     field("fragments", settings_.fragments).between(1, static_cast<double>(settings_.period));
     field("delay", settings_.delay)
         .at_least(0)
         .must(settings_.delay < settings_.period / settings_.fragments, "below period / fragments");
     field("mix", settings_.mix).between(0, 1);
     OuterOptimizer::fields(field, settings_.lr, settings_.momentum);
-    field("group_size", settings_.group_size).divides_world().fixed();
+    Base::list_group_size(field);
   }
-
-  std::int64_t sharing(std::int64_t) const { return settings_.group_size; }
 
   /// Ranks wait for each other when a fragment is merged, and not when it leaves.
   std::int64_t next_meeting(std::int64_t step) const {
     std::int64_t next = INT64_MAX;
     for (std::int64_t fragment = 0; fragment < settings_.fragments; ++fragment)
-      next = std::min(next, next_in_series(step, first_departure(fragment) + settings_.delay, settings_.period));
+      next = std::min(next, Base::next_from(first_departure(fragment) + settings_.delay, step));
     return next;
   }
 
   /// Only parameters with an anchor travel, so a frozen part of the model costs nothing.
   void run(At<Stage::prepare>, const Step& step) {
-    if (!step.in_sync() && !anchored_) {
+    if (step.in_sync()) {
+      // Something is left here only if another policy's checkpoint has replaced the weights.
+      outer_.anchors.clear();
+      travelling_.clear();
+      change_ = {};
+    } else if (!anchored_) {
       throw Error(
           "StreamingDiLoCo cannot take over in the middle of another policy's round; call synchronize() before save()");
     }
@@ -3501,7 +3578,7 @@ class StreamingDiLoCo {
 
   void run(At<Stage::after_update>, const Step& step) {
     for (std::int64_t fragment = 0; fragment < settings_.fragments; ++fragment) {
-      if (next_in_series(step.number(), first_departure(fragment), settings_.period) != step.number()) continue;
+      if (Base::next_from(first_departure(fragment), step.number()) != step.number()) continue;
       merge(step);  // There is something to merge only if the settings have changed.
       travelling_ = members_of(fragment, step.parameters());
       const NamedTensors weights = among(step.weights(), travelling_);
@@ -3588,7 +3665,6 @@ class StreamingDiLoCo {
     copy_into(weights, mixed);
   }
 
-  Settings& settings_;
   OuterOptimizer outer_;
   bool anchored_ = false;  // Whether the anchors cover all that has trained since the ranks were last equal.
   Indices travelling_;     // The parameters that `change_` is for.
@@ -3818,7 +3894,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 struct ModelTensors {
   /// Saved always. They load only with the saved type and shape.
   std::vector<NamedTensor> parameters = {};
-  /// Parameters too, but `SaveOptions::omit_frozen` keeps only their checksums. The same names on all ranks.
+  /// Parameters too, but they have never trained, so `SaveOptions::omit_frozen` may leave them out.
   std::vector<NamedTensor> frozen = {};
   /// They load with the saved type, and take the saved shape.
   std::vector<NamedTensor> buffers = {};
@@ -3830,6 +3906,8 @@ struct ModelTensors {
 /// they are written or copied before `save` returns.
 struct CollectedState {
   CheckpointSummary summary = {};
+  /// The fingerprints that stand in for frozen parameters, by their names.
+  Values omitted = {};
   /// This rank's shard, or all of it if `summary.shard_size` is 1. Ranks with equal values store them once.
   Values optimizer = {};
   /// False if equal optimizers may give different bytes, as LibTorch's archives do. Those of one group of
@@ -3903,7 +3981,7 @@ class PendingLoad {
 /// A trainer or a module. No method communicates, and but for `enter`, a throw on one rank becomes an error on all.
 ///
 ///   save: enter, refresh, tensors, collect
-///   load: enter, refresh, sharing_size, tensors, read, and then the methods of `PendingLoad`
+///   load: enter, refresh, sharing_size, tensors, read, the methods of `PendingLoad`, note_start
 class Checkpointable {
  public:
   virtual ~Checkpointable() = default;
@@ -3913,12 +3991,14 @@ class Checkpointable {
   /// Catches up with what the user has changed since the last step, and throws if that cannot be saved or loaded.
   virtual void refresh() = 0;
   virtual ModelTensors tensors() = 0;
-  virtual CollectedState collect() = 0;
+  virtual CollectedState collect(bool omit_frozen) = 0;
 
   /// How many consecutive ranks share the gradient of the step with this number, counted from 1.
   virtual std::int64_t sharing_size(std::int64_t step) const = 0;
   /// Reads and checks all but the models' tensors, and changes nothing. Null if there is nothing to install.
   virtual std::unique_ptr<PendingLoad> read(SavedState& saved) = 0;
+  /// The run starts from here, whether or not there was a checkpoint to load.
+  virtual void note_start() = 0;
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
@@ -4242,8 +4322,8 @@ class FitStep {
 
 struct FitOptions {
   std::int64_t epochs = 1;
-  std::string checkpoint = {};                // A folder to resume from, and to save to after each epoch.
-  std::int64_t save_every = 0;                // Also save after every so many steps.
+  std::string checkpoint = {};  // A folder to resume from, and to save to after each epoch and at the end.
+  std::int64_t save_every = 0;  // Also save after every so many steps; with `steps`, not after epochs.
   std::function<StepResult()> evaluate = {};  // Called on every rank after each epoch.
   std::string log = {};                       // A file for JSON Lines.
   bool progress = true;
@@ -4821,7 +4901,8 @@ class Runner {
   std::int64_t steps() const;
   /// The most batches that the next step takes on each rank.
   std::int64_t window_size();
-  /// How many more steps, the next one included, until all ranks have next met. It is 1 before a global step.
+  /// How many more steps, the next one included, until all ranks have next met. It is 1 before a global step, and
+  /// if they plan no meeting, so that what waits for one does not wait for ever.
   std::int64_t steps_to_meeting() const;
   /// That of the optimizer's first group, if it has one.
   std::optional<double> learning_rate() const;
@@ -4928,6 +5009,8 @@ class Windows : public ranges::view_base {
       while (reader_ && reader_->read()) continue;
     }
 
+    bool has_unused_batches() { return !length().exact && reader_ && reader_->has_more(); }
+
    private:
     PassLength length() {
       const auto size = size_of(source_);
@@ -4998,6 +5081,8 @@ class Windows : public ranges::view_base {
   /// How many batches the windows so far had room for.
   std::int64_t batches_so_far() const { return state_->pass_end().batches_so_far(); }
   void discard_rest() const { state_->discard_rest(); }
+  /// After the last window: whether a source of unknown size goes on past the length that was expected of it.
+  bool has_unused_batches() const { return state_->has_unused_batches(); }
 
  private:
   std::shared_ptr<State> state_;
@@ -5026,6 +5111,8 @@ class PassListener {
   virtual void before_step() = 0;
   /// `batches` is how many a rank with enough data has had in this pass. Returns whether the pass goes on.
   virtual bool after_step(StepResult result, std::int64_t batches) = 0;
+  /// The pass has ended with its sampler, and the data had more.
+  virtual void note_unused_batches() = 0;
 
  protected:
   ~PassListener() = default;
@@ -5056,8 +5143,9 @@ StepResult fit_epochs(auto& trainer, Runner& runner, Sampler& sampler, auto& dat
       // A loader refuses another pass while its workers hold batches of this one.
       state_of(sampler).cursor.taken = sampler.samples();
       if (loader.is_loader) windows.discard_rest();
-      break;
+      return;
     }
+    if (windows.has_unused_batches()) listener.note_unused_batches();
   };
   const auto synchronize = [&] { trainer.synchronize(); };
   const auto save = [&](const std::string& folder, const Values& extra) { trainer.save(folder, extra, options.save); };
@@ -5149,7 +5237,13 @@ concept PlainStruct =
 /// Each pair of braces initialises one field, even if that is an array or a struct.
 template <PlainStruct T>
 constexpr int field_count() {
-  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 0;  // Too many.
+  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 0;  // Too many.
+  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 16;
+  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 15;
+  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 14;
+  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 13;
+  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 12;
+  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 11;
   if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 10;
   if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 9;
   if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}}; }) return 8;
@@ -5167,38 +5261,28 @@ constexpr int field_count() {
 template <PlainStruct T>
   requires(field_count<T>() > 0)
 auto parts_of(T& batch) {
-  constexpr int count = field_count<T>();
-  if constexpr (count == 1) {
-    auto& [a] = batch;
-    return std::tie(a);
-  } else if constexpr (count == 2) {
-    auto& [a, b] = batch;
-    return std::tie(a, b);
-  } else if constexpr (count == 3) {
-    auto& [a, b, c] = batch;
-    return std::tie(a, b, c);
-  } else if constexpr (count == 4) {
-    auto& [a, b, c, d] = batch;
-    return std::tie(a, b, c, d);
-  } else if constexpr (count == 5) {
-    auto& [a, b, c, d, e] = batch;
-    return std::tie(a, b, c, d, e);
-  } else if constexpr (count == 6) {
-    auto& [a, b, c, d, e, f] = batch;
-    return std::tie(a, b, c, d, e, f);
-  } else if constexpr (count == 7) {
-    auto& [a, b, c, d, e, f, g] = batch;
-    return std::tie(a, b, c, d, e, f, g);
-  } else if constexpr (count == 8) {
-    auto& [a, b, c, d, e, f, g, h] = batch;
-    return std::tie(a, b, c, d, e, f, g, h);
-  } else if constexpr (count == 9) {
-    auto& [a, b, c, d, e, f, g, h, i] = batch;
-    return std::tie(a, b, c, d, e, f, g, h, i);
-  } else if constexpr (count == 10) {
-    auto& [a, b, c, d, e, f, g, h, i, j] = batch;
-    return std::tie(a, b, c, d, e, f, g, h, i, j);
+#define LOCKSTEP_TIE_FIELDS(count, ...)        \
+  if constexpr (field_count<T>() == (count)) { \
+    auto& [__VA_ARGS__] = batch;               \
+    return std::tie(__VA_ARGS__);              \
   }
+  LOCKSTEP_TIE_FIELDS(1, a)
+  LOCKSTEP_TIE_FIELDS(2, a, b)
+  LOCKSTEP_TIE_FIELDS(3, a, b, c)
+  LOCKSTEP_TIE_FIELDS(4, a, b, c, d)
+  LOCKSTEP_TIE_FIELDS(5, a, b, c, d, e)
+  LOCKSTEP_TIE_FIELDS(6, a, b, c, d, e, f)
+  LOCKSTEP_TIE_FIELDS(7, a, b, c, d, e, f, g)
+  LOCKSTEP_TIE_FIELDS(8, a, b, c, d, e, f, g, h)
+  LOCKSTEP_TIE_FIELDS(9, a, b, c, d, e, f, g, h, i)
+  LOCKSTEP_TIE_FIELDS(10, a, b, c, d, e, f, g, h, i, j)
+  LOCKSTEP_TIE_FIELDS(11, a, b, c, d, e, f, g, h, i, j, k)
+  LOCKSTEP_TIE_FIELDS(12, a, b, c, d, e, f, g, h, i, j, k, l)
+  LOCKSTEP_TIE_FIELDS(13, a, b, c, d, e, f, g, h, i, j, k, l, m)
+  LOCKSTEP_TIE_FIELDS(14, a, b, c, d, e, f, g, h, i, j, k, l, m, n)
+  LOCKSTEP_TIE_FIELDS(15, a, b, c, d, e, f, g, h, i, j, k, l, m, n, o)
+  LOCKSTEP_TIE_FIELDS(16, a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p)
+#undef LOCKSTEP_TIE_FIELDS
 }
 
 template <class Data, class Target>
@@ -6708,9 +6792,10 @@ class SavedModule final : public Checkpointable {
   ModelTensors tensors() override {
     return {.parameters = untie(model_.parameters()), .buffers = untie(model_.buffers())};
   }
-  CollectedState collect() override { return {}; }
+  CollectedState collect(bool) override { return {}; }
   std::int64_t sharing_size(std::int64_t) const override { return 1; }
   std::unique_ptr<PendingLoad> read(SavedState&) override { return nullptr; }
+  void note_start() override {}
 
  private:
   /// A tied tensor goes by the least of its names, as in a trainer.
@@ -6915,6 +7000,7 @@ struct Manifest {
   }
 
   [[gnu::cold]] static Manifest parse(std::string_view content) {
+    refuse_converted_text(content);
     if (!content.starts_with(magic)) fail({"it is not a lockstep checkpoint"});
     if (content.size() > max_metadata_bytes) fail({"it is larger than ", max_metadata_bytes, " bytes"});
     Manifest manifest;
@@ -6943,6 +7029,15 @@ struct Manifest {
   static constexpr std::string_view magic = "lockstep checkpoint ";
   static constexpr std::int64_t most = std::int64_t{1} << 62;
   static constexpr std::int64_t most_ranks = 65536;
+
+  /// Git, an editor or a transfer may have taken the file for text.
+  static void refuse_converted_text(std::string_view content) {
+    const std::string_view line = take_until(content, '\n');
+    if (line.starts_with(magic) && line.ends_with('\r'))
+      fail({"its line ends were changed to those of Windows; change them back, as with dos2unix"});
+    if (line.starts_with("\xef\xbb\xbf") && line.substr(3).starts_with(magic))
+      fail({"an editor has put a byte-order mark before it; remove that, as with dos2unix"});
+  }
 
   static Owners parse_owners(FieldParser& fields, std::int64_t rank, char end) {
     Owners owners{};
@@ -7058,9 +7153,12 @@ class Folder {
     if (error) fail({"cannot create ", path_, ": ", error.message()});
   }
 
+  /// The mark survives a power cut once `sync` has been called.
   [[gnu::cold]] void mark_for_removal(const std::string& generation) const {
-    File(mark(generation), O_WRONLY | O_CREAT).sync_and_close();
+    const File empty(mark(generation), O_WRONLY | O_CREAT);
   }
+
+  void sync() const { File(path_, O_RDONLY).sync(); }
 
   /// Frees the room that replaced checkpoints and interrupted saves take. A mark on `kept` is withdrawn.
   [[gnu::cold]] void remove_marked_but(const std::string& kept) const {
@@ -7090,7 +7188,7 @@ class Folder {
     File draft(mark(manifest.generation), O_WRONLY | O_CREAT | O_TRUNC);
     draft.write(content);
     draft.sync_and_close();
-    File(path_, O_RDONLY).sync();
+    sync();
     publish(mark(manifest.generation), file(Manifest::file));
     remove_marked_but(manifest.generation);
   }
@@ -7381,6 +7479,234 @@ class PartReader final : public SavedValues {
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
 #endif  // LOCKSTEP_CHECKPOINT_PART_HPP
 
+// ---- lockstep/checkpoint/staging.hpp
+#ifndef LOCKSTEP_CHECKPOINT_STAGING_HPP
+#define LOCKSTEP_CHECKPOINT_STAGING_HPP
+// The copies that a background save writes. Training stands still while they are made.
+
+#include <c10/core/InferenceMode.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <string>
+
+// ---- lockstep/support/streaming.hpp
+#ifndef LOCKSTEP_SUPPORT_STREAMING_HPP
+#define LOCKSTEP_SUPPORT_STREAMING_HPP
+// Copies that go past the caches. An ordinary store first fetches the line that it overwrites, which for a block that
+// is too large to stay cached is a third of the traffic.
+
+#include <cstdint>
+#include <cstring>
+
+// ---- lockstep/support/kernels.hpp
+#ifndef LOCKSTEP_SUPPORT_KERNELS_HPP
+#define LOCKSTEP_SUPPORT_KERNELS_HPP
+// Loops over raw memory. They use 16-byte vectors, which every 64-bit CPU has, so they need no -march flag and give
+// the same bits on every machine and with any number of threads.
+
+#include <cstddef>
+#include <cstring>
+#include <span>
+#include <type_traits>
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+template <class T>
+struct Lanes {
+  typedef T Vector __attribute__((vector_size(16), aligned(alignof(T)), may_alias));  // NOLINT(modernize-use-using)
+  static constexpr std::size_t width = 16 / sizeof(T);
+};
+
+/// Adds the elements [begin, end) of all `inputs`, in their order, and writes the sums to each of `outputs`.
+template <class T>
+void sum_into(std::span<char* const> inputs, std::span<char* const> outputs, std::size_t begin, std::size_t end) {
+  std::size_t i = begin;
+  if constexpr (std::is_arithmetic_v<T>) {
+    using Vector = typename Lanes<T>::Vector;
+    for (; i + 4 * Lanes<T>::width <= end; i += 4 * Lanes<T>::width) {
+      const auto* first = reinterpret_cast<const Vector*>(inputs[0] + i * sizeof(T));
+      Vector a = first[0], b = first[1], c = first[2], d = first[3];
+      for (char* input : inputs.subspan(1)) {
+        const auto* next = reinterpret_cast<const Vector*>(input + i * sizeof(T));
+        a += next[0], b += next[1], c += next[2], d += next[3];
+      }
+      for (char* output : outputs) {
+        auto* sums = reinterpret_cast<Vector*>(output + i * sizeof(T));
+        sums[0] = a, sums[1] = b, sums[2] = c, sums[3] = d;
+      }
+    }
+  }
+  // 16-bit floats add up in 32 bits and are rounded once.
+  using Wide = std::conditional_t<std::is_arithmetic_v<T>, T, float>;
+  for (; i < end; ++i) {
+    auto sum = static_cast<Wide>(reinterpret_cast<const T*>(inputs[0])[i]);
+    for (char* input : inputs.subspan(1)) sum += static_cast<Wide>(reinterpret_cast<const T*>(input)[i]);
+    for (char* output : outputs) reinterpret_cast<T*>(output)[i] = static_cast<T>(sum);
+  }
+}
+
+/// `to = factor * from`, or `to += factor * from`.
+template <class T>
+void scale_into(T* to, const T* from, std::size_t count, T factor, bool add) {
+  using Vector = typename Lanes<T>::Vector;
+  std::size_t i = 0;
+  for (; i + Lanes<T>::width <= count; i += Lanes<T>::width) {
+    const Vector scaled = *reinterpret_cast<const Vector*>(from + i) * factor;
+    auto* target = reinterpret_cast<Vector*>(to + i);
+    *target = add ? *target + scaled : scaled;
+  }
+  for (; i < count; ++i) to[i] = add ? to[i] + from[i] * factor : from[i] * factor;
+}
+
+/// In double, where the square of a finite float cannot overflow.
+template <class T>
+double sum_of_squares(const T* values, std::size_t count) {
+  using Pair = Lanes<double>::Vector;
+  Pair a{}, b{}, c{}, d{};
+  std::size_t i = 0;
+  for (; i + 8 <= count; i += 8) {
+    const T* v = values + i;
+    const Pair p{v[0], v[1]}, q{v[2], v[3]}, r{v[4], v[5]}, s{v[6], v[7]};
+    a += p * p, b += q * q, c += r * r, d += s * s;
+  }
+  const Pair both = (a + b) + (c + d);
+  double sum = both[0] + both[1];
+  for (; i < count; ++i) sum += static_cast<double>(values[i]) * values[i];
+  return sum;
+}
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_SUPPORT_KERNELS_HPP
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// Smaller blocks are better left in the cache.
+inline constexpr std::size_t streaming_bytes = std::size_t{512} * 1024;
+
+inline void store_past_cache(Lanes<float>::Vector* to, Lanes<float>::Vector value) {
+#if defined(__x86_64__) && defined(__clang__)
+  using Aligned = float __attribute__((vector_size(16)));
+  __builtin_nontemporal_store(static_cast<Aligned>(value), reinterpret_cast<Aligned*>(to));
+#elif defined(__x86_64__)
+  __builtin_ia32_movntps(reinterpret_cast<float*>(to), value);
+#else
+  *to = value;
+#endif
+}
+
+/// Copies bytes as they are, or with `Scales` floats times `factor`.
+template <bool Scales = false>
+void stream_into(void* to, const void* from, std::size_t bytes, float factor = 1) {
+  auto* const target = static_cast<char*>(to);
+  const auto* const source = static_cast<const char*>(from);
+  const auto plainly = [&](std::size_t begin, std::size_t end) {
+    if constexpr (Scales) {
+      scale_into(reinterpret_cast<float*>(target + begin), reinterpret_cast<const float*>(source + begin),
+                 (end - begin) / sizeof(float), factor, false);
+    } else if (begin < end) {
+      std::memcpy(target + begin, source + begin, end - begin);
+    }
+  };
+  if (bytes < streaming_bytes) return plainly(0, bytes);
+
+  constexpr std::size_t line = 64;
+  std::size_t i = -reinterpret_cast<std::uintptr_t>(to) % line;
+  plainly(0, i);
+  for (; i + line <= bytes; i += line) {
+    Lanes<float>::Vector values[4];  // NOLINT(modernize-avoid-c-arrays)
+    std::memcpy(values, source + i, line);
+    auto* const lanes = reinterpret_cast<Lanes<float>::Vector*>(target + i);
+#pragma GCC unroll 4
+    for (int k = 0; k < 4; ++k) store_past_cache(lanes + k, Scales ? values[k] * factor : values[k]);
+  }
+  plainly(i, bytes);
+#if defined(__x86_64__)
+  __builtin_ia32_sfence();  // No other fence is sure to order these stores.
+#endif
+}
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_SUPPORT_STREAMING_HPP
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// Has the kernel supply fresh memory in one call, and not in a fault for each page. It may decline.
+inline void populate_pages([[maybe_unused]] const at::Tensor& fresh) {
+#ifdef MADV_POPULATE_WRITE
+  char* const data = static_cast<char*>(fresh.mutable_data_ptr());
+  const auto page = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
+  const std::size_t head = -reinterpret_cast<std::uintptr_t>(data) % page;
+  if (fresh.nbytes() >= head + page) ::madvise(data + head, (fresh.nbytes() - head) / page * page, MADV_POPULATE_WRITE);
+#endif
+}
+
+/// Returns the XXH64 of what it copies. Each alone waits for memory, so together they take little longer than one.
+/// `to` is aligned as a tensor is.
+[[gnu::hot, gnu::noinline]] inline std::uint64_t copy_and_hash(char* to, std::string_view from) {
+  constexpr std::size_t piece = 512, line = 64, read_ahead = 4096;
+  using Vector = Lanes<float>::Vector;
+  const char* const source = from.data();
+  Xxh64 hash;
+  std::size_t done = 0;
+  for (; done + read_ahead + piece <= from.size(); done += piece) {
+    for (std::size_t i = done; i < done + piece; i += line) __builtin_prefetch(source + i + read_ahead);
+    hash.add({source + done, piece});
+    for (std::size_t i = done; i < done + piece; i += sizeof(Vector)) {
+      Vector value;
+      std::memcpy(&value, source + i, sizeof value);
+      store_past_cache(reinterpret_cast<Vector*>(to + i), value);
+    }
+  }
+#if defined(__x86_64__)
+  __builtin_ia32_sfence();  // No other fence is sure to order those stores.
+#endif
+  from.copy(to + done, from.size(), done);
+  return hash.add(from.substr(done)).value();
+}
+
+/// Keeps its memory from one save to the next, since fresh pages take several times as long as copying.
+class Staging {
+ public:
+  /// Replaces a tensor with its copy on the host, unless it is that already.
+  [[gnu::cold]] void replace(const std::string& name, c10::IValue& value) {
+    const at::Tensor copy = memory_for(name, value.toTensor());
+    if (!copy.is_same(value.toTensor())) value = copy.copy_(value.toTensor().detach());
+  }
+
+  /// The same, and returns the XXH64 of its record.
+  [[gnu::cold]] std::uint64_t replace_and_hash(const std::string& name, c10::IValue& value) {
+    const at::Tensor live = value.toTensor();
+    if (!live.is_cpu() || !live.is_contiguous()) {
+      replace(name, value);
+      return xxh64(bytes_of(value.toTensor()));
+    }
+    value = memory_for(name, live);
+    return copy_and_hash(static_cast<char*>(value.toTensor().mutable_data_ptr()), bytes_of(on_host(live)));
+  }
+
+  /// Frees the copies that `values` does not hold.
+  void keep_only(const Values& values) { copies_ = values; }
+
+ private:
+  at::Tensor memory_for(const std::string& name, const at::Tensor& live) {
+    c10::IValue& kept = copies_[name];
+    if (!kept.isTensor() || kept.toTensor().sizes() != live.sizes() ||
+        kept.toTensor().scalar_type() != live.scalar_type()) {
+      const c10::InferenceMode reusable(false);
+      kept = at::empty(live.sizes(), live.scalar_type());
+      populate_pages(kept.toTensor());
+    }
+    return kept.toTensor();
+  }
+
+  Values copies_;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_CHECKPOINT_STAGING_HPP
+
 // ---- lockstep/comm/agree.hpp
 #ifndef LOCKSTEP_COMM_AGREE_HPP
 #define LOCKSTEP_COMM_AGREE_HPP
@@ -7466,6 +7792,9 @@ class Transport {
   /// Whether it works in place on tensors from `shared_zeros`.
   virtual bool shares_memory() const { return false; }
 
+  /// Whether it can see, outside a collective, that the group's `member` has ended.
+  virtual bool has_lost(int /*member*/) const { return false; }
+
   /// The job has failed: gives up whatever is in flight, so that the destructor does not wait for it.
   virtual void abandon() noexcept {}
 };
@@ -7503,6 +7832,7 @@ class Communicator {
   bool communicates() const { return host_ || gpu_; }
   bool overlaps(at::Device device) const { return communicates() && transport_for(device).overlaps(); }
   bool shares_memory() const { return host_ && host_->shares_memory(); }
+  bool has_lost(int member) const { return host_ && host_->has_lost(member); }
 
   /// Within a step, NCCL's labels are compared once for a run of submissions with one label and no wait between them.
   /// So all members must wait at the same places in such a run.
@@ -7638,8 +7968,10 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 class Save {
  public:
   /// Collects the state, decides which rank stores what, and takes the folder. Nothing is written if it throws.
+  /// Given `staging`, it also copies the state there, so that training may go on.
   [[gnu::cold]] void begin(Communicator& world, const CheckpointMembers& members, const std::string& path,
-                           const Values& extra, bool omit_frozen) {
+                           const Values& extra, bool omit_frozen, Staging* staging) {
+    staging_ = staging;
     rank_ = world.rank();
     manifest_.parts.resize(world.size());
     std::vector<Sections> shared(members.size());
@@ -7655,30 +7987,17 @@ class Save {
 
     run_on_all_ranks(world, label_, [&] {
       index_ = index_of_part(values_);
+      if (staging_) stage_the_rest();
       folder_.create();
       if (rank_ == 0) take_folder(identity_of(members));
     });
     manifest_.generation = gather_text(world, manifest_.generation, label_)[0];
   }
 
-  /// Replaces the live tensors with copies, which reuse the memory of those in `copies` and are left there.
-  [[gnu::cold]] void copy_tensors(Values& copies) {
-    for (auto& [name, value] : values_) {
-      if (!value.isTensor()) continue;
-      const at::Tensor live = value.toTensor().detach();
-      at::Tensor copy = copies[name].isTensor() ? copies[name].toTensor() : at::Tensor();
-      if (!copy.defined() || copy.sizes() != live.sizes() || copy.scalar_type() != live.scalar_type()) {
-        const c10::InferenceMode reusable(false);
-        copy = at::empty(live.sizes(), live.scalar_type());
-      }
-      value = copy.copy_(live);
-    }
-    copies = values_;
-  }
-
   /// Writes this rank's part. `finish` throws what went wrong.
   [[gnu::cold]] void write() {
     attempt([&] {
+      if (rank_ == 0) folder_.sync();  // For the mark, which `begin` does not wait for.
       File part(part_path(rank_), O_WRONLY | O_CREAT | O_EXCL, permissions_of(folder_.file(Manifest::file)));
       manifest_.parts[rank_] = write_part(std::move(part), index_, values_);
     });
@@ -7754,12 +8073,12 @@ class Save {
                                     Sections& shared) {
     member.state->refresh();
     const ModelTensors model = member.state->tensors();
-    CollectedState state = member.state->collect();
+    CollectedState state = member.state->collect(omit_frozen);
     manifest_.members.push_back({member.name, state.summary, std::vector<Manifest::Owners>(ranks())});
     for (const auto& [name, tensor] : model.parameters) shared[model_section][name] = tensor;
     for (const auto& [name, tensor] : model.buffers) shared[model_section][name] = tensor;
     for (const auto& [name, tensor] : model.frozen)
-      shared[model_section][name] = omit_frozen ? c10::IValue(fingerprint(tensor)) : c10::IValue(tensor);
+      shared[model_section][name] = state.omitted.contains(name) ? state.omitted[name] : c10::IValue(tensor);
     shared[optimizer_section] = std::move(state.optimizer);
     shared[policies_section] = std::move(state.policies);
     add(section_prefix(position, rank_section), state.rank);
@@ -7773,14 +8092,28 @@ class Save {
       if (section == optimizer_section && !state.optimizer_comparable) {
         identity.word(rank_ / state.summary.group_size);
       } else if (ranks() > 1) {
-        for (const auto& [name, value] : shared[section]) {
-          identity.bytes(print_index({index_entry(shared_sections[section] + name, value)}));
-          identity.bytes(bytes_of(to_record(value)));
-        }
+        const bool surely_stored_here = rank_ < (section == optimizer_section ? state.summary.shard_size : 1);
+        hash_section(shared[section], section_prefix(position, shared_sections[section]), surely_stored_here, identity);
       }
       identities += hex(identity.value());
     }
     return identities;
+  }
+
+  /// What this rank is sure to store is staged on the way, so that it is read only once.
+  [[gnu::cold]] void hash_section(Values& section, const std::string& prefix, bool stored_here, Hash& identity) {
+    for (auto& [name, value] : section) {
+      identity.bytes(print_index({index_entry(prefix + name, value)}));
+      const bool stages = staging_ && stored_here && value.isTensor();
+      identity.word(stages ? staging_->replace_and_hash(prefix + name, value) : xxh64(bytes_of(to_record(value))));
+    }
+  }
+
+  [[gnu::cold]] void stage_the_rest() {
+    for (auto& [name, value] : values_) {
+      if (value.isTensor()) staging_->replace(name, value);
+    }
+    staging_->keep_only(values_);
   }
 
   /// The lowest rank that has a section stores it.
@@ -7831,6 +8164,7 @@ class Save {
 
   Label label_{"trainer.save()"};
   int rank_ = 0;
+  Staging* staging_ = nullptr;  // Used only during `begin`.
   Folder folder_;
   Manifest manifest_;
   Values values_;
@@ -7983,6 +8317,71 @@ class BackgroundSave {
 #include <memory>
 #include <vector>
 
+// ---- lockstep/checkpoint/series.hpp
+#ifndef LOCKSTEP_CHECKPOINT_SERIES_HPP
+#define LOCKSTEP_CHECKPOINT_SERIES_HPP
+// The checkpoints that `fit` keeps under `keep_last`, each in a folder of its own:
+//
+//   ROOT/step-00000500/                 one checkpoint
+//   ROOT/step-00000500/.written-by-fit  marks the folder as ours, so that a user's is never read or removed
+//   ROOT/.continues-GENERATION          says that the series goes on from the checkpoint in ROOT itself
+
+#include <algorithm>
+#include <string>
+#include <vector>
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+inline bool path_exists(const std::string& path) { return ::access(path.c_str(), F_OK) == 0; }
+inline bool has_checkpoint(const std::string& folder) { return path_exists(text({folder, "/", Manifest::file})); }
+
+class Series {
+ public:
+  explicit Series(std::string root) : root_(std::move(root)) {}
+
+  /// Padded, so that a listing shows them in order.
+  static std::string name_of(std::int64_t steps) {
+    const std::string digits = text({steps});
+    return text({"step-", std::string(8 - std::min<std::size_t>(8, digits.size()), '0'), digits});
+  }
+
+  /// The reverse of `name_of`, and -1 for any other name.
+  static std::int64_t steps_in_name(const std::string& name) {
+    const std::int64_t steps = name.starts_with("step-") ? parse_number<std::int64_t>(name.substr(5)).value_or(-1) : -1;
+    return steps >= 0 && name == name_of(steps) ? steps : -1;
+  }
+
+  std::string folder_of(std::int64_t steps) const { return text({root_, "/", name_of(steps)}); }
+  std::string mark_of(std::int64_t steps) const { return folder_of(steps) + "/.written-by-fit"; }
+  std::string continuation_note(const Manifest& in_root) const { return root_ + "/.continues-" + in_root.generation; }
+
+  /// In rising order, with those whose save is unfinished.
+  [[gnu::cold]] std::vector<std::int64_t> marked_steps() const {
+    std::vector<std::int64_t> found;
+    for (const std::string& name : Folder(root_).names()) {
+      const std::int64_t steps = steps_in_name(name);
+      if (steps >= 0 && path_exists(mark_of(steps)))
+        found.insert(std::upper_bound(found.begin(), found.end(), steps), steps);
+    }
+    return found;
+  }
+
+  /// The folder of the newest complete checkpoint, or nothing.
+  [[gnu::cold]] std::string newest() const {
+    const std::vector<std::int64_t> all = marked_steps();
+    for (std::size_t i = all.size(); i-- > 0;) {
+      if (has_checkpoint(folder_of(all[i]))) return folder_of(all[i]);
+    }
+    return {};
+  }
+
+ private:
+  std::string root_;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_CHECKPOINT_SERIES_HPP
+
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 class CheckpointReader {
@@ -7993,10 +8392,10 @@ class CheckpointReader {
   /// Reads the manifest, and returns whether there is one. An open file stays readable when a save removes it, so the
   /// parts are opened at once, unless they are so many that descriptors could run out.
   [[gnu::cold]] bool open(const std::string& path) {
-    folder_ = Folder(path);
+    path_ = path;
     manifest_ = {};
     files_.clear();
-    auto found = folder_.manifest();
+    auto found = locate(folder_);
     if (!found) return false;
     manifest_ = std::move(*found);
     if (manifest_.parts.size() > 128) return true;
@@ -8012,7 +8411,8 @@ class CheckpointReader {
   /// Whether a save has completed since `open`, so that a failed load is worth another attempt.
   [[gnu::cold]] bool replaced() const {
     try {
-      const auto now = folder_.path().empty() ? std::nullopt : folder_.manifest();
+      Folder folder;
+      const auto now = locate(folder);
       return now && now->generation != manifest_.generation;
     } catch (const Error&) {
       return false;
@@ -8045,6 +8445,20 @@ class CheckpointReader {
   }
 
  private:
+  /// A path stands for the checkpoint in it, or for the newest of its series if it has none or the series continues it.
+  [[gnu::cold]] std::optional<Manifest> locate(Folder& folder) const {
+    const Series series(path_);
+    while (true) {
+      folder = Folder(path_);
+      std::optional<Manifest> found = folder.manifest();
+      const std::string newest = !found || path_exists(series.continuation_note(*found)) ? series.newest() : "";
+      if (newest.empty()) return found;
+      folder = Folder(newest);
+      found = folder.manifest();
+      if (found) return found;  // Otherwise it has just been pruned.
+    }
+  }
+
   std::string path_of(std::size_t rank) const { return folder_.file(manifest_.part_file(rank)); }
 
   std::shared_ptr<File> file(std::size_t rank) const {
@@ -8063,6 +8477,7 @@ class CheckpointReader {
     return checksum.value();
   }
 
+  std::string path_;
   Folder folder_;
   Manifest manifest_;
   std::vector<std::shared_ptr<File>> files_;
@@ -8465,11 +8880,17 @@ class Monitor {
     return value;
   }
 
+  /// A rank says so when it leaves, and our launcher when a rank's process has ended.
+  [[gnu::cold]] void post_gone(std::int64_t rank) { post(text({"gone/", rank}), "yes"); }
+  [[gnu::cold]] bool is_gone(std::int64_t rank) { return read(text({"gone/", rank})).has_value(); }
+
   /// Waits for another rank to post `key`.
   [[gnu::cold]] std::string await(const std::string& key, int from, const char* what) {
     for (Stopwatch waited;; waited.pause()) {
+      const bool gone = is_gone(from);
       if (auto value = read(key)) return *value;
       look_for_failure();
+      if (gone) fail_job(text({"rank ", from, " ended during ", what}));
       if (store_lost_) fail_job(text({"rank 0, which holds the job's store, ended during ", what}));
       if (waited.seconds() > timeout_) fail_job(timed_out(what, text({"rank ", from})));
     }
@@ -8488,6 +8909,17 @@ class Monitor {
     if (!failure_.empty()) return;
     failure_ = cause;
     use_store([&] { failure_ = store_->compareSet("failure", "", cause); });
+  }
+
+  /// The same for a rank that is about to exit with `status`. Ranks that fail because of it may exit sooner.
+  [[gnu::cold]] void report_exit(const std::string& cause, int status) {
+    post("exit status/" + cause, text({status & 0xFF}));
+    report(cause);
+  }
+
+  /// The status that was reported with the job's first cause of failure, or 0.
+  [[gnu::cold]] int exit_status() {
+    return parse_number<int>(read("exit status/" + failure_).value_or("")).value_or(0);
   }
 
   [[noreturn, gnu::cold]] void fail_job(const std::string& cause) {
@@ -8515,6 +8947,10 @@ class Monitor {
 
   const std::list<CallLog>& groups() const { return logs_; }
 
+  /// How long a rank waits before it posts its status. A store on one machine keeps every post, so a job whose waits
+  /// are often long posts ever more seldom.
+  double seconds_before_status() const { return std::min({1 + statuses_posted_ / 32.0, 60.0, timeout_ / 4}); }
+
   /// Tells the others that this rank waits for `call`, or with null that it has left.
   [[gnu::cold]] Status post_status(const LoggedCall* call) {
     Status status;
@@ -8531,6 +8967,7 @@ class Monitor {
         status.unfinished.push_back(text({Status::key(log, *open), hex(open->signature), " ", open->purpose()}));
     }
     post(text({"status/", rank_}), status.pack());
+    ++statuses_posted_;
     return status;
   }
 
@@ -8558,6 +8995,7 @@ class Monitor {
   int size_;
   double timeout_;
   bool store_lost_ = false;
+  int statuses_posted_ = 0;
   std::string store_failure_;
   std::string failure_;
   std::list<CallLog> logs_;
@@ -8675,6 +9113,7 @@ class Job {
  private:
   [[gnu::cold]] Communicator& connect(const std::vector<int>& ranks, const Label& occasion);
   [[gnu::cold]] void wait_for_members(CallLog& log, const Label& occasion);
+  [[gnu::cold]] bool has_ended(int peer);
   [[gnu::cold]] std::unique_ptr<Transport> connect_host(CallLog& log);
   [[gnu::cold]] bool on_one_machine(const std::vector<int>& ranks) const;
 
@@ -8708,7 +9147,7 @@ struct Checkpointer::Impl {
   Checkpointable& trainer;
   std::vector<Companion> companions = {};
   std::vector<std::shared_ptr<File>> reservations = {};
-  Values copies = {};  // Kept for their memory, since fresh pages would stall a background save more than copying.
+  Staging staging = {};
   std::shared_ptr<BackgroundSave> background = {};
 
   void add(Companion companion) {
@@ -8775,15 +9214,14 @@ LOCKSTEP_INLINE void Checkpointer::save(const std::string& folder, const Values&
   Communicator& world = impl_->job.world();
   const auto running = std::make_shared<BackgroundSave>();
   Save& save = running->save;
-  save.begin(world, members, folder, extra, options.omit_frozen);
+  save.begin(world, members, folder, extra, options.omit_frozen, options.background ? &impl_->staging : nullptr);
   impl_->keep(save.reservation());
   if (!options.background) {
-    impl_->copies.clear();
+    impl_->staging.keep_only({});
     save.write();
     save.finish(world);
     return;
   }
-  run_on_all_ranks(world, {"trainer.save()"}, [&] { save.copy_tensors(impl_->copies); });
   run_on_all_ranks(world, {"trainer.save()"}, [&] { running->start(impl_->job.preferences().timeout); });
   impl_->background = running;
 }
@@ -8794,7 +9232,9 @@ LOCKSTEP_INLINE std::optional<Values> Checkpointer::resume(const std::string& fo
   for (int attempt = 1;; ++attempt) {
     Load load(impl_->job.world(), members);
     try {
-      return load.run(folder);
+      std::optional<Values> extra = load.run(folder);
+      for (const CheckpointMember& member : members) member.state->note_start();
+      return extra;
     } catch (const Error&) {
       if (attempt == CheckpointReader::most_attempts || !load.overtaken()) throw;
     }
@@ -9195,7 +9635,7 @@ class Wait {
   [[gnu::cold]] void check() {
     monitor_.look_for_failure();
     const double waited = stopwatch_.seconds();
-    if (waited > std::min(1.0, monitor_.timeout() / 4)) compare_statuses();
+    if (!statuses_.empty() || waited > monitor_.seconds_before_status()) compare_statuses();
     if (waited > monitor_.timeout()) monitor_.fail_job(monitor_.timed_out(call_.purpose(), absent()));
   }
 
@@ -9620,7 +10060,8 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
   using Gloo = c10d::ProcessGroupGloo;
   c10::intrusive_ptr<Gloo::Options> options;
   try {
-    const auto timeout = monitor.last_resort();
+    // All members have just met. If one fails to connect, the others cannot see that from inside Gloo.
+    const auto timeout = std::min(monitor.last_resort(), milliseconds(60.0 + log.size()));
     options = address.empty() ? Gloo::Options::create_default(timeout) : Gloo::Options::create(timeout);
     if (!address.empty()) options->devices.push_back(Gloo::createDeviceForHostname(address));
   } catch (const std::exception&) {
@@ -9971,145 +10412,6 @@ class Segment {
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
 #endif  // LOCKSTEP_COMM_SHM_SEGMENT_HPP
 
-// ---- lockstep/support/streaming.hpp
-#ifndef LOCKSTEP_SUPPORT_STREAMING_HPP
-#define LOCKSTEP_SUPPORT_STREAMING_HPP
-// Copies that go past the caches. An ordinary store first fetches the line that it overwrites, which for a block that
-// is too large to stay cached is a third of the traffic.
-
-#include <cstdint>
-#include <cstring>
-
-// ---- lockstep/support/kernels.hpp
-#ifndef LOCKSTEP_SUPPORT_KERNELS_HPP
-#define LOCKSTEP_SUPPORT_KERNELS_HPP
-// Loops over raw memory. They use 16-byte vectors, which every 64-bit CPU has, so they need no -march flag and give
-// the same bits on every machine and with any number of threads.
-
-#include <cstddef>
-#include <cstring>
-#include <span>
-#include <type_traits>
-
-namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
-
-template <class T>
-struct Lanes {
-  typedef T Vector __attribute__((vector_size(16), aligned(alignof(T)), may_alias));  // NOLINT(modernize-use-using)
-  static constexpr std::size_t width = 16 / sizeof(T);
-};
-
-/// Adds the elements [begin, end) of all `inputs`, in their order, and writes the sums to each of `outputs`.
-template <class T>
-void sum_into(std::span<char* const> inputs, std::span<char* const> outputs, std::size_t begin, std::size_t end) {
-  std::size_t i = begin;
-  if constexpr (std::is_arithmetic_v<T>) {
-    using Vector = typename Lanes<T>::Vector;
-    for (; i + 4 * Lanes<T>::width <= end; i += 4 * Lanes<T>::width) {
-      const auto* first = reinterpret_cast<const Vector*>(inputs[0] + i * sizeof(T));
-      Vector a = first[0], b = first[1], c = first[2], d = first[3];
-      for (char* input : inputs.subspan(1)) {
-        const auto* next = reinterpret_cast<const Vector*>(input + i * sizeof(T));
-        a += next[0], b += next[1], c += next[2], d += next[3];
-      }
-      for (char* output : outputs) {
-        auto* sums = reinterpret_cast<Vector*>(output + i * sizeof(T));
-        sums[0] = a, sums[1] = b, sums[2] = c, sums[3] = d;
-      }
-    }
-  }
-  // 16-bit floats add up in 32 bits and are rounded once.
-  using Wide = std::conditional_t<std::is_arithmetic_v<T>, T, float>;
-  for (; i < end; ++i) {
-    auto sum = static_cast<Wide>(reinterpret_cast<const T*>(inputs[0])[i]);
-    for (char* input : inputs.subspan(1)) sum += static_cast<Wide>(reinterpret_cast<const T*>(input)[i]);
-    for (char* output : outputs) reinterpret_cast<T*>(output)[i] = static_cast<T>(sum);
-  }
-}
-
-/// `to = factor * from`, or `to += factor * from`.
-template <class T>
-void scale_into(T* to, const T* from, std::size_t count, T factor, bool add) {
-  using Vector = typename Lanes<T>::Vector;
-  std::size_t i = 0;
-  for (; i + Lanes<T>::width <= count; i += Lanes<T>::width) {
-    const Vector scaled = *reinterpret_cast<const Vector*>(from + i) * factor;
-    auto* target = reinterpret_cast<Vector*>(to + i);
-    *target = add ? *target + scaled : scaled;
-  }
-  for (; i < count; ++i) to[i] = add ? to[i] + from[i] * factor : from[i] * factor;
-}
-
-/// In double, where the square of a finite float cannot overflow.
-template <class T>
-double sum_of_squares(const T* values, std::size_t count) {
-  using Pair = Lanes<double>::Vector;
-  Pair a{}, b{}, c{}, d{};
-  std::size_t i = 0;
-  for (; i + 8 <= count; i += 8) {
-    const T* v = values + i;
-    const Pair p{v[0], v[1]}, q{v[2], v[3]}, r{v[4], v[5]}, s{v[6], v[7]};
-    a += p * p, b += q * q, c += r * r, d += s * s;
-  }
-  const Pair both = (a + b) + (c + d);
-  double sum = both[0] + both[1];
-  for (; i < count; ++i) sum += static_cast<double>(values[i]) * values[i];
-  return sum;
-}
-
-}}}  // namespace lockstep::LOCKSTEP_ABI::detail
-#endif  // LOCKSTEP_SUPPORT_KERNELS_HPP
-
-namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
-
-/// Smaller blocks are better left in the cache.
-inline constexpr std::size_t streaming_bytes = std::size_t{512} * 1024;
-
-inline void store_past_cache(Lanes<float>::Vector* to, Lanes<float>::Vector value) {
-#if defined(__x86_64__) && defined(__clang__)
-  using Aligned = float __attribute__((vector_size(16)));
-  __builtin_nontemporal_store(static_cast<Aligned>(value), reinterpret_cast<Aligned*>(to));
-#elif defined(__x86_64__)
-  __builtin_ia32_movntps(reinterpret_cast<float*>(to), value);
-#else
-  *to = value;
-#endif
-}
-
-/// Copies bytes as they are, or with `Scales` floats times `factor`.
-template <bool Scales = false>
-void stream_into(void* to, const void* from, std::size_t bytes, float factor = 1) {
-  auto* const target = static_cast<char*>(to);
-  const auto* const source = static_cast<const char*>(from);
-  const auto plainly = [&](std::size_t begin, std::size_t end) {
-    if constexpr (Scales) {
-      scale_into(reinterpret_cast<float*>(target + begin), reinterpret_cast<const float*>(source + begin),
-                 (end - begin) / sizeof(float), factor, false);
-    } else if (begin < end) {
-      std::memcpy(target + begin, source + begin, end - begin);
-    }
-  };
-  if (bytes < streaming_bytes) return plainly(0, bytes);
-
-  constexpr std::size_t line = 64;
-  std::size_t i = -reinterpret_cast<std::uintptr_t>(to) % line;
-  plainly(0, i);
-  for (; i + line <= bytes; i += line) {
-    Lanes<float>::Vector values[4];  // NOLINT(modernize-avoid-c-arrays)
-    std::memcpy(values, source + i, line);
-    auto* const lanes = reinterpret_cast<Lanes<float>::Vector*>(target + i);
-#pragma GCC unroll 4
-    for (int k = 0; k < 4; ++k) store_past_cache(lanes + k, Scales ? values[k] * factor : values[k]);
-  }
-  plainly(i, bytes);
-#if defined(__x86_64__)
-  __builtin_ia32_sfence();  // No other fence is sure to order these stores.
-#endif
-}
-
-}}}  // namespace lockstep::LOCKSTEP_ABI::detail
-#endif  // LOCKSTEP_SUPPORT_STREAMING_HPP
-
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 class Exchange {
@@ -10140,6 +10442,8 @@ class Exchange {
   /// `control` is one zeroed segment that all ranks map. Each rank has marked its own number in it.
   Exchange(std::shared_ptr<Segment> control, int rank, int ranks, bool spin)
       : control_(std::move(control)), rank_(rank), ranks_(ranks), spin_(spin), chunks_(ranks) {}
+
+  bool has_lost(int rank) const { return rank != rank_ && !control_->marked(rank); }
 
   void run(const Request& request, Observer& observer) {
     Seat& own = seat(rank_);
@@ -10185,7 +10489,7 @@ class Exchange {
       observer.waiting();
       for (int rank = 0; rank < ranks_; ++rank) {
         // A rank may pass and end between our two looks.
-        if (rank != rank_ && !control_->marked(rank) && !barrier().passed(ticket)) observer.lost(rank);
+        if (has_lost(rank) && !barrier().passed(ticket)) observer.lost(rank);
       }
     }
   }
@@ -10322,6 +10626,7 @@ class ShmTransport final : public Transport {
   /// The ranks' own cores do the adding, so starting early would only make them wait for each other more often.
   bool overlaps() const override { return false; }
   bool shares_memory() const override { return true; }
+  bool has_lost(int member) const override { return exchange_.has_lost(member); }
 
  private:
   struct Observer final : Exchange::Observer {
@@ -10434,12 +10739,12 @@ LOCKSTEP_INLINE void Job::leave() {
   const bool failed = !monitor_.failure().empty();
   left_ = true;
   if (!failed) monitor_.post_status(nullptr);
-  monitor_.post(text({"gone/", rank()}), "yes");
+  monitor_.post_gone(rank());
   double patience = std::min(preferences().timeout, 10.0);
   if (failed) patience = setup_.serves_store ? 2.0 : 0.0;
   Stopwatch waited;
   for (int peer = 0; peer < size(); ++peer) {
-    while (monitor_.store() && waited.seconds() < patience && !monitor_.read(text({"gone/", peer}))) waited.pause();
+    while (monitor_.store() && waited.seconds() < patience && !monitor_.is_gone(peer)) waited.pause();
   }
   if (failed) return;
   // A Work that was dropped may still be running in a thread of the backend.
@@ -10479,13 +10784,25 @@ LOCKSTEP_INLINE void Job::wait_for_members(CallLog& log, const Label& occasion) 
   Wait wait(monitor_, call);
   monitor_.post(text({"member/", log.id, "/", rank()}), "here");
   Stopwatch waited;
-  for (const int peer : log.ranks) {
-    while (!monitor_.read(text({"member/", log.id, "/", peer}))) {
+  for (int member = 0; member < log.size(); ++member) {
+    const int peer = log.ranks[member];
+    for (bool ended = false; !monitor_.read(text({"member/", log.id, "/", peer})); waited.pause()) {
+      if (ended) wait.lost(member);
       wait.check();
       if (monitor_.store_lost()) wait.broken("the connection closed");
-      waited.pause();
+      ended = has_ended(peer);
     }
   }
+}
+
+/// The rank or our launcher says so, or the shared memory of a group that both are in shows it.
+LOCKSTEP_INLINE bool Job::has_ended(int peer) {
+  for (const auto& group : groups_) {
+    for (int member = 0; member < group->size(); ++member) {
+      if (group->world_ranks()[member] == peer && group->has_lost(member)) return true;
+    }
+  }
+  return monitor_.is_gone(peer);
 }
 
 LOCKSTEP_INLINE std::unique_ptr<Transport> Job::connect_host(CallLog& log) {
@@ -11297,6 +11614,7 @@ LOCKSTEP_INLINE void Sampler::load(torch::serialize::InputArchive& archive) {
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstring>
 #include <string_view>
 
@@ -11331,11 +11649,12 @@ inline std::optional<TokenLayout> llm_c_layout(std::string_view head, std::int64
 }
 
 inline void refuse_other_formats(std::string_view head) {
-  constexpr std::array<std::array<std::string_view, 2>, 8> signatures{
+  constexpr std::array<std::array<std::string_view, 2>, 9> signatures{
       {{"\x93NUMPY", "a NumPy .npy file"},
        {"PK\x03\x04", "a zip archive, as torch.save writes"},
        {"\x1f\x8b\x08", "compressed with gzip"},
        {"\x28\xb5\x2f\xfd", "compressed with zstd"},
+       {"\x80\x02\x8a\x0a\x6c\xfc", "a file of torch.save"},
        {"\x80\x04\x95", "a Python pickle"},
        {"PAR1", "a Parquet file"},
        {"ARROW1", "an Arrow file"},
@@ -11343,6 +11662,24 @@ inline void refuse_other_formats(std::string_view head) {
   for (const auto& [signature, what] : signatures) {
     if (head.starts_with(signature)) fail({"it is ", what, "; write the bare tokens, as NumPy's tofile() does"});
   }
+  if (head.size() > 10 && head.substr(4, 6) == std::string_view("\0\0\0\0{\"", 6))
+    fail({"it is a safetensors file; write the bare tokens, as NumPy's tofile() does"});
+}
+
+/// Whether these are tokens that were written as floats: whole numbers in a vocabulary's range, and of several values.
+template <class Float>
+bool looks_like_floats(std::string_view head) {
+  const std::size_t count = head.size() / sizeof(Float);
+  Float first = 0;
+  bool several = false;
+  for (std::size_t i = 0; i < count; ++i) {
+    Float value = 0;
+    std::memcpy(&value, head.data() + i * sizeof value, sizeof value);
+    if (!(value >= 0 && value < 0x1p21 && value == std::floor(value))) return false;
+    if (i == 0) first = value;
+    several = several || value != first;
+  }
+  return count >= 16 && several;
 }
 
 /// Any tokenizer's output has bytes that text lacks: small tokens have zeros, and large ones every value.
@@ -11384,6 +11721,8 @@ inline TokenLayout token_layout(std::string_view head, std::int64_t bytes, const
   refuse_other_formats(head);
   if (width > 1 && looks_like_text(head))
     fail({"it is text; tokenize it first, or read its bytes as tokens with .type = torch::kUInt8"});
+  if (const bool wide = looks_like_floats<double>(head); wide || looks_like_floats<float>(head))
+    fail({"it holds ", wide ? 64 : 32, "-bit floats; write the tokens as integers, as with astype(numpy.uint16)"});
   if (bytes % width != 0) fail({"its ", bytes, " bytes are not a whole number of ", 8 * width, "-bit tokens"});
   refuse_wrong_width(head, width, options);
   return {.width = width};
@@ -11522,6 +11861,7 @@ LOCKSTEP_INLINE std::array<at::Tensor, 2> TokenFile::batch(at::IntArrayRef sampl
 
 #include <ATen/DynamicLibrary.h>
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/record_function.h>
 #include <c10/core/DeviceGuard.h>
 #include <dlfcn.h>
 #include <sys/mman.h>
@@ -11551,7 +11891,12 @@ class AotiPackage {
     const at::AutoDispatchBelowADInplaceOrView no_autograd;
     const c10::DeviceGuard on_device(device_);
     const std::scoped_lock lock(mutex_);
-    return loader_.boxed_run(std::move(arguments));
+    // An OperatorWatch must see one operator. The package allocates behind the dispatcher's back, so its own calls
+    // would seem to write to tensors that are older than the watch.
+    RECORD_FUNCTION("lockstep::compiled", std::vector<c10::IValue>(arguments.begin(), arguments.end()));
+    std::vector<at::Tensor> results = loader_.boxed_run(std::move(arguments));
+    RECORD_OUTPUTS(results);
+    return results;
   }
 
   /// Packages depend on libtorch.so, which linkers drop from a program because it has no symbols of its own.
@@ -12429,6 +12774,7 @@ LOCKSTEP_INLINE ExportedModule::ExportedModule(const std::string& path, at::Devi
     for (std::int64_t left = in.number(); left > 0; --left) packages.push_back(records.next());
     for (std::int64_t left = in.number(); left > 0; --left) model.programs.push_back(exported::read_program(in));
     AotiPackage::load_dependencies();
+    const c10::DeviceGuard on_device(model.device);  // A package that loads makes its GPU the current one.
     for (const std::string& package : packages)
       model.packages.emplace_back(std::make_shared<AotiPackage>(package, model.device));
   } catch (const std::exception&) {
@@ -13389,7 +13735,7 @@ class Environment {
     }
 
     // mpirun and srun name no address, and on one machine none is needed.
-    const bool one_machine = place.local_size == place.size || slurm_nodes == 1;
+    const bool one_machine = place.local_size == place.size || (slurm_nodes == 1 && !place.several_machines);
     if (one_machine && &names != launchers.data() && !has("MASTER_ADDR") && !has("MASTER_PORT")) {
       if (has(names.job[0]) || has(names.job[1])) place.job = text({get(names.job[0]), " ", get(names.job[1])});
       return place;
@@ -13724,7 +14070,9 @@ struct OpenStore {
 
 /// For ranks that mpirun or srun started on one machine. They agree on a name from their job's, or from their launcher.
 [[gnu::cold]] inline OpenStore job_file_store(const Placement& place) {
-  const std::int64_t launcher = place.job.empty() ? launcher_process(place.rank_variable) : 0;
+  // Under MPICH the name is Slurm's, and one step of Slurm's may run several mpiexec.
+  const bool named = !place.job.empty() && place.rank_variable != "PMI_RANK";
+  const std::int64_t launcher = named ? 0 : launcher_process(place.rank_variable);
   const std::string name = "/tmp/lockstep-" + hex(Hash().bytes(place.job).word(::getuid()).word(launcher).value());
   Descriptor file(::open(name.c_str(), O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, S_IRUSR | S_IWUSR));
   struct stat status{};
@@ -14032,6 +14380,7 @@ LOCKSTEP_INLINE World::World(const c10::intrusive_ptr<c10d::Backend>& backend, a
 #define LOCKSTEP_LAUNCH_SPAWN_HPP
 // Starting copies of this program as ranks, and seeing them to their end.
 
+#include <c10/util/ScopeExit.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
@@ -14148,18 +14497,19 @@ class Spawner {
         continue;
       }
       children_[rank] = 0;
-      ended(rank, status);
+      ended(static_cast<std::int64_t>(rank), status);
     }
     return running;
   }
 
-  [[gnu::cold]] void ended(std::size_t rank, int status) {
+  [[gnu::cold]] void ended(std::int64_t rank, int status) {
     Monitor unprefixed(store_, 0, 1, 1);
-    unprefixed.post(Rendezvous::ended_key(static_cast<std::int64_t>(rank)), "yes");
+    unprefixed.post(Rendezvous::ended_key(rank), "yes");
     const auto prefix = unprefixed.read(Rendezvous::prefix_key);
     Monitor monitor(c10::make_intrusive<c10d::PrefixStore>(prefix.value_or(""), store_), 0, 1, 1);
-    const bool orderly = monitor.read(text({"gone/", rank})).has_value();
-    monitor.post(text({"gone/", rank}), "yes");
+    const bool orderly = monitor.is_gone(rank);
+    // The cause comes first, since a rank that sees only that this one is gone would report less.
+    const auto gone = c10::make_scope_exit([&] { monitor.post_gone(rank); });
     if (status == 0 || status_ != 0) return;
 
     const bool killed = WIFSIGNALED(status);
@@ -14168,7 +14518,9 @@ class Spawner {
                                      : text({"rank ", rank, " exited with status ", WEXITSTATUS(status)});
     monitor.report(cause);
     if (killed || !orderly) warn({cause});
-    note_failure(killed ? 128 + WTERMSIG(status) : WEXITSTATUS(status));
+    const int own = killed ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
+    const int first = monitor.exit_status();
+    note_failure(first != 0 ? first : own);
   }
 
   void note_failure(int status) {
@@ -14235,7 +14587,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
     if (job.preferences().tune_malloc && world.device().is_cpu()) keep_freed_memory();
     const int status = body(world);
     if (status != 0 && world.size() > 1)
-      job.monitor().report(text({"rank ", world.rank(), " returned status ", status}));
+      job.monitor().report_exit(text({"rank ", world.rank(), " returned status ", status}), status);
     job.leave();
     return status;
   } catch (...) {
@@ -14378,8 +14730,12 @@ inline void check_fit_options(Runner& runner, const FitOptions& options, const S
   runner.agree(facts, "the start of fit()", "the ranks' calls of fit() differ");
 }
 
-/// `epochs` counts from the sampler's epoch 0, whoever made the passes.
-inline void warn_of_lost_epochs(const Sampler& sampler, const FitOptions& options) {
+/// `steps` counts from the trainer's first step, and `epochs` from the sampler's epoch 0, whoever made the passes.
+inline void warn_of_lost_training(std::int64_t steps, const Sampler& sampler, const FitOptions& options) {
+  if (options.steps > 0 && steps >= options.steps) {
+    warn({"fit() has nothing to do, since the trainer has taken ", steps, " steps and .steps is ", options.steps,
+          ", which counts earlier ones too. Raise it"});
+  }
   if (options.steps > 0 || options.epochs == 0) return;
   const std::int64_t epoch = sampler.position().epoch;
   const std::int64_t left = std::max<std::int64_t>(options.epochs - epoch, 0);
@@ -14402,19 +14758,19 @@ inline void warn_of_lost_epochs(const Sampler& sampler, const FitOptions& option
 // Where `fit` keeps its checkpoints:
 //
 //   FOLDER/               the checkpoint, without keep_last
-//   FOLDER/step-00000500/ one of the last few, with keep_last
+//   FOLDER/step-00000500/ one of a `Series`, with keep_last
 //   FOLDER/last           a symbolic link to the newest of those
 //   FOLDER/best/          with keep_best
 //
-// Only rank 0 looks at the disk. A step's folder counts as ours if it has our mark, so a user's are never touched.
+// Only rank 0 looks at the disk.
 
 #include <fcntl.h>
 #include <sys/file.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <filesystem>
 #include <string>
+#include <thread>
 #include <vector>
 
 // ---- lockstep/loop/log_file.hpp
@@ -14477,7 +14833,9 @@ inline void rewind_log(const std::string& path, LogMark mark) {
   std::int64_t cut = -1;
   for (std::string line; std::getline(log, line); offset += std::ssize(line) + 1) {
     const auto step = parse_number<std::int64_t>(log_field(line, R"("step")"));
-    const bool torn = log.eof() && line.starts_with('{') && line.find("}}") == std::string::npos;
+    // After a power cut, what had not reached the disk may read as zeros.
+    const bool torn =
+        log.eof() && (line.ends_with('\0') || (line.starts_with('{') && line.find("}}") == std::string::npos));
     const bool repeated = step == mark.steps && !mark.evaluated && log_field(line, R"("phase")") == "evaluate";
     if (torn || repeated || step > mark.steps) {
       if (cut < 0) cut = offset;
@@ -14509,55 +14867,84 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 class FitFolder {
  public:
   FitFolder(Runner& runner, const FitOptions& options)
-      : runner_(runner), root_(options.checkpoint), log_(options.log), keep_(options.keep_last) {}
+      : runner_(runner), root_(options.checkpoint), series_(root_), log_(options.log), keep_(options.keep_last) {}
+  FitFolder(const FitFolder&) = delete;
+  FitFolder& operator=(const FitFolder&) = delete;
+  ~FitFolder() { wait_for_pruning(); }
 
   /// A collective. Returns the folder to resume from.
   std::string open() {
     std::vector<std::int64_t> complete;
     on_rank_0([&] {
-      for (const std::int64_t steps : marked_steps()) {
-        if (has_checkpoint(folder_of(steps))) complete.push_back(steps);
+      for (const std::int64_t steps : series_.marked_steps()) {
+        if (has_checkpoint(series_.folder_of(steps))) complete.push_back(steps);
       }
       // A run that has begun a series goes on with it, or a later start would resume from an older step.
       if (keep_ == 0) keep_ = std::ssize(complete);
-      if (keep_ > 0) lock();
-      had_checkpoint_ = !complete.empty() || has_checkpoint(root_);
+      if (keep_ == 0) return;
+      lock();
+      if (!complete.empty()) return;
+      if (const auto in_root = Folder(root_).manifest()) {
+        continuation_note_ = series_.continuation_note(*in_root);
+      } else {
+        warn_of_unmarked_steps();
+      }
     });
-    had_checkpoint_ = runner_.any(had_checkpoint_, purpose);
     keep_ = runner_.gather(keep_, purpose)[0];
     const std::int64_t newest = runner_.gather(complete.empty() ? -1 : complete.back(), purpose)[0];
-    return newest < 0 ? root_ : folder_of(newest);
+    return newest < 0 ? root_ : series_.folder_of(newest);
   }
 
-  bool had_checkpoint() const { return had_checkpoint_; }
+  /// A collective. A second job would be refused at its first save, but by then it has rewound the first one's logs.
+  void reserve() {
+    if (root_.empty()) return;
+    on_rank_0([&] {
+      const Folder root(root_);
+      root.create();
+      reservation_ = Ownership::of_process().reserve(root);
+    });
+  }
+
   std::string best() const { return root_ + "/best"; }
+
+  /// Lets a trainer that has resumed the run replace its best checkpoint, which another of this process may have saved.
+  void claim_best() const {
+    try {
+      if (const auto manifest = runner_.world().rank() == 0 ? Folder(best()).manifest() : std::nullopt)
+        Ownership::of_process().claim(manifest->writer, identity_of({{"", runner_.checkpointable().get()}}));
+    } catch (const Error&) {
+      warn({"the run goes on, but its best checkpoint is of no use: ", current_cause()});
+    }
+  }
 
   /// A collective. Returns the folder to save this step to.
   std::string prepare_next() {
     if (keep_ == 0) return root_;
-    std::string folder = folder_of(runner_.steps());
+    wait_for_pruning();
+    std::string folder = series_.folder_of(runner_.steps());
     on_rank_0([&] {
-      if (exists(folder + mark)) return;
+      const std::string mark = series_.mark_of(runner_.steps());
+      if (path_exists(mark)) return;
       if (has_checkpoint(folder)) fail({folder, " holds a checkpoint that fit() did not write; move it away"});
+      if (!continuation_note_.empty()) create_empty(std::exchange(continuation_note_, {}));
       make_folders(folder);
-      File(folder + mark, O_WRONLY | O_CREAT).sync_and_close();
-      File(root_, O_RDONLY).sync();
+      create_empty(mark);
     });
     return folder;
   }
 
-  /// Removes what newer checkpoints have made needless. One that is still being written does not count as newer.
-  void prune() const {
+  /// Removes what newer checkpoints have made needless. Removing a large file takes about as long as copying it, so
+  /// beside a background save a thread does that.
+  void prune(bool in_background) {
     if (root_.empty() || runner_.world().rank() != 0) return;
-    std::int64_t newer = 0;
-    const std::vector<std::int64_t> all = keep_ > 0 ? marked_steps() : std::vector<std::int64_t>{};
-    for (std::size_t i = all.size(); i-- > 0;) {
-      const bool complete = has_checkpoint(folder_of(all[i]));
-      if (complete && newer == 0) link_last(all[i]);
-      if (newer >= (complete ? keep_ : 1)) remove(folder_of(all[i]));
-      newer += complete ? 1 : 0;
+    wait_for_pruning();
+    if (keep_ == 0) {
+      if (has_checkpoint(root_)) ::unlink(log_note().c_str());
+    } else if (in_background) {
+      pruning_ = std::thread([this] { prune_series(); });
+    } else {
+      prune_series();
     }
-    if (newer > 0 || has_checkpoint(root_)) ::unlink((root_ + log_note).c_str());
   }
 
   /// For rank 0 of a run that found no checkpoint: the byte of the log at which its lines begin. Until the first save
@@ -14565,49 +14952,27 @@ class FitFolder {
   std::int64_t log_start() const {
     const std::int64_t size = size_of_regular_file(log_);
     if (root_.empty() || log_.empty()) return size;
-    const std::string note = root_ + log_note;
-    if (exists(note)) {
-      const std::string digits = File(note, O_RDONLY).contents(20);
-      if (const auto start = parse_number<std::int64_t>(digits); start && *start <= size) return *start;
+    if (path_exists(log_note())) {
+      const std::int64_t start = parse_number<std::int64_t>(File(log_note(), O_RDONLY).contents(20)).value_or(-1);
+      if (start >= 0 && start <= size) return start;
     }
     make_folders(root_);
-    File(note, O_WRONLY | O_CREAT | O_TRUNC).write(text({size}));
+    File(log_note(), O_WRONLY | O_CREAT | O_TRUNC).write(text({size}));
     return size;
   }
 
  private:
   static constexpr const char* purpose = "fit()'s care of its checkpoints";
-  static constexpr const char* manifest = "/checkpoint.lockstep";
-  static constexpr const char* mark = "/.written-by-fit";
-  static constexpr const char* log_note = "/.log-start";
 
-  static bool exists(const std::string& path) { return ::access(path.c_str(), F_OK) == 0; }
-  static bool has_checkpoint(const std::string& folder) { return exists(folder + manifest); }
+  std::string log_note() const { return root_ + "/.log-start"; }
 
-  /// Padded, so that a listing shows them in order.
-  static std::string name_of(std::int64_t steps) {
-    const std::string digits = text({steps});
-    return text({"step-", std::string(8 - std::min<std::size_t>(8, digits.size()), '0'), digits});
-  }
-
-  std::string folder_of(std::int64_t steps) const { return text({root_, "/", name_of(steps)}); }
+  /// It becomes durable when its folder is flushed.
+  static void create_empty(const std::string& path) { const File file(path, O_WRONLY | O_CREAT); }
 
   void on_rank_0(c10::function_ref<void()> work) {
     runner_.run_on_all_ranks(purpose, [&] {
       if (runner_.world().rank() == 0) work();
     });
-  }
-
-  /// In rising order.
-  std::vector<std::int64_t> marked_steps() const {
-    std::vector<std::int64_t> found;
-    for (const std::string& name : names_in(root_)) {
-      const std::int64_t steps =
-          name.starts_with("step-") ? parse_number<std::int64_t>(name.substr(5)).value_or(-1) : -1;
-      if (steps >= 0 && name == name_of(steps) && exists(folder_of(steps) + mark))
-        found.insert(std::upper_bound(found.begin(), found.end(), steps), steps);
-    }
-    return found;
   }
 
   /// Two jobs would prune each other's checkpoints. A file system without locks goes unprotected.
@@ -14618,25 +14983,61 @@ class FitFolder {
       fail({"another run is saving to ", root_, "; give each its own folder"});
   }
 
+  /// Many tools that copy or upload a folder leave its hidden files out.
+  void warn_of_unmarked_steps() const {
+    for (const std::string& name : names_in(root_)) {
+      const std::int64_t steps = Series::steps_in_name(name);
+      if (steps < 0 || !has_checkpoint(series_.folder_of(steps))) continue;
+      return warn({"fit() starts afresh, and does not resume from ", series_.folder_of(steps),
+                   ". If fit() wrote that, ", "create the empty file ", series_.mark_of(steps), ", and start again"});
+    }
+  }
+
+  void wait_for_pruning() {
+    if (pruning_.joinable()) pruning_.join();
+  }
+
+  /// A checkpoint that is still being written does not count as newer.
+  void prune_series() const try {
+    std::int64_t newer = 0;
+    const std::vector<std::int64_t> all = series_.marked_steps();
+    for (std::size_t i = all.size(); i-- > 0;) {
+      const std::string folder = series_.folder_of(all[i]);
+      const bool complete = has_checkpoint(folder);
+      if (complete && newer == 0) {
+        // A power cut must not take the newest once the others are gone.
+        File(folder, O_RDONLY).sync();
+        File(root_, O_RDONLY).sync();
+        link_last(all[i]);
+        ::unlink(log_note().c_str());
+      }
+      if (newer >= (complete ? keep_ : 1)) remove(all[i]);
+      newer += complete ? 1 : 0;
+    }
+  } catch (const std::exception&) {
+    warn({"cannot remove the old checkpoints in ", root_, ": ", current_cause()});
+  }
+
   /// Only a convenience, so a file system without links, or a user's file of that name, is no error.
   void link_last(std::int64_t steps) const {
     const std::string link = root_ + "/last", draft = root_ + "/.last.draft";
     std::error_code not_a_link;
-    if (exists(link) && !std::filesystem::read_symlink(link, not_a_link).string().starts_with("step-")) return;
+    if (path_exists(link) && !std::filesystem::read_symlink(link, not_a_link).string().starts_with("step-")) return;
     ::unlink(draft.c_str());
-    if (::symlink(name_of(steps).c_str(), draft.c_str()) == 0) std::rename(draft.c_str(), link.c_str());
+    if (::symlink(Series::name_of(steps).c_str(), draft.c_str()) == 0) std::rename(draft.c_str(), link.c_str());
   }
 
   /// The manifest goes first and the mark last, so a kill leaves no broken checkpoint, and the next call finishes the
   /// work. Files that the user has put there stay, and so then does the folder.
-  static void remove(const std::string& folder) {
-    if (::unlink((folder + manifest).c_str()) != 0 && errno != ENOENT)
-      return warn({"cannot remove the old checkpoint in ", folder, ": ", last_system_error()});
-    for (const std::string& name : names_in(folder)) {
-      if (is_checkpoint_file(name)) ::unlink(text({folder, "/", name}).c_str());
+  void remove(std::int64_t steps) const {
+    const Folder folder(series_.folder_of(steps));
+    if (::unlink(folder.file(Manifest::file).c_str()) != 0 && errno != ENOENT)
+      return warn({"cannot remove the old checkpoint in ", folder.path(), ": ", last_system_error()});
+    for (const std::string& name : names_in(folder.path())) {
+      if (is_checkpoint_file(name)) ::unlink(folder.file(name).c_str());
     }
-    ::unlink((folder + mark).c_str());
-    ::rmdir(folder.c_str());
+    ::unlink(series_.mark_of(steps).c_str());
+    ::rmdir(folder.path().c_str());
   }
 
   static bool is_checkpoint_file(std::string_view name) {
@@ -14647,10 +15048,13 @@ class FitFolder {
 
   Runner& runner_;
   std::string root_;
+  Series series_;
   std::string log_;
   std::int64_t keep_;
-  bool had_checkpoint_ = false;  // When it was opened.
+  std::string continuation_note_;  // To be written before the first of a series that goes on from the root.
   Descriptor lock_;
+  std::shared_ptr<File> reservation_;
+  std::thread pruning_;
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
@@ -14914,12 +15318,17 @@ class Reporter {
     if (log_ && !logged_already) log_->write(runner_.steps(), result, "evaluate");
     if (evaluation_events_ && !logged_already) evaluation_events_->write(runner_.steps(), result);
     if (!options_.progress || runner_.world().rank() != 0) return;
-    if (!progress_) progress_.emplace(runner_.world());
     const bool by_epochs = options_.steps == 0 && options_.evaluate_every == 0;
     const std::string when = by_epochs
                                  ? text({"epoch ", std::min(position.epoch, options_.epochs), "/", options_.epochs})
                                  : text({"evaluation at step ", runner_.steps()});
-    progress_->print(text({when, ": ", scores_in_words(result)}));
+    print(text({when, ": ", scores_in_words(result)}));
+  }
+
+  void print(const std::string& line) {
+    if (!options_.progress) return;
+    if (!progress_) progress_.emplace(runner_.world());
+    progress_->print(line);
   }
 
   void finish() { progress_.reset(); }
@@ -15016,15 +15425,16 @@ class FitLoop final : PassListener {
       while (!finished() && !stopping()) run_pass();
     }
     if (options_.save.background) calls_.wait_for_save();
-    folder_.prune();
+    folder_.prune(/*in_background=*/false);
     if (listens()) ask_for_requests("the end of fit()");
     move_sampler();
     state_of(sampler_).fit_result = state_.result;
-    reporter_.finish();
-    if ((agreed_ & signal_request) != 0) {
-      signals_.acknowledge();
-      if (options_.on_signal) options_.on_signal();
+    if (out_of_patience()) {
+      reporter_.print(text({"stopped early at step ", runner_.steps(), ": ", printable(options_.monitor),
+                            " has not improved in ", state_.evaluations_since_best, " evaluations"}));
     }
+    reporter_.finish();
+    if ((agreed_ & signal_request) != 0) end_on_signal();
     return state_.result;
   }
 
@@ -15042,30 +15452,34 @@ class FitLoop final : PassListener {
     std::optional<Values> extra;
     if (!options_.checkpoint.empty()) {
       const std::string newest = folder_.open();
-      if (options_.keep_best && folder_.had_checkpoint()) claim_best();
       extra = calls_.resume(newest);
       if (extra) runner_.run_on_all_ranks("fit()", [&] { state_.load(*extra, newest, runner_.world(), sampler_); });
     }
     resumed_ = extra.has_value();
-    if (!resumed_ && runner_.world().rank() == 0) warn_of_lost_epochs(sampler_, options_);
+    in_mid_epoch_ = runner_.any(state_.position.sample > 0, "the start of fit()");
+    if (resumed_ && options_.keep_best) folder_.claim_best();
+    if (!resumed_ && runner_.world().rank() == 0) warn_of_lost_training(runner_.steps(), sampler_, options_);
+    if (!finished()) folder_.reserve();
     runner_.run_on_all_ranks("opening the logs of fit()", [&] {
       if (runner_.world().rank() == 0)
         reporter_.open(resumed_ ? 0 : folder_.log_start(), !resumed_ || state_.evaluated);
     });
   }
 
-  /// A trainer may not replace what another of this process has saved, unless it has loaded that.
-  void claim_best() {
-    try {
-      calls_.resume(folder_.best());
-    } catch (const Error&) {
-      if (runner_.world().rank() == 0)
-        warn({"the run goes on, but its best checkpoint is of no use: ", current_cause()});
+  /// The program goes on as if the run had finished, unless it has been written to tell.
+  void end_on_signal() {
+    signals_.acknowledge();
+    if (!finished() && runner_.world().rank() == 0) {
+      warn({"fit() has stopped unfinished on a signal. The next start goes on from step ", runner_.steps(), ", in ",
+            options_.checkpoint});
     }
+    if (options_.on_signal) options_.on_signal();
   }
 
+  bool out_of_patience() const { return options_.patience > 0 && state_.evaluations_since_best >= options_.patience; }
+
   bool finished() const {
-    if (options_.patience > 0 && state_.evaluations_since_best >= options_.patience) return true;
+    if (out_of_patience()) return true;
     return options_.steps > 0 ? runner_.steps() >= options_.steps : state_.position.epoch >= options_.epochs;
   }
 
@@ -15081,30 +15495,37 @@ class FitLoop final : PassListener {
     move_sampler();
     pass_start_ = state_.position;
     batches_ = 0;
-    if (pass_start_.sample == 0) state_.evaluated = false;
+    if (!in_mid_epoch_) state_.evaluated = false;
     calls_.pass(*this);
 
     if (finished()) return conclude();
     if (stopping()) return;
-    if (batches_ == 0 && pass_start_.sample == 0 && options_.steps > 0)
+    if (!in_mid_epoch_ && options_.steps > 0)
       fail({"fit()'s data has no batches, so it cannot reach ", options_.steps, " steps"});
     if (batches_ < expected_batches_) warn_of_inexact_resume("has fewer batches than its sampler");
     state_.position = {pass_start_.epoch + 1, 0};
-    conclude();
+    in_mid_epoch_ = false;
+    synchronize_and_evaluate();
     if (listens() && !finished()) ask_for_requests("the end of an epoch");
-    agreed_ &= ~save_request;  // The checkpoint is of this step already.
+    // Short epochs would push the checkpoints that were asked for out of a series.
+    const bool saves_by_steps = options_.steps > 0 && options_.save_every > 0;
+    if (!saves_by_steps || finished() || save_wanted()) save();
   }
 
-  /// Ends an epoch or the run.
-  void conclude() {
+  /// At the end of an epoch or of the run.
+  void synchronize_and_evaluate() {
     calls_.synchronize();
     if (options_.evaluate && !state_.evaluated && (options_.evaluate_every == 0 || finished())) evaluate();
+  }
+
+  void conclude() {
+    synchronize_and_evaluate();
     save();
   }
 
   void revisit_finished_run() {
     if (resumed_ && !state_.evaluated && options_.evaluate) return conclude();
-    if (resumed_ && state_.position.sample > 0) calls_.synchronize();
+    if (resumed_ && in_mid_epoch_) calls_.synchronize();
     if (!options_.evaluate) return;
     state_.result = call_evaluate();
     reporter_.evaluation(state_.result, state_.position, /*logged_already=*/resumed_);
@@ -15137,6 +15558,7 @@ class FitLoop final : PassListener {
     const std::int64_t steps = runner_.steps();
     const Position before = std::exchange(state_.position, sampler_.position_after(batches));
     batches_ = batches;
+    in_mid_epoch_ = true;
     state_.evaluated = false;
     reporter_.step(result, state_.position.sample - before.sample);
     // A step on which this rank's group had no batch has no loss.
@@ -15152,9 +15574,17 @@ class FitLoop final : PassListener {
       options_.on_step(step);
     }
     if (finished()) return false;
-    if (agreed_ != 0 || best_unsaved_ || (options_.save_every > 0 && steps % options_.save_every == 0)) save();
+    if (save_wanted() || (options_.save_every > 0 && steps % options_.save_every == 0)) save();
     return !stopping();
   }
+
+  void note_unused_batches() override {
+    warn_once(
+        warned_of_unused_batches_,
+        "fit()'s data has more batches than its sampler and no size(), so each epoch ends before the rest of them");
+  }
+
+  bool save_wanted() const { return agreed_ != 0 || best_unsaved_; }
 
   unsigned own_requests() const { return requested_ | (signals_.received() ? stop_request | signal_request : 0); }
 
@@ -15186,31 +15616,50 @@ class FitLoop final : PassListener {
     reporter_.evaluation(state_.result, state_.position, /*logged_already=*/false);
     if (!options_.keep_best && options_.patience == 0) return;
 
-    // Rank 0's value decides, since the user's function need not return the same on all ranks.
-    double value = 0;
-    runner_.run_on_all_ranks("fit()'s monitor", [&] {
-      if (runner_.world().rank() == 0) value = monitored_value(state_.result, options_.monitor);
-    });
-    value = std::bit_cast<double>(runner_.gather(std::bit_cast<std::int64_t>(value), "fit()'s monitor")[0]);
+    const double value = agree_on_monitored_value();
     const bool improved = state_.record(options_.maximize ? -value : value, options_.min_delta);
     best_unsaved_ = improved && options_.keep_best;
   }
 
+  /// Rank 0's value decides, since the user's function need not return the same on all ranks.
+  double agree_on_monitored_value() {
+    double value = 0;
+    try {
+      runner_.run_on_all_ranks("fit()'s monitor", [&] {
+        if (runner_.world().rank() == 0) value = monitored_value(state_.result, options_.monitor);
+      });
+    } catch (const Error&) {
+      // A wrong name shows only now, maybe hours into the run. A finished run evaluates again at its next start.
+      state_.evaluated = !finished();
+      save();
+      if (options_.save.background) calls_.wait_for_save();
+      throw;
+    }
+    return std::bit_cast<double>(runner_.gather(std::bit_cast<std::int64_t>(value), "fit()'s monitor")[0]);
+  }
+
   /// The latest checkpoint goes along with the best, so that a resumed run knows what it has to beat.
   void save() {
-    agreed_ &= ~save_request;
-    if (options_.checkpoint.empty()) return;
+    const bool asked = (std::exchange(agreed_, agreed_ & ~save_request) & save_request) != 0;
+    if (options_.checkpoint.empty()) {
+      if (asked) warn_once(warned_of_lost_save_, "fit() has no checkpoint folder, so on_step's saves do nothing");
+      return;
+    }
     const Values extra = state_.save();
     if (std::exchange(best_unsaved_, false)) calls_.save(folder_.best(), extra);
     calls_.save(folder_.prepare_next(), extra);
-    folder_.prune();
+    folder_.prune(options_.save.background);
   }
 
   void warn_of_inexact_resume(const char* cause) {
     const bool may_save_in_mid_epoch = options_.save_every > 0 || options_.steps > 0 || listens();
-    if (options_.checkpoint.empty() || !may_save_in_mid_epoch || runner_.world().rank() != 0) return;
-    if (!std::exchange(warned_, true))
-      warn({"fit()'s data ", cause, ", so a run that resumes in mid-epoch may repeat or miss samples"});
+    if (options_.checkpoint.empty() || !may_save_in_mid_epoch) return;
+    warn_once(warned_of_inexact_resume_,
+              text({"fit()'s data ", cause, ", so a run that resumes in mid-epoch may repeat or miss samples"}));
+  }
+
+  void warn_once(bool& warned, const std::string& words) const {
+    if (!std::exchange(warned, true) && runner_.world().rank() == 0) warn({words});
   }
 
   Runner& runner_;
@@ -15227,10 +15676,13 @@ class FitLoop final : PassListener {
   std::int64_t batches_ = 0;
   unsigned requested_ = 0;  // By this rank, and not yet known to the others.
   unsigned agreed_ = 0;
-  bool ranks_meet_ = false;  // In the step that is running.
+  bool ranks_meet_ = false;    // In the step that is running.
+  bool in_mid_epoch_ = false;  // The same on all ranks. A position is not: a rank without samples stays at 0.
   bool resumed_ = false;
   bool best_unsaved_ = false;
-  bool warned_ = false;
+  bool warned_of_inexact_resume_ = false;
+  bool warned_of_unused_batches_ = false;
+  bool warned_of_lost_save_ = false;
 };
 
 LOCKSTEP_INLINE StepResult run_fit(Runner& runner, Sampler& sampler, const FitOptions& options, const FitCalls& calls) {
@@ -17492,7 +17944,6 @@ class Divergence {
     message.start_reading();
     describe();
 
-    ran_ = root >= 0;
     if (shapes.found_different()) broadcast_shapes(group, buffers, std::max(root, 0), label);
     broadcast_tensors(group, buffers, std::max(root, 0), label);
   }
@@ -17518,7 +17969,7 @@ class Divergence {
 
  private:
   bool apart_ = false;
-  bool ran_ = false;
+  bool ran_ = false;           // This rank itself. Buffers that it got at a meeting go stale while it idles.
   std::vector<bool> updated_;  // By parameter.
 };
 
@@ -18800,7 +19251,8 @@ class OpaqueOptimizer {
       fail({"the optimizer ", name_, " cannot save its state: ", current_cause()});
     }
     const std::string bytes = archive_bytes(archive);
-    if (bytes.size() == archive_bytes(nothing).size()) {
+    // A small value may fit into an empty archive's padding, so only a larger size spares reading the archive back.
+    if (bytes.size() == archive_bytes(nothing).size() && archive_values(bytes).empty()) {
       fail({"the optimizer ", name_, " cannot save its state; override its save() and load()"});
     }
     Strings groups;
@@ -18913,7 +19365,8 @@ class ManagedOptimizer {
 
   torch::optim::Optimizer& optimizer() const { return *optimizer_; }
   /// Null if it is stepped by its own `step()`.
-  UpdateRule* rule() { return fused_.kind() != FusedRule::Kind::none ? &fused_ : own_rule_; }
+  UpdateRule* rule() { return is_fused() ? &fused_ : own_rule_; }
+  bool is_fused() const { return fused_.kind() != FusedRule::Kind::none; }
   bool is_elementwise() { return rule() != nullptr && rule()->is_elementwise(); }
   bool has_rate() const { return has_rate_; }
   OpaqueOptimizer opaque(const Registry& registry) const { return {*optimizer_, registry, name()}; }
@@ -19225,12 +19678,19 @@ class OptimizerSet {
     return names;
   }
 
-  /// Whether any is stepped by code that is not ours.
+  /// Whether any has no rule, and is stepped by its own `step()`.
   bool any_opaque() {
     for (ManagedOptimizer& optimizer : optimizers_) {
       if (!optimizer.rule()) return true;
     }
     return false;
+  }
+
+  bool all_fused() const {
+    for (const ManagedOptimizer& optimizer : optimizers_) {
+      if (!optimizer.is_fused()) return false;
+    }
+    return true;
   }
 
   /// Those of all optimizers, in order.
@@ -19928,7 +20388,7 @@ class SpotChecks {
     if (generator_checksum(device) != before) generators_.offer(before);
   }
 
-  /// An optimizer's own `step()` may depend on what no rank can see, so its result is compared instead.
+  /// A Codec, an update rule or an optimizer's `step()` may depend on what no rank can see, so the result is compared.
   void watch_weights(const NamedTensors& parameters) {
     if (!due_) return;
     Hash hash;
@@ -19958,7 +20418,8 @@ class SpotChecks {
   void judge_weights(Communicator& group, Registry& registry, std::int64_t step) {
     const bool different = weights_.found_different();
     weights_.withdraw();
-    if (different) verify_replicas(group, registry, step, ", so the optimizer's options, state or random numbers do");
+    if (!different) return;
+    verify_replicas(group, registry, step, ", so the options, state or random numbers of an optimizer or a codec do");
   }
 
  private:
@@ -21035,93 +21496,17 @@ LOCKSTEP_INLINE StepResult Runner::step(Passes passes, const BatchAccess& access
 #include <c10/core/InferenceMode.h>
 #include <c10/util/ScopeExit.h>
 
-// ---- lockstep/step/description.hpp
-#ifndef LOCKSTEP_STEP_DESCRIPTION_HPP
-#define LOCKSTEP_STEP_DESCRIPTION_HPP
-// A trainer in words: its settings, its plan, and inside each sweep the guards and the collectives.
+// ---- lockstep/step/assembly.hpp
+#ifndef LOCKSTEP_STEP_ASSEMBLY_HPP
+#define LOCKSTEP_STEP_ASSEMBLY_HPP
+// A trainer's construction: its parts are made, checked, and made equal across the ranks.
 
-#include <string>
+// ---- lockstep/step/regrouping.hpp
+#ifndef LOCKSTEP_STEP_REGROUPING_HPP
+#define LOCKSTEP_STEP_REGROUPING_HPP
+// Making ranks equal when others are to share a gradient than did before.
 
-// ---- lockstep/plan/describe.hpp
-#ifndef LOCKSTEP_PLAN_DESCRIBE_HPP
-#define LOCKSTEP_PLAN_DESCRIBE_HPP
-// A plan in words.
-
-#include <array>
-#include <string>
-#include <string_view>
-
-namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
-
-/// One line for an entry: op, scope, when, meaning.
-[[gnu::cold]] inline std::string describe(const Op& op) {
-  constexpr std::array scopes{"rank", "shards", "sharing", "peers", "world"};
-  constexpr std::array whens{"always", "unless skipped", "local step", "round end", "once equal"};
-  std::string out = "  ";
-  const auto column = [&](std::string_view words, std::size_t width) {
-    out.append(words).append(words.size() < width ? width - words.size() : 1, ' ');
-  };
-  column(op.op, 17);
-  column(scopes[static_cast<std::size_t>(op.scope)], 9);
-  column(op.stage == Stage::attach ? "at the start" : whens[static_cast<std::size_t>(op.when)], 16);
-  return out.append(op.meaning).append("\n");
-}
-
-}}}  // namespace lockstep::LOCKSTEP_ABI::detail
-#endif  // LOCKSTEP_PLAN_DESCRIBE_HPP
-
-namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
-
-[[gnu::cold]] inline std::string describe_sweep(TrainerParts& parts, const Entry& op) {
-  const PolicySet& policies = parts.policies;
-  const auto line = [](const char* title, const std::string& words) { return text({"      ", title, words, "\n"}); };
-  const bool probe = op.stage == Stage::probe;
-
-  std::string guards = "gradient mode on, collectives refused";
-  if (policies.has(Trait::cross_rank_loss)) guards += " but for the loss's exchanges, which the buckets wait for";
-  if (!parts.registry.frozen().empty()) guards += ", frozen models' weights held";
-  if (const auto type = policies.settings().autocast)
-    guards += text({", autocast to ", c10::toString(*type), " in forward"});
-  if (op.scope == Scope::rank) return line("guards:      ", guards) + line("reduces:     ", "never");
-
-  const bool own_codec = policies.codec() && !probe;
-  const bool each = policies.has(Trait::reduces_each_batch) && !probe;
-  const int shards = parts.optimizers.shards().ranks();
-  std::string collectives = "an all-reduce for each bucket, and for the counts if they cannot ride in the last";
-  if (shards > 1 && !probe) {
-    collectives = text({"a reduce-scatter for each bucket among ", shards, " ranks",
-                        shards < parts.job.size() ? ", an all-reduce of each shard among its replicas" : "",
-                        ", an all-reduce of the counts"});
-  }
-  if (policies.bucket_codec() && policies.has(Trait::needs_count))
-    collectives = "an all-reduce of the count, " + collectives;
-  if (own_codec) collectives = text({"an all-reduce of the counts, then those of ", policies.codec()->name});
-  return line("guards:      ", guards) +
-         line("reduces:     ", own_codec ? "after the last pass" : (each ? "with every pass" : "with the last pass")) +
-         line("collectives: ", collectives);
-}
-
-[[gnu::cold]] inline std::string describe(TrainerParts& parts) {
-  std::int64_t elements = 0;
-  for (const NamedTensor& parameter : parts.registry.parameters()) elements += parameter.tensor.numel();
-  const int ranks = parts.job.size();
-  std::string out =
-      text({"Trainer<", parts.policies.spelling(), "> of ", elements, " weights with ", parts.optimizers.name(),
-            ", on ", ranks, ranks == 1 ? " rank" : " ranks", " over ", parts.world.backend(), "\n"});
-  for (const Entry& op : parts.policies.plan()) {
-    out += describe(op);
-    if (op.stage == Stage::probe || op.stage == Stage::sweep) out += describe_sweep(parts, op);
-  }
-  return out;
-}
-
-}}}  // namespace lockstep::LOCKSTEP_ABI::detail
-#endif  // LOCKSTEP_STEP_DESCRIPTION_HPP
-
-// ---- lockstep/step/preparation.hpp
-#ifndef LOCKSTEP_STEP_PREPARATION_HPP
-#define LOCKSTEP_STEP_PREPARATION_HPP
-// What comes before a trainer's first step, and before each.
+#include <algorithm>
 
 // ---- lockstep/step/ops.hpp
 #ifndef LOCKSTEP_STEP_OPS_HPP
@@ -21640,7 +22025,7 @@ inline void conclude_codec(TrainerParts& parts, bool applied) {
 
 inline void tick(TrainerParts& parts) {
   conclude_codec(parts, !parts.step.result.skipped);
-  if (parts.topology.replicas().size() > 1 && parts.optimizers.any_opaque())
+  if (parts.topology.replicas().size() > 1 && (parts.policies.codec() || !parts.optimizers.all_fused()))
     parts.spot_checks.watch_weights(parts.registry.parameters());
   parts.clock.tick();
 }
@@ -21730,6 +22115,62 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
   return differed;
 }
 
+/// Brings the ranks together if they are apart.
+inline void rejoin(TrainerParts& parts) {
+  if (!parts.divergence.apart()) return;
+  parts.step.regime = {.synchronizing = true, .round_end = true};
+  run_plan(parts);
+}
+
+/// A Codec's residuals cancel in part across the ranks that share a gradient. When those split up, each takes the mean.
+/// One that only some of them have is from a time when they were apart, and stays as it is.
+[[gnu::cold]] inline void even_out_residuals(TrainerParts& parts, int former_ranks) {
+  const PolicyHandle* const codec = parts.policies.codec();
+  if (!codec || !codec->save) return;
+  const Values values = codec->save(codec->policy, Step(parts));
+  Strings names;
+  for (const auto& [name, value] : values) {
+    if (name.starts_with(PolicySet::mean_prefix) && value.isTensor()) names.push_back(name);
+  }
+  Communicator& former = parts.job.group(former_ranks);
+  const Label label = parts.labels.of("the mean of the residuals");
+  for (const std::string& packed : gather_text(former, pack_strings(names), label)) {
+    const Strings theirs = unpack_strings(packed);
+    std::erase_if(names,
+                  [&](const std::string& name) { return !std::binary_search(theirs.begin(), theirs.end(), name); });
+  }
+  Tensors residuals;
+  residuals.reserve(names.size());
+  for (const std::string& name : names) residuals.push_back(values.at(name).toTensor());
+  mean_in_place(Group(former, label), residuals, label.what);
+  codec->load(codec->policy, Step(parts), values);
+}
+
+/// Other ranks are to share the gradient. If they have stepped apart, they must first be equal in all that shapes the
+/// update.
+[[gnu::cold]] inline void regroup(TrainerParts& parts, int sharing_ranks) {
+  const int former_ranks = parts.topology.ranks_with_equal_state();
+  const bool widens = former_ranks % sharing_ranks != 0;
+  if (sharing_ranks % former_ranks != 0) even_out_residuals(parts, former_ranks);
+  if (widens) rejoin(parts);
+  parts.topology.arrange(sharing_ranks, parts.optimizers.shards().ranks());
+  if (!widens) return;
+  equalise_optimizer_state(parts, parts.labels.of("regrouping the ranks"));
+  parts.optimizers.align_state();
+  parts.buffer_sync.reset(parts.registry.buffers());
+  parts.metrics.forget();
+  parts.spot_checks.forget_weights();
+}
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_STEP_REGROUPING_HPP
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// Stands for the steps after any warm-up, whose groups are checked and connected before training starts. An Averager
+/// can still add to it without overflow.
+inline constexpr std::int64_t late_step = INT64_MAX / 2;
+
 /// A collective. Any rank's error is thrown on all, and leaves the world working.
 [[gnu::cold]] inline void assemble(TrainerParts& parts, const std::vector<Role>& roles, const Optimizers& optimizers) {
   Job& job = parts.job;
@@ -21743,8 +22184,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
     parts.registry = Registry(roles, parts.policies.settings().local_buffers);
     shard_ranks = Topology::shard_ranks(parts.policies, job.size());
     sharing_ranks = parts.policies.sharing_size(1);
-    // The second stands for the steps after any warm-up.
-    for (const int size : {sharing_ranks, parts.policies.sharing_size(INT64_MAX / 2)})
+    for (const int size : {sharing_ranks, parts.policies.sharing_size(late_step)})
       Topology::refuse_split_shards(shard_ranks, size);
     parts.optimizers = OptimizerSet(optimizers, parts.registry, job.rank() % shard_ranks, shard_ranks,
                                     parts.policies.has(Trait::master_weights));
@@ -21755,7 +22195,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
   const char* const complaint = "the ranks' trainers differ";
   agree(job.world(), parts.labels.facts(/*options=*/sharing_ranks == job.size()), label, complaint);
   parts.labels.set_trainer_number(job.next_trainer());
-  parts.topology.arrange(parts.policies.sharing_size(INT64_MAX / 2), shard_ranks);
+  parts.topology.arrange(parts.policies.sharing_size(late_step), shard_ranks);
   parts.topology.arrange(sharing_ranks, shard_ranks);
   bool state_differed = false;
   run_on_all_ranks(job.world(), label, [&] {
@@ -21787,101 +22227,91 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
   });
 }
 
-/// Brings the ranks together if they are apart.
-inline void rejoin(TrainerParts& parts) {
-  if (!parts.divergence.apart()) return;
-  parts.step.regime = {.synchronizing = true, .round_end = true};
-  run_plan(parts);
-}
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_STEP_ASSEMBLY_HPP
 
-/// A Codec's residuals cancel in part across the ranks that share a gradient. When those split up, each takes the mean.
-[[gnu::cold]] inline void even_out_residuals(TrainerParts& parts, int former_ranks) {
-  const PolicyHandle* const codec = parts.policies.codec();
-  if (!codec || !codec->save) return;
-  const Values values = codec->save(codec->policy, Step(parts));
-  Tensors residuals;
-  for (const auto& [name, value] : under_prefix(values, PolicySet::mean_prefix)) {
-    if (value.isTensor()) residuals.push_back(value.toTensor());
-  }
-  mean_in_place(Group(parts.job.group(former_ranks), parts.labels.of("")), residuals, "the mean of the residuals");
-  codec->load(codec->policy, Step(parts), values);
-}
+// ---- lockstep/step/description.hpp
+#ifndef LOCKSTEP_STEP_DESCRIPTION_HPP
+#define LOCKSTEP_STEP_DESCRIPTION_HPP
+// A trainer in words: its settings, its plan, and inside each sweep the guards and the collectives.
 
-/// Other ranks are to share the gradient. If they have stepped apart, they must first be equal in all that shapes the
-/// update.
-[[gnu::cold]] inline void regroup(TrainerParts& parts, int sharing_ranks) {
-  const int former_ranks = parts.topology.ranks_with_equal_state();
-  const bool widens = former_ranks % sharing_ranks != 0;
-  if (sharing_ranks % former_ranks != 0) even_out_residuals(parts, former_ranks);
-  if (widens) rejoin(parts);
-  parts.topology.arrange(sharing_ranks, parts.optimizers.shards().ranks());
-  if (!widens) return;
-  equalise_optimizer_state(parts, parts.labels.of("regrouping the ranks"));
-  parts.optimizers.align_state();
-  parts.buffer_sync.reset(parts.registry.buffers());
-  parts.metrics.forget();
-  parts.spot_checks.forget_weights();
-}
+#include <string>
 
-/// They depend only on the step's settings and ranks, so that a resumed run adds up in the same order.
-inline BucketOptions bucket_options(TrainerParts& parts) {
-  const PolicySet& policies = parts.policies;
-  const Communicator& sharing = parts.topology.sharing();
-  const bool one_batch = policies.settings().batches == 1;
-  const bool any_codec = policies.codec() || policies.bucket_codec();
-  if (parts.job.size() == 1 && one_batch && !any_codec && !parts.layout.narrow_parameter()) return {.direct = true};
-  if (policies.codec()) return {};
+// ---- lockstep/plan/describe.hpp
+#ifndef LOCKSTEP_PLAN_DESCRIBE_HPP
+#define LOCKSTEP_PLAN_DESCRIBE_HPP
+// A plan in words.
 
-  const bool sharded = parts.optimizers.shards().sharded();
-  const Communicator& carrier = sharded ? parts.topology.shards() : sharing;
-  const bool overlaps = carrier.overlaps(parts.layout.device());
-  const bool each = policies.has(Trait::reduces_each_batch);
-  const bool transient = sharded && (each || (one_batch && overlaps && parts.layout.gradient_bytes() > bucket_bytes));
-  const auto flags = std::ssize(parts.registry.parameters()) + parts.buffer_sync.size() + parts.job.size();
-  return {.several = overlaps || transient,
-          .transient = transient,
-          .shared = carrier.shares_memory() && !transient,
-          .accumulate = each,
-          .spare = sharing.communicates() && !sharded ? flags + 1024 + riding_buffer_bytes / 2 : 0};
-}
+#include <array>
+#include <string>
+#include <string_view>
 
-inline void begin_step(TrainerParts& parts, Passes passes, unsigned requests) {
-  refresh(parts);
-  refuse_swapped_weights(parts);
-  const PolicySet& policies = parts.policies;
-  if (std::cmp_greater(passes.count, policies.settings().batches)) {
-    fail({"the window has ", passes.count, " batches, but Accumulate allows ", policies.settings().batches});
-  }
-  const std::int64_t number = parts.clock.number();
-  const int sharing_ranks = policies.sharing_size(number);
-  if (sharing_ranks != parts.topology.sharing().size() || sharing_ranks != parts.topology.ranks_with_equal_state())
-    regroup(parts, sharing_ranks);
-  parts.topology.note_equal_state(sharing_ranks);
-  const bool local = policies.is_local(number);
-  if (!local) rejoin(parts);
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-  if (passes.capture && !passes.capture->begin_step()) passes.capture = nullptr;
-  parts.step = {};
-  parts.step.passes = passes;
-  parts.step.requests = requests;
-  parts.step.regime = {.local = local, .round_end = local && policies.steps_to_meeting(number) == 1};
-  parts.step.state_replaced = parts.optimizers.take_state_replaced();
-  parts.starting_values.note_step(policies, parts.registry);
-  parts.spot_checks.begin_step();
-
-  for (const NamedTensor& parameter : parts.registry.parameters()) {
-    if (parameter.tensor.grad().defined()) parameter.tensor.mutable_grad().reset();
-  }
-  const BucketOptions options = bucket_options(parts);
-  if (parts.gradients.fit(options)) return;
-  parts.registry.refuse_newcomers();
-  parts.trained.note_step(parts.registry.parameters());
-  parts.gradients.build(parts.registry.parameters(), parts.optimizers.shards(), options);
-  if (!policies.has(Trait::master_weights) && parts.job.rank() == 0) parts.layout.warn_once_of_narrow_parameters();
+/// One line for an entry: op, scope, when, meaning.
+[[gnu::cold]] inline std::string describe(const Op& op) {
+  constexpr std::array scopes{"rank", "shards", "sharing", "peers", "world"};
+  constexpr std::array whens{"always", "unless skipped", "local step", "round end", "once equal"};
+  std::string out = "  ";
+  const auto column = [&](std::string_view words, std::size_t width) {
+    out.append(words).append(words.size() < width ? width - words.size() : 1, ' ');
+  };
+  column(op.op, 17);
+  column(scopes[static_cast<std::size_t>(op.scope)], 9);
+  column(op.stage == Stage::attach ? "at the start" : whens[static_cast<std::size_t>(op.when)], 16);
+  return out.append(op.meaning).append("\n");
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
-#endif  // LOCKSTEP_STEP_PREPARATION_HPP
+#endif  // LOCKSTEP_PLAN_DESCRIBE_HPP
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+[[gnu::cold]] inline std::string describe_sweep(TrainerParts& parts, const Entry& op) {
+  const PolicySet& policies = parts.policies;
+  const auto line = [](const char* title, const std::string& words) { return text({"      ", title, words, "\n"}); };
+  const bool probe = op.stage == Stage::probe;
+
+  std::string guards = "gradient mode on, collectives refused";
+  if (policies.has(Trait::cross_rank_loss)) guards += " but for the loss's exchanges, which the buckets wait for";
+  if (!parts.registry.frozen().empty()) guards += ", frozen models' weights held";
+  if (const auto type = policies.settings().autocast)
+    guards += text({", autocast to ", c10::toString(*type), " in forward"});
+  if (op.scope == Scope::rank) return line("guards:      ", guards) + line("reduces:     ", "never");
+
+  const bool own_codec = policies.codec() && !probe;
+  const bool each = policies.has(Trait::reduces_each_batch) && !probe;
+  const int shards = parts.optimizers.shards().ranks();
+  std::string collectives = "an all-reduce for each bucket, and for the counts if they cannot ride in the last";
+  if (shards > 1 && !probe) {
+    collectives = text({"a reduce-scatter for each bucket among ", shards, " ranks",
+                        shards < parts.job.size() ? ", an all-reduce of each shard among its replicas" : "",
+                        ", an all-reduce of the counts"});
+  }
+  if (policies.bucket_codec() && policies.has(Trait::needs_count))
+    collectives = "an all-reduce of the count, " + collectives;
+  if (own_codec) collectives = text({"an all-reduce of the counts, then those of ", policies.codec()->name});
+  return line("guards:      ", guards) +
+         line("reduces:     ", own_codec ? "after the last pass" : (each ? "with every pass" : "with the last pass")) +
+         line("collectives: ", collectives);
+}
+
+[[gnu::cold]] inline std::string describe(TrainerParts& parts) {
+  std::int64_t elements = 0;
+  for (const NamedTensor& parameter : parts.registry.parameters()) elements += parameter.tensor.numel();
+  const int ranks = parts.job.size();
+  std::string out =
+      text({"Trainer<", parts.policies.spelling(), "> of ", elements, " weights with ", parts.optimizers.name(),
+            ", on ", ranks, ranks == 1 ? " rank" : " ranks", " over ", parts.world.backend(), "\n"});
+  for (const Entry& op : parts.policies.plan()) {
+    out += describe(op);
+    if (op.stage == Stage::probe || op.stage == Stage::sweep) out += describe_sweep(parts, op);
+  }
+  return out;
+}
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_STEP_DESCRIPTION_HPP
 
 // ---- lockstep/step/saved_trainer.hpp
 #ifndef LOCKSTEP_STEP_SAVED_TRAINER_HPP
@@ -21891,6 +22321,64 @@ inline void begin_step(TrainerParts& parts, Passes passes, unsigned requests) {
 #include <memory>
 #include <string>
 #include <vector>
+
+// ---- lockstep/checkpoint/frozen_weights.hpp
+#ifndef LOCKSTEP_CHECKPOINT_FROZEN_WEIGHTS_HPP
+#define LOCKSTEP_CHECKPOINT_FROZEN_WEIGHTS_HPP
+// Which frozen parameters a checkpoint may leave out.
+
+#include <algorithm>
+#include <vector>
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// Leaving a parameter out relies on the next start to supply its values. That cannot work for one that this run has
+/// changed by other means, such as a teacher that follows its student, or a layer that another trainer updates.
+class FrozenWeights {
+ public:
+  /// Notes the values that the run starts with.
+  [[gnu::cold]] void note_start(const std::vector<NamedTensor>& frozen) {
+    at_start_.clear();
+    for (const auto& [name, tensor] : frozen) {
+      if (tensor.layout() == at::kStrided && !tensor.is_meta()) at_start_[name] = fingerprint(tensor);
+    }
+  }
+
+  /// The fingerprints of those that have never changed, by name.
+  [[gnu::cold]] Values unchanged(const std::vector<NamedTensor>& frozen, bool warns) {
+    Values found;
+    for (const auto& [name, tensor] : frozen) {
+      if (std::find(changed_.begin(), changed_.end(), name) != changed_.end()) continue;
+      const std::string now = fingerprint(tensor);
+      if (!at_start_.contains(name)) at_start_[name] = now;
+      if (at_start_[name].toStringRef() == now) {
+        found[name] = now;
+        continue;
+      }
+      changed_.push_back(name);
+      if (std::exchange(warns, false))
+        warn({"the frozen parameter ", name, " has changed during this run, so omit_frozen does not leave it out"});
+    }
+    return found;
+  }
+
+  void save(Values& values) const {
+    if (!changed_.empty()) values[key] = pack_strings(changed_);
+  }
+
+  void load(const Values& values) {
+    changed_ = values.contains(key) ? unpack_strings(values.at(key).toStringRef()) : Strings{};
+  }
+
+ private:
+  static constexpr const char* key = "round/changed";
+
+  Values at_start_;
+  Strings changed_;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_CHECKPOINT_FROZEN_WEIGHTS_HPP
 
 // ---- lockstep/optim/saved_optimizers.hpp
 #ifndef LOCKSTEP_OPTIM_SAVED_OPTIMIZERS_HPP
@@ -22189,12 +22677,44 @@ class PendingOptimizers {
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
+/// A policy may keep a 32-bit copy of every parameter under its name. Those that equal a frozen parameter that is left
+/// out are left out too, and listed under this key: the copy's name, and then the parameter's.
+inline constexpr const char* frozen_copies_key = "frozen_copies";
+
+[[gnu::cold]] inline void omit_frozen_copies(TrainerParts& parts, CollectedState& state) {
+  Strings listed;
+  for (const auto& [name, weight] : parts.registry.parameters()) {
+    if (!state.omitted.contains(name) || !weight.is_floating_point()) continue;
+    for (const PolicyHandle& policy : parts.policies.all()) {
+      const auto found = state.policies.find(PolicySet::prefix(policy) + name);
+      if (found == state.policies.end() || !found->second.isTensor()) continue;
+      const at::Tensor copy = found->second.toTensor();
+      if (copy.scalar_type() != widened(weight.scalar_type()) || !copy.equal(weight.detach().to(copy))) continue;
+      listed.insert(listed.end(), {found->first, name});
+      state.policies.erase(found);
+    }
+  }
+  if (!listed.empty()) state.policies[frozen_copies_key] = pack_strings(listed);
+}
+
+[[gnu::cold]] inline void restore_frozen_copies(const Registry& registry, Values& policies) {
+  if (!policies.contains(frozen_copies_key)) return;
+  Values weights;
+  for (const auto& [name, weight] : registry.parameters()) weights[name] = weight;
+  const Strings listed = unpack_strings(policies[frozen_copies_key].toStringRef());
+  for (std::size_t i = 0; i + 1 < listed.size(); i += 2) {
+    const at::Tensor weight = on_host(weights.at(listed[i + 1]).toTensor());
+    policies[listed[i]] = weight.to(widened(weight.scalar_type()), /*non_blocking=*/false, /*copy=*/true);
+  }
+}
+
 /// The policies' state, read and checked.
 class PendingPolicies {
  public:
   /// A policy that is new is left as it is. One that is gone may take counters with it, but no tensors.
   [[gnu::cold]] PendingPolicies(TrainerParts& parts, SavedState& saved) : parts_(parts) {
     saved.read_policies([&](SavedValues& section) { values_ = section.read_all(); });
+    restore_frozen_copies(parts.registry, values_);
     read_own_values(saved);
     titles_ = unpack_strings(values_.at("titles").toStringRef());
     for (const auto& [name, value] : values_) {
@@ -22256,8 +22776,9 @@ class PendingPolicies {
 
 class PendingTrainer final : public PendingLoad {
  public:
-  [[gnu::cold]] PendingTrainer(TrainerParts& parts, SavedState& saved)
+  [[gnu::cold]] PendingTrainer(TrainerParts& parts, FrozenWeights& frozen, SavedState& saved)
       : parts_(parts),
+        frozen_(frozen),
         saved_(saved),
         optimizers_(parts.optimizers, parts.registry, saved),
         policies_(parts, saved),
@@ -22295,6 +22816,7 @@ class PendingTrainer final : public PendingLoad {
     parts_.divergence = divergence_;
     parts_.metrics = metrics_;
     parts_.trained.load(round_, parts_.registry.parameters());
+    frozen_.load(round_);
     parts_.gradients.discard();  // So that the next step notes what it trains.
     parts_.buffer_sync.load(saved_.regrouped() ? Values{} : round_, parts_.registry.buffers());
     parts_.spot_checks.forget_weights();
@@ -22306,6 +22828,7 @@ class PendingTrainer final : public PendingLoad {
 
  private:
   TrainerParts& parts_;
+  FrozenWeights& frozen_;
   SavedState& saved_;
   PendingOptimizers optimizers_;
   PendingPolicies policies_;
@@ -22337,7 +22860,7 @@ class SavedTrainer final : public Checkpointable {
     return model;
   }
 
-  [[gnu::cold]] CollectedState collect() override {
+  [[gnu::cold]] CollectedState collect(bool omit_frozen) override {
     const PlainMath plain;
     CollectedState state{.summary = {.steps = parts_.clock.steps(),
                                      .group_size = parts_.topology.ranks_with_equal_state(),
@@ -22346,6 +22869,11 @@ class SavedTrainer final : public Checkpointable {
                          .optimizer = save_optimizers(parts_.optimizers, parts_.registry),
                          .optimizer_comparable = !parts_.optimizers.any_opaque()};
     parts_.policies.save(Step(parts_), state.policies, state.rank);
+    if (omit_frozen) {
+      state.omitted = frozen_.unchanged(tensors().frozen, /*warns=*/parts_.job.rank() == 0);
+      omit_frozen_copies(parts_, state);
+    }
+    frozen_.save(state.rank);
     parts_.starting_values.save(state.policies, parts_.policies, parts_.registry);
     parts_.divergence.save(state.rank, parts_.registry.parameters());
     parts_.metrics.save(state.rank);
@@ -22359,15 +22887,85 @@ class SavedTrainer final : public Checkpointable {
 
   [[gnu::cold]] std::unique_ptr<PendingLoad> read(SavedState& saved) override {
     const PlainMath plain;
-    return std::unique_ptr<PendingLoad>(new PendingTrainer(parts_, saved));
+    return std::unique_ptr<PendingLoad>(new PendingTrainer(parts_, frozen_, saved));
   }
+
+  [[gnu::cold]] void note_start() override { frozen_.note_start(tensors().frozen); }
 
  private:
   TrainerParts& parts_;
+  FrozenWeights frozen_;
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
 #endif  // LOCKSTEP_STEP_SAVED_TRAINER_HPP
+
+// ---- lockstep/step/step_start.hpp
+#ifndef LOCKSTEP_STEP_STEP_START_HPP
+#define LOCKSTEP_STEP_STEP_START_HPP
+// What comes before a step's ops: catching up with the user, finding the sharing ranks, and fitting the buckets.
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// They depend only on the step's settings and ranks, so that a resumed run adds up in the same order.
+inline BucketOptions bucket_options(TrainerParts& parts) {
+  const PolicySet& policies = parts.policies;
+  const Communicator& sharing = parts.topology.sharing();
+  const bool one_batch = policies.settings().batches == 1;
+  const bool any_codec = policies.codec() || policies.bucket_codec();
+  if (parts.job.size() == 1 && one_batch && !any_codec && !parts.layout.narrow_parameter()) return {.direct = true};
+  if (policies.codec()) return {};
+
+  const bool sharded = parts.optimizers.shards().sharded();
+  const Communicator& carrier = sharded ? parts.topology.shards() : sharing;
+  const bool overlaps = carrier.overlaps(parts.layout.device());
+  const bool each = policies.has(Trait::reduces_each_batch);
+  const bool transient = sharded && (each || (one_batch && overlaps && parts.layout.gradient_bytes() > bucket_bytes));
+  const auto flags = std::ssize(parts.registry.parameters()) + parts.buffer_sync.size() + parts.job.size();
+  return {.several = overlaps || transient,
+          .transient = transient,
+          .shared = carrier.shares_memory() && !transient,
+          .accumulate = each,
+          .spare = sharing.communicates() && !sharded ? flags + 1024 + riding_buffer_bytes / 2 : 0};
+}
+
+inline void begin_step(TrainerParts& parts, Passes passes, unsigned requests) {
+  refresh(parts);
+  refuse_swapped_weights(parts);
+  const PolicySet& policies = parts.policies;
+  if (std::cmp_greater(passes.count, policies.settings().batches)) {
+    fail({"the window has ", passes.count, " batches, but Accumulate allows ", policies.settings().batches});
+  }
+  const std::int64_t number = parts.clock.number();
+  const int sharing_ranks = policies.sharing_size(number);
+  if (sharing_ranks != parts.topology.sharing().size() || sharing_ranks != parts.topology.ranks_with_equal_state())
+    regroup(parts, sharing_ranks);
+  parts.topology.note_equal_state(sharing_ranks);
+  const bool local = policies.is_local(number);
+  if (!local) rejoin(parts);
+
+  if (passes.capture && !passes.capture->begin_step()) passes.capture = nullptr;
+  parts.step = {};
+  parts.step.passes = passes;
+  parts.step.requests = requests;
+  parts.step.regime = {.local = local, .round_end = local && policies.steps_to_meeting(number) == 1};
+  parts.step.state_replaced = parts.optimizers.take_state_replaced();
+  parts.starting_values.note_step(policies, parts.registry);
+  parts.spot_checks.begin_step();
+
+  for (const NamedTensor& parameter : parts.registry.parameters()) {
+    if (parameter.tensor.grad().defined()) parameter.tensor.mutable_grad().reset();
+  }
+  const BucketOptions options = bucket_options(parts);
+  if (parts.gradients.fit(options)) return;
+  parts.registry.refuse_newcomers();
+  parts.trained.note_step(parts.registry.parameters());
+  parts.gradients.build(parts.registry.parameters(), parts.optimizers.shards(), options);
+  if (!policies.has(Trait::master_weights) && parts.job.rank() == 0) parts.layout.warn_once_of_narrow_parameters();
+}
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_STEP_STEP_START_HPP
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -22457,7 +23055,10 @@ LOCKSTEP_INLINE std::int64_t Runner::window_size() {
   return parts_->policies.settings().batches;
 }
 
-LOCKSTEP_INLINE std::int64_t Runner::steps_to_meeting() const { return parts_->policies.steps_to_meeting(steps() + 1); }
+LOCKSTEP_INLINE std::int64_t Runner::steps_to_meeting() const {
+  const std::int64_t left = parts_->policies.steps_to_meeting(steps() + 1);
+  return steps() + left == INT64_MAX ? 1 : left;
+}
 
 LOCKSTEP_INLINE std::optional<double> Runner::learning_rate() const {
   const ManagedOptimizer& first = parts_->optimizers.all()[0];
@@ -23285,8 +23886,10 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::weights {
         if (name != "format") metadata += text({",", json_string(name), ":", json_string(model[first].name)});
         continue;
       }
-      entries += text({",", json_string(name), R"(:{"dtype":")", type, R"(","shape":)", c10::str(tensor.sizes()),
-                       R"(,"data_offsets":[)", offset, ",", offset + tensor.nbytes(), "]}"});
+      std::string sizes;  // Not through a stream, which groups digits as the program's locale does.
+      for (const std::int64_t size : tensor.sizes()) sizes += text({sizes.empty() ? "" : ",", size});
+      entries += text({",", json_string(name), R"(:{"dtype":")", type, R"(","shape":[)", sizes, R"(],"data_offsets":[)",
+                       offset, ",", offset + tensor.nbytes(), "]}"});
       offset += tensor.nbytes();
       stored.push_back(tensor);
     }
@@ -23923,13 +24526,12 @@ struct StoredWeights {
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::weights {
 
-/// The folder, if `path` is a checkpoint's folder or its manifest, and else nothing. For a series of folders that
-/// `fit` keeps, it is the newest.
+/// The folder, if `path` is a checkpoint's folder, its manifest or the folder of a series, and else nothing.
 [[gnu::cold]] inline std::string checkpoint_folder(const std::filesystem::path& path) {
   if (path.filename() == Manifest::file) return path.has_parent_path() ? path.parent_path() : ".";
-  std::error_code no_link;
-  if (std::filesystem::read_symlink(path / "last", no_link).string().starts_with("step-")) return path / "last";
-  return ::access((path / Manifest::file).c_str(), F_OK) == 0 ? path : "";
+  if (has_checkpoint(path) || !Series(path).newest().empty()) return path;
+  // A copy of a series may have lost its hidden files.
+  return has_checkpoint(path / "last") ? path / "last" : "";
 }
 
 /// Rank 0's tensors of one member. Its part holds every section that it has, so no other is read.

@@ -3,6 +3,7 @@
 
 #include <ATen/DynamicLibrary.h>
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/record_function.h>
 #include <c10/core/DeviceGuard.h>
 #include <dlfcn.h>
 #include <sys/mman.h>
@@ -34,7 +35,12 @@ class AotiPackage {
     const at::AutoDispatchBelowADInplaceOrView no_autograd;
     const c10::DeviceGuard on_device(device_);
     const std::scoped_lock lock(mutex_);
-    return loader_.boxed_run(std::move(arguments));
+    // An OperatorWatch must see one operator. The package allocates behind the dispatcher's back, so its own calls
+    // would seem to write to tensors that are older than the watch.
+    RECORD_FUNCTION("lockstep::compiled", std::vector<c10::IValue>(arguments.begin(), arguments.end()));
+    std::vector<at::Tensor> results = loader_.boxed_run(std::move(arguments));
+    RECORD_OUTPUTS(results);
+    return results;
   }
 
   /// Packages depend on libtorch.so, which linkers drop from a program because it has no symbols of its own.

@@ -96,6 +96,7 @@ LOCKSTEP_INLINE ExportedModule::ExportedModule(const std::string& path, at::Devi
     for (std::int64_t left = in.number(); left > 0; --left) packages.push_back(records.next());
     for (std::int64_t left = in.number(); left > 0; --left) model.programs.push_back(exported::read_program(in));
     AotiPackage::load_dependencies();
+    const c10::DeviceGuard on_device(model.device);  // A package that loads makes its GPU the current one.
     for (const std::string& package : packages)
       model.packages.emplace_back(std::make_shared<AotiPackage>(package, model.device));
   } catch (const std::exception&) {
