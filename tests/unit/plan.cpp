@@ -32,7 +32,9 @@ static_assert(constant_settings.group_size == 2 && ls::LocalSGD<4>::period == 4)
 /// The fault of a user's policy with these ops, among the policies `Others`.
 template <class... Others>
 constexpr Fault fault_of(std::initializer_list<ls::Op> ops) {
-  const std::array all{ls::Declaration{.ops = ops}, ls::detail::declaration_of<Others>()...};
+  ls::Declaration own{};
+  own.ops = ops;  // g++ 12 cannot construct the list inside a const local.
+  const std::array all{own, ls::detail::declaration_of<Others>()...};
   return ls::detail::first_fault(all);
 }
 
