@@ -13112,11 +13112,20 @@ namespace lockstep { inline namespace LOCKSTEP_ABI {
 namespace detail {
 
 /// Consecutive tensors of one device and widened type, copied into one flat tensor of about a bucket's size at most.
+/// That lies in `spare` if it fits there.
 struct FlatBlock {
-  FlatBlock(const Tensors& tensors, std::size_t first) : last(stretch_end(tensors, first, true, (25 << 20) / 4)) {
+  FlatBlock(const Tensors& tensors, std::size_t first, at::Tensor spare = {})
+      : last(stretch_end(tensors, first, true, (25 << 20) / 4)) {
     std::int64_t elements = 0;
     for (std::size_t i = first; i < last; ++i) elements += tensors[i].numel();
-    flat = at::empty({elements}, at::dtype(widened(tensors[first].scalar_type())).device(tensors[first].device()));
+    const at::ScalarType type = widened(tensors[first].scalar_type());
+    const at::Device device = tensors[first].device();
+    if (!spare.defined() || spare.numel() < elements || spare.scalar_type() != type || spare.device() != device) {
+      spare.reset();
+      spare = at::empty({elements}, at::dtype(type).device(device));
+    }
+    memory = std::move(spare);
+    flat = alias(memory, 0, {elements});
     elements = 0;
     for (std::size_t i = first; i < last; elements += tensors[i++].numel()) {
       sources.push_back(tensors[i]);
@@ -13126,15 +13135,18 @@ struct FlatBlock {
   }
 
   std::size_t last;
-  at::Tensor flat;
+  at::Tensor memory;
+  at::Tensor flat;  // At the start of `memory`.
   Tensors sources;
   Tensors parts;
 };
 
 inline void reduce_in_place(const Group& group, const Tensors& tensors, const char* purpose, bool mean) {
   const PlainMath plain;
+  at::Tensor spare;  // Memory for each block would leave holes in the CPU's heap as large as all the tensors.
   for (std::size_t first = 0; group.size() > 1 && first < tensors.size();) {
-    const FlatBlock block(tensors, first);
+    const FlatBlock block(tensors, first, std::exchange(spare, {}));
+    spare = block.memory;
     first = block.last;
     if (block.flat.numel() == 0) continue;
     group.all_reduce(block.flat, purpose).wait();
@@ -17296,9 +17308,12 @@ class Buckets {
     const at::ScalarType type = widened(sample.scalar_type());
     const std::int64_t size = bucket.bounds.back();
     const std::int64_t own = bucket.bounds[shards.rank()];
-    bucket.storage = options.shared && sample.is_cpu()
-                         ? shared_zeros(size + spare, type)
-                         : at::zeros({size + spare}, at::dtype(type).device(sample.device()));
+    if (options.shared && sample.is_cpu()) {
+      bucket.storage = shared_zeros(size + spare, type);
+    } else {
+      bucket.storage = at::empty({size + spare}, at::dtype(type).device(sample.device()));
+      if (!options.transient) bucket.storage.zero_();  // A transient one's memory goes at once, and is best untouched.
+    }
     release(bucket);
     bucket.flat = alias(bucket.storage, 0, {size});
     bucket.region = alias(bucket.storage, own, {bucket.bounds[shards.rank() + 1] - own});
@@ -17639,6 +17654,7 @@ inline void broadcast_tensors(Communicator& group, const NamedTensors& named, in
   }
   // Each starts at a multiple of 16 bytes, so that it can be viewed as its own type.
   const auto room = [&](std::size_t i) { return static_cast<std::int64_t>(tensors[i].nbytes() + 15) / 16 * 16; };
+  at::Tensor block;  // Reused, since one for each stretch would leave holes in the CPU's heap as large as the model.
   for (std::size_t first = 0, last = 0; first < tensors.size(); first = last) {
     std::int64_t bytes = 0;
     do {
@@ -17646,7 +17662,13 @@ inline void broadcast_tensors(Communicator& group, const NamedTensors& named, in
     } while (last < tensors.size() && tensors[last].device() == tensors[first].device() &&
              bytes + room(last) <= bucket_bytes);
 
-    const at::Tensor flat = at::zeros({bytes}, at::dtype(at::kByte).device(tensors[first].device()));
+    const at::Device device = tensors[first].device();
+    if (!block.defined() || block.numel() < bytes || block.device() != device) {
+      block.reset();
+      const bool more_follow = last < tensors.size();
+      block = at::empty({more_follow ? std::max(bytes, bucket_bytes) : bytes}, at::dtype(at::kByte).device(device));
+    }
+    const at::Tensor flat = alias(block, 0, {bytes}).zero_();
     const Tensors stretch(tensors.begin() + first, tensors.begin() + last);
     Tensors parts;
     bytes = 0;

@@ -23,12 +23,14 @@ class Meter {
 
   /// The most that was held at once since the last `restart`, by tensors made since the meter was.
   std::int64_t peak() const { return peak_bytes - start_; }
+  /// The sizes of all tensors made since the meter was, freed or not.
+  std::int64_t total() const { return total_bytes - total_at_start_; }
   static void restart() { peak_bytes = live_bytes.load(); }
 
  private:
   static constexpr std::uint8_t priority = 100;
   static constexpr std::size_t header = 64;  // It holds the size, and keeps the alignment.
-  static inline std::atomic<std::int64_t> live_bytes = 0, peak_bytes = 0;
+  static inline std::atomic<std::int64_t> live_bytes = 0, peak_bytes = 0, total_bytes = 0;
 
   struct Counting final : c10::Allocator {
     c10::DataPtr allocate(std::size_t bytes) override {
@@ -36,6 +38,7 @@ class Meter {
       char* const block = static_cast<char*>(c10::alloc_cpu(header + bytes));
       const auto size = static_cast<std::int64_t>(bytes);
       std::memcpy(block, &size, sizeof size);
+      total_bytes += size;
       const std::int64_t now = live_bytes += size;
       for (std::int64_t seen = peak_bytes; seen < now && !peak_bytes.compare_exchange_weak(seen, now);) {
       }
@@ -57,6 +60,7 @@ class Meter {
 
   c10::Allocator* original_ = c10::GetCPUAllocator();
   std::int64_t start_ = live_bytes;
+  std::int64_t total_at_start_ = total_bytes;
 };
 
 }  // namespace allocations

@@ -194,4 +194,20 @@ TEST_SUITE("two ranks slow over Gloo") {
     sharded::check_gradient_memory<>(1);
     sharded::check_gradient_memory<ls::SyncEveryBatch, ls::Accumulate<2>>(2);
   }
+
+  // glibc may reuse none of a series of equal blocks, and so keep as much memory as sharding has saved.
+  TEST_CASE("copying and averaging a large model's weights go through one block") {
+    const auto model = std::make_shared<sharded::Large>();
+    torch::optim::SGD optimizer(model->parameters(), 1.0);
+    for (const Tensor& weight : model->parameters()) weight.detach().fill_(1 + rank());
+    const std::int64_t block = 25 << 20;
+    const allocations::Meter meter;
+    const ls::Trainer<std::shared_ptr<sharded::Large>> trainer(world(), model, optimizer);
+    CHECK(meter.total() < block * 3 / 2);
+
+    for (const Tensor& weight : model->parameters()) weight.detach().add_(rank());
+    ls::mean_in_place(world().group(), model->parameters(), "a test");
+    CHECK(meter.total() < block * 3);
+    for (const Tensor& weight : model->parameters()) CHECK(weight.eq(1.5).all().item<bool>());
+  }
 }

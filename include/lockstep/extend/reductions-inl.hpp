@@ -9,11 +9,20 @@ namespace lockstep { inline namespace LOCKSTEP_ABI {
 namespace detail {
 
 /// Consecutive tensors of one device and widened type, copied into one flat tensor of about a bucket's size at most.
+/// That lies in `spare` if it fits there.
 struct FlatBlock {
-  FlatBlock(const Tensors& tensors, std::size_t first) : last(stretch_end(tensors, first, true, (25 << 20) / 4)) {
+  FlatBlock(const Tensors& tensors, std::size_t first, at::Tensor spare = {})
+      : last(stretch_end(tensors, first, true, (25 << 20) / 4)) {
     std::int64_t elements = 0;
     for (std::size_t i = first; i < last; ++i) elements += tensors[i].numel();
-    flat = at::empty({elements}, at::dtype(widened(tensors[first].scalar_type())).device(tensors[first].device()));
+    const at::ScalarType type = widened(tensors[first].scalar_type());
+    const at::Device device = tensors[first].device();
+    if (!spare.defined() || spare.numel() < elements || spare.scalar_type() != type || spare.device() != device) {
+      spare.reset();
+      spare = at::empty({elements}, at::dtype(type).device(device));
+    }
+    memory = std::move(spare);
+    flat = alias(memory, 0, {elements});
     elements = 0;
     for (std::size_t i = first; i < last; elements += tensors[i++].numel()) {
       sources.push_back(tensors[i]);
@@ -23,15 +32,18 @@ struct FlatBlock {
   }
 
   std::size_t last;
-  at::Tensor flat;
+  at::Tensor memory;
+  at::Tensor flat;  // At the start of `memory`.
   Tensors sources;
   Tensors parts;
 };
 
 inline void reduce_in_place(const Group& group, const Tensors& tensors, const char* purpose, bool mean) {
   const PlainMath plain;
+  at::Tensor spare;  // Memory for each block would leave holes in the CPU's heap as large as all the tensors.
   for (std::size_t first = 0; group.size() > 1 && first < tensors.size();) {
-    const FlatBlock block(tensors, first);
+    const FlatBlock block(tensors, first, std::exchange(spare, {}));
+    spare = block.memory;
     first = block.last;
     if (block.flat.numel() == 0) continue;
     group.all_reduce(block.flat, purpose).wait();

@@ -194,9 +194,12 @@ class Buckets {
     const at::ScalarType type = widened(sample.scalar_type());
     const std::int64_t size = bucket.bounds.back();
     const std::int64_t own = bucket.bounds[shards.rank()];
-    bucket.storage = options.shared && sample.is_cpu()
-                         ? shared_zeros(size + spare, type)
-                         : at::zeros({size + spare}, at::dtype(type).device(sample.device()));
+    if (options.shared && sample.is_cpu()) {
+      bucket.storage = shared_zeros(size + spare, type);
+    } else {
+      bucket.storage = at::empty({size + spare}, at::dtype(type).device(sample.device()));
+      if (!options.transient) bucket.storage.zero_();  // A transient one's memory goes at once, and is best untouched.
+    }
     release(bucket);
     bucket.flat = alias(bucket.storage, 0, {size});
     bucket.region = alias(bucket.storage, own, {bucket.bounds[shards.rank() + 1] - own});

@@ -24,6 +24,7 @@ inline void broadcast_tensors(Communicator& group, const NamedTensors& named, in
   }
   // Each starts at a multiple of 16 bytes, so that it can be viewed as its own type.
   const auto room = [&](std::size_t i) { return static_cast<std::int64_t>(tensors[i].nbytes() + 15) / 16 * 16; };
+  at::Tensor block;  // Reused, since one for each stretch would leave holes in the CPU's heap as large as the model.
   for (std::size_t first = 0, last = 0; first < tensors.size(); first = last) {
     std::int64_t bytes = 0;
     do {
@@ -31,7 +32,13 @@ inline void broadcast_tensors(Communicator& group, const NamedTensors& named, in
     } while (last < tensors.size() && tensors[last].device() == tensors[first].device() &&
              bytes + room(last) <= bucket_bytes);
 
-    const at::Tensor flat = at::zeros({bytes}, at::dtype(at::kByte).device(tensors[first].device()));
+    const at::Device device = tensors[first].device();
+    if (!block.defined() || block.numel() < bytes || block.device() != device) {
+      block.reset();
+      const bool more_follow = last < tensors.size();
+      block = at::empty({more_follow ? std::max(bytes, bucket_bytes) : bytes}, at::dtype(at::kByte).device(device));
+    }
+    const at::Tensor flat = alias(block, 0, {bytes}).zero_();
     const Tensors stretch(tensors.begin() + first, tensors.begin() + last);
     Tensors parts;
     bytes = 0;
