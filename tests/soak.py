@@ -84,7 +84,7 @@ def failed_jobs_of_lives(program, lives, seed):
         settings = {"RANKS": ranks, "BACKEND": backend, "TEST_LIVES": lives, "TEST_FIRST_LIFE": first}
         env = os.environ | {f"LOCKSTEP_{name}": str(value) for name, value in settings.items()}
         done = subprocess.run([program, "--test-case=drawn lives*"], env=env, capture_output=True, text=True)
-        passed = done.returncode == 0 and re.search(r"test cases: +1 \| +1 passed", done.stdout)
+        passed = done.returncode == 0 and re.search(r"test cases: +([1-9]\d*) \| +\1 passed", done.stdout)
         verdict = "as the plain loop" if passed else f"FAILED\n{done.stdout}{done.stderr}"
         print(f"{lives} lives from number {first} on {ranks} ranks over {backend}: {verdict}", flush=True)
         failed += not passed

@@ -69,8 +69,10 @@ struct Model {
   /// What is normalised. The tiny model has no such layer.
   Tensor first_layer(const Sample& sample) const {
     if (sample.rows() == 0) return torch::zeros({0, 6}, sample.x.options().dtype(type()));
-    return sample.x.to(type()).mm(weights[2]) + torch::embedding(weights[3], sample.tokens, -1, false, sparse);
+    return sample.x.to(type()).mm(weights[2]) + embedded(sample);
   }
+
+  Tensor embedded(const Sample& sample) const { return torch::embedding(weights[3], sample.tokens, -1, false, sparse); }
 
   /// The large epsilon keeps a batch of two rows from magnifying rounding errors.
   Tensor normalise(const Tensor& rows, bool training) const {
@@ -103,6 +105,8 @@ struct Model {
     Tensor sum = 0.25 * (outputs(sample, training, joint).to(wide) - sample.x.to(wide)).square().sum();
     // This gives the matrix a gradient of full rank, without which PowerSGD's basis would be arbitrary.
     if (!tiny()) sum = sum + 0.1 * sample.rows() * weights[2].to(wide).sin().sum() + weights[6].sum();
+    // And this gives the table one, where normalising a batch of equal tokens would leave it nothing but rounding.
+    if (!tiny()) sum = sum + 0.1 * embedded(sample).to(wide).sin().sum();
     if (sample.spoils_gradient) sum = sum + (weights[0] - weights[0].detach()).abs().sqrt().sum();
     return sample.noise * sum;
   }
