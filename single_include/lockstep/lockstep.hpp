@@ -18438,10 +18438,12 @@ class Reducer : Immovable {
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-/// Empties `.grad`, which is defined, and returns it as a strided tensor.
+/// Empties `.grad`, which is defined, and returns it as a strided tensor. A sparse one has a row for each lookup, and
+/// is widened before they are added up: in bf16, a sum of equal rows stops growing at 256.
 inline at::Tensor take_gradient(const at::Tensor& weight) {
   at::Tensor gradient = std::exchange(weight.mutable_grad(), at::Tensor());
-  return gradient.layout() == at::kStrided ? std::move(gradient) : gradient.to_dense();
+  if (gradient.layout() == at::kStrided) return gradient;
+  return gradient.to(widened(gradient.scalar_type())).to_dense();
 }
 
 /// The gradient, or a copy, that is dense and may be changed in place. Autograd's own tensor is nobody else's. One that

@@ -25,6 +25,17 @@ TEST_CASE("with MasterWeights a bf16 weight takes steps below its precision, and
   warnings::check_warns("MasterWeights", [&] { CHECK(trained() == 1); });
 }
 
+TEST_CASE("the sparse gradient of a bf16 table counts every lookup of a frequent token") {
+  using torch::nn::Embedding;
+  Embedding table(torch::nn::EmbeddingOptions(2, 1).sparse(true)._weight(torch::zeros({2, 1}, torch::kBFloat16)));
+  torch::optim::SGD optimizer(table->parameters(), 1.0);
+  ls::Trainer<Embedding, ls::MasterWeights> trainer(world(), table, optimizer);
+  trainer.step(torch::zeros({1024 * (std::int64_t{1} + rank())}, torch::kInt64),
+               [](Embedding& embed, const Tensor& tokens) { return embed(tokens).to(torch::kFloat32).sum(); });
+  CHECK(table->weight[0].item<double>() == -512 * (1 + world().size()));
+  CHECK(table->weight[1].item<double>() == 0);
+}
+
 TEST_CASE("a weight that the user changes replaces its master copy, however it is changed") {
   const std::vector<void (*)(const Tensor&)> changes{
       [](const Tensor& w) { w.detach().fill_(2); }, [](const Tensor& w) { w.data().fill_(2); },
