@@ -17,6 +17,7 @@ FUZZERS = ROOT / "tests/fuzz"
 # conda's clang would look for a standard library of its own instead of the system's.
 LANGUAGE = ["-std=c++20", "-pthread", f"--target={platform.machine()}-linux-gnu"]
 DIRECTIVE = re.compile(r"^ *#(?:.*\\\n)*.*", re.MULTILINE)
+NAMESPACE = re.compile(r"^namespace ([\w:]+) {", re.MULTILINE)
 FINDING = re.compile(r"^(?=\S+: (?:warning|error): )", re.MULTILINE)
 
 Result = subprocess.CompletedProcess[str]
@@ -29,10 +30,17 @@ def preprocessor_flags(command: str) -> list[str]:
 
 
 def unity(files: list[Path]) -> str:
-    """Each file in a namespace of its own. Its directives run first, so that what it includes stays outside."""
+    """Each file in a namespace of its own. Its directives run first, so that what it includes stays outside.
+
+    A file that reopens a header's namespace would then start a new one, so that is made to see the header's.
+    """
     lines = ["// NOLINTBEGIN"]
     for index, file in enumerate(files):
-        lines += [*DIRECTIVE.findall(file.read_text()), f"namespace file_{index} {{", f'#include "{file}"', "}"]
+        text = file.read_text()
+        lines += DIRECTIVE.findall(text)
+        for name in NAMESPACE.findall(text):
+            lines += [f"namespace {name} {{}}", f"namespace file_{index}::{name} {{ using namespace ::{name}; }}"]
+        lines += [f"namespace file_{index} {{", f'#include "{file}"', "}"]
     return "\n".join([*lines, "// NOLINTEND\n"])
 
 

@@ -18,6 +18,7 @@ TORCH_LIBRARY(lockstep_tests, library) {
 }
 
 // The linker prefers this definition to LibTorch's, which is its first line alone.
+// NOLINTNEXTLINE(misc-definitions-in-headers): one file includes it, and an inline one might not be emitted.
 std::vector<Tensor> torch::inductor::AOTIModelPackageLoader::boxed_run(std::vector<Tensor>&& inputs,
                                                                        void* stream_handle) {
   if (!c10::impl::tls_is_dispatch_key_included(recording::key))
