@@ -8017,6 +8017,8 @@ class Save {
     }
     const Strings receipts = gather_text(world, receipt(), label_);
     if (rank_ == 0 && !commit_tried_) commit(receipts);
+    // Before the last collective, so that no rank returns to a folder that is still changing.
+    if (rank_ != 0) ::unlink(receipt_path(rank_).c_str());
     run_on_all_ranks(world, label_, raise);
   }
 
@@ -8055,6 +8057,8 @@ class Save {
   std::size_t ranks() const { return manifest_.parts.size(); }
   const Folder& folder() const { return folder_; }
   std::string part_path(std::size_t rank) const { return folder_.file(manifest_.part_file(rank)); }
+  /// Where a background save leaves a rank's receipt.
+  std::string receipt_path(std::size_t rank) const { return part_path(rank) + Folder::receipt_suffix; }
   const std::string& error() const { return error_; }
   bool committed() const { return commit_tried_ && error_.empty(); }
   /// On rank 0, the lock that keeps other jobs out of the folder between saves.
@@ -8204,7 +8208,6 @@ class BackgroundSave {
   [[gnu::cold]] void finish(Communicator& world) {
     join(0);
     save.finish(world);
-    if (save.rank() != 0) ::unlink(receipt_path(save.rank()).c_str());
   }
 
  private:
@@ -8233,13 +8236,11 @@ class BackgroundSave {
   /// If this rank ends in an error, another has probably died.
   double patience_at_end(bool in_error) const { return in_error ? std::min(timeout_, 2.0) : timeout_; }
 
-  std::string receipt_path(std::size_t rank) const { return save.part_path(rank) + Folder::receipt_suffix; }
-
   [[gnu::cold]] void run() {
     save.write();
     save.attempt([&] {
       if (save.rank() != 0) {
-        File receipt(receipt_path(save.rank()), O_WRONLY | O_CREAT | O_EXCL);
+        File receipt(save.receipt_path(save.rank()), O_WRONLY | O_CREAT | O_EXCL);
         receipt.write(save.receipt());
         receipt.sync_and_close();
         return;
@@ -8247,7 +8248,7 @@ class BackgroundSave {
       Strings receipts{save.receipt()};
       if (!save.error().empty() || !await(receipts)) return;
       save.commit(receipts);
-      for (std::size_t rank = 1; rank < save.ranks(); ++rank) ::unlink(receipt_path(rank).c_str());
+      for (std::size_t rank = 1; rank < save.ranks(); ++rank) ::unlink(save.receipt_path(rank).c_str());
     });
   }
 
@@ -8258,7 +8259,7 @@ class BackgroundSave {
     while (receipts.size() < save.ranks()) {
       // Opening the folder makes NFS look again for a file that it found missing.
       const File folder(save.folder().path(), O_RDONLY);
-      const std::string path = receipt_path(receipts.size());
+      const std::string path = save.receipt_path(receipts.size());
       const std::string receipt = ::access(path.c_str(), F_OK) == 0 ? File(path, O_RDONLY).contents(100) : "";
       if (receipt.starts_with("failed")) return false;
       if (receipt.ends_with('\n')) {

@@ -326,6 +326,17 @@ TEST_CASE("a background save stores equal replicas once, whatever their size and
   }
 }
 
+TEST_CASE("once a rank has waited for a background save, the folder holds the checkpoint and nothing else") {
+  using namespace checkpoint_folder;
+  const SharedFolder folder;
+  Probe<> probe;
+  for (int save = 0; save < 40; ++save) {
+    probe.trainer.save(folder.path, {}, {.background = true});
+    probe.trainer.wait_for_save();
+    CHECK(std::ssize(names_in(folder.path)) == 1 + world().size());
+  }
+}
+
 TEST_CASE("a write that fails on one rank is an error on all, and the last checkpoint stays") {
   using namespace checkpoint_folder;
   const SharedFolder folder;

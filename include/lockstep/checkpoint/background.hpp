@@ -33,7 +33,6 @@ class BackgroundSave {
   [[gnu::cold]] void finish(Communicator& world) {
     join(0);
     save.finish(world);
-    if (save.rank() != 0) ::unlink(receipt_path(save.rank()).c_str());
   }
 
  private:
@@ -62,13 +61,11 @@ class BackgroundSave {
   /// If this rank ends in an error, another has probably died.
   double patience_at_end(bool in_error) const { return in_error ? std::min(timeout_, 2.0) : timeout_; }
 
-  std::string receipt_path(std::size_t rank) const { return save.part_path(rank) + Folder::receipt_suffix; }
-
   [[gnu::cold]] void run() {
     save.write();
     save.attempt([&] {
       if (save.rank() != 0) {
-        File receipt(receipt_path(save.rank()), O_WRONLY | O_CREAT | O_EXCL);
+        File receipt(save.receipt_path(save.rank()), O_WRONLY | O_CREAT | O_EXCL);
         receipt.write(save.receipt());
         receipt.sync_and_close();
         return;
@@ -76,7 +73,7 @@ class BackgroundSave {
       Strings receipts{save.receipt()};
       if (!save.error().empty() || !await(receipts)) return;
       save.commit(receipts);
-      for (std::size_t rank = 1; rank < save.ranks(); ++rank) ::unlink(receipt_path(rank).c_str());
+      for (std::size_t rank = 1; rank < save.ranks(); ++rank) ::unlink(save.receipt_path(rank).c_str());
     });
   }
 
@@ -87,7 +84,7 @@ class BackgroundSave {
     while (receipts.size() < save.ranks()) {
       // Opening the folder makes NFS look again for a file that it found missing.
       const File folder(save.folder().path(), O_RDONLY);
-      const std::string path = receipt_path(receipts.size());
+      const std::string path = save.receipt_path(receipts.size());
       const std::string receipt = ::access(path.c_str(), F_OK) == 0 ? File(path, O_RDONLY).contents(100) : "";
       if (receipt.starts_with("failed")) return false;
       if (receipt.ends_with('\n')) {

@@ -68,6 +68,8 @@ class Save {
     }
     const Strings receipts = gather_text(world, receipt(), label_);
     if (rank_ == 0 && !commit_tried_) commit(receipts);
+    // Before the last collective, so that no rank returns to a folder that is still changing.
+    if (rank_ != 0) ::unlink(receipt_path(rank_).c_str());
     run_on_all_ranks(world, label_, raise);
   }
 
@@ -106,6 +108,8 @@ class Save {
   std::size_t ranks() const { return manifest_.parts.size(); }
   const Folder& folder() const { return folder_; }
   std::string part_path(std::size_t rank) const { return folder_.file(manifest_.part_file(rank)); }
+  /// Where a background save leaves a rank's receipt.
+  std::string receipt_path(std::size_t rank) const { return part_path(rank) + Folder::receipt_suffix; }
   const std::string& error() const { return error_; }
   bool committed() const { return commit_tried_ && error_.empty(); }
   /// On rank 0, the lock that keeps other jobs out of the folder between saves.
