@@ -88,7 +88,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     saved = add("save", "how long a background save stops training, beside a blocking one; writes to the --out folder")
     saved.add_argument("--ranks", nargs="+", type=count, default=[1, 2], help="[1 2]")
     saved.add_argument("--layers", type=count, default=24, help="of 12.6 MB each [%(default)s]")
-    saved.add_argument("--rounds", type=count, default=7, help="after the first [%(default)s]")
+    saved.add_argument("--rounds", type=count, default=7, help="fresh jobs [%(default)s]")
 
     linked = add("network", "sync and wire policies over a slow link between two network namespaces; needs root")
     linked.add_argument("--mbit", type=count, default=200, help="the link's rate [%(default)s]")

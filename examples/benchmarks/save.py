@@ -21,18 +21,23 @@ def row(ranks: int, name: str, found: list[Turn]) -> dict[str, object]:
     }
 
 
+def fresh_job(program: Path, folder: Path, ranks: int, layers: int) -> list[Turn]:
+    """Two turns. Only a new process has a first save whose memory it has never touched."""
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        return turns(program, ranks, folder=scratch, layers=layers, rounds=1)
+
+
 def run(program: Path, folder: Path, all_ranks: list[int], layers: int, rounds: int) -> Report:
-    found = {}
-    for ranks in all_ranks:
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            found[ranks] = turns(program, ranks, folder=scratch, layers=layers, rounds=rounds)
-    rows = []
-    for ranks, (first, *later) in found.items():
-        rows += [row(ranks, "first", [first]), row(ranks, "later", later)]
-    size = megabytes(found[all_ranks[0]][0]["bytes"][0])
+    found = {ranks: [fresh_job(program, folder, ranks, layers) for _ in range(rounds)] for ranks in all_ranks}
+    rows = [
+        row(ranks, name, [job[turn] for job in jobs])
+        for ranks, jobs in found.items()
+        for turn, name in enumerate(["first", "later"])
+    ]
+    size = megabytes(found[all_ranks[0]][0][0]["bytes"][0])
     return Report(
         "### Saving in the background\n\n"
         f"The time that the slowest rank spends in `save()`, for a checkpoint of {size} MB. The two kinds take turns,\n"
-        f"and a later save is the median of {rounds}.\n\n{table(rows)}",
+        f"and each figure is the median of {rounds} fresh jobs.\n\n{table(rows)}",
         found,
     )
