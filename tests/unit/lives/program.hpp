@@ -56,8 +56,6 @@ struct Setup {
 struct Program {
   /// The trainer comes later.
   Program(const reference::Model& start, const reference::Optimizers& kinds, const Setup& setup) : net(start) {
-    // A GPU adds up a sparse gradient in no fixed order, and then no two runs are bit-identical.
-    net->model.sparse = world().device().is_cpu();
     net->recomputes = setup.recomputes;
     setup.apply_to(net->model);
     std::array<std::vector<Tensor>, 2> weights;

@@ -62,8 +62,8 @@ inline ls::Window<TensorSample> as_tensors(const reference::Window& samples) {
   return window;
 }
 
+/// A graph cannot hold a draw on the CPU.
 inline ls::LossSum loss_of_tensors(Net& net, const TensorSample& s) {
-  net->model.sparse = false;  // A graph can hold neither a sparse gradient nor a draw on the CPU.
   return loss(net, {s.x, s.tokens, !s.takes_branch.empty(), !s.spoils_gradient.empty()}, nullptr, /*draws=*/false);
 }
 
@@ -115,7 +115,7 @@ class TrainerOf final : public AnyTrainer {
   }
 
   ls::StepResult step(const reference::Window& batches) override {
-    if constexpr ((std::is_same_v<ls::Capture, Ps> || ...)) {
+    if constexpr (captures) {
       const recording::OnTheCpu recorder(/*warm_up_runs=*/0);  // A life is too short to meet a shape four times.
       return trainer_.step(as_tensors(batches), loss_of_tensors);
     } else {
@@ -140,9 +140,13 @@ class TrainerOf final : public AnyTrainer {
   }
 
  private:
+  static constexpr bool captures = (std::is_same_v<ls::Capture, Ps> || ...);
+
   template <class Optimizer>
-  TrainerOf(ls::World& on, const Net& net, Optimizer&& optimizer, const Settings& settings)
+  TrainerOf(ls::World& on, Net net, Optimizer&& optimizer, const Settings& settings)
       : trainer_(on, net, std::forward<Optimizer>(optimizer), fresh<Accumulate>(settings), fresh<Ps>(settings)...) {
+    // A graph cannot hold a sparse gradient. A GPU adds one up in no fixed order, so no two runs are bit-identical.
+    net->model.sparse = !captures && on.device().is_cpu();
     if (policies().cross_rank) loss_.together = &on;
     find(ema);
     find(plateau);
