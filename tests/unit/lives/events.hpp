@@ -55,6 +55,8 @@ inline std::string step(Life& life) {
                        scores_of(result)});
   });
   if (life.loop) {
+    // In bf16, a sparse and a dense gradient are rounded differently.
+    for (reference::Replica& replica : life.loop->replicas) replica.model.sparse = life.programs[0]->net->model.sparse;
     life.loop->step(windows);
     for (int r = 0; r < life.ranks(); ++r) {
       const reference::Outcome& outcome = life.loop->replicas[r].outcome;

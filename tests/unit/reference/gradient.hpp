@@ -33,7 +33,7 @@ struct Sums {
   void take_gradients(const Model& model) {
     for (std::size_t i = 0; i < model.weights.size(); ++i) {
       const Tensor gradient = std::exchange(model.weights[i].mutable_grad(), Tensor());
-      if (gradient.defined()) add_gradient(i, in_double(gradient));
+      if (gradient.defined()) add_gradient(i, in_double(gradient).to_dense());
     }
   }
 
