@@ -9612,6 +9612,7 @@ LOCKSTEP_INLINE detail::Label Group::label_for(const char* method, const char* p
 #include <ATen/ATen.h>
 
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <vector>
@@ -9788,6 +9789,14 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 using BackendPointer = c10::intrusive_ptr<c10d::Backend>;
 
+/// The backend is never destroyed. It stays reachable, so that a leak checker does not report it.
+inline void keep_until_exit(BackendPointer backend) {
+  static std::mutex mutex;
+  static auto* const kept = new std::vector<BackendPointer>;
+  const std::scoped_lock lock(mutex);
+  kept->push_back(std::move(backend));
+}
+
 /// How backends differ.
 struct BackendTraits {
   /// Makes the next operation match only those with the same tag, if the backend can.
@@ -9893,7 +9902,7 @@ class C10dTransport final : public Transport {
       warn({"while aborting: ", current_cause()});
     }
     // Its destructor would wait for operations that can no longer complete.
-    static_cast<void>(backend_.release());
+    keep_until_exit(std::move(backend_));
   }
 
  private:
