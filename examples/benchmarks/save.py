@@ -7,6 +7,8 @@ from pathlib import Path
 from recipes import Turn, turns
 from report import Report, figure, megabytes, table
 
+STEPS_BETWEEN_SAVES = 10
+
 
 def row(ranks: int, name: str, found: list[Turn]) -> dict[str, object]:
     """Medians, of the times and of the turns' own ratios."""
@@ -18,26 +20,34 @@ def row(ranks: int, name: str, found: list[Turn]) -> dict[str, object]:
         "blocking, ms": figure(1e3 * blocking),
         "background, ms": figure(1e3 * background),
         "ratio": f"{ratio:.2f}",
+        f"{STEPS_BETWEEN_SAVES} steps before it, ms": figure(1e3 * statistics.median(turn["steps"] for turn in found)),
     }
 
 
-def fresh_job(program: Path, folder: Path, ranks: int, layers: int) -> list[Turn]:
+def fresh_job(program: Path, folder: Path, ranks: int, layers: int, prepare: bool) -> list[Turn]:
     """Two turns. Only a new process has a first save whose memory it has never touched."""
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        return turns(program, ranks, folder=scratch, layers=layers, rounds=1)
+        return turns(
+            program, ranks, folder=scratch, layers=layers, rounds=1, steps=STEPS_BETWEEN_SAVES, prepare=int(prepare)
+        )
 
 
 def run(program: Path, folder: Path, all_ranks: list[int], layers: int, rounds: int) -> Report:
-    found = {ranks: [fresh_job(program, folder, ranks, layers) for _ in range(rounds)] for ranks in all_ranks}
-    rows = [
-        row(ranks, name, [job[turn] for job in jobs])
-        for ranks, jobs in found.items()
-        for turn, name in enumerate(["first", "later"])
-    ]
-    size = megabytes(found[all_ranks[0]][0][0]["bytes"][0])
+    found: dict[int, dict[str, list[Turn]]] = {}
+    for ranks in all_ranks:
+        jobs = [
+            [fresh_job(program, folder, ranks, layers, prepare) for prepare in (True, False)] for _ in range(rounds)
+        ]
+        found[ranks] = {
+            "first": [prepared[0] for prepared, _ in jobs],
+            "later": [prepared[1] for prepared, _ in jobs],
+            "first, unprepared": [unprepared[0] for _, unprepared in jobs],
+        }
+    rows = [row(ranks, name, timed) for ranks, kinds in found.items() for name, timed in kinds.items()]
+    size = megabytes(found[all_ranks[0]]["first"][0]["bytes"][0])
     return Report(
         "### Saving in the background\n\n"
-        f"The time that the slowest rank spends in `save()`, for a checkpoint of {size} MB. The two kinds take turns,\n"
-        f"and each figure is the median of {rounds} fresh jobs.\n\n{table(rows)}",
+        f"The time that the slowest rank spends in `save()` and `prepare_save()`, for a checkpoint of {size} MB. The two\n"
+        f"kinds take turns, and each figure is the median of {rounds} fresh jobs.\n\n{table(rows)}",
         found,
     )

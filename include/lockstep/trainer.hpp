@@ -78,7 +78,7 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
   /// Several epochs over `data`: an array of tensors, a loader built on `sampler`, or a function that returns a pass.
   template <class Data, class Loss>
   StepResult fit(Sampler& sampler, Data&& data, Loss&& loss, const FitOptions& options = {}) {
-    return detail::fit_epochs(*this, runner_, sampler, data, loss, options);
+    return detail::fit_epochs(*this, runner_, checkpointer(), sampler, data, loss, options);
   }
 
   /// The loss and the metrics over all ranks' batches, in eval mode and without gradients.
@@ -100,8 +100,11 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
   void verify() { runner_.verify(); }
 
   void save(const std::filesystem::path& folder, const Values& extra = {}, const SaveOptions& options = {}) {
-    checkpointer().save(folder.string(), extra, options);
+    checkpointer().save({folder.string()}, extra, options);
   }
+
+  /// Has a thread get the memory for saves with these options, so that the first is as quick as the rest. A collective.
+  void prepare_save(const SaveOptions& options) { checkpointer().prepare_save(options); }
 
   /// Returns once a background save is on the disk, and throws on every rank if it failed. A collective.
   void wait_for_save() { checkpointer().wait_for_save(); }

@@ -1578,6 +1578,12 @@ namespace lockstep { inline namespace LOCKSTEP_ABI {
 /// What an Averager's `sharing` returns for a step whose gradient all ranks share.
 inline constexpr std::int64_t global_step = 0;
 
+namespace detail {
+/// Stands for the steps after any warm-up, whose groups are checked and connected before training starts. An Averager
+/// can still add to it without overflow.
+inline constexpr std::int64_t late_step = INT64_MAX / 2;
+}  // namespace detail
+
 /// Steps count from 1, and both functions of a step depend only on it and on the policy's fields.
 ///
 ///     sharing(step)       how many consecutive ranks share that step's gradient, or `global_step`
@@ -4029,7 +4035,10 @@ class Checkpointer {
   void add(const std::string& name, Checkpointer& trainer);
 
   // These are collectives. Each first waits for a background save, and throws if that failed.
-  void save(const std::string& folder, const Values& extra, const SaveOptions& options);
+
+  /// Saves the same state to each folder, in their order.
+  void save(const Strings& folders, const Values& extra, const SaveOptions& options);
+  void prepare_save(const SaveOptions& options);
   std::optional<Values> resume(const std::string& folder);
   Values load(const std::string& folder);
   void wait_for_save();
@@ -4046,7 +4055,6 @@ class Checkpointer {
 // The usual job: epochs or steps, with evaluation, checkpoints and logs. Only the pass over the data is a template.
 
 #include <optional>
-#include <string>
 
 // ---- lockstep/data/sampler.hpp
 // Which samples a rank sees, and in which order.
@@ -5122,16 +5130,14 @@ class PassListener {
 struct FitCalls {
   c10::function_ref<void(PassListener&)> pass;
   c10::function_ref<void()> synchronize;
-  c10::function_ref<void(const std::string&, const Values&)> save;
-  c10::function_ref<std::optional<Values>(const std::string&)> resume;
-  c10::function_ref<void()> wait_for_save;
 };
 
-[[gnu::cold]] StepResult run_fit(Runner& runner, Sampler& sampler, const FitOptions& options, const FitCalls& calls);
+[[gnu::cold]] StepResult run_fit(Runner& runner, Checkpointer& checkpointer, Sampler& sampler,
+                                 const FitOptions& options, const FitCalls& calls);
 
 /// Returns the last evaluation, or else the last step's result.
-StepResult fit_epochs(auto& trainer, Runner& runner, Sampler& sampler, auto& data, auto& loss,
-                      const FitOptions& options) {
+StepResult fit_epochs(auto& trainer, Runner& runner, Checkpointer& checkpointer, Sampler& sampler, auto& data,
+                      auto& loss, const FitOptions& options) {
   const auto pass = [&](PassListener& listener) {
     auto&& batches = pass_over(sampler, data);
     const LoaderTraits loader = loader_traits_of(batches);
@@ -5148,10 +5154,7 @@ StepResult fit_epochs(auto& trainer, Runner& runner, Sampler& sampler, auto& dat
     if (windows.has_unused_batches()) listener.note_unused_batches();
   };
   const auto synchronize = [&] { trainer.synchronize(); };
-  const auto save = [&](const std::string& folder, const Values& extra) { trainer.save(folder, extra, options.save); };
-  const auto resume = [&](const std::string& folder) { return trainer.resume(folder); };
-  const auto wait_for_save = [&] { trainer.wait_for_save(); };
-  return run_fit(runner, sampler, options, {pass, synchronize, save, resume, wait_for_save});
+  return run_fit(runner, checkpointer, sampler, options, {pass, synchronize});
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
@@ -6287,7 +6290,7 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
   /// Several epochs over `data`: an array of tensors, a loader built on `sampler`, or a function that returns a pass.
   template <class Data, class Loss>
   StepResult fit(Sampler& sampler, Data&& data, Loss&& loss, const FitOptions& options = {}) {
-    return detail::fit_epochs(*this, runner_, sampler, data, loss, options);
+    return detail::fit_epochs(*this, runner_, checkpointer(), sampler, data, loss, options);
   }
 
   /// The loss and the metrics over all ranks' batches, in eval mode and without gradients.
@@ -6309,8 +6312,11 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
   void verify() { runner_.verify(); }
 
   void save(const std::filesystem::path& folder, const Values& extra = {}, const SaveOptions& options = {}) {
-    checkpointer().save(folder.string(), extra, options);
+    checkpointer().save({folder.string()}, extra, options);
   }
+
+  /// Has a thread get the memory for saves with these options, so that the first is as quick as the rest. A collective.
+  void prepare_save(const SaveOptions& options) { checkpointer().prepare_save(options); }
 
   /// Returns once a background save is on the disk, and throws on every rank if it failed. A collective.
   void wait_for_save() { checkpointer().wait_for_save(); }
@@ -6500,6 +6506,7 @@ struct std::tuple_element<I, lockstep::detail::weights::Unmatched> : std::type_i
 #include <atomic>
 #include <chrono>
 #include <cstdlib>
+#include <list>
 #include <mutex>
 #include <thread>
 
@@ -6508,7 +6515,6 @@ struct std::tuple_element<I, lockstep::detail::weights::Unmatched> : std::type_i
 #define LOCKSTEP_CHECKPOINT_SAVE_HPP
 // Saving a checkpoint: every rank writes its own part, and then rank 0 the manifest.
 
-#include <array>
 #include <memory>
 #include <string>
 #include <vector>
@@ -7479,17 +7485,95 @@ class PartReader final : public SavedValues {
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
 #endif  // LOCKSTEP_CHECKPOINT_PART_HPP
 
+// ---- lockstep/checkpoint/selection.hpp
+#ifndef LOCKSTEP_CHECKPOINT_SELECTION_HPP
+#define LOCKSTEP_CHECKPOINT_SELECTION_HPP
+// Which rank stores what. A section that is equal on several ranks goes into the part of the lowest.
+
+#include <array>
+#include <map>
+#include <set>
+#include <string>
+#include <vector>
+
 // ---- lockstep/checkpoint/staging.hpp
 #ifndef LOCKSTEP_CHECKPOINT_STAGING_HPP
 #define LOCKSTEP_CHECKPOINT_STAGING_HPP
 // The copies that a background save writes. Training stands still while they are made.
 
 #include <c10/core/InferenceMode.h>
+
+#include <cstring>
+#include <set>
+#include <string>
+#include <vector>
+
+// ---- lockstep/checkpoint/pages.hpp
+#ifndef LOCKSTEP_CHECKPOINT_PAGES_HPP
+#define LOCKSTEP_CHECKPOINT_PAGES_HPP
+// Getting fresh memory from the kernel, which takes several times as long as filling it.
+
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <cstring>
-#include <string>
+#include <algorithm>
+#include <atomic>
+#include <thread>
+#include <vector>
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// Has the kernel supply the pages in one call, and not in a fault for each. The bytes there may change.
+inline void populate_pages(char* data, std::size_t bytes) {
+  const auto page = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
+  const std::size_t head = reinterpret_cast<std::uintptr_t>(data) % page;
+#ifdef MADV_POPULATE_WRITE
+  if (bytes == 0 || ::madvise(data - head, head + bytes, MADV_POPULATE_WRITE) == 0) return;
+#endif
+  // Linux before 5.14 lacks that call.
+  for (std::size_t i = (page - head) % page; i < bytes; i += page) data[i] = 0;
+}
+
+/// Populates tensors on a thread of its own. Their values are undefined, and nothing else may use them until `wait`.
+class PagePopulator {
+ public:
+  PagePopulator() = default;
+  PagePopulator(const PagePopulator&) = delete;
+  PagePopulator& operator=(const PagePopulator&) = delete;
+  ~PagePopulator() { cancel(); }
+
+  [[gnu::cold]] void start(std::vector<at::Tensor> fresh) {
+    wait();
+    cancelled_ = false;
+    thread_ = std::thread([this, fresh = std::move(fresh)] {
+      for (const at::Tensor& tensor : fresh) populate_in_pieces(tensor);
+    });
+  }
+
+  void wait() {
+    if (thread_.joinable()) thread_.join();
+  }
+
+  void cancel() {
+    cancelled_ = true;
+    wait();
+  }
+
+ private:
+  /// During each call the kernel holds a lock that training needs whenever malloc maps or unmaps memory.
+  void populate_in_pieces(const at::Tensor& tensor) const {
+    constexpr std::size_t piece = std::size_t{256} << 10;
+    char* const data = static_cast<char*>(tensor.mutable_data_ptr());
+    for (std::size_t done = 0; done < tensor.nbytes() && !cancelled_; done += piece)
+      populate_pages(data + done, std::min(piece, tensor.nbytes() - done));
+  }
+
+  std::thread thread_;
+  std::atomic<bool> cancelled_ = false;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_CHECKPOINT_PAGES_HPP
 
 // ---- lockstep/support/streaming.hpp
 #ifndef LOCKSTEP_SUPPORT_STREAMING_HPP
@@ -7632,16 +7716,6 @@ void stream_into(void* to, const void* from, std::size_t bytes, float factor = 1
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-/// Has the kernel supply fresh memory in one call, and not in a fault for each page. It may decline.
-inline void populate_pages([[maybe_unused]] const at::Tensor& fresh) {
-#ifdef MADV_POPULATE_WRITE
-  char* const data = static_cast<char*>(fresh.mutable_data_ptr());
-  const auto page = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
-  const std::size_t head = -reinterpret_cast<std::uintptr_t>(data) % page;
-  if (fresh.nbytes() >= head + page) ::madvise(data + head, (fresh.nbytes() - head) / page * page, MADV_POPULATE_WRITE);
-#endif
-}
-
 /// Returns the XXH64 of what it copies. Each alone waits for memory, so together they take little longer than one.
 /// `to` is aligned as a tensor is.
 [[gnu::hot, gnu::noinline]] inline std::uint64_t copy_and_hash(char* to, std::string_view from) {
@@ -7686,22 +7760,43 @@ class Staging {
     return copy_and_hash(static_cast<char*>(value.toTensor().mutable_data_ptr()), bytes_of(on_host(live)));
   }
 
-  /// Frees the copies that `values` does not hold.
-  void keep_only(const Values& values) { copies_ = values; }
+  /// Gets the memory for the copies of these tensors in the background.
+  [[gnu::cold]] void reserve(const Values& values) {
+    std::vector<at::Tensor> fresh;
+    for (const auto& [name, value] : values) {
+      if (value.isTensor() && allocate(name, value.toTensor())) fresh.push_back(copies_[name].toTensor());
+    }
+    populator_.start(std::move(fresh));
+  }
+
+  /// Frees the other copies.
+  [[gnu::cold]] void keep_only(const std::set<std::string>& names) {
+    populator_.cancel();
+    std::erase_if(copies_, [&](const auto& copy) { return !names.contains(copy.first); });
+  }
 
  private:
-  at::Tensor memory_for(const std::string& name, const at::Tensor& live) {
+  /// Returns false if there is a copy that fits already.
+  bool allocate(const std::string& name, const at::Tensor& live) {
     c10::IValue& kept = copies_[name];
-    if (!kept.isTensor() || kept.toTensor().sizes() != live.sizes() ||
-        kept.toTensor().scalar_type() != live.scalar_type()) {
-      const c10::InferenceMode reusable(false);
-      kept = at::empty(live.sizes(), live.scalar_type());
-      populate_pages(kept.toTensor());
-    }
-    return kept.toTensor();
+    if (kept.isTensor() && kept.toTensor().sizes() == live.sizes() &&
+        kept.toTensor().scalar_type() == live.scalar_type())
+      return false;
+    const c10::InferenceMode reusable(false);
+    kept = at::empty(live.sizes(), live.scalar_type());
+    return true;
+  }
+
+  at::Tensor memory_for(const std::string& name, const at::Tensor& live) {
+    populator_.wait();
+    const bool fresh = allocate(name, live);
+    at::Tensor copy = copies_[name].toTensor();
+    if (fresh) populate_pages(static_cast<char*>(copy.mutable_data_ptr()), copy.nbytes());
+    return copy;
   }
 
   Values copies_;
+  PagePopulator populator_;
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
@@ -7963,31 +8058,192 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-/// One save, in three stages: `begin`, `write` and `finish`. The first and the last are collectives. Between them,
-/// another thread may have the object to itself.
+/// What one rank writes, to whichever folder.
+struct PartContents {
+  std::vector<Manifest::Member> members;
+  Values values;
+  std::string index;
+};
+
+/// Collects the members' state and finds this rank's part of it. Call one method, once. Each is a collective.
+class Selection {
+ public:
+  Selection(Communicator& world, const CheckpointMembers& members, bool omit_frozen, const char* what)
+      : world_(world), members_(members), omit_frozen_(omit_frozen), label_{what}, shared_(members.size()) {}
+
+  /// The tensors may be the live ones. Given `staging`, they are copies there, so that training may go on.
+  [[gnu::cold]] PartContents take(const Values& extra, Staging* staging) {
+    staging_ = staging;
+    add(extra_section, extra);
+    select([&] {
+      if (!staging_) return;
+      for (auto& [name, value] : contents_.values) {
+        if (value.isTensor()) staging_->replace(name, value);
+      }
+      // A section that another rank stores this time may be this rank's the next, once they have stepped apart.
+      staging_->keep_only(names_in_state());
+    });
+    return std::move(contents_);
+  }
+
+  /// Has `staging` get the memory that later saves will need.
+  [[gnu::cold]] void reserve(Staging& staging) {
+    looks_ahead_ = true;
+    select([&] { staging.reserve(contents_.values); });
+  }
+
+ private:
+  using Sections = std::array<Values, shared_sections.size()>;
+  static constexpr std::size_t identity_digits = 16;
+
+  [[gnu::cold]] void select(c10::function_ref<void()> then) {
+    std::string identities;
+    run_on_all_ranks(world_, label_, [&] {
+      for (std::size_t position = 0; position < members_.size(); ++position) {
+        const bool optimizer_comparable = collect(position);
+        identities += looks_ahead_ ? predict_identities(position) : identify(position, optimizer_comparable);
+      }
+    });
+    agree(world_, {text({"step ", contents_.members[0].summary.steps})}, label_, "the ranks' trainers differ");
+    choose_owners(gather_text(world_, identities, label_));
+    run_on_all_ranks(world_, label_, [&] {
+      contents_.index = index_of_part(contents_.values);
+      then();
+    });
+  }
+
+  static std::string prefix_of(std::size_t member, std::size_t section) {
+    return section_prefix(member, shared_sections[section]);
+  }
+
+  void add(const std::string& prefix, const Values& section) {
+    for (const auto& [name, value] : section) contents_.values[prefix + name] = value;
+  }
+
+  /// Returns `CollectedState::optimizer_comparable`.
+  [[gnu::cold]] bool collect(std::size_t position) {
+    const CheckpointMember& member = members_[position];
+    Sections& shared = shared_[position];
+    member.state->refresh();
+    const ModelTensors model = member.state->tensors();
+    CollectedState state = member.state->collect(omit_frozen_);
+    contents_.members.push_back({member.name, state.summary, std::vector<Manifest::Owners>(world_.size())});
+    for (const auto& [name, tensor] : model.parameters) shared[model_section][name] = tensor;
+    for (const auto& [name, tensor] : model.buffers) shared[model_section][name] = tensor;
+    for (const auto& [name, tensor] : model.frozen)
+      shared[model_section][name] = state.omitted.contains(name) ? state.omitted[name] : c10::IValue(tensor);
+    shared[optimizer_section] = std::move(state.optimizer);
+    shared[policies_section] = std::move(state.policies);
+    add(section_prefix(position, rank_section), state.rank);
+    for (const auto& [name, tensor] : model.local_buffers)
+      contents_.values[section_prefix(position, local_buffers_section) + name] = tensor;
+    return state.optimizer_comparable;
+  }
+
+  /// An identity for each shared section. Ranks with the same identity have the same values.
+  [[gnu::cold]] std::string identify(std::size_t position, bool optimizer_comparable) {
+    const CheckpointSummary& summary = contents_.members[position].summary;
+    const int rank = world_.rank();
+    std::string identities;
+    for (std::size_t section = 0; section < shared_sections.size(); ++section) {
+      Hash identity;
+      if (section == optimizer_section) identity.word(rank % summary.shard_size);
+      if (section == optimizer_section && !optimizer_comparable) {
+        identity.word(rank / summary.group_size);
+      } else if (world_.size() > 1) {
+        const bool surely_stored_here = rank < (section == optimizer_section ? summary.shard_size : 1);
+        identity.word(hash(shared_[position][section], prefix_of(position, section), surely_stored_here));
+      }
+      identities += hex(identity.value());
+    }
+    return identities;
+  }
+
+  /// The same for later saves, without a pass over weights and optimizer state. Ranks that go on sharing a gradient
+  /// keep those equal, but not their buffers.
+  [[gnu::cold]] std::string predict_identities(std::size_t position) {
+    std::array<Hash, shared_sections.size()> identities;
+    for (Hash& identity : identities) identity.word(world_.rank() / members_[0].state->sharing_size(late_step));
+    identities[optimizer_section].word(world_.rank() % contents_.members[position].summary.shard_size);
+    if (world_.size() > 1) {
+      Values buffers;
+      for (const auto& [name, tensor] : members_[position].state->tensors().buffers) buffers[name] = tensor;
+      identities[model_section].word(hash(buffers, prefix_of(position, model_section)));
+      identities[policies_section].word(
+          hash(shared_[position][policies_section], prefix_of(position, policies_section)));
+    }
+    std::string joined;
+    for (const Hash& identity : identities) joined += hex(identity.value());
+    return joined;
+  }
+
+  /// What this rank is sure to store is staged on the way, so that it is read only once.
+  [[gnu::cold]] std::uint64_t hash(Values& section, const std::string& prefix, bool stored_here = false) {
+    Hash identity;
+    for (auto& [name, value] : section) {
+      identity.bytes(print_index({index_entry(prefix + name, value)}));
+      const bool stages = staging_ && stored_here && value.isTensor();
+      identity.word(stages ? staging_->replace_and_hash(prefix + name, value) : xxh64(bytes_of(to_record(value))));
+    }
+    return identity.value();
+  }
+
+  [[gnu::cold]] void choose_owners(const Strings& identities) {
+    std::size_t offset = 0;
+    for (std::size_t member = 0; member < shared_.size(); ++member) {
+      std::vector<Manifest::Owners>& owners = contents_.members[member].owners;
+      for (std::size_t section = 0; section < shared_sections.size(); ++section, offset += identity_digits) {
+        std::map<std::string, int> first_with;
+        for (int rank = 0; rank < world_.size(); ++rank) {
+          const auto first = first_with.emplace(identities[rank].substr(offset, identity_digits), rank).first;
+          owners[rank][section] = first->second;
+        }
+        if (owners[world_.rank()][section] == world_.rank()) add(prefix_of(member, section), shared_[member][section]);
+      }
+    }
+  }
+
+  /// Of all that this rank holds, whether or not it stores it.
+  [[gnu::cold]] std::set<std::string> names_in_state() const {
+    std::set<std::string> names;
+    for (const auto& [name, value] : contents_.values) names.insert(name);
+    for (std::size_t member = 0; member < shared_.size(); ++member) {
+      for (std::size_t section = 0; section < shared_sections.size(); ++section) {
+        for (const auto& [name, value] : shared_[member][section]) names.insert(prefix_of(member, section) + name);
+      }
+    }
+    return names;
+  }
+
+  Communicator& world_;
+  const CheckpointMembers& members_;
+  bool omit_frozen_;
+  Label label_;
+  Staging* staging_ = nullptr;
+  bool looks_ahead_ = false;
+  std::vector<Sections> shared_;  // By member.
+  PartContents contents_;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_CHECKPOINT_SELECTION_HPP
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// One save to one folder, in three stages: `begin`, `write` and `finish`. The first and the last are collectives.
+/// Between them, another thread may have the object to itself.
 class Save {
  public:
-  /// Collects the state, decides which rank stores what, and takes the folder. Nothing is written if it throws.
-  /// Given `staging`, it also copies the state there, so that training may go on.
+  /// Takes the folder. Nothing is written if it throws.
   [[gnu::cold]] void begin(Communicator& world, const CheckpointMembers& members, const std::string& path,
-                           const Values& extra, bool omit_frozen, Staging* staging) {
-    staging_ = staging;
+                           const PartContents& contents) {
     rank_ = world.rank();
     manifest_.parts.resize(world.size());
-    std::vector<Sections> shared(members.size());
-    std::string identities;
+    manifest_.members = contents.members;
+    values_ = contents.values;
+    index_ = contents.index;
+    run_on_all_ranks(world, label_, [&] { folder_ = Folder(std::filesystem::absolute(Folder(path).path()).string()); });
     run_on_all_ranks(world, label_, [&] {
-      folder_ = Folder(std::filesystem::absolute(Folder(path).path()).string());
-      for (std::size_t i = 0; i < members.size(); ++i) identities += collect(members[i], i, omit_frozen, shared[i]);
-      add(extra_section, extra);
-    });
-    const CheckpointSummary& summary = manifest_.members[0].summary;
-    agree(world, {text({"step ", summary.steps})}, label_, "the ranks' trainers differ");
-    choose_owners(gather_text(world, identities, label_), shared);
-
-    run_on_all_ranks(world, label_, [&] {
-      index_ = index_of_part(values_);
-      if (staging_) stage_the_rest();
       folder_.create();
       if (rank_ == 0) take_folder(identity_of(members));
     });
@@ -8012,7 +8268,7 @@ class Save {
     try {
       run_on_all_ranks(world, label_, raise);
     } catch (const Error&) {
-      if (rank_ == 0 && !commit_tried_) folder_.remove_marked_but(replaced_);
+      abandon();
       throw;
     }
     const Strings receipts = gather_text(world, receipt(), label_);
@@ -8020,6 +8276,11 @@ class Save {
     // Before the last collective, so that no rank returns to a folder that is still changing.
     if (rank_ != 0) ::unlink(receipt_path(rank_).c_str());
     run_on_all_ranks(world, label_, raise);
+  }
+
+  /// Removes the parts of a save that will not be committed, once all ranks have written theirs.
+  [[gnu::cold]] void abandon() const {
+    if (rank_ == 0 && !commit_tried_) folder_.remove_marked_but(replaced_);
   }
 
   /// What rank 0 must know of this rank's part: one line, which says "failed" if there is no part.
@@ -8065,78 +8326,6 @@ class Save {
   const std::shared_ptr<File>& reservation() const { return reservation_; }
 
  private:
-  using Sections = std::array<Values, shared_sections.size()>;
-  static constexpr std::size_t identity_digits = 16;
-
-  void add(const std::string& prefix, const Values& section) {
-    for (const auto& [name, value] : section) values_[prefix + name] = value;
-  }
-
-  /// Returns an identity for each shared section. Ranks with the same identity have the same values.
-  [[gnu::cold]] std::string collect(const CheckpointMember& member, std::size_t position, bool omit_frozen,
-                                    Sections& shared) {
-    member.state->refresh();
-    const ModelTensors model = member.state->tensors();
-    CollectedState state = member.state->collect(omit_frozen);
-    manifest_.members.push_back({member.name, state.summary, std::vector<Manifest::Owners>(ranks())});
-    for (const auto& [name, tensor] : model.parameters) shared[model_section][name] = tensor;
-    for (const auto& [name, tensor] : model.buffers) shared[model_section][name] = tensor;
-    for (const auto& [name, tensor] : model.frozen)
-      shared[model_section][name] = state.omitted.contains(name) ? state.omitted[name] : c10::IValue(tensor);
-    shared[optimizer_section] = std::move(state.optimizer);
-    shared[policies_section] = std::move(state.policies);
-    add(section_prefix(position, rank_section), state.rank);
-    for (const auto& [name, tensor] : model.local_buffers)
-      values_[section_prefix(position, local_buffers_section) + name] = tensor;
-
-    std::string identities;
-    for (std::size_t section = 0; section < shared.size(); ++section) {
-      Hash identity;
-      if (section == optimizer_section) identity.word(rank_ % state.summary.shard_size);
-      if (section == optimizer_section && !state.optimizer_comparable) {
-        identity.word(rank_ / state.summary.group_size);
-      } else if (ranks() > 1) {
-        const bool surely_stored_here = rank_ < (section == optimizer_section ? state.summary.shard_size : 1);
-        hash_section(shared[section], section_prefix(position, shared_sections[section]), surely_stored_here, identity);
-      }
-      identities += hex(identity.value());
-    }
-    return identities;
-  }
-
-  /// What this rank is sure to store is staged on the way, so that it is read only once.
-  [[gnu::cold]] void hash_section(Values& section, const std::string& prefix, bool stored_here, Hash& identity) {
-    for (auto& [name, value] : section) {
-      identity.bytes(print_index({index_entry(prefix + name, value)}));
-      const bool stages = staging_ && stored_here && value.isTensor();
-      identity.word(stages ? staging_->replace_and_hash(prefix + name, value) : xxh64(bytes_of(to_record(value))));
-    }
-  }
-
-  [[gnu::cold]] void stage_the_rest() {
-    for (auto& [name, value] : values_) {
-      if (value.isTensor()) staging_->replace(name, value);
-    }
-    staging_->keep_only(values_);
-  }
-
-  /// The lowest rank that has a section stores it.
-  [[gnu::cold]] void choose_owners(const Strings& identities, const std::vector<Sections>& shared) {
-    std::size_t offset = 0;
-    for (std::size_t member = 0; member < shared.size(); ++member) {
-      std::vector<Manifest::Owners>& owners = manifest_.members[member].owners;
-      for (std::size_t section = 0; section < shared_sections.size(); ++section, offset += identity_digits) {
-        std::map<std::string, std::size_t> first_with;
-        for (std::size_t rank = 0; rank < ranks(); ++rank) {
-          const auto first = first_with.emplace(identities[rank].substr(offset, identity_digits), rank).first;
-          owners[rank][section] = static_cast<int>(first->second);
-        }
-        if (owners[rank_][section] == rank_)
-          add(section_prefix(member, shared_sections[section]), shared[member][section]);
-      }
-    }
-  }
-
   [[gnu::cold]] void take_folder(const std::vector<at::Tensor>& model) {
     Ownership& ownership = Ownership::of_process();
     reservation_ = ownership.reserve(folder_);
@@ -8168,7 +8357,6 @@ class Save {
 
   Label label_{"trainer.save()"};
   int rank_ = 0;
-  Staging* staging_ = nullptr;  // Used only during `begin`.
   Folder folder_;
   Manifest manifest_;
   Values values_;
@@ -8189,7 +8377,8 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 class BackgroundSave {
  public:
-  Save save;
+  /// One for each folder. They are committed in this order, and none after one that has failed.
+  std::list<Save> saves;
 
   BackgroundSave() = default;
   BackgroundSave(const BackgroundSave&) = delete;
@@ -8207,7 +8396,13 @@ class BackgroundSave {
   /// A collective.
   [[gnu::cold]] void finish(Communicator& world) {
     join(0);
-    save.finish(world);
+    try {
+      for (; !saves.empty(); saves.pop_front()) saves.front().finish(world);
+    } catch (const Error&) {
+      saves.pop_front();
+      for (const Save& later : saves) later.abandon();
+      throw;
+    }
   }
 
  private:
@@ -8237,23 +8432,32 @@ class BackgroundSave {
   double patience_at_end(bool in_error) const { return in_error ? std::min(timeout_, 2.0) : timeout_; }
 
   [[gnu::cold]] void run() {
-    save.write();
-    save.attempt([&] {
-      if (save.rank() != 0) {
-        File receipt(save.receipt_path(save.rank()), O_WRONLY | O_CREAT | O_EXCL);
-        receipt.write(save.receipt());
-        receipt.sync_and_close();
-        return;
-      }
-      Strings receipts{save.receipt()};
-      if (!save.error().empty() || !await(receipts)) return;
-      save.commit(receipts);
-      for (std::size_t rank = 1; rank < save.ranks(); ++rank) ::unlink(save.receipt_path(rank).c_str());
-    });
+    bool earlier_committed = true;
+    for (Save& save : saves) {
+      save.write();
+      save.attempt([&] {
+        if (save.rank() != 0) return leave_receipt(save);
+        if (earlier_committed) commit_with_receipts(save);
+      });
+      earlier_committed = save.committed();
+    }
+  }
+
+  [[gnu::cold]] static void leave_receipt(const Save& save) {
+    File receipt(save.receipt_path(save.rank()), O_WRONLY | O_CREAT | O_EXCL);
+    receipt.write(save.receipt());
+    receipt.sync_and_close();
+  }
+
+  [[gnu::cold]] void commit_with_receipts(Save& save) const {
+    Strings receipts{save.receipt()};
+    if (!save.error().empty() || !await(save, receipts)) return;
+    save.commit(receipts);
+    for (std::size_t rank = 1; rank < save.ranks(); ++rank) ::unlink(save.receipt_path(rank).c_str());
   }
 
   /// Adds the other ranks' receipts. False if one has failed, or if `join` runs out of patience.
-  [[gnu::cold]] bool await(Strings& receipts) const {
+  [[gnu::cold]] bool await(const Save& save, Strings& receipts) const {
     constexpr double interval = 0.005;
     double waited = 0;
     while (receipts.size() < save.ranks()) {
@@ -8285,10 +8489,13 @@ class BackgroundSave {
   [[gnu::cold]] void end_unawaited(double patience) {
     if (!thread_.joinable() || ::getpid() != process_) return;
     join(patience);
-    if (save.rank() == 0 ? save.committed() : save.error().empty()) return;
-    warn({"ERROR: the background save to ", save.folder().path(),
-          " has failed: ", save.error().empty() ? "another rank did not write its part" : save.error()});
-    running().lost = true;
+    for (const Save& save : saves) {
+      if (save.rank() == 0 ? save.committed() : save.error().empty()) continue;
+      warn({"ERROR: the background save to ", save.folder().path(),
+            " has failed: ", save.error().empty() ? "another rank did not write its part" : save.error()});
+      running().lost = true;
+      return;
+    }
   }
 
   std::thread thread_;
@@ -9144,12 +9351,14 @@ struct Checkpointer::Impl {
     std::weak_ptr<Impl> trainer;
   };
 
+  Impl(Job& its_job, Checkpointable& its_trainer) : job(its_job), trainer(its_trainer) {}
+
   Job& job;
   Checkpointable& trainer;
-  std::vector<Companion> companions = {};
-  std::vector<std::shared_ptr<File>> reservations = {};
-  Staging staging = {};
-  std::shared_ptr<BackgroundSave> background = {};
+  std::vector<Companion> companions;
+  std::vector<std::shared_ptr<File>> reservations;
+  Staging staging;
+  std::shared_ptr<BackgroundSave> background;
 
   void add(Companion companion) {
     if (companion.name.empty()) fail({"checkpoint_with() needs a name, and this one is empty"});
@@ -9185,6 +9394,10 @@ struct Checkpointer::Impl {
     return members;
   }
 
+  CheckpointMembers enter_save(const char* what, const SaveOptions& options) {
+    return enter(what, {text({"background ", options.background}), text({"omit_frozen ", options.omit_frozen})});
+  }
+
   /// A run that makes a folder for each save must not run out of descriptors, so only the last few stay reserved.
   void keep(const std::shared_ptr<File>& reservation) {
     std::erase(reservations, reservation);
@@ -9194,7 +9407,7 @@ struct Checkpointer::Impl {
 };
 
 LOCKSTEP_INLINE Checkpointer::Checkpointer(World& world, Checkpointable& trainer)
-    : impl_(std::make_shared<Impl>(Impl{job_of(world), trainer})) {}
+    : impl_(std::make_shared<Impl>(job_of(world), trainer)) {}
 
 LOCKSTEP_INLINE void Checkpointer::add(const std::string& name, const Model& module) {
   if (module.empty()) fail({"checkpoint_with() was given an empty handle as '", name, "'; construct the module first"});
@@ -9208,23 +9421,33 @@ LOCKSTEP_INLINE void Checkpointer::add(const std::string& name, Checkpointer& tr
   impl_->add({name, nullptr, trainer.impl_});
 }
 
-LOCKSTEP_INLINE void Checkpointer::save(const std::string& folder, const Values& extra, const SaveOptions& options) {
-  const CheckpointMembers members = impl_->enter(
-      "trainer.save()", {text({"background ", options.background}), text({"omit_frozen ", options.omit_frozen})});
+LOCKSTEP_INLINE void Checkpointer::save(const Strings& folders, const Values& extra, const SaveOptions& options) {
+  constexpr const char* what = "trainer.save()";
+  const CheckpointMembers members = impl_->enter_save(what, options);
   const at::NoGradGuard no_grad;
   Communicator& world = impl_->job.world();
+  if (!options.background) impl_->staging.keep_only({});
+  const PartContents contents =
+      Selection(world, members, options.omit_frozen, what).take(extra, options.background ? &impl_->staging : nullptr);
   const auto running = std::make_shared<BackgroundSave>();
-  Save& save = running->save;
-  save.begin(world, members, folder, extra, options.omit_frozen, options.background ? &impl_->staging : nullptr);
-  impl_->keep(save.reservation());
-  if (!options.background) {
-    impl_->staging.keep_only({});
+  for (const std::string& folder : folders) {
+    Save& save = running->saves.emplace_back();
+    save.begin(world, members, folder, contents);
+    impl_->keep(save.reservation());
+    if (options.background) continue;
     save.write();
     save.finish(world);
-    return;
   }
-  run_on_all_ranks(world, {"trainer.save()"}, [&] { running->start(impl_->job.preferences().timeout); });
+  if (!options.background) return;
+  run_on_all_ranks(world, {what}, [&] { running->start(impl_->job.preferences().timeout); });
   impl_->background = running;
+}
+
+LOCKSTEP_INLINE void Checkpointer::prepare_save(const SaveOptions& options) {
+  constexpr const char* what = "trainer.prepare_save()";
+  const CheckpointMembers members = impl_->enter_save(what, options);
+  const at::NoGradGuard no_grad;
+  if (options.background) Selection(impl_->job.world(), members, options.omit_frozen, what).reserve(impl_->staging);
 }
 
 LOCKSTEP_INLINE std::optional<Values> Checkpointer::resume(const std::string& folder) {
@@ -15430,8 +15653,10 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 class FitLoop final : PassListener {
  public:
-  FitLoop(Runner& runner, Sampler& sampler, const FitOptions& options, const FitCalls& calls)
+  FitLoop(Runner& runner, Checkpointer& checkpointer, Sampler& sampler, const FitOptions& options,
+          const FitCalls& calls)
       : runner_(runner),
+        checkpointer_(checkpointer),
         sampler_(sampler),
         options_(options),
         calls_(calls),
@@ -15446,7 +15671,7 @@ class FitLoop final : PassListener {
     } else {
       while (!finished() && !stopping()) run_pass();
     }
-    if (options_.save.background) calls_.wait_for_save();
+    if (options_.save.background) checkpointer_.wait_for_save();
     folder_.prune(/*in_background=*/false);
     if (listens()) ask_for_requests("the end of fit()");
     move_sampler();
@@ -15474,7 +15699,7 @@ class FitLoop final : PassListener {
     std::optional<Values> extra;
     if (!options_.checkpoint.empty()) {
       const std::string newest = folder_.open();
-      extra = calls_.resume(newest);
+      extra = checkpointer_.resume(newest);
       if (extra) runner_.run_on_all_ranks("fit()", [&] { state_.load(*extra, newest, runner_.world(), sampler_); });
     }
     resumed_ = extra.has_value();
@@ -15597,7 +15822,16 @@ class FitLoop final : PassListener {
     }
     if (finished()) return false;
     if (save_wanted() || (options_.save_every > 0 && steps % options_.save_every == 0)) save();
+    prepare_save(result);
     return !stopping();
+  }
+
+  /// Once, after the first update, since the optimizer has no state before that.
+  void prepare_save(const StepResult& result) {
+    if (save_prepared_ || !options_.save.background || options_.checkpoint.empty()) return;
+    if (runner_.any(result.skipped, "fit()'s preparation for background saves")) return;
+    checkpointer_.prepare_save(options_.save);
+    save_prepared_ = true;
   }
 
   void note_unused_batches() override {
@@ -15654,7 +15888,7 @@ class FitLoop final : PassListener {
       // A wrong name shows only now, maybe hours into the run. A finished run evaluates again at its next start.
       state_.evaluated = !finished();
       save();
-      if (options_.save.background) calls_.wait_for_save();
+      if (options_.save.background) checkpointer_.wait_for_save();
       throw;
     }
     return std::bit_cast<double>(runner_.gather(std::bit_cast<std::int64_t>(value), "fit()'s monitor")[0]);
@@ -15667,9 +15901,11 @@ class FitLoop final : PassListener {
       if (asked) warn_once(warned_of_lost_save_, "fit() has no checkpoint folder, so on_step's saves do nothing");
       return;
     }
-    const Values extra = state_.save();
-    if (std::exchange(best_unsaved_, false)) calls_.save(folder_.best(), extra);
-    calls_.save(folder_.prepare_next(), extra);
+    Strings folders;
+    if (std::exchange(best_unsaved_, false)) folders.push_back(folder_.best());
+    folders.push_back(folder_.prepare_next());
+    checkpointer_.save(folders, state_.save(), options_.save);
+    save_prepared_ = true;
     folder_.prune(options_.save.background);
   }
 
@@ -15685,6 +15921,7 @@ class FitLoop final : PassListener {
   }
 
   Runner& runner_;
+  Checkpointer& checkpointer_;
   Sampler& sampler_;
   const FitOptions& options_;
   const FitCalls& calls_;
@@ -15702,13 +15939,15 @@ class FitLoop final : PassListener {
   bool in_mid_epoch_ = false;  // The same on all ranks. A position is not: a rank without samples stays at 0.
   bool resumed_ = false;
   bool best_unsaved_ = false;
+  bool save_prepared_ = false;
   bool warned_of_inexact_resume_ = false;
   bool warned_of_unused_batches_ = false;
   bool warned_of_lost_save_ = false;
 };
 
-LOCKSTEP_INLINE StepResult run_fit(Runner& runner, Sampler& sampler, const FitOptions& options, const FitCalls& calls) {
-  return FitLoop(runner, sampler, options, calls).run();
+LOCKSTEP_INLINE StepResult run_fit(Runner& runner, Checkpointer& checkpointer, Sampler& sampler,
+                                   const FitOptions& options, const FitCalls& calls) {
+  return FitLoop(runner, checkpointer, sampler, options, calls).run();
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
@@ -22200,10 +22439,6 @@ inline void rejoin(TrainerParts& parts) {
 #endif  // LOCKSTEP_STEP_REGROUPING_HPP
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
-
-/// Stands for the steps after any warm-up, whose groups are checked and connected before training starts. An Averager
-/// can still add to it without overflow.
-inline constexpr std::int64_t late_step = INT64_MAX / 2;
 
 /// A collective. Any rank's error is thrown on all, and leaves the world working.
 [[gnu::cold]] inline void assemble(TrainerParts& parts, const std::vector<Role>& roles, const Optimizers& optimizers) {

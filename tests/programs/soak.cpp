@@ -53,6 +53,7 @@ void train(ls::World& world, const std::string& folder, std::int64_t steps, auto
   while (trainer.steps() < steps) {
     trainer.step(ls::Window{torch::randn({4 + world.rank(), 3}), torch::randn({3, 3})}, loss);
     count.add_(1);
+    if (trainer.steps() == 1) trainer.prepare_save(options);
     if (trainer.steps() % 2 == 0) trainer.save(folder, {{"steps", trainer.steps()}}, options);
   }
   if (mode == "exit") {

@@ -148,6 +148,37 @@ TEST_CASE("fit passes its save options on, and has written and pruned when it re
   CHECK_ERROR(steps_saved_in(folder.path / "last"), "frozen");
 }
 
+TEST_CASE("training goes on while the best and the latest are written, and the latest never gets ahead of the best") {
+  using namespace long_run;
+  namespace fs = std::filesystem;
+  const SharedFolder folder;
+  const auto start = [&](Start<>& run, std::int64_t steps) {
+    run.fit({.checkpoint = folder.path,
+             .evaluate = run.scoring(falling),
+             .steps = steps,
+             .evaluate_every = 2,
+             .save = {.background = true},
+             .keep_best = true});
+  };
+  Start<> first, second;
+  start(first, 2);
+  const auto files_of_first = std::distance(fs::directory_iterator(folder.path), {});
+
+  // A folder in the place of the mark that the next commit to `best` has to leave on this checkpoint.
+  on_rank_0([&] {
+    for (const auto& entry : fs::directory_iterator(folder.path / "best")) {
+      const std::string name = entry.path().filename();
+      if (name.starts_with("part-"))
+        fs::create_directory(folder.path / ("best/checkpoint-" + name.substr(5, 16) + ".draft"));
+    }
+  });
+  CHECK_ERROR(start(second, 6), "Is a directory");
+  CHECK(second.trainer.steps() == 6);  // The save that failed was that of step 4.
+  CHECK(steps_saved_in(folder.path / "best") == 2);
+  CHECK(steps_saved_in(folder.path) == 2);
+  CHECK(std::distance(fs::directory_iterator(folder.path), {}) == files_of_first);
+}
+
 TEST_CASE("a callback saves and stops at once on all ranks, or a step later at the request of one") {
   using namespace long_run;
   const SharedFolder folder;

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstdlib>
+#include <list>
 #include <mutex>
 #include <thread>
 
@@ -14,7 +15,8 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 class BackgroundSave {
  public:
-  Save save;
+  /// One for each folder. They are committed in this order, and none after one that has failed.
+  std::list<Save> saves;
 
   BackgroundSave() = default;
   BackgroundSave(const BackgroundSave&) = delete;
@@ -32,7 +34,13 @@ class BackgroundSave {
   /// A collective.
   [[gnu::cold]] void finish(Communicator& world) {
     join(0);
-    save.finish(world);
+    try {
+      for (; !saves.empty(); saves.pop_front()) saves.front().finish(world);
+    } catch (const Error&) {
+      saves.pop_front();
+      for (const Save& later : saves) later.abandon();
+      throw;
+    }
   }
 
  private:
@@ -62,23 +70,32 @@ class BackgroundSave {
   double patience_at_end(bool in_error) const { return in_error ? std::min(timeout_, 2.0) : timeout_; }
 
   [[gnu::cold]] void run() {
-    save.write();
-    save.attempt([&] {
-      if (save.rank() != 0) {
-        File receipt(save.receipt_path(save.rank()), O_WRONLY | O_CREAT | O_EXCL);
-        receipt.write(save.receipt());
-        receipt.sync_and_close();
-        return;
-      }
-      Strings receipts{save.receipt()};
-      if (!save.error().empty() || !await(receipts)) return;
-      save.commit(receipts);
-      for (std::size_t rank = 1; rank < save.ranks(); ++rank) ::unlink(save.receipt_path(rank).c_str());
-    });
+    bool earlier_committed = true;
+    for (Save& save : saves) {
+      save.write();
+      save.attempt([&] {
+        if (save.rank() != 0) return leave_receipt(save);
+        if (earlier_committed) commit_with_receipts(save);
+      });
+      earlier_committed = save.committed();
+    }
+  }
+
+  [[gnu::cold]] static void leave_receipt(const Save& save) {
+    File receipt(save.receipt_path(save.rank()), O_WRONLY | O_CREAT | O_EXCL);
+    receipt.write(save.receipt());
+    receipt.sync_and_close();
+  }
+
+  [[gnu::cold]] void commit_with_receipts(Save& save) const {
+    Strings receipts{save.receipt()};
+    if (!save.error().empty() || !await(save, receipts)) return;
+    save.commit(receipts);
+    for (std::size_t rank = 1; rank < save.ranks(); ++rank) ::unlink(save.receipt_path(rank).c_str());
   }
 
   /// Adds the other ranks' receipts. False if one has failed, or if `join` runs out of patience.
-  [[gnu::cold]] bool await(Strings& receipts) const {
+  [[gnu::cold]] bool await(const Save& save, Strings& receipts) const {
     constexpr double interval = 0.005;
     double waited = 0;
     while (receipts.size() < save.ranks()) {
@@ -110,10 +127,13 @@ class BackgroundSave {
   [[gnu::cold]] void end_unawaited(double patience) {
     if (!thread_.joinable() || ::getpid() != process_) return;
     join(patience);
-    if (save.rank() == 0 ? save.committed() : save.error().empty()) return;
-    warn({"ERROR: the background save to ", save.folder().path(),
-          " has failed: ", save.error().empty() ? "another rank did not write its part" : save.error()});
-    running().lost = true;
+    for (const Save& save : saves) {
+      if (save.rank() == 0 ? save.committed() : save.error().empty()) continue;
+      warn({"ERROR: the background save to ", save.folder().path(),
+            " has failed: ", save.error().empty() ? "another rank did not write its part" : save.error()});
+      running().lost = true;
+      return;
+    }
   }
 
   std::thread thread_;

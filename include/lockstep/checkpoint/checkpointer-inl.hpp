@@ -17,12 +17,14 @@ struct Checkpointer::Impl {
     std::weak_ptr<Impl> trainer;
   };
 
+  Impl(Job& its_job, Checkpointable& its_trainer) : job(its_job), trainer(its_trainer) {}
+
   Job& job;
   Checkpointable& trainer;
-  std::vector<Companion> companions = {};
-  std::vector<std::shared_ptr<File>> reservations = {};
-  Staging staging = {};
-  std::shared_ptr<BackgroundSave> background = {};
+  std::vector<Companion> companions;
+  std::vector<std::shared_ptr<File>> reservations;
+  Staging staging;
+  std::shared_ptr<BackgroundSave> background;
 
   void add(Companion companion) {
     if (companion.name.empty()) fail({"checkpoint_with() needs a name, and this one is empty"});
@@ -58,6 +60,10 @@ struct Checkpointer::Impl {
     return members;
   }
 
+  CheckpointMembers enter_save(const char* what, const SaveOptions& options) {
+    return enter(what, {text({"background ", options.background}), text({"omit_frozen ", options.omit_frozen})});
+  }
+
   /// A run that makes a folder for each save must not run out of descriptors, so only the last few stay reserved.
   void keep(const std::shared_ptr<File>& reservation) {
     std::erase(reservations, reservation);
@@ -67,7 +73,7 @@ struct Checkpointer::Impl {
 };
 
 LOCKSTEP_INLINE Checkpointer::Checkpointer(World& world, Checkpointable& trainer)
-    : impl_(std::make_shared<Impl>(Impl{job_of(world), trainer})) {}
+    : impl_(std::make_shared<Impl>(job_of(world), trainer)) {}
 
 LOCKSTEP_INLINE void Checkpointer::add(const std::string& name, const Model& module) {
   if (module.empty()) fail({"checkpoint_with() was given an empty handle as '", name, "'; construct the module first"});
@@ -81,23 +87,33 @@ LOCKSTEP_INLINE void Checkpointer::add(const std::string& name, Checkpointer& tr
   impl_->add({name, nullptr, trainer.impl_});
 }
 
-LOCKSTEP_INLINE void Checkpointer::save(const std::string& folder, const Values& extra, const SaveOptions& options) {
-  const CheckpointMembers members = impl_->enter(
-      "trainer.save()", {text({"background ", options.background}), text({"omit_frozen ", options.omit_frozen})});
+LOCKSTEP_INLINE void Checkpointer::save(const Strings& folders, const Values& extra, const SaveOptions& options) {
+  constexpr const char* what = "trainer.save()";
+  const CheckpointMembers members = impl_->enter_save(what, options);
   const at::NoGradGuard no_grad;
   Communicator& world = impl_->job.world();
+  if (!options.background) impl_->staging.keep_only({});
+  const PartContents contents =
+      Selection(world, members, options.omit_frozen, what).take(extra, options.background ? &impl_->staging : nullptr);
   const auto running = std::make_shared<BackgroundSave>();
-  Save& save = running->save;
-  save.begin(world, members, folder, extra, options.omit_frozen, options.background ? &impl_->staging : nullptr);
-  impl_->keep(save.reservation());
-  if (!options.background) {
-    impl_->staging.keep_only({});
+  for (const std::string& folder : folders) {
+    Save& save = running->saves.emplace_back();
+    save.begin(world, members, folder, contents);
+    impl_->keep(save.reservation());
+    if (options.background) continue;
     save.write();
     save.finish(world);
-    return;
   }
-  run_on_all_ranks(world, {"trainer.save()"}, [&] { running->start(impl_->job.preferences().timeout); });
+  if (!options.background) return;
+  run_on_all_ranks(world, {what}, [&] { running->start(impl_->job.preferences().timeout); });
   impl_->background = running;
+}
+
+LOCKSTEP_INLINE void Checkpointer::prepare_save(const SaveOptions& options) {
+  constexpr const char* what = "trainer.prepare_save()";
+  const CheckpointMembers members = impl_->enter_save(what, options);
+  const at::NoGradGuard no_grad;
+  if (options.background) Selection(impl_->job.world(), members, options.omit_frozen, what).reserve(impl_->staging);
 }
 
 LOCKSTEP_INLINE std::optional<Values> Checkpointer::resume(const std::string& folder) {

@@ -33,7 +33,10 @@ class Checkpointer {
   void add(const std::string& name, Checkpointer& trainer);
 
   // These are collectives. Each first waits for a background save, and throws if that failed.
-  void save(const std::string& folder, const Values& extra, const SaveOptions& options);
+
+  /// Saves the same state to each folder, in their order.
+  void save(const Strings& folders, const Values& extra, const SaveOptions& options);
+  void prepare_save(const SaveOptions& options);
   std::optional<Values> resume(const std::string& folder);
   Values load(const std::string& folder);
   void wait_for_save();

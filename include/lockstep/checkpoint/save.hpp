@@ -1,7 +1,6 @@
 // Saving a checkpoint: every rank writes its own part, and then rank 0 the manifest.
 #pragma once
 
-#include <array>
 #include <memory>
 #include <string>
 #include <vector>
@@ -9,36 +8,25 @@
 #include "lockstep/checkpoint/members.hpp"
 #include "lockstep/checkpoint/ownership.hpp"
 #include "lockstep/checkpoint/part.hpp"
-#include "lockstep/checkpoint/staging.hpp"
+#include "lockstep/checkpoint/selection.hpp"
 #include "lockstep/comm/agree.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-/// One save, in three stages: `begin`, `write` and `finish`. The first and the last are collectives. Between them,
-/// another thread may have the object to itself.
+/// One save to one folder, in three stages: `begin`, `write` and `finish`. The first and the last are collectives.
+/// Between them, another thread may have the object to itself.
 class Save {
  public:
-  /// Collects the state, decides which rank stores what, and takes the folder. Nothing is written if it throws.
-  /// Given `staging`, it also copies the state there, so that training may go on.
+  /// Takes the folder. Nothing is written if it throws.
   [[gnu::cold]] void begin(Communicator& world, const CheckpointMembers& members, const std::string& path,
-                           const Values& extra, bool omit_frozen, Staging* staging) {
-    staging_ = staging;
+                           const PartContents& contents) {
     rank_ = world.rank();
     manifest_.parts.resize(world.size());
-    std::vector<Sections> shared(members.size());
-    std::string identities;
+    manifest_.members = contents.members;
+    values_ = contents.values;
+    index_ = contents.index;
+    run_on_all_ranks(world, label_, [&] { folder_ = Folder(std::filesystem::absolute(Folder(path).path()).string()); });
     run_on_all_ranks(world, label_, [&] {
-      folder_ = Folder(std::filesystem::absolute(Folder(path).path()).string());
-      for (std::size_t i = 0; i < members.size(); ++i) identities += collect(members[i], i, omit_frozen, shared[i]);
-      add(extra_section, extra);
-    });
-    const CheckpointSummary& summary = manifest_.members[0].summary;
-    agree(world, {text({"step ", summary.steps})}, label_, "the ranks' trainers differ");
-    choose_owners(gather_text(world, identities, label_), shared);
-
-    run_on_all_ranks(world, label_, [&] {
-      index_ = index_of_part(values_);
-      if (staging_) stage_the_rest();
       folder_.create();
       if (rank_ == 0) take_folder(identity_of(members));
     });
@@ -63,7 +51,7 @@ class Save {
     try {
       run_on_all_ranks(world, label_, raise);
     } catch (const Error&) {
-      if (rank_ == 0 && !commit_tried_) folder_.remove_marked_but(replaced_);
+      abandon();
       throw;
     }
     const Strings receipts = gather_text(world, receipt(), label_);
@@ -71,6 +59,11 @@ class Save {
     // Before the last collective, so that no rank returns to a folder that is still changing.
     if (rank_ != 0) ::unlink(receipt_path(rank_).c_str());
     run_on_all_ranks(world, label_, raise);
+  }
+
+  /// Removes the parts of a save that will not be committed, once all ranks have written theirs.
+  [[gnu::cold]] void abandon() const {
+    if (rank_ == 0 && !commit_tried_) folder_.remove_marked_but(replaced_);
   }
 
   /// What rank 0 must know of this rank's part: one line, which says "failed" if there is no part.
@@ -116,78 +109,6 @@ class Save {
   const std::shared_ptr<File>& reservation() const { return reservation_; }
 
  private:
-  using Sections = std::array<Values, shared_sections.size()>;
-  static constexpr std::size_t identity_digits = 16;
-
-  void add(const std::string& prefix, const Values& section) {
-    for (const auto& [name, value] : section) values_[prefix + name] = value;
-  }
-
-  /// Returns an identity for each shared section. Ranks with the same identity have the same values.
-  [[gnu::cold]] std::string collect(const CheckpointMember& member, std::size_t position, bool omit_frozen,
-                                    Sections& shared) {
-    member.state->refresh();
-    const ModelTensors model = member.state->tensors();
-    CollectedState state = member.state->collect(omit_frozen);
-    manifest_.members.push_back({member.name, state.summary, std::vector<Manifest::Owners>(ranks())});
-    for (const auto& [name, tensor] : model.parameters) shared[model_section][name] = tensor;
-    for (const auto& [name, tensor] : model.buffers) shared[model_section][name] = tensor;
-    for (const auto& [name, tensor] : model.frozen)
-      shared[model_section][name] = state.omitted.contains(name) ? state.omitted[name] : c10::IValue(tensor);
-    shared[optimizer_section] = std::move(state.optimizer);
-    shared[policies_section] = std::move(state.policies);
-    add(section_prefix(position, rank_section), state.rank);
-    for (const auto& [name, tensor] : model.local_buffers)
-      values_[section_prefix(position, local_buffers_section) + name] = tensor;
-
-    std::string identities;
-    for (std::size_t section = 0; section < shared.size(); ++section) {
-      Hash identity;
-      if (section == optimizer_section) identity.word(rank_ % state.summary.shard_size);
-      if (section == optimizer_section && !state.optimizer_comparable) {
-        identity.word(rank_ / state.summary.group_size);
-      } else if (ranks() > 1) {
-        const bool surely_stored_here = rank_ < (section == optimizer_section ? state.summary.shard_size : 1);
-        hash_section(shared[section], section_prefix(position, shared_sections[section]), surely_stored_here, identity);
-      }
-      identities += hex(identity.value());
-    }
-    return identities;
-  }
-
-  /// What this rank is sure to store is staged on the way, so that it is read only once.
-  [[gnu::cold]] void hash_section(Values& section, const std::string& prefix, bool stored_here, Hash& identity) {
-    for (auto& [name, value] : section) {
-      identity.bytes(print_index({index_entry(prefix + name, value)}));
-      const bool stages = staging_ && stored_here && value.isTensor();
-      identity.word(stages ? staging_->replace_and_hash(prefix + name, value) : xxh64(bytes_of(to_record(value))));
-    }
-  }
-
-  [[gnu::cold]] void stage_the_rest() {
-    for (auto& [name, value] : values_) {
-      if (value.isTensor()) staging_->replace(name, value);
-    }
-    staging_->keep_only(values_);
-  }
-
-  /// The lowest rank that has a section stores it.
-  [[gnu::cold]] void choose_owners(const Strings& identities, const std::vector<Sections>& shared) {
-    std::size_t offset = 0;
-    for (std::size_t member = 0; member < shared.size(); ++member) {
-      std::vector<Manifest::Owners>& owners = manifest_.members[member].owners;
-      for (std::size_t section = 0; section < shared_sections.size(); ++section, offset += identity_digits) {
-        std::map<std::string, std::size_t> first_with;
-        for (std::size_t rank = 0; rank < ranks(); ++rank) {
-          const auto first = first_with.emplace(identities[rank].substr(offset, identity_digits), rank).first;
-          owners[rank][section] = static_cast<int>(first->second);
-        }
-        if (owners[rank_][section] == rank_)
-          add(section_prefix(member, shared_sections[section]), shared[member][section]);
-      }
-    }
-  }
-
   [[gnu::cold]] void take_folder(const std::vector<at::Tensor>& model) {
     Ownership& ownership = Ownership::of_process();
     reservation_ = ownership.reserve(folder_);
@@ -219,7 +140,6 @@ class Save {
 
   Label label_{"trainer.save()"};
   int rank_ = 0;
-  Staging* staging_ = nullptr;  // Used only during `begin`.
   Folder folder_;
   Manifest manifest_;
   Values values_;

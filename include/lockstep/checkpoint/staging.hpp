@@ -2,27 +2,18 @@
 #pragma once
 
 #include <c10/core/InferenceMode.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include <cstring>
+#include <set>
 #include <string>
+#include <vector>
 
+#include "lockstep/checkpoint/pages.hpp"
 #include "lockstep/support/streaming.hpp"
 #include "lockstep/support/tensors.hpp"
 #include "lockstep/support/values.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
-
-/// Has the kernel supply fresh memory in one call, and not in a fault for each page. It may decline.
-inline void populate_pages([[maybe_unused]] const at::Tensor& fresh) {
-#ifdef MADV_POPULATE_WRITE
-  char* const data = static_cast<char*>(fresh.mutable_data_ptr());
-  const auto page = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
-  const std::size_t head = -reinterpret_cast<std::uintptr_t>(data) % page;
-  if (fresh.nbytes() >= head + page) ::madvise(data + head, (fresh.nbytes() - head) / page * page, MADV_POPULATE_WRITE);
-#endif
-}
 
 /// Returns the XXH64 of what it copies. Each alone waits for memory, so together they take little longer than one.
 /// `to` is aligned as a tensor is.
@@ -68,22 +59,43 @@ class Staging {
     return copy_and_hash(static_cast<char*>(value.toTensor().mutable_data_ptr()), bytes_of(on_host(live)));
   }
 
-  /// Frees the copies that `values` does not hold.
-  void keep_only(const Values& values) { copies_ = values; }
+  /// Gets the memory for the copies of these tensors in the background.
+  [[gnu::cold]] void reserve(const Values& values) {
+    std::vector<at::Tensor> fresh;
+    for (const auto& [name, value] : values) {
+      if (value.isTensor() && allocate(name, value.toTensor())) fresh.push_back(copies_[name].toTensor());
+    }
+    populator_.start(std::move(fresh));
+  }
+
+  /// Frees the other copies.
+  [[gnu::cold]] void keep_only(const std::set<std::string>& names) {
+    populator_.cancel();
+    std::erase_if(copies_, [&](const auto& copy) { return !names.contains(copy.first); });
+  }
 
  private:
-  at::Tensor memory_for(const std::string& name, const at::Tensor& live) {
+  /// Returns false if there is a copy that fits already.
+  bool allocate(const std::string& name, const at::Tensor& live) {
     c10::IValue& kept = copies_[name];
-    if (!kept.isTensor() || kept.toTensor().sizes() != live.sizes() ||
-        kept.toTensor().scalar_type() != live.scalar_type()) {
-      const c10::InferenceMode reusable(false);
-      kept = at::empty(live.sizes(), live.scalar_type());
-      populate_pages(kept.toTensor());
-    }
-    return kept.toTensor();
+    if (kept.isTensor() && kept.toTensor().sizes() == live.sizes() &&
+        kept.toTensor().scalar_type() == live.scalar_type())
+      return false;
+    const c10::InferenceMode reusable(false);
+    kept = at::empty(live.sizes(), live.scalar_type());
+    return true;
+  }
+
+  at::Tensor memory_for(const std::string& name, const at::Tensor& live) {
+    populator_.wait();
+    const bool fresh = allocate(name, live);
+    at::Tensor copy = copies_[name].toTensor();
+    if (fresh) populate_pages(static_cast<char*>(copy.mutable_data_ptr()), copy.nbytes());
+    return copy;
   }
 
   Values copies_;
+  PagePopulator populator_;
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -12,6 +12,12 @@ namespace lockstep { inline namespace LOCKSTEP_ABI {
 /// What an Averager's `sharing` returns for a step whose gradient all ranks share.
 inline constexpr std::int64_t global_step = 0;
 
+namespace detail {
+/// Stands for the steps after any warm-up, whose groups are checked and connected before training starts. An Averager
+/// can still add to it without overflow.
+inline constexpr std::int64_t late_step = INT64_MAX / 2;
+}  // namespace detail
+
 /// Steps count from 1, and both functions of a step depend only on it and on the policy's fields.
 ///
 ///     sharing(step)       how many consecutive ranks share that step's gradient, or `global_step`

@@ -16,8 +16,10 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 class FitLoop final : PassListener {
  public:
-  FitLoop(Runner& runner, Sampler& sampler, const FitOptions& options, const FitCalls& calls)
+  FitLoop(Runner& runner, Checkpointer& checkpointer, Sampler& sampler, const FitOptions& options,
+          const FitCalls& calls)
       : runner_(runner),
+        checkpointer_(checkpointer),
         sampler_(sampler),
         options_(options),
         calls_(calls),
@@ -32,7 +34,7 @@ class FitLoop final : PassListener {
     } else {
       while (!finished() && !stopping()) run_pass();
     }
-    if (options_.save.background) calls_.wait_for_save();
+    if (options_.save.background) checkpointer_.wait_for_save();
     folder_.prune(/*in_background=*/false);
     if (listens()) ask_for_requests("the end of fit()");
     move_sampler();
@@ -60,7 +62,7 @@ class FitLoop final : PassListener {
     std::optional<Values> extra;
     if (!options_.checkpoint.empty()) {
       const std::string newest = folder_.open();
-      extra = calls_.resume(newest);
+      extra = checkpointer_.resume(newest);
       if (extra) runner_.run_on_all_ranks("fit()", [&] { state_.load(*extra, newest, runner_.world(), sampler_); });
     }
     resumed_ = extra.has_value();
@@ -183,7 +185,16 @@ class FitLoop final : PassListener {
     }
     if (finished()) return false;
     if (save_wanted() || (options_.save_every > 0 && steps % options_.save_every == 0)) save();
+    prepare_save(result);
     return !stopping();
+  }
+
+  /// Once, after the first update, since the optimizer has no state before that.
+  void prepare_save(const StepResult& result) {
+    if (save_prepared_ || !options_.save.background || options_.checkpoint.empty()) return;
+    if (runner_.any(result.skipped, "fit()'s preparation for background saves")) return;
+    checkpointer_.prepare_save(options_.save);
+    save_prepared_ = true;
   }
 
   void note_unused_batches() override {
@@ -240,7 +251,7 @@ class FitLoop final : PassListener {
       // A wrong name shows only now, maybe hours into the run. A finished run evaluates again at its next start.
       state_.evaluated = !finished();
       save();
-      if (options_.save.background) calls_.wait_for_save();
+      if (options_.save.background) checkpointer_.wait_for_save();
       throw;
     }
     return std::bit_cast<double>(runner_.gather(std::bit_cast<std::int64_t>(value), "fit()'s monitor")[0]);
@@ -253,9 +264,11 @@ class FitLoop final : PassListener {
       if (asked) warn_once(warned_of_lost_save_, "fit() has no checkpoint folder, so on_step's saves do nothing");
       return;
     }
-    const Values extra = state_.save();
-    if (std::exchange(best_unsaved_, false)) calls_.save(folder_.best(), extra);
-    calls_.save(folder_.prepare_next(), extra);
+    Strings folders;
+    if (std::exchange(best_unsaved_, false)) folders.push_back(folder_.best());
+    folders.push_back(folder_.prepare_next());
+    checkpointer_.save(folders, state_.save(), options_.save);
+    save_prepared_ = true;
     folder_.prune(options_.save.background);
   }
 
@@ -271,6 +284,7 @@ class FitLoop final : PassListener {
   }
 
   Runner& runner_;
+  Checkpointer& checkpointer_;
   Sampler& sampler_;
   const FitOptions& options_;
   const FitCalls& calls_;
@@ -288,13 +302,15 @@ class FitLoop final : PassListener {
   bool in_mid_epoch_ = false;  // The same on all ranks. A position is not: a rank without samples stays at 0.
   bool resumed_ = false;
   bool best_unsaved_ = false;
+  bool save_prepared_ = false;
   bool warned_of_inexact_resume_ = false;
   bool warned_of_unused_batches_ = false;
   bool warned_of_lost_save_ = false;
 };
 
-LOCKSTEP_INLINE StepResult run_fit(Runner& runner, Sampler& sampler, const FitOptions& options, const FitCalls& calls) {
-  return FitLoop(runner, sampler, options, calls).run();
+LOCKSTEP_INLINE StepResult run_fit(Runner& runner, Checkpointer& checkpointer, Sampler& sampler,
+                                   const FitOptions& options, const FitCalls& calls) {
+  return FitLoop(runner, checkpointer, sampler, options, calls).run();
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -2,15 +2,14 @@
 #pragma once
 
 #include <optional>
-#include <string>
 
+#include "lockstep/checkpoint/checkpointer.hpp"
 #include "lockstep/data/sampler.hpp"
 #include "lockstep/loop/fit_options.hpp"
 #include "lockstep/loop/metrics_log.hpp"
 #include "lockstep/loop/progress.hpp"
 #include "lockstep/loop/tensorboard.hpp"
 #include "lockstep/loop/windows.hpp"
-#include "lockstep/support/values.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -33,16 +32,14 @@ class PassListener {
 struct FitCalls {
   c10::function_ref<void(PassListener&)> pass;
   c10::function_ref<void()> synchronize;
-  c10::function_ref<void(const std::string&, const Values&)> save;
-  c10::function_ref<std::optional<Values>(const std::string&)> resume;
-  c10::function_ref<void()> wait_for_save;
 };
 
-[[gnu::cold]] StepResult run_fit(Runner& runner, Sampler& sampler, const FitOptions& options, const FitCalls& calls);
+[[gnu::cold]] StepResult run_fit(Runner& runner, Checkpointer& checkpointer, Sampler& sampler,
+                                 const FitOptions& options, const FitCalls& calls);
 
 /// Returns the last evaluation, or else the last step's result.
-StepResult fit_epochs(auto& trainer, Runner& runner, Sampler& sampler, auto& data, auto& loss,
-                      const FitOptions& options) {
+StepResult fit_epochs(auto& trainer, Runner& runner, Checkpointer& checkpointer, Sampler& sampler, auto& data,
+                      auto& loss, const FitOptions& options) {
   const auto pass = [&](PassListener& listener) {
     auto&& batches = pass_over(sampler, data);
     const LoaderTraits loader = loader_traits_of(batches);
@@ -59,10 +56,7 @@ StepResult fit_epochs(auto& trainer, Runner& runner, Sampler& sampler, auto& dat
     if (windows.has_unused_batches()) listener.note_unused_batches();
   };
   const auto synchronize = [&] { trainer.synchronize(); };
-  const auto save = [&](const std::string& folder, const Values& extra) { trainer.save(folder, extra, options.save); };
-  const auto resume = [&](const std::string& folder) { return trainer.resume(folder); };
-  const auto wait_for_save = [&] { trainer.wait_for_save(); };
-  return run_fit(runner, sampler, options, {pass, synchronize, save, resume, wait_for_save});
+  return run_fit(runner, checkpointer, sampler, options, {pass, synchronize});
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

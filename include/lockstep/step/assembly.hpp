@@ -5,10 +5,6 @@
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-/// Stands for the steps after any warm-up, whose groups are checked and connected before training starts. An Averager
-/// can still add to it without overflow.
-inline constexpr std::int64_t late_step = INT64_MAX / 2;
-
 /// A collective. Any rank's error is thrown on all, and leaves the world working.
 [[gnu::cold]] inline void assemble(TrainerParts& parts, const std::vector<Role>& roles, const Optimizers& optimizers) {
   Job& job = parts.job;
