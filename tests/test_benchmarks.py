@@ -71,3 +71,11 @@ def test_recomputing_keeps_a_third_of_the_memory_at_most(bench):
     plain, recomputed = results["recompute"][0]["bytes"]
     assert 0 < recomputed <= plain / 3
     assert len(results["muon"]) == 1
+
+
+def test_the_compile_benchmark_finds_the_headers(run, build, tmp_path):
+    command = (build / "examples/bench_compiler.txt").read_text().splitlines()
+    source = tmp_path / "program.cpp"
+    source.write_text("#include <lockstep/lockstep.hpp>\n")
+    run(*command, "-E", source, "-o", tmp_path / "program.ii")
+    assert "namespace lockstep" in (tmp_path / "program.ii").read_text()

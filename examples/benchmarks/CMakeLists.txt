@@ -6,7 +6,8 @@ add_custom_target(benchmarks DEPENDS bench_worker bench_gradient_memory bench_re
 add_subdirectory(gpu)
 
 # `bench.py compile` runs the compiler itself: this is its command, one word a line, as a consumer would get it.
-set(includes "$<TARGET_PROPERTY:lockstep,INTERFACE_INCLUDE_DIRECTORIES>")
+# CMake leaves /usr/include out too: naming it with -isystem hides the C headers from libstdc++.
+set(includes "$<FILTER:$<TARGET_PROPERTY:lockstep,INTERFACE_INCLUDE_DIRECTORIES>,EXCLUDE,^/usr/include/?$>")
 set(definitions "$<TARGET_PROPERTY:lockstep,INTERFACE_COMPILE_DEFINITIONS>")
 file(GENERATE OUTPUT ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/bench_compiler.txt CONTENT
   "${CMAKE_CXX_COMPILER}\n-std=c++20\n-isystem\n$<JOIN:${includes},\n-isystem\n>\n-D$<JOIN:${definitions},\n-D>\n")
