@@ -103,8 +103,8 @@ int main(int argc, char** argv) {
         const double blocked = blocking.time_save();
         const double preparing = prepare != 0 && round == 0 ? background.time_preparation() : 0;
         const double stepping = background.time_steps(steps), stalled = background.time_save();
-        examples::say(world, R"({"seconds": [)", blocked, ", ", preparing + stalled, R"(], "steps": )", stepping,
-                      R"(, "bytes": [)", blocking.saved_bytes(), ", ", background.saved_bytes(), "]}");
+        examples::say(world, R"({"seconds": [)", blocked, ", ", preparing + stalled, R"(], "steps": [)", stepping,
+                      R"(], "bytes": [)", blocking.saved_bytes(), ", ", background.saved_bytes(), "]}");
       }
     });
   });

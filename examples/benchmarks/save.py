@@ -14,13 +14,14 @@ def row(ranks: int, name: str, found: list[Turn]) -> dict[str, object]:
     """Medians, of the times and of the turns' own ratios."""
     blocking, background = (statistics.median(turn["seconds"][side] for turn in found) for side in (0, 1))
     ratio = statistics.median(turn["seconds"][1] / turn["seconds"][0] for turn in found)
+    stepping = statistics.median(turn["steps"][0] for turn in found)
     return {
         "ranks": ranks,
         "save": name,
         "blocking, ms": figure(1e3 * blocking),
         "background, ms": figure(1e3 * background),
         "ratio": f"{ratio:.2f}",
-        f"{STEPS_BETWEEN_SAVES} steps before it, ms": figure(1e3 * statistics.median(turn["steps"] for turn in found)),
+        f"{STEPS_BETWEEN_SAVES} steps before it, ms": figure(1e3 * stepping),
     }
 
 
@@ -47,7 +48,7 @@ def run(program: Path, folder: Path, all_ranks: list[int], layers: int, rounds: 
     size = megabytes(found[all_ranks[0]]["first"][0]["bytes"][0])
     return Report(
         "### Saving in the background\n\n"
-        f"The time that the slowest rank spends in `save()` and `prepare_save()`, for a checkpoint of {size} MB. The two\n"
-        f"kinds take turns, and each figure is the median of {rounds} fresh jobs.\n\n{table(rows)}",
+        f"The time that the slowest rank spends in `save()` and `prepare_save()`, for a checkpoint of {size} MB.\n"
+        f"The two kinds take turns, and each figure is the median of {rounds} fresh jobs.\n\n{table(rows)}",
         found,
     )
