@@ -48,6 +48,8 @@ class CapturedPasses final : public PassCapture, Immovable {
     return gradients;
   }
 
+  void confirm() override {}
+
  private:
   /// How many shapes may be warming up. A new one displaces the oldest.
   static constexpr std::int64_t most_candidates = 64;

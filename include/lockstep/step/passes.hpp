@@ -27,6 +27,8 @@ class PassCapture {
   /// The gradient of `seed` times the total, by parameter, and undefined for an unused one. The tensors are dense, may
   /// be changed in place, and are valid until the next forward.
   virtual Tensors backward(double seed) = 0;
+  /// Throws if the steps replayed since the last check may differ from plain ones. It is called between steps.
+  virtual void confirm() = 0;
 };
 
 /// A window.
