@@ -59,7 +59,7 @@ TEST_SUITE("two ranks") {
     Probe<ls::LocalSGD<4>> probe;
     for (int step = 1; step <= 8; ++step) {
       probe.pair->v.requires_grad_(step <= 2);
-      if (step == 5) probe.pair->v.detach().add_(rank());
+      if (step == 6) probe.pair->v.detach().add_(rank());
       probe.trainer.step(by_rank(1.0, 3.0), [](Pair& p, double x) { return (p->w + p->v) * x; });
       if (step == 4) CHECK(probe.pair->v.item<double>() == -4);
     }

@@ -69,6 +69,10 @@ class Job {
   /// Tells trainers apart in labels. Building one is a collective, so the ranks count alike.
   std::int64_t next_trainer() { return ++trainers_; }
 
+  /// A trainer whose ranks step apart holds this for as long as it lives.
+  std::shared_ptr<const void> local_trainer_token() const { return local_trainer_token_; }
+  bool has_local_trainer() const { return local_trainer_token_.use_count() > 1; }
+
   /// Set while user code runs that the other ranks may not be running.
   bool in_loss = false;
   /// Set while that code is a pass that some of them do run, under CrossRankLoss.
@@ -99,6 +103,7 @@ class Job {
   CallLog* world_log_;
   Traffic traffic_;
   std::int64_t trainers_ = 0;
+  std::shared_ptr<const bool> local_trainer_token_ = std::make_shared<const bool>();
   bool left_ = false;
   bool peer_failed_ = false;  // Found out only after this rank was done.
   int exceptions_ = std::uncaught_exceptions();

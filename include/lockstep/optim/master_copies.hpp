@@ -33,6 +33,14 @@ class MasterCopies {
     return copy;
   }
 
+  MasterCopies clone() const {
+    MasterCopies other = *this;
+    for (at::Tensor& copy : other.copies_) {
+      if (copy.defined()) copy = copy.clone();
+    }
+    return other;
+  }
+
   /// Undefined until it is first used.
   at::Tensor& kept(std::size_t parameter) { return copies_[parameter]; }
 

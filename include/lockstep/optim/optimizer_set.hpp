@@ -53,11 +53,11 @@ class OptimizerSet {
     return false;
   }
 
-  bool all_fused() const {
-    for (const ManagedOptimizer& optimizer : optimizers_) {
-      if (!optimizer.is_fused()) return false;
-    }
-    return true;
+  /// The learning rate of the first group, if it has one.
+  std::optional<double> first_rate() const {
+    const auto& groups = optimizers_[0].optimizer().param_groups();
+    if (!optimizers_[0].has_rate() || groups.empty()) return std::nullopt;
+    return groups[0].options().get_lr();
   }
 
   /// Those of all optimizers, in order.

@@ -36,7 +36,8 @@ class Registry {
 
   struct Buffers {
     NamedTensors trained;     // Of the trained models, without the local ones.
-    NamedTensors replicated;  // With those of the frozen models, which a forward may move too.
+    NamedTensors frozen;      // Likewise of the frozen models, which a forward may move too.
+    NamedTensors replicated;  // `frozen`, and then `trained`.
     NamedTensors local;
     NamedTensors all;
   };
@@ -142,7 +143,7 @@ class Registry {
         for (const std::string& name : local_names_) local = local || is_under(buffer.name, name);
         buffers_.all.push_back(buffer);
         (local ? buffers_.local : buffers_.replicated).push_back(buffer);
-        if (!local && !frozen) buffers_.trained.push_back(buffer);
+        if (!local) (frozen ? buffers_.frozen : buffers_.trained).push_back(buffer);
       }
     }
   }

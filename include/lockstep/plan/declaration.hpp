@@ -39,6 +39,7 @@ enum class Trait : std::uint16_t {
   master_weights = 128,   // 16-bit parameters are updated through 32-bit copies.
   cross_rank_loss = 256,  // The sharing ranks run their i-th passes together, so the loss may exchange tensors.
   captures_passes = 512,  // Passes are recorded as graphs and replayed, for `StepSettings::captured_shapes` shapes.
+  replicated_state = 1024,  // The tensor that it saves under a parameter's name is equal wherever that parameter is.
 };
 
 constexpr Trait operator|(Trait a, Trait b) {

@@ -33,6 +33,7 @@ struct Ema {
   static constexpr Hooks hooks{
       .before_update = true, .after_step = true, .save = true, .load = true, .configure = true};
   static constexpr Declaration declaration{
+      .traits = Trait::replicated_state,
       .ops = {{.op = "list_weights", .stage = Stage::attach, .meaning = "list what Ema averages"},
               {.op = "start_averages",
                .stage = Stage::prepare,
@@ -106,6 +107,7 @@ struct Ema {
   void run(At<Stage::rejoin>, const Step& step) {
     start(step);
     mean_in_place(step.all_ranks(), state.averages, "the mean of Ema's averages");
+    if (state.swapped) copy_into(state.weights, state.averages);
   }
 
   /// For a policy that holds an Ema, and passes only the hooks on.

@@ -50,6 +50,8 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
   broadcast_tensors(job.world(), parts.registry.parameters(), 0, label);
   broadcast_tensors(job.world(), parts.registry.buffers().trained, 0, label);
+  broadcast_tensors(job.world(), dense_only(parts.registry.frozen()), 0, label);
+  broadcast_tensors(job.world(), dense_only(parts.registry.buffers().frozen), 0, label);
   at::autocast::clear_cache();
   parts.divergence = Divergence(parts.registry.parameters().size());
   parts.buffer_sync.reset(parts.registry.buffers());

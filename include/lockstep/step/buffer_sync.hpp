@@ -85,7 +85,7 @@ class BufferSync {
     const Strings rows =
         values.contains("round/buffers") ? unpack_strings(values.at("round/buffers").toStringRef()) : Strings{};
     if (rows.size() != all.size()) return;
-    unsaved_ = all.size() - buffers.trained.size();
+    unsaved_ = buffers.frozen.size();
     for (std::size_t i = 0; i < all.size(); ++i) {
       std::string_view row = rows[i];
       const std::int64_t bytes = take_number(row);
@@ -124,7 +124,7 @@ class BufferSync {
 
   void look_for_changes(const Registry::Buffers& buffers) {
     const NamedTensors& all = buffers.replicated;
-    const std::size_t frozen = all.size() - buffers.trained.size();
+    const std::size_t frozen = buffers.frozen.size();
     irregular_ = hash_of_shapes(all) != shapes_;
     bool frozen_moved = false;
     for (std::size_t i = 0; i < all.size(); ++i) {

@@ -49,6 +49,9 @@ class Labels : Immovable {
     layout_ = hash.value();
   }
 
+  /// It stands for the parameters' shapes, types and `requires_grad`, alike on all ranks.
+  std::uint64_t layout() const { return layout_; }
+
   /// With `options`, for ranks that share a gradient, it covers the optimizers' too.
   Label of(const char* what, bool options = false) const {
     Hash hash;

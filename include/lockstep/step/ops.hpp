@@ -40,6 +40,7 @@ inline void vote(TrainerParts& parts) {
 inline void update(TrainerParts& parts) {
   const Phase phase("lockstep::update", parts.timing.update);
   const PlainMath plain;
+  parts.step.rate = parts.optimizers.first_rate();
   parts.optimizers.update(parts.gradients);
   for (const GradientSlot& slot : parts.gradients.buckets().slots) {
     if (!slot.used) continue;
@@ -58,8 +59,8 @@ inline void all_gather_shards(TrainerParts& parts) {
 
 inline void meet(TrainerParts& parts, Communicator& group) {
   parts.divergence.meet(group, parts.registry.buffers().replicated, parts.labels.of("the averaging of weights"),
-                        [&](Trailer& message) { parts.spot_checks.describe_generators(message); });
-  parts.spot_checks.judge_generators(parts.job.rank());
+                        [&](Trailer& message) { parts.spot_checks.describe_meeting(message); });
+  parts.spot_checks.judge_meeting(group, parts.job);
   parts.step.met_all_ranks = group.size() == parts.job.size();
   parts.step.result.averaged = true;
 }
@@ -86,8 +87,7 @@ inline void conclude_codec(TrainerParts& parts, bool applied) {
 
 inline void tick(TrainerParts& parts) {
   conclude_codec(parts, !parts.step.result.skipped);
-  if (parts.topology.replicas().size() > 1 && (parts.policies.codec() || !parts.optimizers.all_fused()))
-    parts.spot_checks.watch_weights(parts.registry.parameters());
+  if (parts.step.result.skipped) parts.step.rate = parts.optimizers.first_rate();
   parts.clock.tick();
 }
 

@@ -22,6 +22,7 @@ struct StepRecord {
   const Entry* op = nullptr;  // The one that is running.
   StepResult result;
   LossTotals totals;
+  std::optional<double> rate;  // The first group's, as the update found it or would have.
 
   bool probed = false;      // An extra sweep has run, and counted the loss.
   bool non_finite = false;  // A NaN or inf was seen that the final gradient may not show, as in a probe's.
@@ -57,6 +58,9 @@ struct TrainerParts : Immovable {
   TrainedParameters trained;
   Timing timing;
   StepRecord step;
+  PassCapture* capture = nullptr;  // The runner's, once it has one.
+  bool inspected = false;          // Inside `Runner::with_synchronized_weights`.
+  std::shared_ptr<const void> local_trainer_token = policies.averager() ? job.local_trainer_token() : nullptr;
 
   // Kept between steps only for their memory.
   Trailer trailer;
@@ -68,6 +72,23 @@ inline void enter(const TrainerParts& parts, const char* what) {
   parts.job.forbid_in_loss(what);
   if (parts.clock.running()) fail({what, " was called inside this trainer's own step"});
   parts.job.throw_if_failed();
+}
+
+/// A throw from `work` fails the world, since the other ranks would wait for this one.
+inline void run_collectively(TrainerParts& parts, const char* what, c10::function_ref<void()> work) {
+  enter(parts, what);
+  try {
+    work();
+  } catch (...) {
+    parts.job.fail_here();
+    throw;
+  }
+}
+
+/// The end of an evaluation would undo a part of what a step or a load had done.
+inline void refuse_inside_evaluation(const TrainerParts& parts, const char* what) {
+  if (parts.inspected)
+    fail({what, " was called inside an evaluation, which leaves the run as it was; call it outside"});
 }
 
 inline void refuse_swapped_weights(const TrainerParts& parts) {

@@ -27,19 +27,15 @@ class FrozenGuard : Immovable {
   Tensors thawed_;
 };
 
-/// Eval mode for the trained models; afterwards every submodule has the mode that it had.
+/// Eval mode for all models; afterwards every submodule has the mode that it had.
 class EvalGuard : Immovable {
  public:
   explicit EvalGuard(Registry& registry) : roles_(registry.roles()) {
     for (const Role& role : roles_) modes_.push_back(role.model.modes());
-    for (Role& role : roles_) {
-      if (!role.frozen) role.model.train(false);
-    }
+    for (Role& role : roles_) role.model.train(false);
   }
   ~EvalGuard() {
-    for (std::size_t i = 0; i < roles_.size(); ++i) {
-      if (!roles_[i].frozen) roles_[i].model.set_modes(modes_[i]);
-    }
+    for (std::size_t i = 0; i < roles_.size(); ++i) roles_[i].model.set_modes(modes_[i]);
   }
 
  private:

@@ -14,6 +14,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 struct PolicyHandle {
   void* policy = nullptr;
   const char* name = "";  // Empty for what is the default anyway.
+  Trait traits = Trait::none;
 
   void (*fields)(void*, Fields&) = nullptr;
   void (*configure)(void*, StepSettings&) = nullptr;

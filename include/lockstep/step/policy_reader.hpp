@@ -180,7 +180,7 @@ inline PolicyHandle handle_of(None&) { return {}; }
 template <Policy P>
 PolicyHandle handle_of(P& policy) {
   constexpr Declaration declared = written_declaration<P>();
-  PolicyHandle handle{.policy = &policy, .name = policy_name<P>()};
+  PolicyHandle handle{.policy = &policy, .name = policy_name<P>(), .traits = declared.traits};
   handle.run = [](void* p, Stage stage, const Step& step) { run_op(*static_cast<P*>(p), stage, step, OpIndices<P>{}); };
   if constexpr (HasFields<P>) handle.fields = [](void* p, Fields& fields) { static_cast<P*>(p)->fields(fields); };
   if constexpr (declared.hooks.configure)

@@ -22,10 +22,16 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
   return differed;
 }
 
-/// Brings the ranks together if they are apart.
+/// Brings the ranks together if they are apart. Weights that are swapped in are not the Averager's, and are left to the
+/// policy that swapped them.
 inline void rejoin(TrainerParts& parts) {
   if (!parts.divergence.apart()) return;
-  parts.step.regime = {.synchronizing = true, .round_end = true};
+  const bool swapped = parts.policies.settings().weights_swapped;
+  parts.step.regime = {.synchronizing = true, .round_end = !swapped, .rejoined = swapped};
+  if (swapped) {
+    meet(parts, parts.job.world());
+    parts.divergence.note_rejoined();
+  }
   run_plan(parts);
 }
 
@@ -66,7 +72,6 @@ inline void rejoin(TrainerParts& parts) {
   parts.optimizers.align_state();
   parts.buffer_sync.reset(parts.registry.buffers());
   parts.metrics.forget();
-  parts.spot_checks.forget_weights();
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "lockstep/comm/agree.hpp"
+#include "lockstep/comm/job.hpp"
 #include "lockstep/gradients/buckets.hpp"
 #include "lockstep/gradients/trailer.hpp"
 #include "lockstep/parameters/registry.hpp"
@@ -11,6 +12,11 @@
 #include "lockstep/support/guards.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+inline NamedTensors dense_only(NamedTensors tensors) {
+  std::erase_if(tensors, [](const NamedTensor& each) { return each.tensor.layout() != at::kStrided; });
+  return tensors;
+}
 
 /// Copies the tensors of rank `root` to all, bit for bit. They have the same shapes everywhere.
 inline void broadcast_tensors(Communicator& group, const NamedTensors& named, int root, const Label& label) {
@@ -105,18 +111,34 @@ class EqualityCheck {
   double takers_ = 0;
 };
 
-/// Throws on every rank, naming the first tensor whose checksums differ.
-[[gnu::cold]] inline void verify_replicas(Communicator& group, Registry& registry, std::int64_t step,
-                                          const char* cause = "") {
+[[gnu::cold]] inline void add_checksums(Strings& facts, std::string_view kind, const NamedTensors& tensors) {
+  for (const NamedTensor& each : tensors)
+    facts.push_back(text({kind, each.name, " with checksum ", hex(checksum(each.tensor.to_dense()))}));
+}
+
+/// Where some trainer's ranks step apart, a Frozen model may be that trainer's model or follow it, and is left out.
+[[gnu::cold]] inline Strings weight_checksums(const Registry& registry, const Job& job) {
   Strings facts;
-  const auto add = [&](const char* kind, const NamedTensors& tensors) {
-    for (const NamedTensor& each : tensors)
-      facts.push_back(text({kind, each.name, " with checksum ", hex(checksum(each.tensor.to_dense()))}));
-  };
-  add("parameter ", registry.parameters());
-  add("frozen parameter ", registry.frozen());
-  add("buffer ", registry.buffers().replicated);
-  agree(group, facts, {"verify()", step}, text({"the replicas differ after step ", step, cause}).c_str());
+  add_checksums(facts, "parameter ", registry.parameters());
+  if (!job.has_local_trainer()) add_checksums(facts, "frozen parameter ", registry.frozen());
+  return facts;
+}
+
+/// Throws on every member, naming the first checksum that differs.
+[[gnu::cold]] inline void require_equal_replicas(Communicator& group, const Strings& checksums, std::int64_t step) {
+  const std::string complaint =
+      text({"the replicas differ after step ", step,
+            ", as they do when code changes them on some ranks only or by each rank's own data or random numbers, or "
+            "when the ranks' machines round differently"});
+  agree(group, checksums, {"comparing the replicas", step}, complaint.c_str());
+}
+
+[[gnu::cold]] inline void verify_replicas(Communicator& group, Registry& registry, std::int64_t step) {
+  Strings facts;
+  add_checksums(facts, "parameter ", registry.parameters());
+  add_checksums(facts, "frozen parameter ", registry.frozen());
+  add_checksums(facts, "buffer ", registry.buffers().replicated);
+  require_equal_replicas(group, facts, step);
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

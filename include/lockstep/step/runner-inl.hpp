@@ -6,40 +6,27 @@
 
 #include "lockstep/step/assembly.hpp"
 #include "lockstep/step/description.hpp"
+#include "lockstep/step/inspection.hpp"
+#include "lockstep/step/run_checks.hpp"
 #include "lockstep/step/runner.hpp"
 #include "lockstep/step/saved_trainer.hpp"
 #include "lockstep/step/step_start.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-/// A throw from `work` fails the world, since the other ranks would wait for this one.
-inline void run_collectively(TrainerParts& parts, const char* what, c10::function_ref<void()> work) {
-  enter(parts, what);
-  try {
-    work();
-  } catch (...) {
-    parts.job.fail_here();
-    throw;
-  }
+/// Runs `work` without gradients, and outside inference mode, in which the tensors that it makes could not be kept.
+inline void change_weights(c10::function_ref<void()> work) {
+  // InferenceMode(false) also resets other thread state, so it is used only where needed.
+  std::optional<c10::InferenceMode> tracked;
+  if (c10::InferenceMode::is_enabled()) tracked.emplace(false);
+  const at::NoGradGuard no_grad;
+  work();
+  at::autocast::clear_cache();
 }
 
-inline void change_weights(TrainerParts& parts, const char* what, c10::function_ref<void()> work) {
-  run_collectively(parts, what, [&] {
-    const auto without_gradients = [&] {
-      const at::NoGradGuard no_grad;
-      work();
-    };
-    // InferenceMode(false) also resets other thread state, so it is used only where needed.
-    if (c10::InferenceMode::is_enabled()) {
-      const c10::InferenceMode tracked(false);
-      without_gradients();
-    } else {
-      without_gradients();
-    }
-    at::autocast::clear_cache();
-    if (parts.job.preferences().verify && !parts.divergence.apart())
-      verify_replicas(parts.job.world(), parts.registry, parts.clock.steps());
-  });
+inline void verify_if_asked(TrainerParts& parts) {
+  if (parts.job.preferences().verify && !parts.divergence.apart())
+    verify_replicas(parts.job.world(), parts.registry, parts.clock.steps());
 }
 
 LOCKSTEP_INLINE Runner::Runner(World& world, const std::vector<Role>& roles, const Optimizers& optimizers,
@@ -51,11 +38,16 @@ LOCKSTEP_INLINE Runner::Runner(World& world, const std::vector<Role>& roles, con
 LOCKSTEP_INLINE StepResult Runner::step(Passes passes) {
   TrainerParts& parts = *parts_;
   const Phase phase("lockstep::step", parts.timing.total);
-  change_weights(parts, "trainer.step()", [&] {
-    parts.clock.begin_step();
-    const auto end = c10::make_scope_exit([&] { parts.clock.end_step(); });
-    begin_step(parts, passes, std::exchange(raised_requests_, 0));
-    run_plan(parts);
+  refuse_inside_evaluation(parts, "trainer.step()");
+  parts.capture = capture_.get();
+  run_collectively(parts, "trainer.step()", [&] {
+    change_weights([&] {
+      parts.clock.begin_step();
+      const auto end = c10::make_scope_exit([&] { parts.clock.end_step(); });
+      begin_step(parts, passes, std::exchange(raised_requests_, 0));
+      run_plan(parts);
+    });
+    verify_if_asked(parts);
   });
   ++parts.timing.steps;
   shared_with_all_ = parts.step.result.ranks == parts.job.size();
@@ -64,18 +56,46 @@ LOCKSTEP_INLINE StepResult Runner::step(Passes passes) {
 
 LOCKSTEP_INLINE void Runner::synchronize() {
   TrainerParts& parts = *parts_;
-  change_weights(parts, "trainer.synchronize()", [&] {
-    refresh(parts);
-    if (parts.divergence.apart()) {
-      if (parts.policies.settings().weights_swapped)
+  run_collectively(parts, "trainer.synchronize()", [&] {
+    confirm_replays();
+    change_weights([&] {
+      refresh(parts);
+      if (parts.divergence.apart() && parts.policies.settings().weights_swapped)
         fail({"other weights are swapped in; synchronize before you swap"});
-      return rejoin(parts);
-    }
-    const Label label = parts.labels.of("synchronize()");
-    broadcast_shapes(parts.job.world(), parts.registry.buffers().trained, 0, label);
-    broadcast_tensors(parts.job.world(), parts.registry.buffers().trained, 0, label);
+      synchronize_ranks(parts);
+    });
+    verify_if_asked(parts);
   });
 }
+
+LOCKSTEP_INLINE void Runner::with_synchronized_weights(c10::function_ref<void()> work) {
+  TrainerParts& parts = *parts_;
+  std::optional<RunSnapshot> before;
+  run_collectively(parts, "an evaluation", [&] {
+    confirm_replays();
+    change_weights([&] {
+      refresh(parts);
+      before.emplace(parts);
+      synchronize_ranks(parts);
+    });
+  });
+  std::exception_ptr error;
+  try {
+    const FlagGuard inspected(parts.inspected);
+    work();
+  } catch (...) {
+    error = std::current_exception();
+  }
+  change_weights([&] { before->restore(); });
+  if (error) std::rethrow_exception(error);
+}
+
+LOCKSTEP_INLINE void Runner::check_replicas() {
+  enter("comparing the replicas");
+  detail::check_replicas(*parts_);
+}
+
+LOCKSTEP_INLINE void Runner::confirm_replays() { detail::confirm_replays(*parts_); }
 
 LOCKSTEP_INLINE void Runner::verify() {
   enter("trainer.verify()");
@@ -104,10 +124,7 @@ LOCKSTEP_INLINE std::int64_t Runner::steps_to_meeting() const {
 }
 
 LOCKSTEP_INLINE std::optional<double> Runner::learning_rate() const {
-  const ManagedOptimizer& first = parts_->optimizers.all()[0];
-  const auto& groups = first.optimizer().param_groups();
-  if (!first.has_rate() || groups.empty()) return std::nullopt;
-  return groups[0].options().get_lr();
+  return parts_->step.rate ? parts_->step.rate : parts_->optimizers.first_rate();
 }
 
 LOCKSTEP_INLINE void Runner::enter(const char* what) const { detail::enter(*parts_, what); }
@@ -130,8 +147,7 @@ LOCKSTEP_INLINE void Runner::run_on_all_ranks(const char* purpose, c10::function
 
 LOCKSTEP_INLINE void Runner::infer(const char* what, ReadBatch read, c10::function_ref<void()> forward) {
   TrainerParts& parts = *parts_;
-  run_collectively(parts, what, [&] {
-    refresh(parts);
+  const auto all_passes = [&] {
     const at::NoGradGuard no_grad;
     const EvalGuard eval(parts.registry);
     const FlagGuard in_loss(parts.job.in_loss);
@@ -142,7 +158,8 @@ LOCKSTEP_INLINE void Runner::infer(const char* what, ReadBatch read, c10::functi
     if (parts.policies.has(Trait::cross_rank_loss))
       return infer_jointly(parts.job.world(), parts.labels.of(what), read, pass);
     while (read()) pass();
-  });
+  };
+  run_collectively(parts, what, [&] { with_synchronized_weights(all_passes); });
 }
 
 LOCKSTEP_INLINE StepResult Runner::evaluate(ReadBatch read, c10::function_ref<LossSum()> loss) {

@@ -55,7 +55,7 @@ class Runner {
   /// How many more steps, the next one included, until all ranks have next met. It is 1 before a global step, and
   /// if they plan no meeting, so that what waits for one does not wait for ever.
   std::int64_t steps_to_meeting() const;
-  /// That of the optimizer's first group, if it has one.
+  /// The rate that the last step's update used in the optimizer's first group, if that has one.
   std::optional<double> learning_rate() const;
 
   /// Throws, naming `what`, inside a loss or a step, or once the world has failed.
@@ -70,8 +70,17 @@ class Runner {
   /// If `work` throws on any rank, this throws on all, and the world still works.
   void run_on_all_ranks(const char* purpose, c10::function_ref<void()> work);
 
-  /// Calls `forward` after each successful `read`: in eval mode, without gradients and under the trainer's autocast.
-  /// Ranks may have different numbers of batches.
+  /// Throws on every rank if weights or state that should be equal among some ranks are not.
+  void check_replicas();
+  /// Throws if passes that were replayed may have differed from plain ones.
+  void confirm_replays();
+
+  /// `work` sees what `synchronize()` would give. However it ends, the buffers and the random generators are then as
+  /// they were, and so is all that averaging has changed. It nests, and `work` may save, but not step or load.
+  void with_synchronized_weights(c10::function_ref<void()> work);
+
+  /// Calls `forward` after each successful `read`: with synchronized weights, in eval mode, without gradients and under
+  /// the trainer's autocast. Ranks may have different numbers of batches.
   void infer(const char* what, ReadBatch read, c10::function_ref<void()> forward);
   /// As `infer`, and returns the means over all ranks' batches.
   StepResult evaluate(ReadBatch read, c10::function_ref<LossSum()> loss);

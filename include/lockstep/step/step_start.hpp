@@ -49,7 +49,9 @@ inline void begin_step(TrainerParts& parts, Passes passes, unsigned requests) {
   parts.step.regime = {.local = local, .round_end = local && policies.steps_to_meeting(number) == 1};
   parts.step.state_replaced = parts.optimizers.take_state_replaced();
   parts.starting_values.note_step(policies, parts.registry);
-  parts.spot_checks.begin_step();
+  parts.spot_checks.begin_step(parts.labels.layout());
+  parts.spot_checks.watch_weights(parts.registry, parts.job, parts.clock.steps(), sharing_ranks,
+                                  /*starts_round=*/local && !parts.divergence.apart());
 
   for (const NamedTensor& parameter : parts.registry.parameters()) {
     if (parameter.tensor.grad().defined()) parameter.tensor.mutable_grad().reset();

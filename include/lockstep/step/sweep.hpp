@@ -129,8 +129,7 @@ class Sweep : Immovable {
     parts_.buffer_sync.finish(parts_.registry.buffers(), group_, label_);
     const at::Device device = parts_.layout.device();
     parts_.metrics.finish(step_.totals, device.is_cpu(), group_, device, label_);
-    parts_.spot_checks.judge_generators(parts_.job.rank());
-    parts_.spot_checks.judge_weights(group_, parts_.registry, parts_.clock.steps());
+    parts_.spot_checks.judge_sweep(group_, parts_.job);
     if (step_.state_replaced) refuse_unequal_state();
   }
 
@@ -149,8 +148,7 @@ class Sweep : Immovable {
       trailer.flag(raised);
       step_.requests |= raised ? bit : 0;
     }
-    parts_.spot_checks.describe_generators(trailer);
-    parts_.spot_checks.describe_weights(trailer);
+    parts_.spot_checks.describe_sweep(trailer);
     parts_.buffer_sync.describe(trailer, parts_.registry.buffers(), group_,
                                 step_.passes.count > 0 && !pass_groups_.misses_a_pass());
     parts_.metrics.describe(trailer, step_.totals, parts_.layout.device().is_cpu());

@@ -38,11 +38,16 @@ class Topology {
     refuse_split_shards(shard_ranks, sharing_ranks);
     sharing_ = &job_.group(sharing_ranks);
     shards_ = shard_ranks > 1 ? &job_.group(shard_ranks) : &job_.alone();
-    std::vector<int> same_shard;
+    replicas_ = &same_shard(sharing_ranks, shard_ranks);
+  }
+
+  /// Those in this rank's block of `sharing_ranks` that hold the same shard. It too is a collective the first time.
+  Communicator& same_shard(int sharing_ranks, int shard_ranks) const {
+    std::vector<int> members;
     const int first = job_.rank() / sharing_ranks * sharing_ranks;
     for (int rank = first + job_.rank() % shard_ranks; rank < first + sharing_ranks; rank += shard_ranks)
-      same_shard.push_back(rank);
-    replicas_ = same_shard.size() > 1 ? &job_.group(same_shard) : &job_.alone();
+      members.push_back(rank);
+    return members.size() > 1 ? job_.group(members) : job_.alone();
   }
 
   /// So many consecutive ranks have equal optimizer state, shard by shard.
