@@ -98,6 +98,17 @@ def test_the_jobs_status_is_that_of_the_first_rank_to_fail_even_if_it_exits_last
     assert done.returncode == 3
 
 
+@pytest.mark.parametrize(
+    ("ranks", "backend", "env"),
+    [(1, "shm", {}), (2, "gloo", {}), pytest.param(2, "shm", {"SLOW_END": 1}, marks=pytest.mark.ci)],
+)
+def test_an_interrupted_job_ends_in_silence_and_never_returns_to_main(run, ranks, backend, env):
+    done = run(FAULTS, "interrupt", ranks=ranks, backend=backend, env=env, check=False)
+    assert (done.returncode, done.stderr) == (128 + signal.SIGTERM, "")
+    expected = ["rank 0 had time to end", *(f"rank {rank} left this in a buffer" for rank in range(ranks))]
+    assert sorted(done.stdout.splitlines()) == expected
+
+
 @pytest.mark.ci
 def test_time_in_flight_does_not_count_against_the_timeout(run):
     done = run(FAULTS, "group-late", ranks=2, backend="gloo", env={"LOCKSTEP_TIMEOUT": 4})

@@ -8,6 +8,7 @@
 #include <iostream>
 #include <lockstep/comm/job.hpp>
 #include <lockstep/lockstep.hpp>
+#include <lockstep/support/interrupted.hpp>
 #include <thread>
 
 namespace ls = lockstep;
@@ -155,6 +156,24 @@ int return_status_and_exit_last(ls::World& world) {
   return 3;
 }
 
+/// Ends as `fit` does after a signal. The faulty rank takes its time, and gets a second SIGTERM meanwhile.
+void interrupt(ls::World& world) {
+  if (!ls::detail::inside_launch()) throw std::logic_error("launch is not seen");
+  std::printf("rank %d left this in a buffer\n", world.rank());
+  if (world.rank() == 0) {
+    std::atexit([] {
+      std::raise(SIGTERM);
+      std::this_thread::sleep_for(std::chrono::seconds(std::getenv("SLOW_END") ? 8 : 0));
+      std::puts("rank 0 had time to end");
+    });
+  }
+  try {
+    throw ls::detail::Interrupted{SIGTERM};
+  } catch (const std::exception&) {
+    say(world, "caught it");
+  }
+}
+
 /// glibc maps a block of this size afresh, unless it has been told to keep freed memory.
 void report_malloc(const ls::World& world) {
   const std::size_t before = ::mallinfo2().hblks;
@@ -207,6 +226,10 @@ int main(int argc, char** argv) {
     run(world, "none", "");
     world.barrier();
     return 0;
+  }
+  if (fault == "interrupt") {
+    ls::launch(argc, argv, interrupt);
+    return std::puts("main goes on");
   }
   if (fault == "status") return ls::launch(argc, argv, return_status_and_exit_last);
   return ls::launch(argc, argv, [&](ls::World& world) { run(world, fault, argc > 2 ? argv[2] : ""); });

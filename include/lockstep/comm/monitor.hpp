@@ -53,6 +53,10 @@ class Monitor {
   [[gnu::cold]] void post_gone(std::int64_t rank) { post(text({"gone/", rank}), "yes"); }
   [[gnu::cold]] bool is_gone(std::int64_t rank) { return read(text({"gone/", rank})).has_value(); }
 
+  /// The signal for which the ranks have agreed to end the job, or 0.
+  [[gnu::cold]] void post_interrupted(int signal) { post("interrupted", text({signal})); }
+  [[gnu::cold]] int interrupted_by() { return parse_number<int>(read("interrupted").value_or("")).value_or(0); }
+
   /// Waits for another rank to post `key`.
   [[gnu::cold]] std::string await(const std::string& key, int from, const char* what) {
     for (Stopwatch waited;; waited.pause()) {

@@ -2,13 +2,16 @@
 #pragma once
 
 #include <ATen/Parallel.h>
+#include <c10/util/ScopeExit.h>
 
+#include <cstdlib>
 #include <thread>
 
 #include "lockstep/comm/job.hpp"
 #include "lockstep/launch/launch.hpp"
 #include "lockstep/launch/spawn.hpp"
 #include "lockstep/support/heap.hpp"
+#include "lockstep/support/interrupted.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -20,8 +23,13 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
   at::set_num_threads(std::max(1, std::min(at::get_num_threads(), share)));
 }
 
-[[gnu::cold]] inline int run_rank(World& world, c10::function_ref<int(World&)> body) {
+/// The world ends before the exception goes on, since one that ends by unwinding counts as failed.
+[[gnu::cold]] inline void end_in_order(World world) { job_of(world).leave(); }
+
+[[gnu::cold]] inline int run_rank(World world, c10::function_ref<int(World&)> body) {
   Job& job = job_of(world);
+  launch_body_runs = true;
+  const auto body_ended = c10::make_scope_exit([] { launch_body_runs = false; });
   try {
     share_cores(job);
     if (job.preferences().tune_malloc && world.device().is_cpu()) keep_freed_memory();
@@ -30,6 +38,11 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
       job.monitor().report_exit(text({"rank ", world.rank(), " returned status ", status}), status);
     job.leave();
     return status;
+  } catch (const Interrupted& interrupted) {
+    ignore_stop_signals();
+    job.monitor().post_interrupted(interrupted.signal);
+    end_in_order(std::move(world));
+    throw;
   } catch (...) {
     const std::string cause = current_cause();
     warn({world.size() > 1 ? text({"[rank ", world.rank(), "] "}) : "", cause});
@@ -47,8 +60,10 @@ LOCKSTEP_INLINE int launch_ranks(int argc, char** argv, c10::function_ref<int(Wo
     environment.preferences();  // Refuses bad values once, before there are several processes to do so.
     const int ranks = environment.ranks_to_start(default_ranks, environment.placement(::getppid()));
     if (ranks > 1) return Spawner().run(argc, argv, ranks);
-    World world = World::from_env();
-    return run_rank(world, body);
+    return run_rank(World::from_env(), body);
+  } catch (const Interrupted& interrupted) {
+    ignore_stop_signals();
+    std::exit(interrupted.exit_status());  // What follows `launch` in `main` would take the training for finished.
   } catch (...) {
     warn({current_cause()});
     return 1;

@@ -15,6 +15,7 @@
 
 #include "lockstep/launch/rendezvous.hpp"
 #include "lockstep/support/cores.hpp"
+#include "lockstep/support/interrupted.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -57,7 +58,7 @@ class Signals {
 
 class Spawner {
  public:
-  /// Returns the job's exit status: that of the first rank to fail, or 0.
+  /// Returns the job's exit status: that of the first rank to fail, or 0. Throws `Interrupted` if the ranks did.
   [[gnu::cold]] int run(int argc, char** argv, int ranks) {
     std::fflush(nullptr);
     try {
@@ -71,16 +72,23 @@ class Spawner {
       for (const int number : Signals::numbers) {
         if ((received >> static_cast<unsigned>(number) & 1U) != 0) send(number);
       }
-      // The others get time to fail by themselves, with a message, and then to clean up.
-      if (status_ != 0 && since_failure_.seconds() > 5 && !std::exchange(terminated_, true)) send(SIGTERM);
-      if (status_ != 0 && since_failure_.seconds() > 7) send(SIGKILL);
+      // Whoever sends SIGTERM also decides how long the ranks may take to save.
+      asked_to_stop_ = asked_to_stop_ || (received >> unsigned{SIGTERM} & 1U) != 0;
+      if (status_ != 0 && !asked_to_stop_) end_survivors();
       const timespec nap{.tv_sec = 0, .tv_nsec = 50'000'000};
       ::nanosleep(&nap, nullptr);
     }
+    if (status_ == 0 && interrupted_by_ != 0) throw Interrupted{interrupted_by_};
     return status_;
   }
 
  private:
+  /// After a failure the others get time to fail by themselves, with a message, and then to clean up.
+  void end_survivors() {
+    if (since_failure_.seconds() > 5 && !std::exchange(terminated_, true)) send(SIGTERM);
+    if (since_failure_.seconds() > 7) send(SIGKILL);
+  }
+
   /// Ranks are executed afresh, since a bare fork is unsafe once OpenMP, autograd or CUDA has started a thread.
   [[gnu::cold]] pid_t start(int argc, char** argv, int rank, int ranks) const {
     const pid_t launcher = ::getpid();
@@ -137,6 +145,9 @@ class Spawner {
     if (status == 0 || status_ != 0) return;
 
     const bool killed = WIFSIGNALED(status);
+    interrupted_by_ = monitor.interrupted_by();
+    if (interrupted_by_ != 0 && !killed && WEXITSTATUS(status) == Interrupted{interrupted_by_}.exit_status()) return;
+
     const std::string cause = killed ? text({"rank ", rank, " was killed by signal ", WTERMSIG(status), " (",
                                              ::strsignal(WTERMSIG(status)), ")"})
                                      : text({"rank ", rank, " exited with status ", WEXITSTATUS(status)});
@@ -166,6 +177,8 @@ class Spawner {
   int status_ = 0;
   Stopwatch since_failure_;
   bool terminated_ = false;
+  bool asked_to_stop_ = false;
+  int interrupted_by_ = 0;
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
