@@ -15,6 +15,16 @@ struct Referring { Tensor& x; };
 struct Widest { Tensor a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p; };
 struct Wide { Tensor a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p, q; };
 class Private { Tensor x; };
+using Function = Tensor(Net&, const Tensor&);
+void by_reference(ls::Trainer<Net, ls::Capture>& trainer, Tensor x, Net net, double beta, Function function) {
+  const auto referring = [&](Net&, const Tensor& batch) { return batch * beta; };
+  trainer.step(x, std::ref(referring));
+  const auto wrapping = [referring, x](Net& n) { return referring(n, x); };
+  const auto copying = [x, net, beta, function, all = std::vector{beta}] { return function ? beta : 0; };
+  using ls::detail::HoldsNoReference;
+  static_assert(!HoldsNoReference<decltype(wrapping)> && !HoldsNoReference<std::function<Function>>);
+  static_assert(HoldsNoReference<decltype(copying)> && HoldsNoReference<Function*>);
+}
 template <class Batch>
 void train(ls::Trainer<Net, ls::Capture>& trainer, Batch& batch) {
   const auto loss = [](Net&, const Batch&) { return torch::zeros({}); };
@@ -36,6 +46,10 @@ def test_each_misuse_is_one_error(check_syntax):
     uses += "ls::Trainer<Net, ls::Capture, ls::CrossRankLoss> trainer(w, n, o); }"
     done = check_syntax(PRELUDE + uses, "-fmax-errors=0", "-Wno-unused-command-line-argument")
     errors = re.findall(r"error: (.*)", done.stderr)
-    assert len(errors) == 2, errors
-    for words in ("with Capture, a batch holds only tensors", "Capture cannot be combined with CrossRankLoss"):
+    assert len(errors) == 3, errors
+    for words in (
+        "with Capture, a batch holds only tensors",
+        "with Capture, the loss must not capture by reference",
+        "Capture cannot be combined with CrossRankLoss",
+    ):
         assert sum(f"lockstep: {words}" in error for error in errors) == 1, errors

@@ -164,21 +164,31 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
     }
   }
 
-  template <class BatchAt, class Loss>
-  StepResult step_captured(std::size_t count, BatchAt batch_at, Loss& loss) {
+  template <class BatchAt, class GivenLoss>
+  StepResult step_captured(std::size_t count, BatchAt batch_at, GivenLoss& given_loss) {
     using Given = std::remove_reference_t<decltype(batch_at(0))>;
     using Batch = std::remove_const_t<Given>;
-    if constexpr (detail::BatchOfTensors<Batch>) {
+    auto& loss = detail::unwrap_loss(given_loss);
+    if constexpr (!detail::BatchOfTensors<Batch>) {
+      refuse<Fault::batch_not_tensors>();
+      return {};
+    } else if constexpr (!detail::HoldsNoReference<std::decay_t<decltype(loss)>>) {
+      refuse<Fault::loss_holds_references>();
+      return {};
+    } else {
       const auto contents = [&](std::size_t i) { return detail::contents_of(batch_at(i)); };
       const auto forward = [&](std::size_t i, const Tensors& tensors) {
         Given batch = detail::with_tensors(batch_at(i), tensors);
         return call(loss, batch);
       };
+      const auto keep = [&](std::size_t i) -> detail::KeptLoss {
+        return [this, copy = loss, outline = detail::without_tensors(batch_at(i))](const Tensors& tensors) mutable {
+          Given batch = detail::with_tensors(outline, tensors);
+          return call(copy, batch);
+        };
+      };
       return runner_.step({count, [&](std::size_t i) { return call(loss, batch_at(i)); }},
-                          {detail::identity_of<Batch>(loss), contents, forward});
-    } else {
-      refuse<Fault::batch_not_tensors>();
-      return {};
+                          {detail::identity_of<Batch>(loss), contents, forward, keep});
     }
   }
 

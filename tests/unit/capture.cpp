@@ -1,5 +1,11 @@
 // Capture, with a double in place of CUDA graphs. It must give the bits of the run without it.
+#include <lockstep/step/replay_check.hpp>
+
+#include <set>
+#include <thread>
+
 #include "capture_cases.hpp"
+#include "cudnn_stand_in.hpp"
 #include "recording_double.hpp"
 
 namespace capture {
@@ -23,6 +29,7 @@ struct Outer {
 inline Tensor number(double value) { return torch::full({}, value, torch::kFloat64); }
 
 inline int calls = 0;
+inline double host = 1;
 inline Tensor once(Pair& pair, const Tensor& x) { return ++calls, pair->w * x; }
 inline Tensor twice(Pair& pair, const Tensor& x) { return ++calls, pair->w * x * 2; }
 
@@ -36,6 +43,9 @@ struct Alone {
   ls::World world = ls::World::single();
   Probe<ls::Capture> probe{world};
 };
+
+/// Three passes warm up, and all replays of the next 32 steps are checked. Then the next check is 53 replays away.
+inline constexpr int settled = 3 + 32;
 
 /// How many graphs `work` replays. A pass has two.
 inline std::int64_t replays_in(const std::function<void()>& work) {
@@ -65,12 +75,38 @@ TEST_CASE("Capture does nothing on the CPU") {
 TEST_CASE("Capture runs the loss only to warm up, to record, to check and to evaluate") {
   Alone alone;
   calls = 0;
-  for (int i = 1; i <= 23; ++i) alone.steps(1, once, number(i));
-  CHECK(calls == 3 + 1 + 5);  // Of 20 replays, those numbered 1, 2, 4, 8 and 16 are checked.
-  CHECK(alone.probe.applied() == 23 * 12);
+  for (int i = 1; i <= 100; ++i) alone.steps(1, once, number(i));
+  CHECK(calls == settled + 1 + 1);  // The recording, and one later check.
+  CHECK(alone.probe.applied() == 50 * 101);
+  alone.probe.trainer.evaluate(std::vector{number(1)}, twice);  // It confirms the replays.
+  calls = 0;
   CHECK(replays_in([&] { alone.probe.trainer.evaluate(std::vector{number(1), number(2)}, once); }) == 0);
-  CHECK(calls == 11);
+  CHECK(calls == 2);
   CHECK(replays_in([&] { alone.steps(1, once); }) == 2);
+}
+
+TEST_CASE("Capture's checks are at most 97 replays apart, and meet every phase of a short period") {
+  ls::detail::CheckCalendar calendar;
+  std::vector<std::int64_t> checked;
+  for (std::int64_t step = 0; step < 25'000; ++step) {
+    if (calendar.due(step)) checked.push_back(step);
+  }
+  CHECK(checked.size() < 25'000 / 60);
+  std::int64_t longest_gap = 0;
+  for (std::size_t i = 1; i < checked.size(); ++i) longest_gap = std::max(longest_gap, checked[i] - checked[i - 1]);
+  CHECK(longest_gap == 97);
+
+  const auto meets_all_phases = [&](std::size_t first, std::size_t count, std::int64_t period) {
+    std::set<std::int64_t> phases;
+    for (std::size_t i = first; i < first + count; ++i) phases.insert(checked[i] % period);
+    return std::ssize(phases) == period;
+  };
+  for (std::int64_t period = 2; period <= 32; ++period) {
+    bool always = meets_all_phases(0, period, period);
+    for (std::size_t first = 0; first + 64 < checked.size(); ++first)
+      always = always && meets_all_phases(first, 2 * period, period);
+    CHECK(always);
+  }
 }
 
 TEST_CASE("Capture records as many shapes as it may") {
@@ -113,7 +149,7 @@ TEST_CASE("Capture finds every tensor of a nested batch") {
 TEST_CASE("Capture drops its graphs when the loss, the mode or the layout changes") {
   Alone alone;
   Pair& pair = alone.probe.pair;
-  // After these the next check is some steps away, so it cannot be what notices.
+  // A check that noticed the change would throw.
   const auto gradient_after = [&](const auto& loss) {
     const double before = alone.probe.applied();
     CHECK(replays_in([&] { alone.steps(8, loss); }) == 2 * 5);
@@ -139,31 +175,108 @@ TEST_CASE("Capture drops its graphs when the loss, the mode or the layout change
 }
 
 TEST_CASE("Capture names a host value that has gone stale") {
-  double host = 1;
-  const auto check_stale = [&](const auto& loss, const char* words) {
+  const auto check_stale = [](const auto& loss, const char* words) {
     Alone alone;
     host = 1;
     alone.steps(8, loss);
     host = 2;
-    alone.steps(2, loss);
     CHECK_ERROR(alone.steps(1, loss), words);
   };
-  check_stale([&](Pair& p, const Tensor& x) { return (p->w + 1) * x * host; }, "for the loss, but a plain pass");
-  check_stale([&](Pair& p, const Tensor& x) { return ls::LossSum{p->w * x, host}; }, "gives 1 for the loss's count");
-  check_stale([&](Pair& p, const Tensor& x) { return ls::LossSum{p->w * x, 1, {{"rate", host, 1}}}; }, "metric rate");
-  check_stale([&](Pair& p, const Tensor& x) { return (p->w - p->w.detach()) * x * host; }, "the norm of the gradient");
-  const auto late_metric = [&](Pair& p, const Tensor& x) {
+  check_stale([](Pair& p, const Tensor& x) { return (p->w + 1) * x * host; }, "for the loss, but a plain pass");
+  check_stale([](Pair& p, const Tensor& x) { return ls::LossSum{p->w * x, host}; }, "gives 1 for the loss's count");
+  check_stale([](Pair& p, const Tensor& x) { return ls::LossSum{p->w * x, 1, {{"rate", host, 1}}}; }, "metric rate");
+  check_stale([](Pair& p, const Tensor& x) { return (p->w - p->w.detach()) * (x * host); }, "norm of the gradient");
+  check_stale([](Pair& p, const Tensor& x) { return p->w * x + p->w * (host * 1e-13); }, "or with other numbers");
+  const auto late_metric = [](Pair& p, const Tensor& x) {
     return host == 1 ? ls::LossSum{p->w * x} : ls::LossSum{p->w * x, 1, {{"late", 1, 1}}};
   };
   check_stale(late_metric, "lacks the metric late");
 }
 
-TEST_CASE("Capture follows a tensor that changes in place") {
+TEST_CASE("Capture finds a penalty on every 16th step, whenever it begins") {
+  const auto loss = [](Pair& p, const Tensor& x) { return host == 1 ? p->w * x : p->w * x + p->w.square(); };
+  for (const int first : {13, 100}) {
+    Alone alone;
+    const auto train = [&](int steps) {
+      for (int step = 0; step < steps; ++step) {
+        host = step >= first && (step - first) % 16 == 0 ? 2 : 1;
+        alone.steps(1, loss);
+      }
+    };
+    CHECK_ERROR(train(first < settled ? first + 1 : first + 16 * 53), "depends on a host value");
+  }
+}
+
+TEST_CASE("Capture checks its last replay before a save or an evaluation, though the loss and the batch are gone") {
+  for (const bool evaluates : {true, false}) {
+    Alone alone;
+    const auto use = [&] {
+      if (!evaluates) return alone.probe.trainer.synchronize();
+      alone.probe.trainer.evaluate(std::vector{number(1)}, once);
+    };
+    const auto train = [&](int steps) {
+      const auto loss = [factor = std::make_shared<double>(2)](Pair& p, const Tensor& x) {
+        return p->w * x.mul_(*factor * host) * (p->is_training() ? 1 : 5);
+      };
+      host = 1;
+      alone.steps(steps, loss);
+    };
+    train(settled + 2);
+    alone.probe.pair->eval();
+    use();
+    CHECK(!alone.probe.pair->is_training());
+    alone.probe.pair->train();
+
+    train(settled + 2);
+    host = 2;
+    CHECK_ERROR(use(), "depends on a host value");
+  }
+}
+
+TEST_CASE("a check between steps leaves no trace") {
+  const recording::OnTheCpu recorder;
+  const auto train = [&](bool checks) {
+    Run<ls::Capture> run(torch::kCPU, ls::Accumulate<ls::dynamic>{1});
+    run.train(settled + 13);
+    const Tensor weight = run.net->parameters()[0], gradient = weight.grad().clone();
+    const std::int64_t changes = run.net->buffers()[2]._version();
+    if (checks) CHECK(replays_in([&] { run.trainer.synchronize(); }) > 0);
+    CHECK(weight.grad().equal(gradient));
+    if (rank() == 0) CHECK(run.net->buffers()[2]._version() == changes);  // The others receive its buffers.
+    return run.train(3);
+  };
+  CHECK(train(true).equal(train(false)));
+}
+
+TEST_CASE("Capture leaves the generator to a loader's threads") {
   Alone alone;
-  const Tensor factor = number(0);
-  for (int i = 0; i < 12; ++i)
-    alone.steps(1, [&](Pair& p, const Tensor& x) { return p->w * x * factor; }), factor.add_(1);
+  static std::set<double> drawn;
+  const auto loss = [](Pair& p, const Tensor& x) {
+    if (!c10::impl::tls_is_dispatch_key_included(recording::key))  // The double's recording rewinds the generator.
+      std::thread([] { CHECK(drawn.insert(torch::rand({}, torch::kFloat64).item<double>()).second); }).join();
+    return ls::recompute([w = p->w](const Tensor& in) { return w * in; }, x);
+  };
+  drawn.clear();
+  CHECK(replays_in([&] { alone.steps(8, loss); }) == 2 * 5);
+  CHECK(alone.probe.applied() == 8);
+}
+
+TEST_CASE("Capture follows tensors that change in place, and a check changes none") {
+  Alone alone;
+  const Tensor factor = number(0), passes = number(0);
+  const auto loss = [factor, passes](Pair& p, const Tensor& x) { return passes.add_(1), p->w * x * factor; };
+  for (int i = 0; i < 12; ++i) alone.steps(1, std::cref(loss)), factor.add_(1);
   CHECK(alone.probe.applied() == 66);
+  CHECK(passes.item<double>() == 12);
+}
+
+TEST_CASE("Capture runs cuDNN's RNN dropout plainly") {
+  const StandInForCudnn cudnn;
+  for (const double rate : {0.0, 0.5}) {
+    Alone alone;
+    const auto loss = [rate](Pair& p, const Tensor& x) { return p->w * StandInForCudnn::rnn(x, rate); };
+    CHECK(replays_in([&] { alone.steps(6, loss); }) == (rate == 0 ? 2 * 3 : 0));
+  }
 }
 
 TEST_CASE("Capture says so if the loss reads a value") {
@@ -197,7 +310,7 @@ TEST_CASE("Capture takes a loss that runs a backward, changes its batch, or need
 TEST_CASE("Capture leaves a pass alone whose gradient reaches beyond the trainer, and says so") {
   Alone alone;
   const Tensor outside = number(1).requires_grad_();
-  const auto loss = [&](Pair& p, const Tensor& x) { return p->w * x + outside; };
+  const auto loss = [outside](Pair& p, const Tensor& x) { return p->w * x + outside; };
   const std::string warning = printed_to(stderr, [&] { CHECK(replays_in([&] { alone.steps(200, loss); }) == 0); });
   CHECK(mentions(warning, "a tensor that is not the trainer's"));
   CHECK(outside.grad().item<double>() == 200);
@@ -210,7 +323,7 @@ TEST_CASE("Capture leaves a pass alone whose gradient reaches beyond the trainer
 TEST_CASE("Capture replays recomputed activations, unless they are random") {
   for (const double rate : {0.0, 0.5}) {
     Alone alone;
-    const auto loss = [&](Pair& p, const Tensor& x) {
+    const auto loss = [rate](Pair& p, const Tensor& x) {
       const auto layer = [w = p->w, rate](const Tensor& in) { return torch::dropout(in, rate, true) * (w + 1e6); };
       return ls::recompute(layer, x).sum();
     };
@@ -233,8 +346,8 @@ TEST_CASE("a replay counts as a write to the buffers that it changes") {
   ls::World alone = ls::World::single();
   torch::optim::SGD optimizer(pair->parameters(), 1.0);
   ls::Trainer<Pair, ls::Capture> trainer(alone, pair, optimizer);
-  const auto loss = [&](Pair& p, const Tensor& x) { return moving.add_(x), p->w * still; };
-  for (int i = 1; i <= 12; ++i) {
+  const auto loss = [moving, still](Pair& p, const Tensor& x) { return moving.add_(x), p->w * still; };
+  for (int i = 1; i <= settled + 2; ++i) {
     const std::int64_t moving_before = moving._version(), still_before = still._version();
     trainer.step(number(1), loss);
     CHECK(moving.item<double>() == i);

@@ -1,5 +1,10 @@
 // ls::recompute gives the bits of the plain forward, and keeps none of its activations.
-#include "support.hpp"
+#include <ATen/CPUGeneratorImpl.h>
+#include <torch/jit.h>
+
+#include <thread>
+
+#include "cudnn_stand_in.hpp"
 
 namespace recomputing {
 
@@ -144,6 +149,14 @@ TEST_CASE("recompute refuses what it could not repeat") {
   input.add_(1);
   CHECK_ERROR(product.backward(), "was changed in place");
 
+  const Tensor shifted = ls::recompute([&] { return (w + input).exp().sum(); });
+  input.add_(1);
+  CHECK_ERROR(shifted.backward(), "was changed in place");
+  double power = 2;
+  const Tensor raised = ls::recompute([&] { return w.pow(power).sum(); });
+  power = 3;
+  CHECK_ERROR(raised.backward(), "with other numbers");
+
   Tensor hidden = w * 2;
   hidden = ls::recompute([&] { return hidden.exp(); });
   CHECK_ERROR(hidden.sum().backward(), "used other tensors");
@@ -159,6 +172,71 @@ TEST_CASE("recompute refuses what it could not repeat") {
   const Tensor sum = ls::recompute([&] { return w.exp().sum(); });
   sum.backward();
   CHECK_ERROR(sum.backward(), "pass retain_graph");
+}
+
+TEST_CASE("recompute runs a module again in the mode that it had") {
+  const auto gradient = [](bool training, const auto& call) {
+    torch::manual_seed(1);
+    nn::Sequential net(nn::Linear(4, 4), nn::BatchNorm1d(4), nn::Dropout(0.5), nn::Tanh());
+    const Tensor x = torch::randn({8, 4});
+    net->train(training);
+    const Tensor y = call(net, x);
+    net->train(!training);
+    y.square().sum().backward();
+    CHECK(net[2]->is_training() == !training);
+    return flat({net->parameters()[0].grad(), flat(net->buffers())});
+  };
+  const auto plainly = [](const nn::Sequential& net, const Tensor& x) { return net.ptr()->forward(x); };
+  for (const bool training : {false, true}) {
+    const Tensor expected = gradient(training, plainly);
+    CHECK(gradient(training, [](auto& net, auto& x) { return ls::recompute(net, x); }).equal(expected));
+    CHECK(gradient(training, [](auto& net, auto& x) { return ls::recompute(net.get(), x); }).equal(expected));
+    CHECK(gradient(training, [&](auto& net, auto& x) { return ls::recompute(plainly, net, x); }).equal(expected));
+    const auto hidden = [](auto& net, auto& x) { return ls::recompute([&] { return net->forward(x); }); };
+    CHECK_ERROR(gradient(training, hidden), "as the function or as an input");
+  }
+}
+
+TEST_CASE("recompute rewinds the generators that it draws from, and no other") {
+  const Tensor w = torch::ones({16}).requires_grad_();
+  const at::Generator own = at::detail::createCPUGenerator(1);
+  std::vector<float> drawn;
+  const auto draw_in_a_thread = [&] { std::thread([&] { drawn.push_back(torch::rand({}).item<float>()); }).join(); };
+  const Tensor y = ls::recompute([&] { return draw_in_a_thread(), w * torch::rand({16}, own); });
+  y.sum().backward();
+  CHECK(w.grad().equal(y));
+  CHECK(drawn.at(0) != drawn.at(1));
+
+  const auto shares_the_generator = [&] {
+    const Tensor first = torch::rand({16});
+    if (drawn.size() == 2) draw_in_a_thread();
+    return w * first * torch::rand({16});
+  };
+  CHECK_ERROR(ls::recompute(shares_the_generator).sum().backward(), "drew other random numbers");
+}
+
+TEST_CASE("recompute keeps the activations of a call with cuDNN's RNN dropout") {
+  const StandInForCudnn cudnn;
+  for (const double rate : {0.0, 0.5}) {
+    const Tensor w = torch::ones({}).requires_grad_();
+    int runs = 0;
+    const Tensor y = ls::recompute([&] { return ++runs, w * StandInForCudnn::rnn(torch::ones({}), rate); });
+    y.backward();
+    CHECK((w.grad().equal(y) && runs == (rate == 0 ? 2 : 1)));
+  }
+}
+
+TEST_CASE("recompute takes TorchScript, whose operators change as it is optimized, and returns a struct") {
+  struct Result {
+    Tensor y;
+    std::optional<Tensor> absent;
+  };
+  const auto script = torch::jit::compile("def f(x):\n  return (x * 2).tanh() + (x * 2).tanh()\n");
+  for (int i = 0; i < 3; ++i) {
+    const Tensor x = torch::zeros({2}).requires_grad_();
+    ls::recompute([&] { return Result{script->run_method("f", x).toTensor(), {}}; }).y.sum().backward();
+    CHECK(x.grad().equal(torch::full({2}, 4.0)));
+  }
 }
 
 TEST_CASE("a rank with nothing to differentiate still repeats its exchanges") {

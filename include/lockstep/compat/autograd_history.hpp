@@ -1,4 +1,4 @@
-// What a backward would reach.
+// What autograd knows of a tensor's past: what a backward would reach, and how often it was written.
 #pragma once
 
 #include <c10/util/flat_hash_map.h>
@@ -30,6 +30,12 @@ struct History {
     waiting.insert(waiting.end(), node->next_edges().begin(), node->next_edges().end());
   }
   return history;
+}
+
+/// For a tensor that holds again what it held at that count of writes.
+inline void set_change_count(const at::Tensor& tensor, std::int64_t count) {
+  c10::VariableVersion counter = tensor.unsafeGetTensorImpl()->version_counter();
+  if (counter.enabled()) counter.set_version(count);
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -1,6 +1,7 @@
 // Seeing what arbitrary code does to tensors, through the callbacks that LibTorch keeps for its profiler.
 #pragma once
 
+#include <ATen/Context.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/function_schema.h>
 #include <ATen/record_function.h>
@@ -9,10 +10,13 @@
 
 #include <algorithm>
 #include <memory>
+#include <string>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
 #include "lockstep/support/guards.hpp"
+#include "lockstep/support/hash.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -25,33 +29,54 @@ struct ArgumentAccess {
 };
 template struct ArgumentAccess<&at::RecordFunction::inputs_>;
 
-/// While it lives, it tells a listener of the operators that this thread calls. Watches may nest.
+/// Tells a listener of the operators that some work calls on this thread. Watches may nest.
 class OperatorWatch : Immovable {
  public:
   struct Listener {
     virtual ~Listener() = default;
     /// Before an operator writes to a tensor that is older than the watch, and needs no gradient.
     virtual void before_write(const at::Tensor& tensor) = 0;
-    /// Before an operator works on a device other than the CPU.
-    virtual void before_use(at::Device device) = 0;
+    /// Before an operator takes a tensor that is older than the watch, while gradients are enabled.
+    virtual void before_read(const at::Tensor& tensor) = 0;
+    /// Before an operator draws from a generator. A GPU's kernels do not say so, so any use of one counts.
+    virtual void before_draw(const at::Generator& generator) = 0;
   };
 
+  struct Summary {
+    /// Of the differentiable operators in their order, with the numbers and flags that they were given. It is 0 if
+    /// TorchScript ran, which rewrites its code between runs.
+    std::uint64_t fingerprint = 0;
+    /// cuDNN's RNNs draw their dropout from a state of their own, which cannot be rewound.
+    bool cudnn_dropout = false;
+  };
+
+  static Summary run(Listener& listener, c10::function_ref<void()> work) {
+    OperatorWatch watch(listener);
+    work();
+    return {watch.scripted_ ? 0 : watch.fingerprint_.value(), watch.cudnn_dropout_};
+  }
+
+ private:
   explicit OperatorWatch(Listener& listener)
       : listener_(listener),
         outer_(std::exchange(innermost(), this)),
-        handle_(at::addThreadLocalCallback(at::RecordFunctionCallback(on_start, on_end)
-                                               .needsInputs(true)
-                                               .needsOutputs(true)
-                                               .scopes({at::RecordScope::FUNCTION}))) {}
+        handle_(at::addThreadLocalCallback(
+            at::RecordFunctionCallback(on_start, on_end)
+                .needsInputs(true)
+                .needsOutputs(true)
+                .scopes({at::RecordScope::FUNCTION, at::RecordScope::TORCHSCRIPT_FUNCTION}))) {}
   ~OperatorWatch() {
     at::removeCallback(handle_);
     innermost() = outer_;
   }
 
- private:
   static OperatorWatch*& innermost() {
     static thread_local OperatorWatch* watch = nullptr;
     return watch;
+  }
+
+  static void for_each_watch(c10::function_ref<void(OperatorWatch&)> visit) {
+    for (OperatorWatch* watch = innermost(); watch; watch = watch->outer_) visit(*watch);
   }
 
   static const void* storage_of(const at::Tensor& tensor) { return tensor.storage().unsafeGetStorageImpl(); }
@@ -62,68 +87,125 @@ class OperatorWatch : Immovable {
     for (const c10::IValue& each : value.toListRef()) for_each_tensor(each, visit);
   }
 
+  /// Empty unless the call is an operator's. They are kept, since LibTorch hands out only copies.
+  static const std::vector<c10::Argument>& parameters_of(const at::RecordFunction& call) {
+    static thread_local std::unordered_map<std::string, std::vector<c10::Argument>> known;
+    const auto [entry, added] = known.try_emplace(std::string(call.name()) + '.' + call.overload_name());
+    if (!added) return entry->second;
+    if (const auto schema = call.operator_schema()) entry->second = schema->arguments();
+    return entry->second;
+  }
+
   /// The schemas of the norms do not say that they write their running statistics.
   static bool is_written(const c10::Argument& argument) {
     return (argument.alias_info() && argument.alias_info()->isWrite()) || argument.name().starts_with("running_");
   }
 
-  // Operators that other operators call are passed over.
+  // Operators that other operators call matter only for what they draw.
   static std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& call) {
-    if (innermost() && innermost()->depth_++ == 0) innermost()->look_at_arguments(call);
+    OperatorWatch* const self = innermost();
+    if (!self) return nullptr;
+    if (call.scope() != at::RecordScope::FUNCTION) {
+      for_each_watch([](OperatorWatch& watch) { watch.scripted_ = true; });
+      return nullptr;
+    }
+    const bool outermost = self->depth_++ == 0;
+    look_for_draws(call);
+    if (outermost) self->look_at_arguments(call);
     return nullptr;
   }
+
   static void on_end(const at::RecordFunction& call, at::ObserverContext*) {
-    if (innermost() && --innermost()->depth_ == 0) innermost()->look_at_results(call);
+    OperatorWatch* const self = innermost();
+    if (self && call.scope() == at::RecordScope::FUNCTION && --self->depth_ == 0) self->look_at_results(call);
+  }
+
+  static void look_for_draws(const at::RecordFunction& call) {
+    const c10::ArrayRef<const c10::IValue> values = arguments_of(call);
+    const std::vector<c10::Argument>& parameters = parameters_of(call);
+    bool on_cpu = false;
+    for (std::size_t i = 0; i < std::min(values.size(), parameters.size()); ++i) {
+      for_each_tensor(values[i], [&](const at::Tensor& tensor) { on_cpu = on_cpu || tensor.is_cpu(); });
+    }
+    for (std::size_t i = 0; i < std::min(values.size(), parameters.size()); ++i) {
+      if (parameters[i].name() != "generator") continue;
+      if (values[i].isGenerator() && values[i].toGenerator().defined()) {
+        note_draw(values[i].toGenerator());
+      } else if (on_cpu) {
+        note_draw(at::globalContext().defaultGenerator(at::kCPU));
+      }
+    }
+    constexpr std::size_t dropout = 11, train = 12;
+    if (std::string_view(call.name()) == "aten::_cudnn_rnn" && values[dropout].toDouble() > 0 && values[train].toBool())
+      for_each_watch([](OperatorWatch& watch) { watch.cudnn_dropout_ = true; });
+  }
+
+  static void note_draw(const at::Generator& generator) {
+    for_each_watch([&](OperatorWatch& watch) { watch.listener_.before_draw(generator); });
+  }
+
+  static void note_device(at::Device device) {
+    if (!device.is_cpu() && !device.is_meta()) note_draw(at::globalContext().defaultGenerator(device));
   }
 
   void look_at_arguments(const at::RecordFunction& call) {
     argument_storages_.clear();
+    running_ = Hash().bytes(call.name());
     const c10::ArrayRef<const c10::IValue> values = arguments_of(call);
-    std::vector<bool> written;  // Filled only if needed, since it copies the schema.
-    const auto writes = [&](std::size_t position) {
-      if (written.empty()) {
-        if (const auto schema = call.operator_schema()) {
-          for (const c10::Argument& argument : schema->arguments()) written.push_back(is_written(argument));
-        }
-        written.resize(values.size());
-      }
-      return static_cast<bool>(written[position]);
-    };
+    const std::vector<c10::Argument>& parameters = parameters_of(call);
     for (std::size_t i = 0; i < values.size(); ++i) {
       if (values[i].isDevice()) note_device(values[i].toDevice());
-      for_each_tensor(values[i], [&](const at::Tensor& tensor) {
-        argument_storages_.push_back(storage_of(tensor));
-        note_device(tensor.device());
-        // Memory that no tensor owns, as with from_blob, may be gone when the listener comes back to it.
-        if (tensor.requires_grad() || !tensor.storage().data_ptr().get_context()) return;
-        for (OperatorWatch* watch = this; watch; watch = watch->outer_) {
-          if (watch->new_storages_.count(storage_of(tensor)) == 0 && writes(i)) watch->listener_.before_write(tensor);
-        }
-      });
+      add_numbers(running_, values[i]);
+      const bool written = i < parameters.size() && is_written(parameters[i]);
+      for_each_tensor(values[i], [&](const at::Tensor& tensor) { look_at_tensor(tensor, written); });
     }
+  }
+
+  static void add_numbers(Hash& hash, const c10::IValue& value) {
+    if (value.isDouble()) hash.real(value.toDouble());
+    if (value.isInt()) hash.word(value.toInt());
+    if (value.isBool()) hash.word(value.toBool() ? 1 : 0);
+    if (!value.isList()) return;
+    for (const c10::IValue& each : value.toListRef()) add_numbers(hash, each);
+  }
+
+  void look_at_tensor(const at::Tensor& tensor, bool written) {
+    argument_storages_.push_back(storage_of(tensor));
+    note_device(tensor.device());
+    // Memory that no tensor owns, as with from_blob, may be gone when the listener comes back to it.
+    if (!tensor.storage().data_ptr().get_context()) return;
+    for_each_watch([&](OperatorWatch& watch) {
+      if (watch.new_storages_.count(storage_of(tensor)) > 0) return;
+      if (written && !tensor.requires_grad()) watch.listener_.before_write(tensor);
+      if (at::GradMode::is_enabled()) watch.listener_.before_read(tensor);
+    });
   }
 
   void look_at_results(const at::RecordFunction& call) {
+    bool differentiable = false;
     for (const c10::IValue& value : call.outputs()) {
       for_each_tensor(value, [&](const at::Tensor& tensor) {
+        differentiable = differentiable || (tensor.requires_grad() && at::GradMode::is_enabled());
         if (std::count(argument_storages_.begin(), argument_storages_.end(), storage_of(tensor)) > 0) return;
-        for (OperatorWatch* watch = this; watch; watch = watch->outer_) watch->new_storages_.insert(storage_of(tensor));
+        for_each_watch([&](OperatorWatch& watch) { watch.new_storages_.insert(storage_of(tensor)); });
       });
     }
-  }
-
-  void note_device(at::Device device) {
-    if (device.is_cpu() || device.is_meta()) return;
-    for (OperatorWatch* watch = this; watch; watch = watch->outer_) watch->listener_.before_use(device);
+    if (differentiable) for_each_watch([&](OperatorWatch& watch) { watch.fingerprint_.word(running_.value()); });
   }
 
   Listener& listener_;
   OperatorWatch* outer_;
   at::RecordFunctionGuard enabled_;
   at::CallbackHandle handle_;
-  int depth_ = 0;
-  std::vector<const void*> argument_storages_;  // Of the operator that is running.
   ska::flat_hash_set<const void*> new_storages_;
+  Hash fingerprint_;
+  bool scripted_ = false;
+  bool cudnn_dropout_ = false;
+
+  // Of the operator that is running.
+  int depth_ = 0;
+  Hash running_;
+  std::vector<const void*> argument_storages_;
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -44,6 +44,7 @@ enum class Fault : std::uint8_t {
   loss_signature,
   batch_for_window,
   batch_not_tensors,
+  loss_holds_references,
   absent_policy,
 };
 
@@ -130,8 +131,13 @@ struct Report {
                 "trainer.windows(batches))`, or lockstep::Window{a, b}.");
   static_assert(F != Fault::batch_not_tensors,
                 "lockstep: with Capture, a batch holds only tensors, since a replay would not see anything else. Write "
-                "a tensor, or an array, vector, pair, tuple, torch::data::Example or plain struct (up to 10 fields, no "
+                "a tensor, or an array, vector, pair, tuple, torch::data::Example or plain struct (up to 16 fields, no "
                 "base class) of them.");
+  static_assert(F != Fault::loss_holds_references,
+                "lockstep: with Capture, the loss must not capture by reference, since a replay would not see the "
+                "value change. Pass what changes in the batch, or in a buffer that you change in place. Write a "
+                "function, or a copyable lambda that captures numbers, tensors, modules and shared_ptrs by value; a "
+                "std::function hides what it holds.");
   static_assert(F != Fault::absent_policy,
                 "lockstep: the trainer does not have this policy. Write policy<P>() with P as Trainer<...> lists it.");
 };

@@ -6,15 +6,10 @@
 
 #include "lockstep/comm/joint_pass.hpp"
 #include "lockstep/compat/graph_slice.hpp"
-#include "lockstep/recipes/forward_start.hpp"
 #include "lockstep/recipes/recompute.hpp"
+#include "lockstep/step/forward_start.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
-
-inline Tensors run_watched(ForwardStart& start, c10::function_ref<Tensors()> forward) {
-  const OperatorWatch watch(start);
-  return forward();
-}
 
 /// All that it takes to run a forward again and to differentiate it.
 struct Replay {
@@ -33,7 +28,8 @@ struct Replay {
     });
 
     GraphSlice slice(autocast);
-    Tensors outputs = run_again();
+    Tensors outputs;
+    const std::uint64_t second_fingerprint = run_again(outputs);
     Tensors reached, roots, seeds;
     for (std::size_t i = 0; i < tracked.size(); ++i) {
       if (tracked[i] >= outputs.size() || !slice.made(outputs[tracked[i]])) refuse_difference("gave other outputs");
@@ -46,13 +42,18 @@ struct Replay {
       reached.push_back(roots.emplace_back(joint->token));
       seeds.push_back(at::zeros({}));
     }
-    return slice.backward(roots, seeds, match(slice.find_exits(reached)));
+    const std::vector<GraphSlice::Target> exits = slice.find_exits(reached);
+    const std::vector<std::size_t> matched = match(exits);
+    // Parameters that have thawed make more operators differentiable.
+    const bool thawed = exits.size() > targets.size() + (joint ? 1 : 0);
+    if (!thawed && second_fingerprint != fingerprint)
+      refuse_difference("called other operators, or with other numbers");
+    return slice.backward(roots, seeds, matched);
   }
 
   void refuse_changed_inputs() const {
-    for (std::size_t i = 0; i < inputs.size(); ++i) {
-      if (change_count(inputs[i]) == input_changes[i]) continue;
-      fail({"an input of ls::recompute, ", shape_of(inputs[i]),
+    if (const at::Tensor lost = start.lost_input(); lost.defined()) {
+      fail({"a tensor that ls::recompute reads, ", shape_of(lost),
             ", was changed in place, and backward needs it as it was; change a clone"});
     }
   }
@@ -64,13 +65,13 @@ struct Replay {
     fail({"backward reached a result of ls::recompute that another pass made; detach it"});
   }
 
-  std::function<Tensors()> forward;
-  at::ThreadLocalState modes;  // Autocast and gradient mode among them.
+  Recomputation call;
+  at::ThreadLocalState thread_state;  // Autocast and gradient mode among it.
   bool autocast = at::autocast::is_autocast_enabled(at::kCPU) || at::autocast::is_autocast_enabled(at::kCUDA);
   ForwardStart start;
-  Tensors inputs;
-  std::vector<std::int64_t> input_changes;
-  std::vector<std::size_t> tracked;  // The outputs that have a gradient.
+  std::uint64_t fingerprint = 0;      // Of the first run's operators.
+  std::uint64_t host_generators = 0;  // As the first run left them.
+  std::vector<std::size_t> tracked;   // The outputs that have a gradient.
   std::vector<GraphSlice::Target> targets;
   Job* job = nullptr;
   std::int64_t pass_number = 0;
@@ -78,17 +79,26 @@ struct Replay {
  private:
   [[noreturn]] static void refuse_difference(const char* what) {
     fail({"the function of ls::recompute ", what,
-          " when backward ran it again; it must do the same each time, so capture by value whatever changes"});
+          " when backward ran it again; it must do the same each time, so capture by value whatever changes, and pass "
+          "a module whose mode changes as the function or as an input"});
   }
 
-  Tensors run_again() const {
+  /// Returns the fingerprint of its operators.
+  std::uint64_t run_again(Tensors& outputs) const {
     start.restore();
-    const at::ThreadLocalStateGuard as_at_first(modes);
+    const at::ThreadLocalStateGuard as_at_first(thread_state);
     const auto forget_casts = c10::make_scope_exit([] { at::autocast::clear_cache(); });
     ForwardStart second;
-    Tensors outputs = run_watched(second, forward);
+    OperatorWatch::Summary operators;
+    call.modes.apply_during([&] { operators = OperatorWatch::run(second, [&] { outputs = call.forward(); }); });
     if (second.buffers_written() != start.buffers_written()) refuse_difference("changed other buffers");
-    return outputs;
+    if (second.host_generators_hash() != host_generators) {
+      fail(
+          {"the function of ls::recompute drew other random numbers when backward ran it again. If another thread "
+           "draws meanwhile, as a loader's may, give that a generator of its own. If a module's mode has changed, "
+           "pass the module as the function or as an input"});
+    }
+    return operators.fingerprint;
   }
 
   /// Which of the new exits stands for each target. There are more of them if parameters have thawed meanwhile.
@@ -123,22 +133,21 @@ struct RecomputeNode final : CustomNode {
   std::shared_ptr<Replay> replay;
 };
 
-LOCKSTEP_INLINE Tensors run_without_activations(const Tensors& inputs, c10::function_ref<Tensors()> first,
-                                                std::function<Tensors()> again) {
+LOCKSTEP_INLINE Tensors run_without_activations(c10::function_ref<Tensors()> first, Recomputation again) {
   const auto replay = std::make_shared<Replay>();
-  replay->forward = std::move(again);
-  for (const at::Tensor& input : inputs) {
-    if (!input.defined()) continue;
-    GraphSlice::edge_of(input);  // A view may make its node only when asked, and that must not count as new.
-    replay->inputs.push_back(input);
-    replay->input_changes.push_back(change_count(input));
-  }
+  replay->call = std::move(again);
+  // A view may make its node only when asked, and that must not count as new.
+  for (const at::Tensor& input : replay->call.inputs) GraphSlice::edge_of(input);
   JointPass* const joint = JointPass::on_this_thread();
   const std::int64_t exchanges_before = joint ? joint->exchanges : 0;
   const GraphSlice::Edge token_before = GraphSlice::edge_of(joint ? joint->token : at::Tensor());
 
   GraphSlice slice(replay->autocast);
-  Tensors outputs = run_watched(replay->start, first);
+  Tensors outputs;
+  const OperatorWatch::Summary operators = OperatorWatch::run(replay->start, [&] { outputs = first(); });
+  if (operators.cudnn_dropout) return outputs;  // A second run would draw another mask, so the activations stay.
+  replay->fingerprint = operators.fingerprint;
+  replay->host_generators = replay->start.host_generators_hash();
   const bool exchanged = joint && joint->exchanges != exchanges_before;
 
   Tensors roots, fresh;

@@ -8,18 +8,24 @@
 #include <concepts>
 #include <functional>
 #include <optional>
-#include <tuple>
 #include <type_traits>
 #include <utility>
 
-#include "lockstep/support/values.hpp"
+#include "lockstep/step/saved_modes.hpp"
+#include "lockstep/support/nested_tensors.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 namespace detail {
 
+/// A call that can be made again.
+struct Recomputation {
+  std::function<Tensors()> forward;
+  Tensors inputs;
+  SavedModes modes;  // Of the modules among the function and its inputs.
+};
+
 /// Returns the outputs of `first`, with a history that holds only `again`.
-Tensors run_without_activations(const Tensors& inputs, c10::function_ref<Tensors()> first,
-                                std::function<Tensors()> again);
+Tensors run_without_activations(c10::function_ref<Tensors()> first, Recomputation again);
 
 /// By value, so that every run starts from the same arguments.
 template <class Function, class... Inputs>
@@ -34,52 +40,49 @@ auto call_forward(Function function, Inputs... inputs) {
   }
 }
 
-/// Visits the tensors in `value`, in order. In a `Result`, none may hide in a type of another kind.
-template <bool Result, class Value>
-void visit_tensors(Value& value, c10::function_ref<void(at::Tensor&)> visit) {
-  if constexpr (std::same_as<Value, at::Tensor>) {
-    visit(value);
-  } else if constexpr (requires { std::tuple_size<Value>::value; }) {
-    std::apply([&](auto&... parts) { (visit_tensors<Result>(parts, visit), ...); }, value);
-  } else if constexpr (requires { value.emplace_back(); }) {
-    for (auto&& part : value) visit_tensors<Result>(part, visit);
-  } else if constexpr (requires { value.has_value(), *value; }) {
-    if (value.has_value()) visit_tensors<Result>(*value, visit);
-  } else {
-    static_assert(!Result || std::is_arithmetic_v<Value>,
-                  "lockstep: recompute cannot find the tensors in this result. Return a tensor, or a tuple, pair, "
-                  "array or vector of them.");
+template <class Argument>
+void note_argument(const Argument& argument, Recomputation& recomputation) {
+  if constexpr (std::same_as<Argument, at::Tensor>) {
+    recomputation.inputs.push_back(argument);
+  } else if constexpr (ModelHandle<Argument>) {
+    recomputation.modes.add(Model(argument));
+  } else if constexpr (std::is_pointer_v<Argument> && BareModule<std::remove_pointer_t<Argument>>) {
+    const std::shared_ptr<torch::nn::Module> borrowed(std::shared_ptr<void>(), argument);
+    recomputation.modes.add(Model(borrowed));
   }
 }
 
 template <class Result>
 Tensors take_tensors(Result& result) {
+  static_assert(holds_only_tensors<Result, /*OrNumbers=*/true>(),
+                "lockstep: recompute cannot find the tensors in this result. Return a tensor, or a tuple, pair, "
+                "array, vector or plain struct of them.");
   Tensors tensors;
-  visit_tensors<true>(result, [&](at::Tensor& tensor) { tensors.push_back(std::exchange(tensor, at::Tensor())); });
+  detail::visit_tensors(result, [&](at::Tensor& tensor) { tensors.push_back(std::exchange(tensor, at::Tensor())); });
   return tensors;
 }
 
 }  // namespace detail
 
 /// Calls a module or a function, and keeps none of its activations: backward runs it again, from the same generator
-/// state, buffers and autocast. It keeps copies of `function` and `inputs` until then.
+/// states, buffers, modes and autocast. It keeps copies of `function` and `inputs` until then.
 template <class Function, class... Inputs>
 auto recompute(Function function, Inputs... inputs) {
   if (!at::GradMode::is_enabled()) return detail::call_forward(function, inputs...);
   using Result = decltype(detail::call_forward(function, inputs...));
-  Tensors input_tensors;
-  (detail::visit_tensors<false>(inputs, [&](at::Tensor& tensor) { input_tensors.push_back(tensor); }), ...);
+  detail::Recomputation recomputation;
+  recomputation.forward = [function, inputs...] {
+    Result again = detail::call_forward(function, inputs...);
+    return detail::take_tensors(again);
+  };
+  detail::note_argument(function, recomputation);
+  (detail::note_argument(inputs, recomputation), ...);
 
   std::optional<Result> result;
   const Tensors outputs = detail::run_without_activations(
-      input_tensors, [&] { return detail::take_tensors(result.emplace(detail::call_forward(function, inputs...))); },
-      [function, inputs...] {
-        Result again = detail::call_forward(function, inputs...);
-        return detail::take_tensors(again);
-      });
-  std::size_t next = 0;
-  detail::visit_tensors<true>(result.value(), [&](at::Tensor& tensor) { tensor = outputs[next++]; });
-  return Result(std::move(result).value());
+      [&] { return detail::take_tensors(result.emplace(detail::call_forward(function, inputs...))); },
+      std::move(recomputation));
+  return detail::with_tensors(std::move(result).value(), outputs);
 }
 
 }}  // namespace lockstep::LOCKSTEP_ABI

@@ -1,14 +1,18 @@
 // Decides for each pass whether it runs plainly, is recorded, or is replayed.
 #pragma once
 
+#include <c10/core/InferenceMode.h>
+
 #include <array>
 #include <memory>
 #include <vector>
 
 #include "lockstep/compat/autograd_history.hpp"
+#include "lockstep/step/forward_start.hpp"
 #include "lockstep/step/pass.hpp"
 #include "lockstep/step/recorded_pass.hpp"
 #include "lockstep/step/replay_check.hpp"
+#include "lockstep/step/saved_modes.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -22,7 +26,7 @@ class CapturedPasses final : public PassCapture, Immovable {
   void set_window(const BatchAccess& access) { access_ = &access; }
 
   bool begin_step() override {
-    if (!std::exchange(started_, true) || device_ != parts_.layout.device()) move_to(parts_.layout.device());
+    if (steps_++ == 0 || device_ != parts_.layout.device()) move_to(parts_.layout.device());
     // A hook would keep an autograd node of the default stream alive, which spoils a recording.
     parts_.gradients.collector().use_hooks(!recorder_);
     return recorder_ != nullptr;
@@ -34,21 +38,41 @@ class CapturedPasses final : public PassCapture, Immovable {
     const bool recordable = drop_stale_graphs() && is_recordable(batch.tensors);
     shape_ = recordable ? find_shape(batch) : nullptr;
     if (warming_up() && ++shape_->sightings > recorder_->warm_up_runs()) record(batch.tensors, loss);
-    if (replaying()) return replay_forward(batch.tensors, loss);
+    if (!replaying()) {
+      if (++passes_without_replay_ == patience) warn_of_no_replays();
+      const Tensors tensors = recordable ? batch_on(device_, batch.tensors) : batch.tensors;
+      return warming_up() ? warm_up(tensors, loss) : plain_forward(tensors, loss);
+    }
 
-    if (++passes_without_replay_ == patience) warn_of_no_replays();
-    return plain_forward(recordable ? batch_on(device_, batch.tensors) : batch.tensors, loss);
+    passes_without_replay_ = 0;
+    if (shape_->checks.due(steps_)) {
+      Start start;
+      return checked_forward(batch.tensors, loss, start);
+    }
+    shape_->unchecked = access_->keep(index);
+    return shape_->recorded->forward(batch.tensors, parts_.registry.parameters());
   }
 
   Tensors backward(double seed) override {
     if (!replaying()) return plain_backward(seed);
     const Tensors& gradients = shape_->recorded->backward(seed);
     if (!expected_backward_.empty())
-      refuse_stale_replay(figures_of_backward(gradients, seed), std::exchange(expected_backward_, {}), 5 * allowance());
+      compare(figures_of_backward(gradients, seed), std::exchange(expected_backward_, {}), 5 * allowance());
     return gradients;
   }
 
-  void confirm() override {}
+  /// Checks the last batch of each shape again, with today's weights, and leaves no trace.
+  [[gnu::cold]] void confirm() override {
+    if (!failure_.empty()) fail({failure_});
+    const c10::InferenceMode tracked(false);
+    const FrozenGuard frozen(parts_.registry);
+    const FlagGuard in_loss(parts_.job.in_loss);
+    if (hash_of_tensors() != tensors_) return;  // The graphs refer to memory that is gone.
+    for (Shape& shape : shapes_) {
+      shape_ = &shape;
+      if (shape.unchecked) modes_.apply_during([&] { check_between_steps(); });
+    }
+  }
 
  private:
   /// How many shapes may be warming up. A new one displaces the oldest.
@@ -59,6 +83,15 @@ class CapturedPasses final : public PassCapture, Immovable {
     std::uint64_t key = 0;
     int sightings = 0;
     std::shared_ptr<RecordedPass> recorded = {};
+    CheckCalendar checks{};
+    std::optional<std::uint64_t> fingerprint = {};  // Of the plain pass that checked the first replay.
+    KeptLoss unchecked = {};                        // The loss of the last replay, unless that was checked.
+  };
+
+  /// What a check must put back.
+  struct Start {
+    Snapshot declared;  // The models' tensors that a pass may change.
+    ForwardStart seen;  // The generators, and any other tensor on the device that an operator changed.
   };
 
   bool warming_up() const { return shape_ != nullptr && !shape_->recorded; }
@@ -87,39 +120,51 @@ class CapturedPasses final : public PassCapture, Immovable {
 
   static bool is_dense(const at::Tensor& tensor) { return tensor.layout() == at::kStrided && !tensor.is_nested(); }
 
-  /// Drops the graphs if anything that they hold has changed. Returns whether these models and this loss may have any.
+  /// Drops the graphs if anything that they hold has changed. Returns whether these models may have any.
   bool drop_stale_graphs() {
-    const StepSettings& settings = parts_.policies.settings();
+    const std::uint64_t tensors = hash_of_tensors();
+    const std::optional<at::ScalarType> autocast = autocast_type();
     Hash hash;
     hash.word(reinterpret_cast<std::uintptr_t>(access_->loss.types)).word(access_->loss.function);
-    hash.bytes(access_->loss.bytes).word(settings.captured_shapes).word(static_cast<std::uint64_t>(autocast_type()));
+    hash.bytes(access_->loss.bytes).word(parts_.policies.settings().captured_shapes).word(tensors);
+    hash.word(static_cast<std::uint64_t>(autocast.value_or(at::ScalarType::Undefined)));
     for (const Role& role : parts_.registry.roles()) {
       for (const bool training : role.model.modes()) hash.word(training ? 1 : 0);
     }
-    bool recordable = true;
+    if (std::exchange(circumstances_, hash.value()) != hash.value()) {
+      drop_graphs();
+      tensors_ = tensors;
+      autocast_ = autocast;
+      modes_ = {};
+      for (const Role& role : parts_.registry.roles()) modes_.add(role.model);
+    }
+    return tensors != 0;
+  }
+
+  /// Of where and how the models' tensors lie. It is 0 if a graph cannot hold one of them.
+  std::uint64_t hash_of_tensors() const {
+    Hash hash;
     for (const NamedTensors* list : state_lists()) {
       for (const NamedTensor& each : *list) {
         // A module may keep a buffer on the host, which the checks then watch.
         const bool placed = each.tensor.device() == device_ || (each.tensor.is_cpu() && !each.tensor.requires_grad());
-        recordable = recordable && placed && is_dense(each.tensor);
-        if (!is_dense(each.tensor)) continue;
+        if (!placed || !is_dense(each.tensor)) return 0;
         add_layout(hash, each.tensor);
         hash.word(reinterpret_cast<std::uintptr_t>(each.tensor.const_data_ptr())).word(each.tensor.requires_grad());
       }
     }
-    if (std::exchange(circumstances_, hash.value()) != hash.value()) drop_graphs();
-    return recordable;
+    return hash.value();
   }
 
   std::array<const NamedTensors*, 3> state_lists() const {
     return {&parts_.registry.parameters(), &parts_.registry.frozen(), &parts_.registry.buffers().all};
   }
 
-  /// The trainer's, or else the caller's. Undefined if there is none.
-  at::ScalarType autocast_type() const {
-    const bool callers = at::autocast::is_autocast_enabled(device_.type());
-    return parts_.policies.settings().autocast.value_or(callers ? at::autocast::get_autocast_dtype(device_.type())
-                                                                : at::ScalarType::Undefined);
+  /// The trainer's, or else the caller's.
+  std::optional<at::ScalarType> autocast_type() const {
+    if (parts_.policies.settings().autocast) return parts_.policies.settings().autocast;
+    if (!at::autocast::is_autocast_enabled(device_.type())) return std::nullopt;
+    return at::autocast::get_autocast_dtype(device_.type());
   }
 
   /// A gradient would not reach a tensor through its copy.
@@ -158,80 +203,124 @@ class CapturedPasses final : public PassCapture, Immovable {
     const RecordedPass* neighbour = nullptr;
     for (const Shape& shape : shapes_) neighbour = shape.recorded ? shape.recorded.get() : neighbour;
     shape_->recorded = std::make_shared<RecordedPass>(parts_, *recorder_, neighbour, state, batch, loss);
+    shape_->checks = CheckCalendar(steps_);
     ++recorded_shapes_;
     drop_stale_graphs();
     if (shape_ == nullptr) fail({"the loss, a mode or a model's tensor was replaced while Capture recorded a pass"});
   }
 
   LossSum plain_forward(const Tensors& batch, LossOfTensors loss) {
-    if (warming_up()) generator_ = generator_state(device_);
     LossSum result;
     recorder_->run([&] { result = loss(batch); });
     total_ = result.total;
     return without_history(std::move(result));
   }
 
+  /// A plain forward, which is searched for what a graph could not repeat.
+  [[gnu::cold]] LossSum warm_up(const Tensors& batch, LossOfTensors loss) {
+    ForwardStart start;
+    LossSum result;
+    const OperatorWatch::Summary operators = watch(start, [&] { result = plain_forward(batch, loss); });
+    if (operators.cudnn_dropout) obstacle_ = "the loss uses dropout inside one of cuDNN's RNNs";
+    if (!device_.is_cpu() && start.has_drawn_on(at::kCPU)) obstacle_ = "the loss draws random numbers on the CPU";
+    // A graph counts random numbers from its own start, so backward's cannot go back to those of forward's.
+    if (total_.requires_grad() && history_of(total_).recomputes && start.has_drawn_on(device_.type()))
+      obstacle_ = "the loss both recomputes activations and draws random numbers";
+    return result;
+  }
+
+  OperatorWatch::Summary watch(ForwardStart& start, c10::function_ref<void()> forward) const {
+    // A compiled model's kernels may reach the GPU's generator without an operator.
+    if (!device_.is_cpu()) start.before_draw(at::globalContext().defaultGenerator(device_));
+    return OperatorWatch::run(start, forward);
+  }
+
   Tensors plain_backward(double seed) {
-    const History history = warming_up() && total_.requires_grad() ? history_of(total_) : History();
+    const Tensors leaves = warming_up() && total_.requires_grad() ? history_of(total_).leaves : Tensors();
     Tensors gradients;
     recorder_->run([&] {
       if (total_.requires_grad()) seeded_backward(total_, seed);
       gradients = take_gradients(parts_);
     });
     total_.reset();
-    look_for_obstacles(history);
-    return gradients;
-  }
-
-  /// After a warm-up's backward, when only others still hold its leaves.
-  void look_for_obstacles(const History& history) {
-    // A graph would add to the `.grad` that such a leaf has now, even once its owner has freed that.
-    for (const at::Tensor& leaf : history.leaves) {
+    // A graph would add to the `.grad` that another's leaf has now, even once its owner has freed that.
+    for (const at::Tensor& leaf : leaves) {
       if (leaf.use_count() > 1 && !parts_.registry.index_of(leaf))
         obstacle_ = "the loss gives a gradient to a tensor that is not the trainer's; detach or freeze that";
     }
-    // A graph counts random numbers from its own start, so backward's cannot go back to those of forward's.
-    if (history.recomputes && !generator_state(device_).equal(generator_))
-      obstacle_ = "the loss both recomputes activations and draws random numbers";
+    return gradients;
   }
 
-  LossSum replay_forward(const Tensors& batch, LossOfTensors loss) {
-    passes_without_replay_ = 0;
-    RecordedPass& pass = *shape_->recorded;
-    const bool check = ((pass.replays() + 1) & pass.replays()) == 0;  // Replays 1, 2, 4, 8, ...
-    if (!check) return pass.forward(batch, parts_.registry.parameters());
+  /// Runs the whole pass plainly and undoes it. Then it replays the forward and compares; `backward` does the rest.
+  [[gnu::cold]] LossSum checked_forward(const Tensors& batch, LossOfTensors loss, Start& start) {
+    start.declared.take(changing_tensors());
+    LossSum plain;
+    const Tensors copies = batch_on(device_, batch);
+    const std::uint64_t fingerprint = watch(start.seen, [&] { plain = plain_forward(copies, loss); }).fingerprint;
+    start.seen.forget_buffers_off(device_);
+    const double seed = seed_for(count_of(plain), parts_.policies.settings().loss_scale);
+    const Values expected = figures_of_forward(plain, parts_.registry.buffers().all);
+    take_gradients(parts_);
+    expected_backward_ = figures_of_backward(plain_backward(seed), seed);
+    go_back_to(start);
 
-    const Values expected = run_plainly_and_undo(batch, loss);
-    const LossSum& result = pass.forward(batch, parts_.registry.parameters());
-    refuse_stale_replay(figures_of_forward(result, parts_.registry.buffers().all), expected, allowance());
+    const LossSum& result = shape_->recorded->forward(batch, parts_.registry.parameters());
+    compare(figures_of_forward(result, parts_.registry.buffers().all), expected, allowance());
+    // This finds a change that is too small to tell from rounding.
+    if (!shape_->fingerprint) shape_->fingerprint = fingerprint;
+    if (shape_->fingerprint != fingerprint)
+      refuse("Capture's replay calls other operators than a plain pass, or with other numbers");
+    shape_->unchecked = nullptr;
     return result;
   }
 
-  /// Returns the figures of the forward, and keeps those of the backward.
-  [[gnu::cold]] Values run_plainly_and_undo(const Tensors& batch, LossOfTensors loss) {
-    const auto changing = [&] {
-      NamedTensors tensors = parts_.registry.buffers().all;  // Batch norm's kernels write without counting it.
-      tensors.insert(tensors.end(), shape_->recorded->written().begin(), shape_->recorded->written().end());
-      return tensors;
+  [[gnu::cold]] void check_between_steps() {
+    const KeptLoss kept = shape_->unchecked;
+    const auto loss = [&](const Tensors& tensors) {
+      const c10::impl::ExcludeDispatchKeyGuard not_the_callers(c10::autocast_dispatch_keyset);
+      const AutocastGuard autocast(autocast_, device_.type());
+      return kept(tensors);
     };
-    const Generators generators = Generators::read(device_);
-    Snapshot before;
-    before.take(changing());
+    const GradientsAside aside(parts_.registry.parameters());
+    const NamedTensors changing = changing_tensors();
+    std::vector<std::int64_t> change_counts;
+    for (const NamedTensor& each : changing) change_counts.push_back(change_count(each.tensor));
 
-    const LossSum result = plain_forward(batch_on(device_, batch), loss);
-    const double seed = seed_for(count_of(result), parts_.policies.settings().loss_scale);
-    Values figures = figures_of_forward(result, parts_.registry.buffers().all);
-    take_gradients(parts_);
-    expected_backward_ = figures_of_backward(plain_backward(seed), seed);
+    Start start;
+    const LossSum result = checked_forward(shape_->recorded->last_batch(device_), loss, start);
+    backward(seed_for(count_of(result), parts_.policies.settings().loss_scale));
+    go_back_to(start);
+    for (std::size_t i = 0; i < changing.size(); ++i) set_change_count(changing[i].tensor, change_counts[i]);
+  }
 
-    before.restore(changing());
-    generators.write(device_);
-    return figures;
+  /// Batch norm's kernels write to their buffers without counting it.
+  NamedTensors changing_tensors() const {
+    NamedTensors tensors = parts_.registry.buffers().all;
+    tensors.insert(tensors.end(), shape_->recorded->written().begin(), shape_->recorded->written().end());
+    return tensors;
+  }
+
+  void go_back_to(const Start& start) const {
+    start.seen.restore();
+    start.declared.restore(changing_tensors());
+  }
+
+  void compare(const Values& replayed, const Values& plain, double allowance) {
+    const std::string difference = difference_in_figures(replayed, plain, allowance);
+    if (!difference.empty()) refuse(difference);
+  }
+
+  /// Earlier replays may have been wrong too, so no later `confirm` passes.
+  [[noreturn]] void refuse(const std::string& difference) {
+    failure_ = difference +
+               ". The pass depends on a host value that has changed since it was recorded, or on a tensor that was "
+               "replaced. Put that value in the batch, or in a buffer that you change in place; or drop Capture";
+    fail({failure_});
   }
 
   /// By the narrowest type that is known to be in use.
   double allowance() const {
-    double most = autocast_type() == at::ScalarType::Undefined ? 0 : rounding_allowance(autocast_type());
+    double most = autocast_ ? rounding_allowance(*autocast_) : 0;
     for (const NamedTensor& parameter : parts_.registry.parameters()) {
       if (parameter.tensor.is_floating_point())
         most = std::max(most, rounding_allowance(parameter.tensor.scalar_type()));
@@ -250,11 +339,15 @@ class CapturedPasses final : public PassCapture, Immovable {
 
   TrainerParts& parts_;
   const BatchAccess* access_ = nullptr;
-  bool started_ = false;
+  std::int64_t steps_ = 0;
+  std::string failure_;  // Of a check.
   at::Device device_ = at::kCPU;
   std::shared_ptr<GraphRecorder> recorder_;
 
   std::uint64_t circumstances_ = 0;  // A hash of what the graphs hold, other than the shape of their batch.
+  std::uint64_t tensors_ = 0;        // The part of it that is about the models' tensors.
+  std::optional<at::ScalarType> autocast_;
+  SavedModes modes_;
   std::vector<Shape> shapes_;
   std::int64_t recorded_shapes_ = 0;
   const char* obstacle_ = nullptr;  // Why no more shapes are recorded, if a warm-up has found a reason.
@@ -263,7 +356,6 @@ class CapturedPasses final : public PassCapture, Immovable {
 
   // Of the pass at hand.
   Shape* shape_ = nullptr;
-  at::Tensor generator_;      // The device's, before a warm-up.
   at::Tensor total_;          // With its history, if the pass is plain.
   Values expected_backward_;  // Empty unless it is being checked.
 };

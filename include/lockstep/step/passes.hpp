@@ -4,6 +4,7 @@
 #include <c10/util/FunctionRef.h>
 
 #include <cstdint>
+#include <functional>
 #include <string_view>
 #include <vector>
 
@@ -50,12 +51,16 @@ struct LossIdentity {
   std::string_view bytes = {};
 };
 
+/// A copy of a loss and of a batch's structure, which takes that batch's tensors. It outlives their step.
+using KeptLoss = std::function<LossSum(const Tensors&)>;
+
 /// What capturing needs to know of a window, beyond its `Passes`.
 struct BatchAccess {
   LossIdentity loss;
   c10::function_ref<BatchContents(std::size_t)> contents;
   /// The loss of a batch that has these tensors in place of its own.
   c10::function_ref<LossSum(std::size_t, const Tensors&)> forward;
+  c10::function_ref<KeptLoss(std::size_t)> keep;
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

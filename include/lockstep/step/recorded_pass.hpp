@@ -6,7 +6,6 @@
 
 #include "lockstep/compat/custom_node.hpp"
 #include "lockstep/compat/device_graph.hpp"
-#include "lockstep/step/generators.hpp"
 #include "lockstep/step/parts.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
@@ -48,10 +47,9 @@ inline LossSum without_history(LossSum loss) {
 /// Empties each trainable parameter's `.grad` into a list by parameter. The tensors are dense, and nobody else's.
 inline Tensors take_gradients(TrainerParts& parts) {
   const PlainMath plain;
-  Tensors gradients(parts.registry.parameters().size());
-  for (const GradientSlot& slot : parts.gradients.buckets().slots) {
-    if (slot.weight.grad().defined()) gradients[slot.parameter] = owned(take_gradient(slot.weight));
-  }
+  Tensors gradients;
+  for (const NamedTensor& each : parts.registry.parameters())
+    gradients.push_back(each.tensor.grad().defined() ? owned(take_gradient(each.tensor)) : at::Tensor());
   return gradients;
 }
 
@@ -64,7 +62,6 @@ class RecordedPass : Immovable {
       : inputs_(batch_on(parts.layout.device(), batch)) {
     std::vector<std::int64_t> change_counts;
     for (const NamedTensor& each : state) change_counts.push_back(change_count(each.tensor));
-    const at::Tensor host_generator = generator_state(at::kCPU);
     try {
       record(parts, recorder, neighbour != nullptr ? neighbour->forward_.get() : nullptr, loss);
     } catch (const std::exception&) {
@@ -73,8 +70,6 @@ class RecordedPass : Immovable {
            "a mask do, nor copy a tensor from the host. The cause: ",
            current_cause()});
     }
-    if (!generator_state(at::kCPU).equal(host_generator))
-      fail({"the loss draws random numbers on the CPU, which Capture's replays would repeat; draw them on the GPU"});
     for (std::size_t i = 0; i < state.size(); ++i) {
       if (change_count(state[i].tensor) != change_counts[i]) written_.push_back(state[i]);
     }
@@ -82,12 +77,12 @@ class RecordedPass : Immovable {
 
   /// The models' tensors that autograd has seen the pass change.
   const NamedTensors& written() const { return written_; }
-  /// Forwards so far.
-  std::uint64_t replays() const { return replays_; }
+  /// A copy of the last forward's batch, as it was given.
+  Tensors last_batch(at::Device device) const { return batch_on(device, changes_batch_ ? spare_inputs_ : inputs_); }
 
   const LossSum& forward(const Tensors& batch, const NamedTensors& parameters) {
-    ++replays_;
     copy_batch(inputs_, batch);
+    if (changes_batch_) copy_batch(spare_inputs_, inputs_);
     forward_->replay();
     // On a GPU, that is how a buffer is known to have changed.
     for (const NamedTensor& each : written_) mark_changed(each.tensor);
@@ -106,11 +101,18 @@ class RecordedPass : Immovable {
   }
 
  private:
+  static std::int64_t changes_in(const Tensors& batch) {
+    std::int64_t sum = 0;
+    for (const at::Tensor& tensor : batch) sum += tensor.defined() ? change_count(tensor) : 0;
+    return sum;
+  }
+
   [[gnu::cold]] void record(TrainerParts& parts, GraphRecorder& recorder, DeviceGraph* neighbour, LossOfTensors loss) {
     // The loss may reshape its batch in place, or ask for its gradient.
     Tensors given;
     for (const at::Tensor& input : inputs_)
       given.push_back(input.defined() ? alias(input, 0, input.sizes(), input.strides()) : input);
+    const std::int64_t changes_before = changes_in(given);
 
     LossSum result;
     const auto forward = [&] {
@@ -118,6 +120,8 @@ class RecordedPass : Immovable {
       forward_gradients_ = take_gradients(parts);
     };
     forward_ = recorder.record(forward, neighbour);
+    changes_batch_ = changes_in(given) != changes_before;
+    if (changes_batch_) spare_inputs_ = batch_on(parts.layout.device(), inputs_);
     loss_ = without_history(result);
     gradients_.resize(forward_gradients_.size());
     if (!result.total.defined() || !result.total.requires_grad()) return;
@@ -144,7 +148,8 @@ class RecordedPass : Immovable {
   Tensors gradients_;
   NamedTensors written_;
 
-  std::uint64_t replays_ = 0;
+  bool changes_batch_ = false;
+  Tensors spare_inputs_;  // What the inputs were, if the loss changes them in place.
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

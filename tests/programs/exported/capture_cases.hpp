@@ -54,7 +54,7 @@ TEST_CASE("exported: Capture replays it, with the results of the run without" * 
   const recording::OnTheCpu recorder;
   const Tensor expected = train_on_two_shapes<>();
   CHECK(distance(train_on_two_shapes<ls::Capture>(), expected) <= (world().device().is_cpu() ? 0 : 1e-4));
-  CHECK(loss_calls == 2 * (3 + 1 + 4));  // For each shape: to warm up, to record, and to check replays 1, 2, 4 and 8.
+  CHECK(loss_calls == 2 * (3 + 1 + 9));  // For each shape: to warm up, to record, and to check its replays.
 }
 
 }  // namespace exported_tests

@@ -1,0 +1,122 @@
+// The state from which a forward started, so that it can be run again from there.
+#pragma once
+
+#include <algorithm>
+#include <mutex>
+#include <vector>
+
+#include "lockstep/compat/custom_node.hpp"
+#include "lockstep/compat/operator_watch.hpp"
+#include "lockstep/support/tensors.hpp"
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// The old states of the generators that the forward draws from, and the old values of the buffers that it changes in
+/// place. A function may use any module, so they are found by listening to its operators. Other generators are left
+/// alone, since a loader's threads may be drawing from them.
+class ForwardStart final : public OperatorWatch::Listener {
+ public:
+  void before_write(const at::Tensor& tensor) override {
+    for (const Buffer& known : buffers_) {
+      if (known.tensor.is_same(tensor)) return;
+    }
+    const PlainMath plain;
+    buffers_.push_back({tensor, tensor.clone()});
+  }
+
+  void before_read(const at::Tensor& tensor) override {
+    for (const Read& known : reads_) {
+      if (known.tensor.is_alias_of(tensor)) return;
+    }
+    reads_.push_back({tensor.detach(), change_count(tensor)});
+  }
+
+  void before_draw(const at::Generator& generator) override {
+    for (const Draw& known : draws_) {
+      if (known.generator == generator) return;
+    }
+    draws_.push_back({generator, state_of(generator)});
+  }
+
+  std::size_t buffers_written() const { return buffers_.size(); }
+
+  /// A tensor that the forward read, that has been changed in place since, and that `restore` cannot put back.
+  at::Tensor lost_input() const {
+    for (const Read& read : reads_) {
+      if (change_count(read.tensor) == read.changes) continue;
+      const auto saves_it = [&](const Buffer& buffer) { return buffer.tensor.is_alias_of(read.tensor); };
+      if (std::none_of(buffers_.begin(), buffers_.end(), saves_it)) return read.tensor;
+    }
+    return {};
+  }
+
+  bool has_drawn_on(at::DeviceType type) const {
+    return std::any_of(draws_.begin(), draws_.end(), [&](const Draw& draw) {
+      return draw.generator.device().type() == type && !state_of(draw.generator).equal(draw.state);
+    });
+  }
+
+  /// Of the present states of the generators that it drew from on the CPU.
+  std::uint64_t host_generators_hash() const {
+    Hash hash;
+    for (const Draw& draw : draws_) {
+      if (!draw.generator.device().is_cpu()) continue;
+      const at::Tensor state = state_of(draw.generator);
+      hash.bytes({static_cast<const char*>(state.const_data_ptr()), state.nbytes()});
+    }
+    return hash.value();
+  }
+
+  void forget_buffers_off(at::Device device) {
+    std::erase_if(buffers_, [&](const Buffer& buffer) { return buffer.tensor.device() != device; });
+  }
+
+  /// The same generators and buffers, as they are now.
+  ForwardStart present() const {
+    ForwardStart now;
+    for (const Draw& draw : draws_) now.before_draw(draw.generator);
+    for (const Buffer& buffer : buffers_) now.before_write(buffer.tensor);
+    return now;
+  }
+
+  /// Last to first, since two of them may be one thing under two names. Autograd does not count it as a change.
+  void restore() const {
+    const PlainMath plain;
+    for (Draw draw : draws_) {
+      const std::scoped_lock lock(draw.generator.mutex());
+      draw.generator.set_state(draw.state);
+    }
+    for (std::size_t i = buffers_.size(); i-- > 0;) {
+      const auto& [tensor, value] = buffers_[i];
+      if (tensor.sizes() == value.sizes()) overwrite(tensor.variable_data(), value);
+    }
+  }
+
+ private:
+  struct Draw {
+    at::Generator generator;
+    at::Tensor state;
+  };
+
+  struct Buffer {
+    at::Tensor tensor;
+    at::Tensor value;
+  };
+
+  /// A tensor without its history, and how often it had been changed when it was first read.
+  struct Read {
+    at::Tensor tensor;
+    std::int64_t changes = 0;
+  };
+
+  static at::Tensor state_of(at::Generator generator) {
+    const std::scoped_lock lock(generator.mutex());
+    return generator.get_state();
+  }
+
+  std::vector<Draw> draws_;
+  std::vector<Buffer> buffers_;
+  std::vector<Read> reads_;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
