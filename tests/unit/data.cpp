@@ -17,7 +17,8 @@ inline std::string llm_c_header(std::int64_t magic, std::int64_t version, std::i
 struct Files : SharedFolder {
   std::filesystem::path own() const { return path / ("tokens-" + std::to_string(rank())); }
 
-  ls::TokenFile open(const std::string& content, ls::TokenFileOptions options = {.context = 4}) const {
+  ls::TokenFile open(const std::string& content,
+                     ls::TokenFileOptions options = {.context = 4, .type = torch::kUInt16}) const {
     std::ofstream(own(), std::ios::binary) << content;
     return {own(), options};
   }
@@ -50,11 +51,12 @@ TEST_CASE("token files give inputs and targets, as nanoGPT and llm.c write them"
   };
   check(files.open(bytes_as(tokens, torch::kUInt16)), tokens);
   check(files.open(llm_c_header(20240520, 1, 102) + bytes_as(tokens, torch::kUInt16)), tokens);
-  check(files.open(llm_c_header(20240801, 7, 102) + bytes_as(2 * tokens, torch::kUInt32)), 2 * tokens);
+  check(files.open(llm_c_header(20240801, 7, 102) + bytes_as(2 * tokens, torch::kUInt32), {.context = 4}), 2 * tokens);
   check(files.open(bytes_as(2 * tokens, torch::kInt), {.context = 4, .type = torch::kInt}), 2 * tokens);
   check(files.open(bytes_as(tokens % 26 + 'a', torch::kByte), {.context = 4, .type = torch::kByte}), tokens % 26 + 'a');
 
-  const ls::TokenFile dense = files.open(bytes_as(tokens, torch::kUInt16), {.context = 4, .stride = 1});
+  const ls::TokenFile dense =
+      files.open(bytes_as(tokens, torch::kUInt16), {.context = 4, .stride = 1, .type = torch::kUInt16});
   ls::Sampler order(world(), dense.samples(), {.batch_size = 8});
   Probe<> probe;
   const auto last_target = [](Pair&, const std::array<Tensor, 2>& batch) { return batch[1].select(1, 3); };
@@ -67,22 +69,14 @@ TEST_CASE("a token file of the wrong type or length is named") {
   const Tensor tokens = 50000 - 7 * torch::arange(102);
   const std::string good = bytes_as(tokens, torch::kUInt16);
   CHECK_ERROR(files.open(good + "x"), files.own().string() + ": its 205 bytes are not a whole number of 16-bit tokens");
-  CHECK_ERROR(files.open(bytes_as(2 * tokens, torch::kUInt32)), "as if the tokens were wider");
-  CHECK_ERROR(files.open(bytes_as(tokens % 65, torch::kLong)), "as if the tokens were wider");
-  CHECK_ERROR(files.open(good, {.context = 4, .type = torch::kUInt32}), "as if the tokens were narrower");
-  CHECK_ERROR(files.open(bytes_as(tokens, torch::kFloat)), "it holds 32-bit floats");
-  CHECK_ERROR(files.open(bytes_as(tokens % 65, torch::kDouble)), "it holds 64-bit floats");
-  CHECK_ERROR(files.open(std::string("\x40\0\0\0\0\0\0\0{\"", 10) + good), "a safetensors file");
-  CHECK_ERROR(files.open("To be, or not to be.\r\n"), "it is text");
-  CHECK_ERROR(files.open("\x93NUMPY" + good), "a NumPy .npy file");
   CHECK_ERROR(files.open(llm_c_header(20240520, 1, 103) + good), "its header promises 103 tokens");
   CHECK_ERROR(files.open(llm_c_header(20240326, 3, 102) + good), "not that of tokens");
-  CHECK_ERROR(files.open(good, {.context = 102}), "too few for a context of 102");
+  CHECK_ERROR(files.open(good, {.context = 102, .type = torch::kUInt16}), "too few for a context of 102");
   CHECK_ERROR(files.open(""), "it has 0 tokens");
   CHECK_ERROR(files.open(good, {}), "context is 0");
   CHECK_ERROR(ls::TokenFile(files.path, {.context = 4}), "not a regular file");
-  CHECK_ERROR(files.open(good, {.context = 4, .vocabulary = 50000}).batch({0}), "token 0 is 50000");
-  CHECK_ERROR(files.open(good, {.context = 4, .type = torch::kShort}).batch({0}), "token 0 is negative");
+  CHECK_ERROR(files.open(good, {.context = 4, .vocabulary = 50000, .type = torch::kUInt16}).batch({0}),
+              "token 0 is 50000");
 
   const ls::TokenFile file = files.open(good);
   CHECK_ERROR(file.batch({25}), "no sample 25");
@@ -94,7 +88,7 @@ TEST_CASE("a token file far larger than memory gives batches") {
   const token_data::Files files;
   std::ofstream(files.own()).close();
   std::filesystem::resize_file(files.own(), std::uintmax_t{1} << 39U);  // All a hole.
-  const ls::TokenFile file(files.own(), {.context = 8, .stride = 1});
+  const ls::TokenFile file(files.own(), {.context = 8, .stride = 1, .type = torch::kUInt16});
   ls::Sampler order(world(), file.samples(), {.batch_size = 2});
   CHECK(file.samples() == (std::int64_t{1} << 38) - 8);
   CHECK(order.batches(file)[1'000'000'000][1].equal(torch::zeros({2, 8}, torch::kLong)));

@@ -8,6 +8,7 @@
 
 #include "lockstep/data/token_file.hpp"
 #include "lockstep/data/token_format.hpp"
+#include "lockstep/data/token_width.hpp"
 #include "lockstep/support/file.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
@@ -18,8 +19,8 @@ class TokenFile::Source {
     naming_the_file([&] { open(); });
   }
 
-  std::int64_t tokens() const { return tokens_; }
-  std::int64_t samples() const { return (tokens_ - options_.context - 1) / options_.stride + 1; }
+  std::int64_t tokens() const { return layout_.tokens; }
+  std::int64_t samples() const { return (tokens() - options_.context - 1) / options_.stride + 1; }
 
   std::array<at::Tensor, 2> batch(at::IntArrayRef wanted) const {
     const std::int64_t context = options_.context;
@@ -34,6 +35,8 @@ class TokenFile::Source {
   }
 
  private:
+  static constexpr std::int64_t block_bytes = 4096;
+
   void naming_the_file(c10::function_ref<void()> work) const {
     try {
       work();
@@ -51,24 +54,69 @@ class TokenFile::Source {
     // Without O_NONBLOCK, opening a pipe would wait for its writer.
     const struct stat status = file_.emplace(path_, O_RDONLY | O_NONBLOCK).status();
     if (!S_ISREG(status.st_mode)) fail({"it is not a regular file"});
-    layout_ = detail::token_layout(read(0, std::min<std::int64_t>(status.st_size, 4096)), status.st_size, options_);
-    tokens_ = (status.st_size - layout_.offset) / layout_.width;
-    if (tokens_ <= options_.context)
-      fail({"it has ", tokens_, " tokens, too few for a context of ", options_.context, " and one more target"});
+    if (options_.type && !c10::isIntegralType(*options_.type, /*includeBool=*/false))
+      fail({"tokens are integers, not ", c10::toString(*options_.type)});
+    const std::int64_t bytes = status.st_size;
+    if (const auto layout = detail::layout_in_header(read(0, std::min(bytes, block_bytes)))) {
+      layout_ = *layout;
+      check_header(bytes);
+    } else {
+      lay_out_bare(bytes);
+    }
+    if (tokens() <= options_.context)
+      fail({"it has ", tokens(), " tokens, too few for a context of ", options_.context, " and one more target"});
+  }
+
+  void check_header(std::int64_t bytes) const {
+    const std::int64_t bits = 8 * layout_.width, data = bytes - layout_.offset;
+    if (options_.type && given_width() != layout_.width)
+      detail::fail({"its header says that tokens have ", bits, " bits, not ", 8 * given_width()});
+    if (data / layout_.width != tokens() || data % layout_.width != 0)
+      detail::fail({"its header promises ", tokens(), " tokens of ", bits, " bits, but ", data, " bytes follow"});
+  }
+
+  void lay_out_bare(std::int64_t bytes) {
+    if (!options_.type) {
+      detail::fail(
+          {"it has no header of NumPy's or llm.c's. If it holds bare integers, give the type that they were "
+           "written in, such as .type = torch::kUInt16 for nanoGPT's files"});
+    }
+    const std::int64_t width = given_width();
+    if (bytes % width != 0)
+      detail::fail({"its ", bytes, " bytes are not a whole number of ", 8 * width, "-bit tokens"});
+    layout_ = {.tokens = bytes / width, .width = width, .is_signed = c10::isSignedType(*options_.type)};
+
+    // A file may start with padding, so look at 32 or more blocks, evenly spaced.
+    std::string blocks;
+    const std::int64_t spacing = std::max<std::int64_t>(bytes / block_bytes / 32, 1) * block_bytes;
+    for (std::int64_t start = 0; start < bytes; start += spacing)
+      blocks += read(start, std::min(block_bytes, bytes - start));
+    detail::check_token_width(blocks, width, options_.vocabulary);
+  }
+
+  std::int64_t given_width() const {
+    return static_cast<std::int64_t>(c10::elementSize(options_.type.value_or(at::kByte)));
   }
 
   void read_sample(std::int64_t sample, std::int64_t* into) const {
     if (sample < 0 || sample >= samples()) detail::fail({"it has ", samples(), " samples, and so no sample ", sample});
-    const std::int64_t first = sample * options_.stride;
-    const std::string bytes = read(layout_.offset + first * layout_.width, (options_.context + 1) * layout_.width);
-    const bool is_signed = options_.type && c10::isSignedType(*options_.type);
+    const std::int64_t first = sample * options_.stride, bits = 8 * layout_.width;
+    const std::string bytes = read_tokens(first, options_.context + 1);
     for (std::int64_t i = 0; i <= options_.context; ++i) {
-      const std::uint64_t token = detail::token_at(bytes, i, layout_.width);
-      if (token >> (is_signed ? 8 * layout_.width - 1 : 63) != 0) detail::fail({"token ", first + i, " is negative"});
+      std::uint64_t token = detail::token_at(bytes, i, layout_.width);
+      if (layout_.big_endian) token = __builtin_bswap64(token) >> (64 - bits);
+      if (token >> (layout_.is_signed ? bits - 1 : 63) != 0) detail::fail({"token ", first + i, " is negative"});
       into[i] = static_cast<std::int64_t>(token);
       if (options_.vocabulary > 0 && into[i] >= options_.vocabulary)
         detail::fail({"token ", first + i, " is ", into[i], ", but the vocabulary has ", options_.vocabulary});
     }
+  }
+
+  std::string read_tokens(std::int64_t first, std::int64_t count) const {
+    if (layout_.fortran_shape.empty()) return read(layout_.offset_of(first), count * layout_.width);
+    std::string bytes;
+    for (std::int64_t i = 0; i < count; ++i) bytes += read(layout_.offset_of(first + i), layout_.width);
+    return bytes;
   }
 
   std::string read(std::int64_t offset, std::int64_t count) const {
@@ -82,7 +130,6 @@ class TokenFile::Source {
   TokenFileOptions options_;
   std::optional<detail::File> file_;
   detail::TokenLayout layout_;
-  std::int64_t tokens_ = 0;
 };
 
 LOCKSTEP_INLINE TokenFile::TokenFile(const std::filesystem::path& path, TokenFileOptions options)

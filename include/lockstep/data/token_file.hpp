@@ -17,10 +17,10 @@ struct TokenFileOptions {
   std::int64_t context = 0;     // Tokens in a sample. It must be given.
   std::int64_t stride = 0;      // Tokens from one sample's start to the next one's; 0 means `context`.
   std::int64_t vocabulary = 0;  // If given, a token of this value or more is an error.
-  std::optional<at::ScalarType> type = std::nullopt;  // Of a file without a header; uint16 unless given.
+  std::optional<at::ScalarType> type = std::nullopt;  // It must be given for a file without a header.
 };
 
-/// A file of little-endian tokens: bare, as nanoGPT writes it, or after llm.c's header. Sample i is the `context`
+/// A file of tokens: NumPy's .npy, llm.c's, or bare and little-endian as nanoGPT's. Sample i is the `context`
 /// tokens from i * stride on, and its targets lie one token later. Copies share the open file.
 class TokenFile {
  public:
