@@ -14,6 +14,7 @@ from weight_files import (
     PROGRAM,
     Net,
     assert_same,
+    scripted,
 )
 
 pytest_plugins = ["weight_fixtures"]
@@ -73,6 +74,22 @@ def test_the_safetensors_package_loads_an_export(run, imports, initial, tmp_path
     with safetensors.safe_open(path, "pt") as file:
         assert file.metadata() == {"format": "pt", "head.weight": "embed.weight"}
     assert imports({0: path})[0].report == "missing\nextra\n"
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_tied_tensor_is_stored_under_the_name_that_transformers_reads(run, tmp_path):
+    ties = [  # The last name of each is the one.
+        ["lm_head.weight", "transformer.wte.weight"],
+        ["embed_out.weight", "gpt_neox.embed_in.weight"],
+        ["cls.predictions.decoder.weight", "bert.embeddings.word_embeddings.weight"],
+        ["encoder.embed_tokens.weight", "decoder.embed_tokens.weight", "shared.weight"],
+    ]
+    tensors = torch.randn(len(ties), 2).unbind()
+    state = {name: tensor for names, tensor in zip(ties, tensors, strict=True) for name in names}
+    scripted(state).save(tmp_path / "model.pt")
+    run(PROGRAM, "export", tmp_path / "model.pt", tmp_path / "model.safetensors")
+    stored = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    assert_same(stored, {names[-1]: state[names[-1]] for names in ties})
 
 
 @pytest.fixture

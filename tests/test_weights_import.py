@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import itertools
 import zipfile
 
 import numpy as np
@@ -22,6 +23,7 @@ from weight_files import (
     rezipped,
     safe,
     saved,
+    scripted,
     trained,
     with_header,
     without,
@@ -50,6 +52,8 @@ def test_files_as_people_save_them(imports, exported_net, initial, tmp_path, mon
     annotated.note = "has attributes"
     strided = {name: torch.stack([t, t + 1, t], -1)[..., 2] for name, t in STATE.items()}
     strided["view"] = STATE["view"].t().contiguous().t()
+    renamed = {name.replace("body", "trunk"): t for name, t in STATE.items()} | {"mask": torch.ones(2)}
+    counter = "body.1.num_batches_tracked"
     safetensors.torch.save_model(NET, tmp_path / "tied.safetensors")
     assert len(safetensors.torch.load_file(tmp_path / "tied.safetensors")) == len(STATE) - 1
     with torch.utils.serialization.config.patch("save.compute_crc32", False):
@@ -78,6 +82,8 @@ def test_files_as_people_save_them(imports, exported_net, initial, tmp_path, mon
         "told apart by shape": saved({"g": STATE, "d": {name: torch.zeros(9) for name in STATE}}),
         "chosen": (saved({"model": OTHER, "ema": STATE}), {"key": "ema"}),
         "submodule": (saved({"sd": prefixed("module.b.") | prefixed("module.a.", OTHER)}), {"key": "sd.module.b"}),
+        "renamed": (saved({"sd": renamed, "other": STATE}), {"key": "sd", "rename": True}),
+        "a vector for a scalar": saved(STATE | {counter: STATE[counter].view(1)}),
         "strided": saved(strided),
         "from a GPU": from_gpu,
         "legacy": saved({"model": STATE, "epoch": 1}, _use_new_zipfile_serialization=False),
@@ -106,6 +112,27 @@ def test_files_as_people_save_them(imports, exported_net, initial, tmp_path, mon
     for name, result in results.items():
         assert_same(result.state, expected.get(name, STATE))
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_weight_norm_and_spectral_norm_load_under_either_spelling(imports, tmp_path):
+    def normed(utils):
+        return nn.Sequential(
+            utils.weight_norm(nn.Linear(3, 4)),
+            utils.spectral_norm(nn.Linear(4, 5)),
+            utils.weight_norm(nn.Linear(5, 2), "bias"),
+        ).eval()
+
+    cases, models = {}, {}
+    for index, (source, target) in enumerate(itertools.permutations([nn.utils, nn.utils.parametrizations])):
+        models[index] = normed(source), normed(target)
+        scripted(models[index][1].state_dict()).save(path := tmp_path / f"{index}.pt")
+        cases[index] = saved({"generator": prefixed("module.", models[index][0].state_dict())}), {"model": path}
+    for index, result in imports(cases).items():
+        assert result.report == "missing\nextra\n"
+        source, target = models[index]
+        target.load_state_dict(result.state)
+        torch.testing.assert_close(target(torch.ones(3)), source(torch.ones(3)))
 
 
 def test_lenient_import_returns_the_unmatched_names(imports, initial):

@@ -74,6 +74,20 @@ def safe(state, **options):
     return safetensors.torch.save({name: tensor.clone() for name, tensor in state.items()}, **options)
 
 
+def scripted(state):
+    """A TorchScript module that has just these tensors, which stands for any model in the C++ program."""
+    root = nn.Module()
+    for name, tensor in state.items():
+        *path, last = name.split(".")
+        module = root
+        for part in path:
+            if not hasattr(module, part):
+                module.add_module(part, nn.Module())
+            module = getattr(module, part)
+        module.register_buffer(last, tensor)
+    return torch.jit.script(root)
+
+
 def prefixed(prefix, state=STATE):
     return {prefix + name: tensor for name, tensor in state.items()}
 

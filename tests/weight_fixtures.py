@@ -24,6 +24,7 @@ def imports(run, tmp_path_factory):
                 path = folder / f"file {i}"
             words = [json.dumps(str(word)) for word in (options.get("model", "net"), path, options.get("key", ""))]
             flags = options.get("strict", True), options.get("skip_mismatched", False), options.get("ema", False)
+            flags += (options.get("rename", False),)
             lines.append(" ".join([*words, *(f"{flag:d}" for flag in flags)]) + "\n")
             paths.append(path)
         (folder / "list").write_text("".join(lines))

@@ -1,7 +1,7 @@
 // The C++ side of test_weights_*.py.
 //
 //   weights import LIST                 Each line of LIST is a quoted model, file and key, and then 1 or 0 for each of
-//                                       strict, skip_mismatched and ema.
+//                                       strict, skip_mismatched, ema and renaming.
 //   weights export MODEL FILE [LIMIT]   LIMIT caps the size of files, as a full disk would.
 //   weights adapter FOLDER              Trains a LoRA adapter on FOLDER/base.pt, and exports it there for peft.
 //   weights train FOLDER                Trains the TorchScript module FOLDER/model.pt on FOLDER/data.pt.
@@ -58,20 +58,27 @@ void print(const char* label, const std::vector<std::string>& names) {
   std::cout << '\n';
 }
 
+std::string from_trunk_to_body(std::string name) {
+  if (name.ends_with("mask")) return "";
+  if (const std::size_t at = name.find("trunk"); at != std::string::npos) name.replace(at, 5, "body");
+  return name;
+}
+
 /// Reports on each line of the list, and exports the model as it then is to LIST.0, LIST.1, ...
 void import_each(const std::string& list) {
   std::ifstream lines(list);
   std::string name, path;
   ls::ImportOptions options;
   for (int i = 0; lines >> std::quoted(name) >> std::quoted(path) >> std::quoted(options.key); ++i) {
-    lines >> options.strict >> options.skip_mismatched >> options.ema;
+    bool renames = false;
+    lines >> options.strict >> options.skip_mismatched >> options.ema >> renames;
+    options.rename = renames ? from_trunk_to_body : nullptr;
     with_model(name, [&](const auto& model) {
       try {
-        const auto unmatched = ls::import_weights(model, path, options);
-        const auto [missing, extra] = unmatched;
+        const auto [missing, extra, mismatched] = ls::import_weights(model, path, options);
         print("missing", missing);
         print("extra", extra);
-        if (options.skip_mismatched) print("mismatched", unmatched.mismatched);
+        if (options.skip_mismatched) print("mismatched", mismatched);
       } catch (const ls::Error& error) {
         std::cout << error.what() << '\n';
       }

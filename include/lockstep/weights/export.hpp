@@ -11,25 +11,40 @@
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::weights {
 
-/// The format has no ties. As in the safetensors package, a tied tensor is stored under its first name, and the
-/// metadata maps the others to that.
+/// Orders the names of a tied tensor. transformers wants it under the input embedding's, and ties the output layer to
+/// that. Of several embeddings it wants the outermost, such as T5's "shared".
+inline std::pair<bool, std::ptrdiff_t> rank_of_tied_name(std::string_view name) {
+  std::string_view layer = name.substr(0, name.rfind('.'));
+  layer.remove_prefix(layer.rfind('.') + 1);
+  bool is_output = false;
+  for (const char* word : {"head", "lm_", "out", "proj", "decoder"})
+    is_output = is_output || layer.find(word) != std::string_view::npos;
+  return {is_output, std::count(name.begin(), name.end(), '.')};
+}
+
+/// The format has no ties. As in the safetensors package, whose `load_model` refuses a second copy, a tied tensor is
+/// stored under one name, and the metadata maps the others to that.
 [[gnu::cold]] inline void write_safetensors(const std::vector<NamedTensor>& model, File& file) {
+  ska::flat_hash_map<const void*, std::string_view> stored_names;
+  for (const auto& [name, tensor] : model) {
+    std::string_view& best = stored_names.emplace(tensor.unsafeGetTensorImpl(), name).first->second;
+    if (rank_of_tied_name(name) < rank_of_tied_name(best)) best = name;
+  }
+
   std::string metadata = R"("format":"pt")";
   std::string entries;
   std::vector<at::Tensor> stored;
-  ska::flat_hash_map<const void*, std::size_t> first_names;
   std::size_t offset = 0;
   // With wider elements first, every tensor is aligned.
   for (std::int64_t width = 16; width > 0; width /= 2) {
-    for (std::size_t i = 0; i < model.size(); ++i) {
-      const auto& [name, tensor] = model[i];
+    for (const auto& [name, tensor] : model) {
       if (tensor.element_size() != width) continue;
       const std::string_view type = find_type(tensor.scalar_type())->safetensors;
       if (type.empty() || name == safetensors_metadata)
         fail({"safetensors cannot hold ", name, ", ", shape_of(tensor)});
-      const std::size_t first = first_names.emplace(tensor.unsafeGetTensorImpl(), i).first->second;
-      if (first != i) {
-        if (name != "format") metadata += text({",", json_string(name), ":", json_string(model[first].name)});
+      const std::string_view stored_name = stored_names.at(tensor.unsafeGetTensorImpl());
+      if (stored_name != name) {
+        if (name != "format") metadata += text({",", json_string(name), ":", json_string(stored_name)});
         continue;
       }
       std::string sizes;  // Not through a stream, which groups digits as the program's locale does.

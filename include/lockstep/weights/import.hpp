@@ -55,6 +55,8 @@ inline std::string misfit(const StoredTensor& stored, const at::Tensor& target) 
   if (c10::isFloatingType(type) != target.is_floating_point() || c10::isComplexType(type) != target.is_complex()) {
     return text({c10::toString(type), " in the file, ", c10::toString(target.scalar_type()), " in the model"});
   }
+  // As in load_state_dict, a vector of one number will do for a scalar.
+  if (target.dim() == 0 && stored.sizes == std::vector<std::int64_t>{1} && !target.is_meta()) return "";
   if (!target.sizes().equals(stored.sizes)) return shapes_in_words(stored, target);
   if (target.numel() == 0) return "";
   if (target.layout() != at::kStrided || target.is_meta()) return "sparse or without data in the model";
@@ -97,7 +99,7 @@ class LostScales {
 
 [[gnu::cold]] inline Unmatched assign(const std::vector<NamedTensor>& model, const StoredWeights& weights,
                                       const ImportOptions& options) {
-  const Matches matches = NameMatcher(model, weights.tensors, options.key).match(weights.lone_shard);
+  const Matches matches = NameMatcher(model, weights.tensors, options).match(weights.lone_shard);
   const LostScales lost_scales(weights, matches);
   Unmatched unmatched{.extra = matches.extra};
   Strings misfits;
@@ -116,7 +118,7 @@ class LostScales {
       problem = text({"tied to ", model[first].name, " in the model, but not equal to it in the file"});
     }
     if (problem.empty()) {
-      if (!values[first].defined()) values[i] = as_tensor(*source);
+      if (!values[first].defined()) values[i] = as_tensor(*source).reshape(target.sizes());
     } else if (options.skip_mismatched && problem == shapes_in_words(*source, target)) {
       unmatched.mismatched.push_back(name);
     } else {

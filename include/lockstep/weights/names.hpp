@@ -10,7 +10,9 @@
 #include <vector>
 
 #include "lockstep/parameters/model.hpp"
+#include "lockstep/weights/spellings.hpp"
 #include "lockstep/weights/stored.hpp"
+#include "lockstep/weights/weights.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::weights {
 
@@ -30,21 +32,27 @@ struct Matches {
 /// Nesting and prefixes are one thing here: {"state_dict": {"model.fc.bias": t}} has fc.bias under "state_dict.model.".
 class NameMatcher {
  public:
-  NameMatcher(const std::vector<NamedTensor>& model, const std::vector<StoredTensor>& file, const std::string& key)
+  NameMatcher(const std::vector<NamedTensor>& model, const std::vector<StoredTensor>& file,
+              const ImportOptions& options)
       : model_(model) {
     for (std::size_t i = 0; i < model.size(); ++i) {
       wanted_[model[i].name] = i;
       // DistributedDataParallel and torch.compile add these, at any depth. A model may also have such a name itself.
       std::erase_if(wrappers_, [&](std::string_view part) { return has_part(model[i].name, part); });
     }
+    for (const NamedTensor& named : model) add_other_spellings(wanted_, named.name);
+    const std::string& key = options.key;
     key_ = key.empty() ? "" : unwrapped(key + '.');
     std::vector<std::string> all;
     for (const StoredTensor& tensor : file) {
-      all.push_back(tensor.name);
-      std::string name = unwrapped(tensor.name);
+      const std::string renamed = options.rename ? options.rename(tensor.name) : tensor.name;
+      if (renamed.empty()) continue;
+      all.push_back(renamed);
+      std::string name = unwrapped(renamed);
       if (name.starts_with(key_)) entries_.push_back({std::move(name), &tensor});
     }
     if (file.empty()) fail({"it holds no state dict. In place of torch.save(model), save model.state_dict()"});
+    if (all.empty()) fail({"rename has left none of its tensors"});
     if (entries_.empty()) fail({"it has no tensor under the key \"", key, "\", only ", listed(all)});
   }
 
@@ -149,12 +157,12 @@ class NameMatcher {
     missing.reserve(model_.size());
     extra.reserve(entries_.size());
     for (const NamedTensor& named : model_) missing.push_back(named.name);
-    for (const Entry& entry : entries_) extra.push_back(entry.tensor->name);
+    for (const Entry& entry : entries_) extra.push_back(entry.name);
     fail({"it has none of the model's names\n  missing: ", listed(missing), "\n  extra: ", listed(extra)});
   }
 
   const std::vector<NamedTensor>& model_;
-  std::map<std::string_view, std::size_t> wanted_;
+  NameIndex wanted_;
   std::vector<std::string_view> wrappers_ = {"module.", "_orig_mod."};
   std::string key_;
   std::vector<Entry> entries_;

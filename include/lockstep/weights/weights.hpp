@@ -3,7 +3,6 @@
 
 #include <functional>
 #include <string>
-#include <utility>
 
 #include "lockstep/parameters/model.hpp"
 #include "lockstep/support/text.hpp"
@@ -20,6 +19,8 @@ struct ImportOptions {
   bool skip_mismatched = false;
   /// Whether to take the averages of a checkpoint's `Ema` in place of its weights.
   bool ema = false;
+  /// Gives the name to use for each name in the file, before all else. An empty one leaves that tensor out.
+  std::function<std::string(const std::string&)> rename = {};
 };
 
 struct ExportOptions {
@@ -31,23 +32,9 @@ struct ExportOptions {
 
 namespace detail::weights {
 
-/// The names that only the model has, those that only the file has, and those skipped for their shape. A structured
-/// binding takes the first two.
+/// The names that only the model has, those that only the file has, and those skipped for their shape.
 struct Unmatched {
   Strings missing = {}, extra = {}, mismatched = {};
-
-  template <std::size_t I>
-  Strings& get() & {
-    return I == 0 ? missing : extra;
-  }
-  template <std::size_t I>
-  const Strings& get() const& {
-    return I == 0 ? missing : extra;
-  }
-  template <std::size_t I>
-  Strings&& get() && {
-    return std::move(I == 0 ? missing : extra);
-  }
 };
 
 [[gnu::cold]] void export_model(const Model& model, const std::string& path, const ExportOptions& options);
@@ -69,9 +56,3 @@ detail::weights::Unmatched import_weights(const detail::ModelHandle auto& model,
 }
 
 }}  // namespace lockstep::LOCKSTEP_ABI
-
-template <>
-struct std::tuple_size<lockstep::detail::weights::Unmatched> : std::integral_constant<std::size_t, 2> {};
-
-template <std::size_t I>
-struct std::tuple_element<I, lockstep::detail::weights::Unmatched> : std::type_identity<lockstep::detail::Strings> {};
