@@ -79,6 +79,35 @@ def test_a_program_with_its_own_main(run):
     assert reports(*by_hand(run, "own-main", backend="gloo")) == on_one_machine("gloo")
 
 
+@pytest.mark.parametrize("backend", ["shm", "gloo"])
+def test_ranks_end_in_silence(run, backend):
+    assert [done.stderr for done in by_hand(run, "none", size=3, backend=backend)] == [""] * 3
+
+
+@pytest.mark.ci
+def test_a_rank_that_outlives_the_store_ends_in_silence(run):
+    ranks = by_hand(run, "late-end", env=lambda rank: {"LOCKSTEP_TIMEOUT": [2, 60][rank]})
+    assert [done.stderr for done in ranks] == [""] * 2
+
+
+@pytest.mark.parametrize("fault", ["none", "own-main"])
+@pytest.mark.parametrize(
+    ("env", "words"),
+    [
+        (
+            {"RANK": 0, "WORLD_SIZE": 2, "MASTER_ADDR": "localhost", "MASTER_PORT": free_port()},
+            "LOCKSTEP_RANKS is 2, but RANK",
+        ),
+        ({"SM_HOSTS": '["algo-1","algo-2"]'}, "SM_HOSTS shows 2 hosts"),
+    ],
+    ids=["pods", "sagemaker"],
+)
+def test_a_start_that_would_give_another_job_than_was_asked_for(run, fault, env, words):
+    done = run(FAULTS, fault, ranks=2, env=env, check=False)
+    assert done.returncode != 0
+    assert done.stderr.count(words) == 1
+
+
 def test_an_unfinished_work_does_not_hold_up_the_end_of_its_world(run):
     done = by_hand(run, "outlive", backend="gloo")[0]
     assert done.stdout == "lockstep: the Work of a lonely sum was waited for after its World had ended\n"
@@ -121,14 +150,13 @@ def test_a_launcher_of_one_rank_gives_way(run):
     assert "ignored" not in done.stderr
 
 
-def test_mpich_behind_a_wrapper_script_and_an_ignored_number_of_ranks(run, build):
+def test_mpich_behind_a_wrapper_script(run, build):
     def start(rank):
         place = mpich_place(rank, 2)
-        return run(shutil.which("sh"), "-c", '"$0" threads; exit $?', build / FAULTS, ranks=4, env=place)
+        return run(shutil.which("sh"), "-c", '"$0" threads; exit $?', build / FAULTS, env=place)
 
     ranks = at_once(start, 2)
     assert "rank 1 has" in ranks[1].stdout
-    assert "LOCKSTEP_RANKS=4 is ignored, because PMI_RANK shows" in ranks[0].stderr
 
 
 def mpich_place(rank, size):
@@ -237,3 +265,25 @@ def test_two_machines_whose_names_resolve_to_loopback_and_a_master_called_localh
         return run(shutil.which("ip"), "netns", "exec", two_machines[rank], *renamed, backend="", env=job)
 
     assert reports(*at_once(start, 2)) == [f"rank {rank} of 2, local 0 of 1, over gloo" for rank in range(2)]
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize(
+    "place",
+    [{"MASTER_ADDR": "10.0.0.1"}, {"MASTER_ADDR": "10.0.0.1", "LOCAL_WORLD_SIZE": "2"}, {"MASTER_ADDR": "::1"}],
+    ids=["found out", "told", "ipv6"],
+)
+def test_a_job_on_one_machine_listens_on_loopback_only(build, two_machines, place):
+    inside = ["ip", "netns", "exec", two_machines[0]]
+    job = os.environ | place | {"WORLD_SIZE": "2", "MASTER_PORT": "29500", "LOCKSTEP_BACKEND": "gloo"}
+    command = [*inside, build / FAULTS, "forever"]
+    ranks = [subprocess.Popen(command, env=job | {"RANK": rank}, stdout=subprocess.PIPE, text=True) for rank in "01"]
+    try:
+        for rank in ranks:
+            assert any("runs as process" in line for line in rank.stdout)
+        listening = subprocess.check_output([*inside, "ss", "--no-header", "--listening", "--tcp", "--numeric"])
+    finally:
+        for rank in ranks:
+            rank.kill()
+            rank.communicate()
+    assert {line.split()[3].rsplit(b":", 1)[0] for line in listening.splitlines()} == {b"127.0.0.1"}

@@ -3,7 +3,7 @@
 #include <cstdlib>
 #include <map>
 
-#include "lockstep/launch/environment.hpp"
+#include "lockstep/launch/one_job.hpp"
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   using namespace lockstep::detail;
@@ -24,6 +24,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
     if (ranks < 1 || (ranks > 1 && place.size > 1)) std::abort();
     const double timeout = environment.preferences().timeout;
     if (!(timeout > 0 && timeout <= 1e6)) std::abort();
+    require_one_job(environment, placement);
   } catch (const lockstep::Error&) {
     return 0;
   }

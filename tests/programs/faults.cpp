@@ -208,6 +208,7 @@ void run(ls::World& world, const std::string& fault, const std::string& folder) 
     save_to_full_disk(job, folder);
   }
   job.report();
+  if (fault == "late-end" && world.rank() == faulty) std::this_thread::sleep_for(std::chrono::seconds(3));
 }
 
 }  // namespace

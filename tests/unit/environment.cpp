@@ -4,6 +4,7 @@
 #include "lockstep/compat/nccl.hpp"
 #include "lockstep/launch/choice.hpp"
 #include "lockstep/launch/environment.hpp"
+#include "lockstep/launch/one_job.hpp"
 #include "support.hpp"
 
 namespace environment {
@@ -90,6 +91,32 @@ TEST_CASE("a launcher of one rank gives way to another, and to LOCKSTEP_RANKS") 
   CHECK(place(variables)->size == 1);
 }
 
+TEST_CASE("a start that would give separate jobs, or too few ranks, is refused") {
+  const auto start = [](environment::Variables variables, const environment::Variables& more = {}) {
+    variables.insert(more.begin(), more.end());
+    require_one_job(environment::of(variables), environment::place(variables));
+  };
+  const environment::Variables pods{{"RANK", "0"}, {"WORLD_SIZE", "2"}, {"MASTER_ADDR", "head"}, {"MASTER_PORT", "5"}};
+  CHECK_ERROR(start(pods, {{"LOCKSTEP_RANKS", "2"}}), "LOCKSTEP_RANKS is 2, but RANK shows");
+  CHECK_ERROR(start(pods, {{"LOCKSTEP_RANKS", "2"}, {"LOCAL_WORLD_SIZE", "1"}}), "already one of 2 ranks");
+  CHECK_NOTHROW(start(pods, {{"LOCKSTEP_RANKS", "2"}, {"LOCAL_WORLD_SIZE", "2"}}));
+
+  for (const environment::Variables& hosts : std::vector<environment::Variables>{{{"SM_HOSTS", R"(["a", "b"])"}},
+                                                                                 {{"AWS_BATCH_JOB_NUM_NODES", "2"}},
+                                                                                 {{"PET_NNODES", "2:4"}},
+                                                                                 {{"SLURM_STEP_NUM_NODES", "2"}}}) {
+    const std::string words = hosts.begin()->first + " shows 2 hosts";
+    environment::Variables standalone = pods;
+    standalone["LOCAL_WORLD_SIZE"] = "2";
+    CHECK_ERROR(start(hosts), words);
+    CHECK_ERROR(start(hosts, {{"LOCKSTEP_RANKS", "8"}}), words);
+    CHECK_ERROR(start(hosts, standalone), words);
+    CHECK_NOTHROW(start(hosts, pods));
+  }
+  CHECK_ERROR(start({{"FLUX_JOB_SIZE", "4"}}), "FLUX_JOB_SIZE shows 4 tasks");
+  CHECK_NOTHROW(start({{"SM_HOSTS", R"(["algo-1"])"}, {"PET_NNODES", "1:4"}, {"LOCKSTEP_RANKS", "8"}}));
+}
+
 TEST_CASE("variables are read as they were meant") {
   using environment::of, environment::place;
   for (const char* value : {"gloo", "Gloo ", "GLOO\r", "\tgloo\n"})
@@ -97,7 +124,7 @@ TEST_CASE("variables are read as they were meant") {
   for (const char* value : {"1", "true", "Yes", "ON\r"}) CHECK(of({{"LOCKSTEP_VERIFY", value}}).preferences().verify);
   for (const char* value : {"0", "False", "no", "off"})
     CHECK_FALSE(of({{"LOCKSTEP_TUNE_MALLOC", value}}).preferences().tune_malloc);
-  for (const char* value : {"1800", "1.8e3", "1800s", "30m", "30 min", "0.5H\r", " "})
+  for (const char* value : {"1800", "1.8e3", "1800s", "30m", "0.5H\r", " "})
     CHECK(of({{"LOCKSTEP_TIMEOUT", value}}).preferences().timeout == 1800);
   for (const char* value : {"m", "10 miles", "-1h", "12d", "1h30m"})
     CHECK_ERROR(of({{"LOCKSTEP_TIMEOUT", value}}).preferences(), "such as 600, 10m or 2h");

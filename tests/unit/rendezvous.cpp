@@ -65,6 +65,17 @@ TEST_CASE("the rendezvous removes NCCL's signal of an earlier attempt's error") 
   CHECK_FALSE(open.store->check({"exception_dump"}));
 }
 
+TEST_CASE("NCCL is kept on loopback within one machine, unless the user has chosen an interface") {
+  const auto interface = [](const char* other_machine, const char* chosen) {
+    chosen ? ::setenv("NCCL_SOCKET_IFNAME", chosen, 1) : ::unsetenv("NCCL_SOCKET_IFNAME");
+    ls::detail::Job({.size = 2, .machines = {"here", other_machine}}).use({"nccl"});
+    return ls::detail::Environment().get("NCCL_SOCKET_IFNAME");
+  };
+  CHECK(interface("here", "eth1") == "eth1");
+  CHECK(interface("there", nullptr).empty());
+  CHECK(interface("here", nullptr) == "lo");
+}
+
 TEST_CASE("a rank that ends well aborts NCCL if a peer has failed, and only then") {
   for (const bool leaves : {false, true}) {
     for (const bool peer_failed : {false, true}) {

@@ -21,7 +21,7 @@ inline std::vector<int> consecutive(int first, int count) {
 
 LOCKSTEP_INLINE Job::Job(JobSetup setup)
     : setup_(std::move(setup)),
-      monitor_(setup_.store, rank(), size(), preferences().timeout),
+      monitor_(setup_.store, rank(), size(), preferences().timeout, setup_.store_socket),
       world_log_(&monitor_.add_group(consecutive(0, size()))),
       alone_(std::make_unique<Communicator>(*this, monitor_.add_group({rank()}), nullptr, nullptr)) {
   fill_standard_streams();
@@ -41,6 +41,8 @@ LOCKSTEP_INLINE Job::~Job() {
 
 LOCKSTEP_INLINE void Job::use(Choice choice) {
   choice_ = std::move(choice);
+  if (choice_.backend == "nccl" && !setup_.machines.empty() && on_one_machine(world_log_->ranks))
+    keep_nccl_on_loopback();
   if (choice_.device.is_cpu()) return;
   const c10::impl::VirtualGuardImpl runtime(choice_.device.type());
   if (!choice_.device.has_index()) choice_.device = runtime.getDevice();
@@ -109,6 +111,12 @@ LOCKSTEP_INLINE void Job::leave() {
   const std::string failure = monitor_.read("failure").value_or("");
   peer_failed_ = !failure.empty();
   if (failure.starts_with(text({"rank ", rank(), " left"}))) monitor_.fail_job(failure);
+  // The store must outlive every rank's last request, which is this one.
+  monitor_.post(text({"done with the store/", rank()}), "yes");
+  for (int peer = 0; setup_.serves_store && peer < size(); ++peer) {
+    while (!peer_failed_ && waited.seconds() < patience && !monitor_.read(text({"done with the store/", peer})))
+      waited.pause();
+  }
 }
 
 LOCKSTEP_INLINE Communicator& Job::connect(const std::vector<int>& ranks, const Label& occasion) {

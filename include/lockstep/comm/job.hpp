@@ -25,6 +25,7 @@ struct JobSetup {
   Strings machines = {};  // By rank. Equal where ranks can share memory and the loopback interface.
   double cores = 1;       // This rank's share of its machine's.
   StorePointer store = {};
+  int store_socket = -1;          // Its connection, if it has one.
   bool serves_store = false;      // The store ends with this process.
   bool loopback = true;           // Whether Gloo uses the loopback interface within a machine.
   std::string gloo_address = {};  // For Gloo otherwise. Empty where its own choice will do.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <c10/util/FunctionRef.h>
+#include <poll.h>
 
 #include <list>
 #include <optional>
@@ -19,9 +20,9 @@ using StorePointer = c10::intrusive_ptr<c10d::Store>;
 /// Knows whether the job has failed, and what this rank has started in each of its groups.
 class Monitor {
  public:
-  /// Without a store, failures stay on this rank.
-  Monitor(StorePointer store, int rank, int size, double timeout)
-      : store_(std::move(store)), rank_(rank), size_(size), timeout_(timeout) {}
+  /// Without a store, failures stay on this rank. `socket` is the store's connection, if it has one.
+  Monitor(StorePointer store, int rank, int size, double timeout, int socket = -1)
+      : store_(std::move(store)), socket_(socket), rank_(rank), size_(size), timeout_(timeout) {}
 
   int rank() const { return rank_; }
   int size() const { return size_; }
@@ -147,12 +148,17 @@ class Monitor {
   [[gnu::cold]] Status status_of(int rank) { return Status::unpack(read(text({"status/", rank})).value_or("")); }
 
  private:
+  /// Rank 0 may well end first. c10d would print a backtrace for the next request.
+  bool store_has_closed() const {
+    pollfd connection{.fd = socket_, .events = POLLRDHUP, .revents = 0};
+    return socket_ >= 0 && ::poll(&connection, 1, /*timeout=*/0) > 0;
+  }
+
   [[gnu::cold]] void use_store(c10::function_ref<void()> request) {
     if (!store_) return;
     const auto start = Clock::now();
     try {
-      request();
-      return;
+      if (!store_has_closed()) return request();
     } catch (const Error&) {
       store_failure_ = current_cause();
     } catch (const std::exception&) {
@@ -164,6 +170,7 @@ class Monitor {
   }
 
   StorePointer store_;
+  int socket_;
   int rank_;
   int size_;
   double timeout_;

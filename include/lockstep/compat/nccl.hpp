@@ -4,6 +4,7 @@
 #include <torch/cuda.h>
 
 #include <cstdint>
+#include <cstdlib>
 #include <string_view>
 
 #include "lockstep/support/hash.hpp"
@@ -20,6 +21,9 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// After an error the backend sets this key, without any prefix. Every backend that sees it later ends its process.
 inline constexpr const char* nccl_dump_key = "exception_dump";
+
+/// NCCL listens on an outward interface even within one machine, and only this variable tells it otherwise.
+inline void keep_nccl_on_loopback() { ::setenv("NCCL_SOCKET_IFNAME", "lo", /*overwrite=*/0); }
 
 /// The backend's options hold a struct of NCCL's, which grows with its minor versions. We allocate them and LibTorch
 /// reads them. `library` is 2^32 major + 2^16 minor + patch.

@@ -19,7 +19,8 @@ struct Placement {
   int local_rank = -1;  // Negative where the launcher does not say.
   int local_size = -1;
   std::string node = {};
-  bool several_machines = false;   // Known to be so.
+  bool one_machine = false;  // Neither is true where the launcher does not say.
+  bool several_machines = false;
   std::string rank_variable = {};  // Empty for lockstep's own launcher.
   std::string hint = {};           // What may be wrong if other ranks do not come.
 
@@ -141,6 +142,9 @@ class Environment {
     const int slurm_nodes = parse_number<int>(get("SLURM_STEP_NUM_NODES")).value_or(0);
     const bool slurm = &names == &launchers.back();
     place.several_machines = place.local_size > 0 ? place.local_size < place.size : slurm && slurm_nodes > 1;
+    // Ranks that were given RANK may come from several steps of Slurm's, each on one node.
+    const bool by_rank = &names == launchers.data();
+    place.one_machine = place.local_size > 0 ? place.local_size == place.size : !by_rank && slurm_nodes == 1;
     if (slurm && has("SLURM_PTY_PORT")) {
       place.hint =
           "; a shell from srun --pty runs the program in one task only: use srun, or unset SLURM_STEP_NUM_TASKS";
@@ -149,8 +153,7 @@ class Environment {
     }
 
     // mpirun and srun name no address, and on one machine none is needed.
-    const bool one_machine = place.local_size == place.size || (slurm_nodes == 1 && !place.several_machines);
-    if (one_machine && &names != launchers.data() && !has("MASTER_ADDR") && !has("MASTER_PORT")) {
+    if (place.one_machine && !by_rank && !has("MASTER_ADDR") && !has("MASTER_PORT")) {
       if (has(names.job[0]) || has(names.job[1])) place.job = text({get(names.job[0]), " ", get(names.job[1])});
       return place;
     }
@@ -184,17 +187,12 @@ class Environment {
   }
 
   [[gnu::cold]] double seconds(const char* name) const {
-    const std::string value = lower_case(name);
-    const std::size_t digits = value.find_last_of("0123456789.") + 1;
-    std::string_view unit = std::string_view(value).substr(digits);
-    if (unit.starts_with(' ')) unit.remove_prefix(1);
-    double scale = 0;
-    if (unit == "ms") scale = 1e-3;
-    if (unit.empty() || unit == "s" || unit == "sec" || unit == "second" || unit == "seconds") scale = 1;
-    if (unit == "m" || unit == "min" || unit == "minute" || unit == "minutes") scale = 60;
-    if (unit == "h" || unit == "hour" || unit == "hours") scale = 3600;
-    if (unit == "d" || unit == "day" || unit == "days") scale = 86400;
-    const double total = parse_number<double>(std::string_view(value).substr(0, digits)).value_or(0) * scale;
+    std::string value = lower_case(name);
+    double unit = 1;
+    if (value.ends_with('m')) unit = 60;
+    if (value.ends_with('h')) unit = 3600;
+    if (unit > 1 || value.ends_with('s')) value.pop_back();
+    const double total = parse_number<double>(value).value_or(0) * unit;
     if (!(total > 0 && total <= 1e6)) refuse(name, "a time above 0 and up to 1000000 seconds, such as 600, 10m or 2h");
     return total;
   }

@@ -9,6 +9,7 @@
 #include "lockstep/comm/job.hpp"
 #include "lockstep/comm/world.hpp"
 #include "lockstep/launch/choice.hpp"
+#include "lockstep/launch/one_job.hpp"
 #include "lockstep/launch/rendezvous.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
@@ -21,13 +22,8 @@ namespace detail {
   return routed.empty() || is_external(own_address_of(host_name())) ? "" : own_address_of(routed);
 }
 
-/// Says what the job does not use, although the user may expect it to.
-[[gnu::cold]] inline void print_notices(const Environment& environment, const Placement& place, const Choice& choice) {
-  if (!place.rank_variable.empty() && environment.has("LOCKSTEP_RANKS") &&
-      environment.get("LOCKSTEP_RANKS") != text({place.size})) {
-    warn({"LOCKSTEP_RANKS=", environment.get("LOCKSTEP_RANKS"), " is ignored, because ", place.rank_variable,
-          " shows that a launcher has started a job of ", place.size});
-  }
+/// Says why the job does not use a GPU or NCCL, although the user may expect it to.
+[[gnu::cold]] inline void print_notice(const Environment& environment, const Choice& choice) {
   if (!choice.notice.empty()) {
     warn({choice.notice});
   } else if (choice.device.is_cpu() && !environment.has("LOCKSTEP_DEVICE") && ::access("/dev/nvidiactl", F_OK) == 0) {
@@ -50,8 +46,10 @@ namespace detail {
 [[gnu::cold]] inline std::unique_ptr<Job> join_job(const Environment& environment, const Placement& place) {
   const Preferences preferences = environment.preferences();
   const NewSockets sockets;
-  const OpenStore store = open_store(place, preferences.timeout);
+  OpenStore store = open_store(place, preferences.timeout);
   const RankTable table = meet_ranks(environment, place, store);
+  if (table.one_machine() && place.size > 1 && !place.address.empty() && !place.launcher_serves)
+    store = move_to_loopback(store, place, table.prefix, preferences.timeout);
   sockets.hide_from_children();
 
   Strings machines;
@@ -66,13 +64,14 @@ namespace detail {
                .machines = std::move(machines),
                .cores = table.cores_of(place.rank),
                .store = c10::make_intrusive<c10d::PrefixStore>(table.prefix, store.store),
+               .store_socket = store.socket,
                .serves_store = place.serves_store(),
                .loopback = place.store_descriptor >= 0 || !environment.has("GLOO_SOCKET_IFNAME"),
                .gloo_address = gloo_address(table, place.rank, environment)});
   store.store->setTimeout(job->monitor().last_resort());
   try {
     job->use(choose(table, place.rank, preferences));
-    if (place.rank == 0) print_notices(environment, place, job->choice());
+    if (place.rank == 0) print_notice(environment, job->choice());
     job->world();
   } catch (...) {
     job->fail_here();
@@ -87,7 +86,8 @@ namespace detail {
 LOCKSTEP_INLINE World World::from_env() {
   const detail::Environment environment;
   const auto placement = environment.placement(::getppid());
-  if (!placement && environment.ranks_to_start(1) > 1) {
+  detail::require_one_job(environment, placement);
+  if (environment.ranks_to_start(1, placement) > 1) {
     detail::fail({"LOCKSTEP_RANKS is set, but World::from_env() starts no ranks; use lockstep::launch, or torchrun"});
   }
   return World(detail::join_job(environment, placement.value_or(detail::Placement{})));

@@ -9,6 +9,7 @@
 
 #include "lockstep/comm/job.hpp"
 #include "lockstep/launch/launch.hpp"
+#include "lockstep/launch/one_job.hpp"
 #include "lockstep/launch/spawn.hpp"
 #include "lockstep/support/heap.hpp"
 #include "lockstep/support/interrupted.hpp"
@@ -58,7 +59,9 @@ LOCKSTEP_INLINE int launch_ranks(int argc, char** argv, c10::function_ref<int(Wo
       fail({"cannot launch ", default_ranks, " ranks; ask for 1 to ", max_ranks});
     const Environment environment;
     environment.preferences();  // Refuses bad values once, before there are several processes to do so.
-    const int ranks = environment.ranks_to_start(default_ranks, environment.placement(::getppid()));
+    const auto placement = environment.placement(::getppid());
+    require_one_job(environment, placement);
+    const int ranks = environment.ranks_to_start(default_ranks, placement);
     if (ranks > 1) return Spawner().run(argc, argv, ranks);
     return run_rank(World::from_env(), body);
   } catch (const Interrupted& interrupted) {

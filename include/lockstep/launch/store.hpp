@@ -5,6 +5,7 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "lockstep/comm/descriptors.hpp"
@@ -25,6 +26,8 @@ struct OpenStore {
   std::string own_address = {};  // The two ends of the connection to a TCP store.
   std::string store_address = {};
   std::string hint = {};  // What may be wrong if other ranks do not come.
+  int socket = -1;        // Of the connection to a TCP store.
+  int loopback_port = 0;  // If this rank holds the store, and listens on loopback only.
 };
 
 /// The nearest ancestor without `rank_variable`, which is the launcher even if a wrapper script stands between.
@@ -56,18 +59,20 @@ struct OpenStore {
           .hint = text({"; ranks meet in ", name, ", so if they do not share /tmp, set MASTER_ADDR and MASTER_PORT"})};
 }
 
-/// Left to itself, a TCPStore listens on every interface, even for a job that names the loopback address.
-[[gnu::cold]] inline std::optional<int> loopback_socket(const std::string& host, int port) {
+/// Left to itself, a TCPStore listens on every interface, even for a job that names the loopback address. It takes over
+/// the socket that this binds. A port of 0 becomes a free one.
+[[gnu::cold]] inline void listen_on_loopback(const std::string& host, c10d::TCPStoreOptions& options) {
   sockaddr_in address{};
   address.sin_family = AF_INET;
-  address.sin_port = htons(static_cast<std::uint16_t>(port));
-  if (!host.starts_with("127.") || ::inet_pton(AF_INET, host.c_str(), &address.sin_addr) != 1) return std::nullopt;
-  const Descriptor socket(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  address.sin_port = htons(options.port);
+  if (!host.starts_with("127.") || ::inet_pton(AF_INET, host.c_str(), &address.sin_addr) != 1) return;
+  Descriptor socket(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
   const int on = 1;
   ::setsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
   if (::bind(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0)
     fail({last_system_error()});
-  return ::fcntl(socket.get(), F_DUPFD_CLOEXEC, 0);
+  options.port = static_cast<std::uint16_t>(endpoint_of(socket.get(), ::getsockname).port);
+  options.masterListenFd = socket.release();
 }
 
 /// Notes the addresses of the store's connection, and limits its requests, which c10d lets wait for ever for a host
@@ -79,13 +84,15 @@ struct OpenStore {
     const Endpoint peer = endpoint_of(socket, ::getpeername);
     if (peer.port != port) continue;
     ::setsockopt(socket, SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof limit);
+    open.socket = socket;
     open.own_address = endpoint_of(socket, ::getsockname).address;
     open.store_address = peer.address;
   }
 }
 
 [[gnu::cold]] inline OpenStore tcp_store(const Placement& place, double timeout) {
-  const std::string host = place.address == "localhost" && !place.launcher_serves ? "127.0.0.1" : place.address;
+  const bool stays_here = !place.launcher_serves && (place.one_machine || is_loopback(place.address));
+  const std::string host = stays_here && !place.address.starts_with("127.") ? "127.0.0.1" : place.address;
   const std::string where = text({"MASTER_ADDR=", place.address, " MASTER_PORT=", place.port});
   c10d::TCPStoreOptions options;
   options.port = static_cast<std::uint16_t>(place.port);
@@ -101,17 +108,45 @@ struct OpenStore {
   try {
     const Reminder reminder(seconds_before_reminder(timeout),
                             text({"rank ", place.rank, " is still waiting for the job's store at ", where, advice}));
-    if (options.isServer && !place.several_machines) options.masterListenFd = loopback_socket(host, place.port);
+    if (options.isServer && !place.several_machines) listen_on_loopback(host, options);
     open.store = c10::make_intrusive<c10d::TCPStore>(host, options);
   } catch (const std::exception&) {
     fail({"cannot ", options.isServer ? "listen on " : "reach ", where, advice, ": ", current_cause()});
   }
-  inspect_connection(sockets, place.port, timeout, open);
+  inspect_connection(sockets, options.port, timeout, open);
   if (options.masterListenFd) {
-    open.hint = text({"; with MASTER_ADDR=", place.address,
-                      " it listens on loopback only, so for ranks on other machines give it this machine's name"});
+    open.loopback_port = options.port;
+    open.hint = place.one_machine ? "; it listens on loopback only, since the launcher puts all ranks on this machine"
+                                  : text({"; with MASTER_ADDR=", place.address,
+                                          " it listens on loopback only, so for ranks on other machines give it this "
+                                          "machine's name"});
   }
   return open;
+}
+
+/// For a job whose ranks have all joined from one machine. Until then rank 0 may have had to listen for other machines.
+[[gnu::cold]] inline OpenStore move_to_loopback(const OpenStore& first, Placement place, const std::string& prefix,
+                                                double timeout) {
+  const char* const what = "joining the job";
+  Monitor monitor(c10::make_intrusive<c10d::PrefixStore>(prefix, first.store), place.rank, place.size, timeout);
+  place.address = "127.0.0.1";
+  place.several_machines = false;
+  if (place.rank != 0) {
+    place.port = parse_number<int>(monitor.await("new port", 0, what)).value_or(0);
+    if (place.port == 0) return first;
+    OpenStore second = tcp_store(place, timeout);
+    monitor.post(text({"moved/", place.rank}), "yes");
+    return second;
+  }
+  if (first.loopback_port != 0) {
+    monitor.post("new port", "none");
+    return first;
+  }
+  place.port = 0;
+  OpenStore second = tcp_store(place, timeout);
+  monitor.post("new port", text({second.loopback_port}));
+  for (int peer = 1; peer < place.size; ++peer) monitor.await(text({"moved/", peer}), peer, what);
+  return second;
 }
 
 [[gnu::cold]] inline OpenStore open_store(const Placement& place, double timeout) {
