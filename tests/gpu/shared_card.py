@@ -103,7 +103,7 @@ def main():
     for size in args.ranks:
         if args.kind == "tests":
             filters = [f"--test-case={','.join(args.cases)}"] if args.cases else []
-            results = run_job([args.program, *filters], args.backend, size, limit=600)
+            results = run_job([args.program, *filters], args.backend, size, limit=400)
             verdicts.append(report(os.path.basename(args.program), results, tests_passed(results)))
             continue
         for fault in args.cases or FAULTS:

@@ -67,7 +67,7 @@ TEST_CASE("the usual step never waits for the GPU") {
   ls::Trainer<nn::Sequential, ls::ClipNorm, ls::Autocast<torch::kBFloat16>> trainer(world(), net, optimizer,
                                                                                     ls::ClipNorm{1});
   const Batch batch = on(gpu(), 0);
-  trainer.step(batch, summed_loss);
+  for (int i = 0; i < 2; ++i) trainer.step(batch, summed_loss);  // These also compare the replicas.
 
   auto& warnings = c10::cuda::warning_state();
   // Gloo's threads copy through the host, and wait for that.

@@ -8,7 +8,6 @@ import os
 import statistics
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -17,21 +16,26 @@ HERE = Path(__file__).resolve().parent
 
 @dataclasses.dataclass(frozen=True)
 class Work:
+    model: str  # The MLP is in fp32, and the others are under bf16 autocast.
     layers: int
     width: int
     batch: int
-    context: int = 0
-    vocabulary: int = 0  # With 0 it is an MLP in fp32, and otherwise a GPT under bf16 autocast.
+    length: int = 0  # An example's tokens, or the side of its image.
+    classes: int = 0  # Different tokens or labels.
     steps: int = 1  # In a timed round.
 
     def tiny(self) -> "Work":
-        return Work(1, 64, 2, min(self.context, 8), min(self.vocabulary, 32))
+        layers, width, length = {"llama": (1, 256, 8), "resnet": (3, 4, 32)}.get(self.model, (1, 64, 8))
+        return Work(self.model, layers, width, 4, length, min(self.classes, 32))
 
 
+# The five rounds span a multiple of 53 steps or a little more, so they hold their share of Capture's checks.
 WORKS = {
-    "mlp": Work(8, 512, 64, steps=200),
-    "small-gpt": Work(6, 384, 16, 256, 256, steps=30),
-    "gpt-2": Work(12, 768, 8, 1024, 50304, steps=10),
+    "mlp": Work("mlp", 8, 512, 64, steps=212),
+    "small-gpt": Work("gpt", 6, 384, 16, 256, 256, steps=32),
+    "gpt-2": Work("gpt", 12, 768, 8, 1024, 50304, steps=11),
+    "llama": Work("llama", 6, 1024, 4, 1024, 32000, steps=11),
+    "resnet-18": Work("resnet", 8, 64, 64, 224, 1000, steps=22),
 }
 
 
@@ -44,6 +48,9 @@ class Contender:
     @property
     def in_python(self) -> bool:
         return self.method in ("ddp", "compile", "export")
+
+    def takes(self, work: Work) -> bool:
+        return self.method not in ("plain", "lockstep") or work.model in ("mlp", "gpt")
 
 
 CONTENDERS = {
@@ -79,7 +86,8 @@ def launch(flags: argparse.Namespace, name: str, contender: Contender, rounds: i
         "method": contender.method,
         "device": flags.device,
         "file": exported_file(flags, name),
-        "warmup": 20,
+        "compared": 12,
+        "warmup": 28,  # Capture checks every replay until step 35.
         "rounds": rounds,
     }
     command = [*map(str, program), *(f"--{key}={value}" for key, value in settings.items())]
@@ -88,9 +96,14 @@ def launch(flags: argparse.Namespace, name: str, contender: Contender, rounds: i
         "NCCL_SOCKET_IFNAME": "lo",
         "TORCHINDUCTOR_CACHE_DIR": str(flags.out / "inductor"),
     }
+    limit = 120 if rounds and not flags.tiny else 840  # One that hangs must leave time for the others.
     try:
         done = subprocess.run(
-            command + ["--capture"] * contender.capture, env=environment, stdout=subprocess.PIPE, text=True, timeout=480
+            command + ["--capture"] * contender.capture,
+            env=environment,
+            stdout=subprocess.PIPE,
+            text=True,
+            timeout=limit,
         )
         if done.returncode != 0:
             return {"error": f"it ended with {done.returncode}"}
@@ -99,20 +112,18 @@ def launch(flags: argparse.Namespace, name: str, contender: Contender, rounds: i
         return {"error": str(error)}
 
 
-def prepare(flags: argparse.Namespace) -> list[str]:
-    """Exports the models and fills torch.compile's cache, all at once, since that is minutes of work for the CPU."""
-    chosen = [CONTENDERS[key] for key in flags.contender]
-    jobs = []
-    for name in flags.work:
-        exports = any(contender.method == "exported" for contender in chosen)
-        if exports and (flags.prepare or not exported_file(flags, name).exists()):
-            jobs.append((name, EXPORT))
-        if flags.prepare:
-            jobs += [(name, contender) for contender in chosen if contender.method == "compile"]
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        results = pool.map(lambda job: launch(flags, job[0], job[1], rounds=0), jobs)
-    outcomes = zip(jobs, results, strict=True)
-    return [f"{name}, {job.title}: {result['error']}" for (name, job), result in outcomes if "error" in result]
+def contenders(flags: argparse.Namespace, name: str) -> dict[str, Contender]:
+    return {key: CONTENDERS[key] for key in flags.contender if CONTENDERS[key].takes(WORKS[name])}
+
+
+def prepare(flags: argparse.Namespace, name: str) -> list[str]:
+    """Exports the model and fills torch.compile's cache, which is minutes of work for the CPU."""
+    chosen = contenders(flags, name).values()
+    jobs = [each for each in chosen if each.method == "compile" and flags.only in (None, "compile")]
+    if any(each.method == "exported" for each in chosen) and flags.only in (None, "export"):
+        jobs.append(EXPORT)
+    results = {job.title: launch(flags, name, job, rounds=0) for job in jobs}
+    return [f"{name}, {title}: {result['error']}" for title, result in results.items() if "error" in result]
 
 
 def problems_in(name: str, results: dict[str, Result]) -> list[str]:
@@ -128,7 +139,7 @@ def problems_in(name: str, results: dict[str, Result]) -> list[str]:
 
 
 def table(name: str, results: dict[str, Result]) -> str:
-    times = {key: statistics.median(result["seconds"]) for key, result in results.items() if "seconds" in result}
+    times = {key: statistics.fmean(result["seconds"]) for key, result in results.items() if "seconds" in result}
     lines = [
         f"| {name} | ms a step | speed over torch.compile with CUDA graphs | MB allocated | MB reserved | loss |",
         "|---|--:|--:|--:|--:|--:|",
@@ -143,14 +154,11 @@ def table(name: str, results: dict[str, Result]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def compare(flags: argparse.Namespace) -> list[str]:
-    results = {}
-    for name in flags.work:
-        results[name] = {key: launch(flags, name, CONTENDERS[key], rounds=5) for key in flags.contender}
-        print(table(name, results[name]), flush=True)
-    (flags.out / "gpu.json").write_text(json.dumps(results, indent=1) + "\n")
-    (flags.out / "gpu.md").write_text("\n".join(table(*item) for item in results.items()))
-    return [problem for item in results.items() for problem in problems_in(*item)]
+def compare(flags: argparse.Namespace, name: str) -> list[str]:
+    results = {key: launch(flags, name, each, rounds=5) for key, each in contenders(flags, name).items()}
+    print(table(name, results), flush=True)
+    (flags.out / f"{name}.json").write_text(json.dumps(results, indent=1) + "\n")
+    return problems_in(name, results)
 
 
 def main() -> None:
@@ -159,7 +167,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, help="for exported models and results (default: BUILD/gpu-benchmark)")
     parser.add_argument("--work", nargs="+", choices=WORKS, default=list(WORKS))
     parser.add_argument("--contender", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    parser.add_argument("--prepare", action="store_true", help="export and compile afresh, and time nothing")
+    parser.add_argument("--only", choices=["export", "compile", "time"], help="one part of the work (default: all)")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--tiny", action="store_true", help="shrink the works, to try this script")
     parser.add_argument("--backend", default="inductor", help="torch.compile's")
@@ -167,9 +175,11 @@ def main() -> None:
     flags.out = (flags.out or flags.build / "gpu-benchmark").resolve()
     flags.out.mkdir(parents=True, exist_ok=True)
 
-    problems = prepare(flags)
-    if not flags.prepare:
-        problems += compare(flags)
+    problems = []
+    for name in flags.work:
+        problems += prepare(flags, name)
+        if flags.only in (None, "time"):
+            problems += compare(flags, name)
     sys.exit("\n".join(problems) or None)
 
 

@@ -1,4 +1,4 @@
-// The GPU benchmark's models and data in LibTorch. models.py is the same in PyTorch, random numbers included.
+// The GPU benchmark's MLP and GPT, and all its data. models.py is the same in PyTorch, random numbers included.
 #pragma once
 
 #include <torch/torch.h>
@@ -10,15 +10,15 @@
 
 namespace bench::gpu {
 
-/// Without a vocabulary the model is an MLP, and otherwise a GPT.
 struct Work {
+  std::string model = "mlp";
   std::int64_t layers = 8;
   std::int64_t width = 512;
   std::int64_t batch = 64;
-  std::int64_t context = 0;
-  std::int64_t vocabulary = 0;
+  std::int64_t length = 0;
+  std::int64_t classes = 0;
 
-  bool is_gpt() const { return vocabulary > 0; }
+  bool is_gpt() const { return model == "gpt"; }
 };
 
 struct Batch {
@@ -80,8 +80,8 @@ class Block : public torch::nn::Module {
 class Gpt : public Model {
  public:
   explicit Gpt(const Work& work)
-      : tokens_(register_module("tokens", torch::nn::Embedding(work.vocabulary, work.width))),
-        positions_(register_module("positions", torch::nn::Embedding(work.context, work.width))),
+      : tokens_(register_module("tokens", torch::nn::Embedding(work.classes, work.width))),
+        positions_(register_module("positions", torch::nn::Embedding(work.length, work.width))),
         norm_(register_module("norm", Block::norm(work.width))) {
     for (std::int64_t i = 0; i < work.layers; ++i)
       blocks_.push_back(register_module(std::to_string(i), std::make_shared<Block>(work.width)));
@@ -119,12 +119,17 @@ inline std::shared_ptr<Model> make_model(const Work& work, torch::Device device)
 /// Four, which take turns.
 inline std::vector<Batch> make_batches(const Work& work, torch::Device device) {
   torch::manual_seed(1);
-  const auto draw = [&] {
-    if (!work.is_gpt()) return torch::randn({work.batch, work.width}).to(device);
-    return torch::randint(work.vocabulary, {work.batch, work.context}, torch::kLong).to(device);
+  const auto draw = [&]() -> Batch {
+    if (work.model == "mlp") return {torch::randn({work.batch, work.width}), torch::randn({work.batch, work.width})};
+    const auto labels = [&](at::IntArrayRef shape) { return torch::randint(work.classes, shape, torch::kLong); };
+    if (work.model == "resnet") return {torch::randn({work.batch, 3, work.length, work.length}), labels({work.batch})};
+    return {labels({work.batch, work.length}), labels({work.batch, work.length})};
   };
   std::vector<Batch> batches(4);
-  for (Batch& batch : batches) batch = {draw(), draw()};
+  for (Batch& batch : batches) {
+    const Batch drawn = draw();
+    batch = {drawn.x.to(device), drawn.y.to(device)};
+  }
   return batches;
 }
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from models import make_batches, make_model
+from models import MODELS, make_batches, make_model
 from torch import Tensor
 
 RATE = 3e-4
@@ -28,7 +28,8 @@ def measure(flags: argparse.Namespace, step: Callable[[Tensor, Tensor], Tensor])
             torch.cuda.synchronize()
         return loss
 
-    loss = run(flags.warmup).item()
+    loss = run(flags.compared).item()
+    run(flags.warmup)
     seconds = []
     for _ in range(flags.rounds):
         start = time.perf_counter()
@@ -56,7 +57,7 @@ def train(flags: argparse.Namespace) -> None:
     def step(x: Tensor, y: Tensor) -> Tensor:
         if flags.capture:
             torch.compiler.cudagraph_mark_step_begin()
-        with torch.autocast(flags.device, torch.bfloat16, enabled=flags.vocabulary > 0):
+        with torch.autocast(flags.device, torch.bfloat16, enabled=flags.model != "mlp"):
             loss: Tensor = forward(x, y)
         loss.backward()
         optimizer.step()
@@ -72,9 +73,11 @@ def export(flags: argparse.Namespace) -> None:
     sys.path.insert(0, str(Path(__file__).resolve().parents[3] / "include/lockstep"))
     import lockstep_export
 
-    autocast = torch.bfloat16 if flags.vocabulary else None
+    autocast = None if flags.model == "mlp" else torch.bfloat16
     example = make_batches(flags)[0]
-    lockstep_export.export(make_model(flags), example, flags.file, autocast=autocast, dynamic=False, thaw=False)
+    # As torch.compile is here, the MLP and the GPTs are held to one shape. The others show what the defaults give.
+    settings = {"dynamic": False, "thaw": False} if flags.model in ("mlp", "gpt") else {}
+    lockstep_export.export(make_model(flags), example, flags.file, autocast=autocast, **settings)
 
 
 def main() -> None:
@@ -82,9 +85,10 @@ def main() -> None:
     parser.add_argument("--method", choices=["ddp", "compile", "export"], required=True)
     parser.add_argument("--capture", action="store_true", help="compile with CUDA graphs")
     parser.add_argument("--backend", default="inductor", help="torch.compile's")
+    parser.add_argument("--model", choices=MODELS, required=True)
     parser.add_argument("--file", help="where to export to")
     parser.add_argument("--device", choices=["cpu", "cuda"], required=True)
-    for name in ("layers", "width", "batch", "context", "vocabulary", "warmup", "rounds", "steps"):
+    for name in ("layers", "width", "batch", "length", "classes", "compared", "warmup", "rounds", "steps"):
         parser.add_argument(f"--{name}", type=int, required=True)
     flags = parser.parse_args()
     (export if flags.method == "export" else train)(flags)

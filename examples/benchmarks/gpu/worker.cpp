@@ -25,7 +25,8 @@ struct Options {
   std::string device = "cuda";
   std::string file;
   bool capture = false;
-  int warmup = 20;
+  int compared = 12;
+  int warmup = 28;
   int rounds = 5;
   int steps = 20;
 
@@ -44,7 +45,8 @@ void measure(const Options& options, c10::function_ref<torch::Tensor(const Batch
     return loss;
   };
 
-  std::string out = examples::text(R"({"loss": )", run(options.warmup).item<double>(), R"(, "seconds": [)");
+  std::string out = examples::text(R"({"loss": )", run(options.compared).item<double>(), R"(, "seconds": [)");
+  run(options.warmup);
   for (int round = 0; round < options.rounds; ++round) {
     const auto start = std::chrono::steady_clock::now();
     run(options.steps);
@@ -125,12 +127,14 @@ int main(int argc, char** argv) {
     flags.toggle("--capture", options.capture, "add ls::Capture");
     flags.string("--file", "PATH", options.file, "the exported model");
     flags.choice("--device", options.device, {"cpu", "cuda"}, "where to train");
+    flags.choice("--model", options.work.model, {"mlp", "gpt", "llama", "resnet"}, "the last two must be exported");
     flags.number("--layers", options.work.layers, 1, "the model's depth");
     flags.number("--width", options.work.width, 1, "the model's width");
     flags.number("--batch", options.work.batch, 1, "examples in a batch");
-    flags.number("--context", options.work.context, 0, "a GPT's tokens in an example");
-    flags.number("--vocabulary", options.work.vocabulary, 0, "a GPT's different tokens; 0 for the MLP");
-    flags.number("--warmup", options.warmup, 1, "steps before the timing");
+    flags.number("--length", options.work.length, 0, "an example's tokens, or the side of its image");
+    flags.number("--classes", options.work.classes, 0, "different tokens or labels");
+    flags.number("--compared", options.compared, 1, "steps before the loss is read");
+    flags.number("--warmup", options.warmup, 1, "further steps before the timing");
     flags.number("--rounds", options.rounds, 0, "how often to time");
     flags.number("--steps", options.steps, 1, "steps in a round");
     if (flags.parse(argc, argv)) bench::gpu::contend(options);
