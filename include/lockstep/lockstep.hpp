@@ -7,6 +7,7 @@
 #include "lockstep/exported/exported.hpp"
 #include "lockstep/launch/launch.hpp"
 #include "lockstep/launch/seed.hpp"
+#include "lockstep/optim/add_group.hpp"
 #include "lockstep/optim/muon.hpp"
 #include "lockstep/policies/accumulate.hpp"
 #include "lockstep/policies/autocast.hpp"

@@ -239,6 +239,7 @@ TEST_CASE("bad settings of the communication policies throw on all ranks at cons
   CHECK_ERROR(Probe<Streaming>(world(), Streaming{.delay = 2}), "delay is 2, but must be below period / fragments");
   CHECK_ERROR(Probe<Streaming>(world(), Streaming{.fragments = 0}), "fragments is 0");
   CHECK_ERROR(Probe<ls::PowerSGD>(world(), ls::PowerSGD{.rank = 0}), "PowerSGD's rank is 0");
+  CHECK_ERROR(Probe<ls::PowerSGD>(world(), ls::PowerSGD{.rank = 4}), "PowerSGD's warmup");
   CHECK_ERROR(Probe<ls::HybridSharded>(world(), ls::HybridSharded{7}), "group_size is 7, which does not divide");
   if (ranks == 1) return;
   CHECK_ERROR(levels({{2, 1}}), "must be the world's size in the last level");

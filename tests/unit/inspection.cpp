@@ -69,12 +69,24 @@ void check_evaluation(torch::Dtype type, auto... settings) {
   CHECK(seen.state().equal(unseen.state()));
 }
 
+struct Labelled {
+  Tensor x;
+  std::string source;
+  Tensor scale;
+};
+
+/// Its fields cannot be counted, so it has no rows.
+struct Placed {
+  Tensor x;
+  torch::Device device = torch::kCPU;
+};
+
 }  // namespace inspection
 
 TEST_CASE("evaluate gives the figure of a synchronized run, and leaves no trace") {
   using inspection::check_evaluation;
   check_evaluation<>(torch::kFloat64);
-  check_evaluation<ls::DiLoCo<4>, ls::MasterWeights>(torch::kBFloat16);
+  check_evaluation<ls::DiLoCo<4>>(torch::kBFloat16);
   check_evaluation<ls::StreamingDiLoCo<4>>(torch::kFloat64);
 }
 
@@ -85,4 +97,41 @@ TEST_CASE("evaluate puts a Frozen model in eval mode, and back") {
   const auto in_training = [](Pair&, Pair& frozen, int) { return torch::full({}, frozen->is_training() ? 1.0 : 0.0); };
   CHECK(trainer.evaluate(std::vector{0}, in_training).loss.item<double>() == 0);
   CHECK(teacher->is_training());
+}
+
+TEST_CASE("evaluate weighs bare means by rows if the tensors of every batch agree on those, and else by batches") {
+  Probe<> probe;
+  const auto mean_of = [&](const auto& batches, auto values) {
+    const ls::StepResult result = probe.trainer.evaluate(batches, [&](Pair&, const auto& batch) {
+      const Tensor x = values(batch);
+      return ls::LossSum{.total = x.mean(), .metrics = {{"bare", x.mean()}, {"counted", x.sum(), x.numel()}}};
+    });
+    CHECK(result.metrics.at("bare").item<double>() == near(result.loss.item<double>()));
+    CHECK(result.metrics.at("counted").item<double>() == near(1));
+    return result.loss.item<double>();
+  };
+  const Tensor full = torch::zeros({3}), last = torch::full({1}, 4.0), none = torch::zeros({0}),
+               scalar = torch::ones({});
+  const auto x = [](const auto& batch) { return batch.x; };
+  const auto first = [](const auto& batch) { return batch.at(0); };
+  CHECK(mean_of(std::vector{full, last, none}, [](const Tensor& batch) { return batch; }) == 1);
+  CHECK(mean_of(std::vector<inspection::Labelled>{{full, "a", scalar}, {last, "b", {}}}, x) == 1);
+  CHECK(mean_of(std::vector<std::map<int, Tensor>>{{{0, full}, {1, full}}, {{0, last}}}, first) == 1);
+  CHECK(mean_of(std::vector<inspection::Placed>{{full}, {last}}, x) == 2);
+  CHECK(mean_of(std::vector<ls::Tensors>{{full, full}, {last, rank() == 0 ? full : last}}, first) == 2);
+
+  const auto one_token = [](Pair&, const Tensor& batch) { return ls::LossSum{batch[0], 1}; };
+  CHECK(probe.trainer.evaluate(std::vector{full, last}, one_token).loss.item<double>() == 2);
+}
+
+TEST_CASE("the weights of a checkpoint from the middle of a round are the mean of the ranks'") {
+  const SharedFolder folder;
+  Probe<ls::LocalSGD<4>, ls::Ema> probe(world(), ls::Ema{.decay = 0.5});
+  probe.trainer.step(2.0 * (1 + rank()), linear_loss);
+  probe.trainer.save(folder.path);
+  Pair imported;
+  ls::import_weights(imported, folder.path);
+  CHECK(-imported->w.item<double>() == near(1 + world().size()));
+  ls::import_weights(imported, folder.path, {.ema = true});
+  CHECK(-2 * imported->w.item<double>() == near(1 + world().size()));
 }

@@ -1,13 +1,13 @@
 // Optimizers as users write them, around one of LibTorch's.
 #pragma once
 
-#include <torch/torch.h>
+#include <lockstep/lockstep.hpp>
 
 namespace custom {
 
 /// Halves the gradient before it steps, so that a trainer that passes over its `step` gets other weights.
 template <class Base>
-struct Halving : Base {
+struct Halving : Base, lockstep::PerParameterStep {
   using Base::Base;
 
   torch::Tensor step(torch::optim::Optimizer::LossClosure closure = nullptr) override {
@@ -22,7 +22,7 @@ struct Halving : Base {
 
 /// Forwards `step`, `save` and `load`. All state is the inner optimizer's, where a trainer cannot see it.
 template <class Inner>
-struct Delegating : torch::optim::Optimizer {
+struct Delegating : torch::optim::Optimizer, lockstep::PerParameterStep {
   template <class Parameters, class Options>
   Delegating(const Parameters& parameters, const Options& options)
       : Optimizer(parameters, std::make_unique<Options>(options)), inner(parameters, options) {}

@@ -1,6 +1,5 @@
 // The state of policies and optimizers, when the user changes settings, swaps weights or resizes a tensor.
 #include "late_backend.hpp"
-#include "warnings.hpp"
 
 namespace policy_state {
 
@@ -12,6 +11,12 @@ struct LateLook {
   void after_step(const ls::Step& step) {
     error = error_of([&] { seen = step.gradients().at(0).tensor.clone(); });
   }
+};
+
+struct Configures {
+  static constexpr ls::Hooks hooks{.configure = true};
+  ls::StepSettings wanted;
+  void configure(ls::StepSettings& settings) const { settings = wanted; }
 };
 
 /// A table of 4 x 6 takes a step, gets these sizes in place, and takes another. Returns that step's error.
@@ -77,7 +82,8 @@ TEST_CASE("swap_in works beside an expanded frozen parameter, and however it end
   const Tensor bias = net->parameters().back();
   bias.requires_grad_(false).set_data(torch::full({1}, 0.3, torch::kFloat64).expand({2}));
   torch::optim::SGD optimizer(net->parameters(), 0.1);
-  ls::Trainer<nn::Sequential, ls::Ema> trainer(world(), net, optimizer, ls::Ema{.decay = 0.5, .buffers = true});
+  const ls::Ema settings{.decay = 0.5, .buffers = true, .buffer_names = {"num_batches_tracked"}};
+  ls::Trainer<nn::Sequential, ls::Ema> trainer(world(), net, optimizer, settings);
   ls::Ema& ema = trainer.policy<ls::Ema>();
   const auto everything = [&] { return torch::cat({weights_of(net), flat(net->buffers())}); };
   const Tensor start = everything();
@@ -90,7 +96,7 @@ TEST_CASE("swap_in works beside an expanded frozen parameter, and however it end
       [&] { net->forward(batch_of(rank(), 1).x); },
       [&] { net->parameters()[0].detach().zero_(); },
       [&] { CHECK_ERROR(static_cast<void>(ema.swap_in()), "already swapped in"); },
-      [&] { ema = {.decay = 0.9, .buffers = true}; }};
+      [&] { ema = settings; }};
   for (const auto& action : meanwhile) {
     for (const bool inference : {false, true}) {
       INFO("action ", &action - meanwhile.data());
@@ -106,6 +112,39 @@ TEST_CASE("swap_in works beside an expanded frozen parameter, and however it end
     }
   }
   CHECK_FALSE(trainer.step(batch_of(rank(), 1), mlp_loss).skipped);
+}
+
+TEST_CASE("Ema averages the statistics of batch norms and the buffers that it is given, and no others") {
+  const auto averaged = [](const ls::Ema& settings) {
+    Pair pair;
+    const auto layer = pair->register_module("layer", std::make_shared<nn::Module>());
+    for (const char* name : {"running_var", "weight_u", "codes"}) layer->register_buffer(name, torch::zeros({}));
+    torch::optim::SGD optimizer(pair->parameters(), 1.0);
+    ls::Trainer<Pair, ls::Ema> trainer(world(), pair, optimizer, settings);
+    trainer.step(1.0, [&](Pair& p, double x) {
+      for (const Tensor& buffer : layer->buffers()) buffer.fill_(2);
+      return p->w * x;
+    });
+    const auto guard = trainer.policy<ls::Ema>().swap_in();
+    return flat(layer->buffers()).to(torch::kInt64);
+  };
+  CHECK(averaged({.decay = 0.5}).equal(torch::tensor({2, 2, 2})));
+  CHECK(averaged({.decay = 0.5, .buffers = true}).equal(torch::tensor({1, 2, 2})));
+  CHECK(averaged({.decay = 0.5, .buffers = true, .buffer_names = {"codes"}}).equal(torch::tensor({1, 2, 1})));
+  CHECK(averaged({.decay = 0.5, .buffer_names = {"layer.codes"}}).equal(torch::tensor({2, 2, 1})));
+  CHECK_ERROR(averaged({.decay = 0.5, .buffer_names = {"odes"}}), "\"odes\"");
+}
+
+TEST_CASE("settings that contradict another policy's, or that lack their trait, are an error") {
+  using policy_state::Configures;
+  using Brain = ls::Autocast<torch::kBFloat16>;
+  using First = Probe<Configures, Brain>;
+  using Last = Probe<Brain, Configures>;
+  CHECK_ERROR(First(world(), Configures{{.autocast = torch::kFloat16}}), "StepSettings::autocast");
+  CHECK_ERROR(Last(world(), Configures{{.autocast = torch::kFloat16}}), "StepSettings::autocast");
+  CHECK_NOTHROW(Last(world(), Configures{{.autocast = torch::kBFloat16}}));
+  CHECK_ERROR(Last(world(), Configures{{.shard_ranks = 1}}), "Trait::shards");
+  CHECK_ERROR(Last(world(), Configures{{.captured_shapes = 1}}), "Trait::captures_passes");
 }
 
 TEST_CASE("Ema copies its averages into another module, chosen by position among several") {
@@ -166,11 +205,10 @@ TEST_SUITE("two ranks") {
     const auto weight_after_round = [](auto sync) {
       Pair pair(1, torch::kBFloat16);
       torch::optim::SGD optimizer(pair->parameters(), 1.0);
-      warnings::stderr_of([&] {
-        ls::Trainer<Pair, decltype(sync)> trainer(world(), pair, optimizer, sync);
-        trainer.step(by_rank(0x1p-8, 0.0), linear_loss);
-        trainer.synchronize();
-      });
+      ls::Trainer<Pair, decltype(sync), ls::MasterWeights> trainer(world(), pair, optimizer, sync,
+                                                                   ls::MasterWeights{.enabled = false});
+      trainer.step(by_rank(0x1p-8, 0.0), linear_loss);
+      trainer.synchronize();
       return pair->w.template item<double>();
     };
     // The mean of the weights, 1 - 2^-9, rounds to 1.

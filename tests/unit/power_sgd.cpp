@@ -30,7 +30,7 @@ inline Tensor wave(std::int64_t rows, std::int64_t columns) {
 TEST_CASE("PowerSGD delivers all in the end, after gradients of zero, of a lower rank or in other columns") {
   using namespace power_sgd;
   for (const std::int64_t power_rank : {1, 2, 3}) {
-    Table run(12, 9, {.rank = power_rank, .min_ratio = 1});
+    Table run(12, 9, {.rank = power_rank, .warmup = 0, .min_ratio = 1});
     Tensor sum = torch::zeros({12, 9}, torch::kFloat64);
     // As in an embedding, the first rows never have a gradient. The others come in equal pairs.
     const Tensor left = torch::cat({torch::zeros({4, 3}, torch::kFloat64), wave(4, 3), wave(4, 3)});
@@ -53,7 +53,7 @@ TEST_CASE("PowerSGD delivers all in the end, after gradients of zero, of a lower
 TEST_CASE("PowerSGD gives the same bits on ranks with different numbers of threads") {
   const int threads = torch::get_num_threads();
   torch::set_num_threads(1 + rank() % 2);
-  power_sgd::Table run(50'000, 4, {.rank = 2, .min_ratio = 1});
+  power_sgd::Table run(50'000, 4, {.rank = 2, .warmup = 0, .min_ratio = 1});
   run.step(power_sgd::wave(50'000, 4));
   torch::set_num_threads(threads);
   CHECK(same_on_all_ranks(run.applied()));

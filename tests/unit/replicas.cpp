@@ -58,7 +58,7 @@ struct Counter : nn::Module {
 }  // namespace replicas
 
 TEST_SUITE("two ranks") {
-  TEST_CASE("a plain trainer after a local one takes rank 0's optimizer state, with a warning") {
+  TEST_CASE("a plain trainer after a local one takes rank 0's optimizer state") {
     using namespace replicas;
     for (const Maker& make : makers) {
       INFO("optimizer ", &make - makers.data());
@@ -69,12 +69,9 @@ TEST_SUITE("two ranks") {
         train(local, 3);
         local.synchronize();
       }
-      warnings::check_warns("rank 0's", [&] {
-        Plain plain(world(), net, *optimizer);
-        train(plain, 3);
-      });
+      Plain plain(world(), net, *optimizer);
+      train(plain, 3);
       CHECK(same_on_all_ranks(weights_of(net)));
-      warnings::check_silent([&] { Plain(world(), net, *optimizer); });
     }
   }
 
@@ -87,7 +84,7 @@ TEST_SUITE("two ranks") {
         const Optimizer optimizer = make(net, 0.5), serial_optimizer = make(serial, 0.5);
         if (rank() == stepper) step_by_hand(net, *optimizer, batch_of(0, 0));
         if (stepper == 0) step_by_hand(serial, *serial_optimizer, batch_of(0, 0));
-        warnings::check_warns("rank 0's", [&] { Plain(world(), net, *optimizer).step(batch_of(0, 1), mlp_loss); });
+        Plain(world(), net, *optimizer).step(batch_of(0, 1), mlp_loss);
         step_by_hand(serial, *serial_optimizer, batch_of(0, 1));
         CHECK(distance(weights_of(net), weights_of(serial)) < 1e-12);
       }
@@ -100,7 +97,7 @@ TEST_SUITE("two ranks") {
     custom::Delegating<optim::Adam> optimizer(net->parameters(), optim::AdamOptions(0.01));
     optimizer.forgets_before_loading = false;
     if (rank() == 1) step_by_hand(net, optimizer, batch_of(0, 0));
-    warnings::stderr_of([&] { CHECK_ERROR(Plain(world(), net, optimizer), "state"); });
+    CHECK_ERROR(Plain(world(), net, optimizer), "state");
   }
 
   TEST_CASE("any option of any optimizer that differs between ranks is an error") {
@@ -224,7 +221,7 @@ TEST_CASE("seed gives every rank and every number a stream of its own, repeatabl
   CHECK(std::adjacent_find(firsts.begin(), firsts.end()) == firsts.end());
 }
 
-TEST_CASE("whatever is registered after the trainer was built is named by save and by verify") {
+TEST_CASE("whatever is registered after the trainer was built is named by save, by verify and by a later step") {
   const SharedFolder folder;
   const auto check = [&](const std::string& name, const std::function<void(Pair&)>& add) {
     Probe<> probe;
@@ -232,6 +229,12 @@ TEST_CASE("whatever is registered after the trainer was built is named by save a
     add(probe.pair);
     CHECK_ERROR(probe.trainer.save(folder.path), name + " was registered after the trainer was built");
     CHECK_ERROR(probe.trainer.verify(), name + " was registered after the trainer was built");
+
+    ls::World alone = ls::World::single();
+    Probe<> stepping(alone);
+    stepping.trainer.fit(std::vector(2, 1.0), linear_loss);
+    add(stepping.pair);
+    CHECK_ERROR(stepping.trainer.fit(std::vector(2, 1.0), linear_loss), name + " was registered after");
   };
   check("late.weight", [](Pair& pair) { pair->register_module("late", nn::Linear(1, 1)); });
   check("late.calls", [](Pair& pair) { pair->register_module("late", std::make_shared<replicas::Counter>()); });

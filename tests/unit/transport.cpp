@@ -11,6 +11,15 @@ struct Veto {
   static bool before_update(const ls::Step&) { return true; }
 };
 
+struct SecondShapeDiffers {
+  static constexpr ls::Hooks hooks{.after_step = true};
+  static void after_step(const ls::Step& step) {
+    ls::Work first = step.all_ranks().all_reduce(torch::ones({6}), "both");
+    step.all_ranks().all_reduce(torch::ones({2 + rank(), 3 - rank()}), "both").wait();
+    first.wait();
+  }
+};
+
 /// Its 64 KiB of weights are in one matrix.
 template <class... Policies>
 struct Run {
@@ -107,6 +116,12 @@ TEST_SUITE("two ranks") {
       wide->to(torch::kFloat64);
       wide->to(torch::kFloat32);
     }
+  }
+
+  TEST_CASE("over a backend that cannot tell collectives apart, each of a policy's is compared") {
+    late::World on;
+    Probe<transport::SecondShapeDiffers> probe(on.world);
+    CHECK_ERROR(probe.trainer.step(1.0, linear_loss), "ranks disagree");
   }
 
   TEST_CASE("a World over the user's own backend trains, by the calls that NCCL gets, and notices a mismatch") {

@@ -1,5 +1,19 @@
-// Several optimizers at once, and master weights.
-#include "warnings.hpp"
+// Several optimizers at once, parameter groups, and master weights.
+#include "optimizers.hpp"
+#include "support.hpp"
+
+namespace updates {
+
+/// Divides by the norm over all its parameters.
+struct Normalised : torch::optim::SGD {
+  using SGD::SGD;
+  Tensor step(LossClosure closure) override {
+    nn::utils::clip_grad_norm_(param_groups()[0].params(), 1);
+    return SGD::step(closure);
+  }
+};
+
+}  // namespace updates
 
 TEST_CASE("several optimizers must together hold each trained parameter once") {
   Pair pair;
@@ -10,26 +24,102 @@ TEST_CASE("several optimizers must together hold each trained parameter once") {
   CHECK_ERROR(ls::Trainer<Pair>(world(), pair, ls::optimizers(first, second, first)), "parameter w ");
 }
 
-TEST_CASE("with MasterWeights a bf16 weight takes steps below its precision, and without there is one warning") {
-  const auto trained = []<class... Policies>(Policies...) {
-    Pair pair(1, torch::kBFloat16);
-    torch::optim::AdamW optimizer(pair->parameters(), torch::optim::AdamWOptions(1e-3).weight_decay(0));
-    ls::Trainer<Pair, Policies...> trainer(world(), pair, optimizer);
-    trainer.fit(std::vector(100, 1.0 + rank()), linear_loss);
-    CHECK((pair->w.scalar_type() == torch::kBFloat16));
+TEST_CASE("a 16-bit weight takes steps below its precision, unless master weights are turned off") {
+  const auto trained = []<class... Policies>(torch::Dtype type, Policies... settings) {
+    Pair pair(1, type);
+    torch::optim::SGD optimizer(pair->parameters(), 0x1p-13);
+    ls::Trainer<Pair, Policies...> trainer(world(), pair, optimizer, settings...);
+    trainer.fit(std::vector(64, 1.0), linear_loss);
+    CHECK((pair->w.scalar_type() == type));
     return pair->w.template item<double>();
   };
-  const auto expected = static_cast<double>(c10::BFloat16(0.9F));
-  warnings::check_silent([&] { CHECK(trained(ls::MasterWeights{}) == expected); });
-  warnings::check_silent([&] { CHECK(trained(ls::MasterWeights{}, ls::Sharded{}) == expected); });
-  warnings::check_warns("MasterWeights", [&] { CHECK(trained() == 1); });
+  for (const torch::Dtype type : {torch::kBFloat16, torch::kFloat16}) {
+    CHECK(trained(type) == 1 - 0x1p-7);
+    CHECK(trained(type, ls::Sharded{}) == 1 - 0x1p-7);
+    CHECK(trained(type, ls::MasterWeights{.enabled = false}) == 1);
+  }
+}
+
+TEST_CASE("a checkpoint without master weights loads, and its optimizer state is widened") {
+  const auto check = []<class Optimizer>(std::type_identity<Optimizer>) {
+    const SharedFolder folder;
+    for (const bool masters : {false, true}) {
+      Pair pair(1, torch::kBFloat16);
+      Optimizer optimizer(pair->parameters(), 0.125);
+      ls::Trainer<Pair, ls::MasterWeights> trainer(world(), pair, optimizer, ls::MasterWeights{masters});
+      trainer.resume(folder.path);
+      trainer.step(2.0, linear_loss);
+      trainer.save(folder.path);
+      const auto& state = static_cast<torch::optim::AdamParamState&>(*optimizer.state()[pair->w.unsafeGetTensorImpl()]);
+      CHECK(state.step() == (masters ? 2 : 1));
+      CHECK(state.exp_avg().element_size() == (masters ? 4 : 2));
+      CHECK(pair->w.item<double>() == (masters ? 0.75 : 0.875));
+    }
+  };
+  check(std::type_identity<torch::optim::Adam>{});
+  check(std::type_identity<custom::Halving<torch::optim::Adam>>{});
+}
+
+TEST_CASE("SAM refuses 16-bit weights, which would round its move away") {
+  ls::World alone = ls::World::single();
+  Pair pair(1, torch::kBFloat16);
+  torch::optim::SGD optimizer(pair->parameters(), 1.0);
+  ls::Trainer<Pair, ls::SAM> trainer(alone, pair, optimizer);
+  CHECK_ERROR(trainer.step(1.0, linear_loss), "parameter w has 16 bits");
+}
+
+TEST_CASE("a loss that reaches no parameter is an error at any step, unless it counts nothing") {
+  ls::World alone = ls::World::single();
+  Probe<> probe(alone);
+  const auto detached = [](Pair& p, int count) { return ls::LossSum{p->w.detach(), count}; };
+  probe.trainer.step(1.0, linear_loss);
+  CHECK(probe.trainer.step(0, detached).skipped);
+  CHECK_ERROR(probe.trainer.step(1, detached), "step 3 depends on no parameter");
+  CHECK_ERROR(probe.trainer.step(1, detached), "step 3 depends on no parameter");
+  CHECK(probe.applied() == 1);
+}
+
+TEST_CASE("add_group keeps options that equal their defaults, and groups that LibTorch has made alike are an error") {
+  using torch::optim::SGDOptions;
+  const auto decay_of_second_group = [](bool with_add_group, double first_decay) {
+    Pair pair(1);
+    torch::optim::SGD optimizer({pair->w}, SGDOptions(1).weight_decay(first_decay));
+    if (with_add_group) {
+      ls::add_group(optimizer, {pair->v}, SGDOptions(1).weight_decay(0));
+    } else {
+      optimizer.add_param_group({{pair->v}, std::make_unique<SGDOptions>(SGDOptions(1).weight_decay(0))});
+    }
+    ls::Trainer<Pair>(world(), pair, optimizer).step(0.0, [](Pair& p, double x) { return (p->w + p->v) * x; });
+    CHECK(pair->w.item<double>() == 1 - first_decay);
+    return 1 - pair->v.item<double>();
+  };
+  CHECK(decay_of_second_group(true, 0.5) == 0);
+  CHECK(decay_of_second_group(true, 0) == 0);
+  double decay = 0;
+  const std::string error = error_of([&] { decay = decay_of_second_group(false, 0.5); });
+  CHECK(decay == 0);
+  CHECK_MESSAGE((error == "no error" || error.find("add_group") != std::string::npos), error);
+
+  torch::optim::SGD sgd(std::vector<Tensor>{}, 1.0);
+  CHECK_ERROR(ls::add_group(sgd, {}, torch::optim::AdamOptions()), "another kind of optimizer");
+}
+
+TEST_SUITE("two ranks") {
+  TEST_CASE("an optimizer of the user's is not sharded unless it has declared what its update reads") {
+    Pair pair;
+    updates::Normalised optimizer(pair->parameters(), 0.1);
+    using Sharded = ls::Trainer<Pair, ls::Sharded>;
+    CHECK_ERROR(Sharded(world(), pair, optimizer), "PerParameterStep");
+    ls::Trainer<Pair>(world(), pair, optimizer).step(3.0, [](Pair& p, double x) { return (p->w + p->v) * x; });
+    CHECK(weights_of(pair).norm().item<double>() == near(0.1, 1e-6));
+  }
 }
 
 TEST_CASE("the sparse gradient of a bf16 table counts every lookup of a frequent token") {
   using torch::nn::Embedding;
   Embedding table(torch::nn::EmbeddingOptions(2, 1).sparse(true)._weight(torch::zeros({2, 1}, torch::kBFloat16)));
   torch::optim::SGD optimizer(table->parameters(), 1.0);
-  ls::Trainer<Embedding, ls::MasterWeights> trainer(world(), table, optimizer);
+  ls::Trainer<Embedding> trainer(world(), table, optimizer);
   trainer.step(torch::zeros({1024 * (std::int64_t{1} + rank())}, torch::kInt64),
                [](Embedding& embed, const Tensor& tokens) { return embed(tokens).to(torch::kFloat32).sum(); });
   CHECK(table->weight[0].item<double>() == -512 * (1 + world().size()));
@@ -43,7 +133,7 @@ TEST_CASE("a weight that the user changes replaces its master copy, however it i
   for (const auto change : changes) {
     Pair pair(1, torch::kBFloat16);
     torch::optim::SGD optimizer(pair->parameters(), 0x1p-10);
-    ls::Trainer<Pair, ls::MasterWeights> trainer(world(), pair, optimizer);
+    ls::Trainer<Pair> trainer(world(), pair, optimizer);
     const auto loss = [](Pair& p, double x) { return (p->w + p->v) * x; };
     trainer.step(1.5, loss);
     change(pair->w);

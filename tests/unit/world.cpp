@@ -59,3 +59,10 @@ TEST_CASE("the trailer is exact for whole numbers, and carries infinity") {
     CHECK(sum == (number == 1e-20 ? 32 * double{1e-20F} : 32 * number));
   }
 }
+
+TEST_CASE("a sum is no view, so it can be a gradient") {
+  const Tensor ones = torch::ones({2, 3});
+  for (const Tensor& sum :
+       {world().sum(ones), world().mean(ones), world().all_reduce(ones), world().all_gather(ones).rows})
+    CHECK_FALSE(sum.is_view());
+}

@@ -125,7 +125,7 @@ LOCKSTEP_INLINE void Communicator::start(const Collective& collective, Work& wor
   guarded(collective.label.what, [&] {
     release_dropped();
     Transport& transport = transport_for(collective.flat.device());
-    if (!transport.compares_labels() && !continues_compared_run(collective.label)) compare_labels(collective);
+    if (!transport.compares_labels() && !continues_compared_run(collective)) compare_labels(collective);
     std::unique_ptr<Pending> pending = transport.submit(collective);
     if (!pending) return;
     if (!work.state_) {
@@ -137,10 +137,12 @@ LOCKSTEP_INLINE void Communicator::start(const Collective& collective, Work& wor
   });
 }
 
-/// Within a step, the first collective of a label stands for the rest, which follow from the same facts.
-LOCKSTEP_INLINE bool Communicator::continues_compared_run(const Label& label) {
+/// Within a step, the trainer's first collective of a label stands for the rest, which follow from the same facts.
+/// Those of a `Group` have a `shape`, which only their caller knows, and so each is compared.
+LOCKSTEP_INLINE bool Communicator::continues_compared_run(const Collective& collective) {
+  const Label& label = collective.label;
   const std::uint64_t hash = Hash().bytes(label.what).word(label.step).word(label.facts).value() | 1U;
-  return std::exchange(compared_, hash) == hash && label.step >= 0;
+  return std::exchange(compared_, hash) == hash && label.step >= 0 && collective.shape == 0;
 }
 
 /// For backends that would mix different operations: a small one of fixed size goes first, by the host if it can.

@@ -75,7 +75,7 @@ class Communicator {
   void guarded(const char* what, c10::function_ref<void()> action);
   void count(const at::Tensor& payload);
   void start(const Collective& collective, Work& work);
-  bool continues_compared_run(const Label& label);
+  bool continues_compared_run(const Collective& collective);
   [[gnu::cold]] void compare_labels(const Collective& collective);
   void release_dropped();
 

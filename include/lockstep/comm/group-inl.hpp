@@ -96,6 +96,7 @@ LOCKSTEP_INLINE Work Group::all_reduce(const at::Tensor& dense, const char* purp
   const char* const method = "group.all_reduce()";
   const detail::Label label = label_for(method, purpose);
   detail::require_summable(dense, method);
+  communicator_->job().refuse_copied_buffer(dense, method);
   return submit_dense(*communicator_, detail::Collective::Kind::all_reduce, dense, {}, label);
 }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "lockstep/comm/communicator.hpp"
+#include "lockstep/comm/copied_buffers.hpp"
 #include "lockstep/comm/monitor.hpp"
 #include "lockstep/comm/preferences.hpp"
 #include "lockstep/comm/traffic.hpp"
@@ -74,6 +75,20 @@ class Job {
   std::shared_ptr<const void> local_trainer_token() const { return local_trainer_token_; }
   bool has_local_trainer() const { return local_trainer_token_.use_count() > 1; }
 
+  /// Each trainer keeps one such record, which the job consults for as long as it lives.
+  std::shared_ptr<CopiedBuffers> track_copied_buffers() {
+    std::erase_if(copied_buffers_, [](const auto& record) { return record.expired(); });
+    auto record = std::make_shared<CopiedBuffers>();
+    copied_buffers_.push_back(record);
+    return record;
+  }
+
+  void refuse_copied_buffer(const at::Tensor& summand, const char* method) const {
+    for (const auto& each : copied_buffers_) {
+      if (const auto record = each.lock()) record->refuse(summand, method);
+    }
+  }
+
   /// Set while user code runs that the other ranks may not be running.
   bool in_loss = false;
   /// Set while that code is a pass that some of them do run, under CrossRankLoss.
@@ -105,6 +120,7 @@ class Job {
   Traffic traffic_;
   std::int64_t trainers_ = 0;
   std::shared_ptr<const bool> local_trainer_token_ = std::make_shared<const bool>();
+  std::vector<std::weak_ptr<const CopiedBuffers>> copied_buffers_;
   bool left_ = false;
   bool peer_failed_ = false;  // Found out only after this rank was done.
   int exceptions_ = std::uncaught_exceptions();

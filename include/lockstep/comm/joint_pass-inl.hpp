@@ -198,6 +198,7 @@ LOCKSTEP_INLINE World::Gathered World::all_gather(const at::Tensor& tensor) {
 }
 
 LOCKSTEP_INLINE at::Tensor World::all_reduce(const at::Tensor& tensor) {
+  if (!job_->in_loss) job_->refuse_copied_buffer(tensor, "world.all_reduce()");
   std::vector<double> no_numbers;
   return detail::sum_across_ranks(*job_, tensor, no_numbers, "world.all_reduce()");
 }

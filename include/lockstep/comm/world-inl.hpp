@@ -4,6 +4,7 @@
 #include "lockstep/comm/agree.hpp"
 #include "lockstep/comm/job.hpp"
 #include "lockstep/comm/world.hpp"
+#include "lockstep/compat/storage.hpp"
 #include "lockstep/support/tensors.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
@@ -122,11 +123,12 @@ LOCKSTEP_INLINE detail::Communicator& World::communicator(const char* method) {
 
 LOCKSTEP_INLINE at::Tensor World::add_up(const at::Tensor& tensor, const char* method) {
   detail::require_dense(tensor, method);
+  job_->refuse_copied_buffer(tensor, method);
   if (tensor.is_complex()) detail::fail({method, " takes no complex tensor; pass torch::view_as_real of it"});
   const at::ScalarType type = tensor.is_floating_point() ? detail::widened(tensor.scalar_type()) : at::kLong;
   // One more element, so that even an empty tensor makes the ranks meet.
   const at::Tensor flat = at::zeros({tensor.numel() + (tensor.numel() == 0 ? 1 : 0)}, tensor.options().dtype(type));
-  const at::Tensor total = flat.narrow(0, 0, tensor.numel()).view(tensor.sizes()).copy_(tensor.detach());
+  const at::Tensor total = detail::alias(flat, 0, tensor.sizes()).copy_(tensor.detach());
   communicator(method).all_reduce(flat, detail::ShapeLabel(tensor, method).label);
   return total;
 }

@@ -31,6 +31,9 @@ inline at::Tensor alias(const at::Tensor& base, std::int64_t offset, at::IntArra
 /// Tells autograd of a write that it has not seen, as through an alias, so that a stale graph is still an error.
 inline void mark_changed(const at::Tensor& tensor) { tensor.unsafeGetTensorImpl()->bump_version(); }
 
+/// How many writes in place autograd has seen.
+inline std::int64_t write_count(const at::Tensor& tensor) { return tensor.is_inference() ? 0 : tensor._version(); }
+
 inline bool has_memory(const at::Tensor& tensor) { return tensor.storage().nbytes() >= tensor.nbytes(); }
 
 /// Exchanges the memory of two tensors on one device. Their aliases follow, since they hold the storage and not its

@@ -21,7 +21,8 @@ namespace detail {
 struct TrainerParts;
 }
 
-/// What a policy's `configure` hook tells the trainer. It is asked before every step.
+/// What a policy's `configure` hook tells the trainer. It is asked before every step, and starts from these
+/// defaults. Two policies may not give one setting different values.
 struct StepSettings {
   std::int64_t batches = 1;      // The most that a window holds.
   std::int64_t shard_ranks = 0;  // With `Trait::shards`, how many share an optimizer; 0 for all.
@@ -30,6 +31,7 @@ struct StepSettings {
   bool compress_rounds = false;                           // The BucketCodec applies to `Step::mean_change` too.
   bool weights_swapped = false;                 // The models hold other weights than the trained ones just now.
   std::vector<std::string> local_buffers = {};  // Read once, when the trainer is built.
+  bool master_weights = true;                   // Likewise. 16-bit parameters are updated through 32-bit copies.
   std::int64_t captured_shapes = 0;             // With `Trait::captures_passes`, how many shapes of batch are recorded.
 };
 

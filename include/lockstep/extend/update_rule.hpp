@@ -21,12 +21,13 @@ struct Update {
 
 /// Stock SGD, Adam and AdamW have a rule, and so has an optimizer that also derives from this class. The trainer then
 /// calls the rule in place of `step()`, and moves, shards, compares and saves the state through it. Any other optimizer
-/// is stepped by its own `step()`, and sharded by whole parameters.
+/// is stepped by its own `step()`.
 class UpdateRule {
  public:
   virtual ~UpdateRule() = default;
 
   /// Whether each element's update is independent of the others', so that a parameter may be cut into flat pieces.
+  /// If not, it may read the rest of its own parameter, but no other.
   virtual bool is_elementwise() const = 0;
 
   /// `updates` are sorted by group.
@@ -40,6 +41,10 @@ class UpdateRule {
   /// Replaces that state. With no values, it forgets it.
   virtual void set_state(const at::Tensor& parameter, const Values& state) = 0;
 };
+
+/// An optimizer without a rule derives from this too, to declare that its `step()` treats each parameter on its own. It
+/// can then be sharded, by whole parameters.
+struct PerParameterStep {};
 
 /// One optimizer or several, which together hold each trained parameter once. It borrows them.
 class Optimizers {

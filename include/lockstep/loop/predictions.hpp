@@ -6,6 +6,7 @@
 #include "lockstep/data/reader.hpp"
 #include "lockstep/data/sampler.hpp"
 #include "lockstep/data/window.hpp"
+#include "lockstep/step/batch_rows.hpp"
 #include "lockstep/step/runner.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
@@ -31,7 +32,7 @@ class BatchCursor {
 
 StepResult evaluate(Runner& runner, auto& batches, const auto& loss) {
   BatchCursor cursor(batches);
-  return runner.evaluate(cursor, [&] { return loss(cursor.batch()); });
+  return runner.evaluate(cursor, [&] { return BatchRows::of(cursor.batch()); }, [&] { return loss(cursor.batch()); });
 }
 
 /// Throws on every rank unless the ranks' shards are disjoint and complete.

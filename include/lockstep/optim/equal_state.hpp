@@ -115,26 +115,4 @@ class StateComparison {
   OpaqueContents contents_;
 };
 
-/// Options of a type that is not LibTorch's can be compared only through their `serialize`, and so not at every step.
-[[gnu::cold]] inline Strings unknown_option_facts(OptimizerSet& optimizers) {
-  Strings facts;
-  for (const OptimizerGroup& group : optimizers.groups()) {
-    if (visit_known_options(*group.options, [](const char*, double&) {})) continue;
-    try {
-      torch::serialize::OutputArchive archive;
-      std::as_const(*group.options).serialize(archive);
-      for (const auto& [name, value] : archive_values(archive_bytes(archive))) {
-        Values leaves;
-        flatten_archive(name, value, {}, leaves);
-        const std::string shown =
-            value.isDouble() ? text({value.toDouble()}) : "with checksum " + hex(digest_of(leaves));
-        facts.push_back(text({name, " ", shown, " in the optimizer group of ", group.name}));
-      }
-    } catch (const std::exception&) {
-      continue;  // The weights are compared after the first updates instead.
-    }
-  }
-  return facts;
-}
-
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "lockstep/optim/fused.hpp"
+#include "lockstep/optim/group_check.hpp"
 #include "lockstep/optim/master_copies.hpp"
 #include "lockstep/optim/opaque.hpp"
 
@@ -24,6 +25,8 @@ struct StateLayout {
   at::Device device = at::kCPU;
   at::ScalarType type = at::ScalarType::Undefined;  // Undefined until the parameter has been seen.
   std::vector<std::int64_t> sizes = {};             // The whole parameter's.
+
+  at::TensorOptions options() const { return at::dtype(type).device(device); }
 };
 
 class ManagedOptimizer {
@@ -35,6 +38,7 @@ class ManagedOptimizer {
           {"LBFGS needs a closure, which it would call a different number of times on each rank; use another "
            "optimizer"});
     }
+    refuse_overwritten_groups(optimizer);
     try {
       for (auto& group : optimizer.param_groups()) group.options().get_lr();
     } catch (const c10::Error&) {
@@ -47,6 +51,11 @@ class ManagedOptimizer {
   UpdateRule* rule() { return is_fused() ? &fused_ : own_rule_; }
   bool is_fused() const { return fused_.kind() != FusedRule::Kind::none; }
   bool is_elementwise() { return rule() != nullptr && rule()->is_elementwise(); }
+  /// Whether it is known that no parameter's update reads another parameter or its gradient.
+  bool updates_each_parameter_alone() {
+    return rule() || dynamic_cast<PerParameterStep*>(optimizer_) ||
+           typeid(*optimizer_) == typeid(torch::optim::RMSprop) || typeid(*optimizer_) == typeid(torch::optim::Adagrad);
+  }
   bool has_rate() const { return has_rate_; }
   OpaqueOptimizer opaque(const Registry& registry) const { return {*optimizer_, registry, name()}; }
 
@@ -93,9 +102,19 @@ class ManagedOptimizer {
         }
         if (!state.empty()) rule()->set_state(parameter.tensor, state);
       } else if (seen(before[i]) && (before[i].device != now[i].device || before[i].type != now[i].type)) {
-        opaque(registry).move_state(parameter, at::dtype(before[i].type).device(before[i].device),
-                                    at::dtype(now[i].type).device(now[i].device));
+        if (opaque(registry).move_state(parameter.tensor, before[i].options(), now[i].options())) continue;
+        fail({"parameter ", parameter.name,
+              " has moved, and its optimizer state cannot follow; give that state a serialize()"});
       }
+    }
+  }
+
+  /// State that was made without master weights, as in a checkpoint, has 16 bits. `align_state` sees to a rule's.
+  [[gnu::cold]] void widen_opaque_state(const Registry& registry, const MasterCopies& masters) {
+    for (const HeldParameter& each : held) {
+      const at::Tensor& weight = registry.parameters()[each.index].tensor;
+      if (!rule() && masters.covers(weight))
+        opaque(registry).move_state(weight, weight.options(), weight.options().dtype(at::kFloat));
     }
   }
 

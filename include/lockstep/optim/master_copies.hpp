@@ -44,12 +44,13 @@ class MasterCopies {
   /// Undefined until it is first used.
   at::Tensor& kept(std::size_t parameter) { return copies_[parameter]; }
 
-  /// Whole copies of the `wanted` parameters, in place of those in `weights`. Sharded ones are gathered over `group`.
-  void lend(const std::vector<bool>& wanted, const ShardMap& shards, const Group& group, NamedTensors& weights) {
+  /// Puts whole copies in place of those `weights` that `have_one`. Sharded ones are gathered over `group`.
+  void lend(c10::function_ref<bool(const NamedTensor&)> have_one, const ShardMap& shards, const Group& group,
+            NamedTensors& weights) {
     Tensors gathered;
     for (std::size_t i = 0; i < weights.size(); ++i) {
+      if (!have_one(weights[i])) continue;
       at::Tensor& weight = weights[i].tensor;
-      if (!wanted[i] || !covers(weight)) continue;
       if (!shards.sharded()) {
         weight = of(i, weight);
         continue;

@@ -34,7 +34,7 @@ class OpaqueOptimizer {
   OpaqueOptimizer(torch::optim::Optimizer& optimizer, const Registry& registry, std::string name)
       : optimizer_(optimizer), registry_(registry), name_(std::move(name)) {}
 
-  /// From its `save`, or failing that from the entries of `state()`, as far as those can be serialized.
+  /// From its `save`. Of one that cannot save, all that is known is which parameters have an entry in `state()`.
   [[gnu::cold]] OpaqueContents contents() const {
     const NamedTensors& parameters = registry_.parameters();
     Values marks;
@@ -42,23 +42,17 @@ class OpaqueOptimizer {
       marks[archive_key(parameters[i].tensor)] = OpaqueContents::mark(i);
 
     OpaqueContents contents;
-    const auto add = [&](const std::string& path, c10::function_ref<void(torch::serialize::OutputArchive&)> write) {
-      try {
-        torch::serialize::OutputArchive archive;
-        write(archive);
-        for (const auto& [key, value] : archive_values(archive_bytes(archive))) {
-          const std::string name = marks.contains(key) ? marks.at(key).toStringRef() : key;
-          flatten_archive(path + name, value, marks, contents.leaves);
-        }
-      } catch (const std::exception&) {
-        if (!path.empty()) contents.leaves[path] = true;  // That it exists is all that can be known.
-      }
-    };
-    add("", [&](auto& archive) { optimizer_.save(archive); });
+    torch::serialize::OutputArchive archive;
+    try {
+      optimizer_.save(archive);
+      for (const auto& [key, value] : archive_values(archive_bytes(archive)))
+        flatten_archive(marks.contains(key) ? marks.at(key).toStringRef() : key, value, marks, contents.leaves);
+    } catch (const std::exception&) {
+      contents.leaves.clear();
+    }
     contents.from_save = !contents.leaves.empty();
     for (std::size_t i = 0; !contents.from_save && i < parameters.size(); ++i) {
-      const torch::optim::OptimizerParamState* const state = state_of(parameters[i].tensor);
-      if (state) add(OpaqueContents::mark(i) + "/", [&](auto& archive) { state->serialize(archive); });
+      if (state_of(parameters[i].tensor)) contents.leaves[OpaqueContents::mark(i)] = true;
     }
     return contents;
   }
@@ -116,16 +110,15 @@ class OpaqueOptimizer {
   }
 
   /// Takes the tensors of a parameter's state from one device and type to another, by writing it out and reading it
-  /// back.
-  [[gnu::cold]] void move_state(const NamedTensor& parameter, at::TensorOptions from, at::TensorOptions to) const {
-    torch::optim::OptimizerParamState* const state = state_of(parameter.tensor);
-    if (!state) return;
+  /// back. Returns false if that state has no `serialize`.
+  [[gnu::cold]] bool move_state(const at::Tensor& parameter, at::TensorOptions from, at::TensorOptions to) const {
+    torch::optim::OptimizerParamState* const state = state_of(parameter);
+    if (!state) return true;
     torch::serialize::OutputArchive original;
     try {
       std::as_const(*state).serialize(original);
     } catch (const c10::Error&) {
-      fail({"parameter ", parameter.name,
-            " has moved, and its optimizer state cannot follow; give that state a serialize()"});
+      return false;
     }
     Values values = archive_values(archive_bytes(original));
     for (auto& [key, value] : values) {
@@ -137,6 +130,7 @@ class OpaqueOptimizer {
     torch::serialize::InputArchive moved;
     moved.load_from(bytes.data(), bytes.size());
     state->serialize(moved);
+    return true;
   }
 
  private:

@@ -23,7 +23,12 @@ class OptimizerSet {
     if (optimizers.all().empty()) fail({"a trainer needs an optimizer"});
     bool all_elementwise = true;
     for (torch::optim::Optimizer* optimizer : optimizers.all()) {
-      all_elementwise = optimizers_.emplace_back(*optimizer).is_elementwise() && all_elementwise;
+      ManagedOptimizer& managed = optimizers_.emplace_back(*optimizer);
+      all_elementwise = all_elementwise && managed.is_elementwise();
+      if (shards == 1 || managed.updates_each_parameter_alone()) continue;
+      fail({"the optimizer ", managed.name(),
+            " cannot be sharded, since each rank would see only some gradients; if its step() treats each parameter on "
+            "its own, with no norm or other sum over several, also derive it from lockstep::PerParameterStep"});
     }
     list_parameters();
     std::vector<ShardMap::Request> requests;
@@ -122,7 +127,11 @@ class OptimizerSet {
           {weight.device(), masters_.covers(weight) ? at::kFloat : weight.scalar_type(), weight.sizes().vec()});
       if (!masters_.covers(weight) || weight.sizes() != layouts_[i].sizes) masters_.kept(i).reset();
     }
-    for (ManagedOptimizer& optimizer : optimizers_) optimizer.align_state(*registry_, shards_, layouts_, now);
+    const bool replaced = state_identity() != identity_;
+    for (ManagedOptimizer& optimizer : optimizers_) {
+      optimizer.align_state(*registry_, shards_, layouts_, now);
+      if (replaced) optimizer.widen_opaque_state(*registry_, masters_);
+    }
     layouts_ = std::move(now);
     identity_ = state_identity();
   }
@@ -130,14 +139,6 @@ class OptimizerSet {
   void update(const Gradients& gradients) {
     for (ManagedOptimizer& optimizer : optimizers_) OptimizerUpdate(optimizer, shards_, masters_).run(gradients);
     identity_ = state_identity();
-  }
-
-  /// By parameter: whether an optimizer holds it.
-  std::vector<bool> held() const {
-    std::vector<bool> flags;
-    flags.reserve(holders_.size());
-    for (const int holder : holders_) flags.push_back(holder >= 0);
-    return flags;
   }
 
  private:

@@ -1,7 +1,9 @@
 // Finding parameters that lie over the same memory.
 #pragma once
 
-#include <map>
+#include <algorithm>
+#include <utility>
+#include <vector>
 
 #include "lockstep/parameters/model.hpp"
 #include "lockstep/support/tensors.hpp"
@@ -34,13 +36,13 @@ struct Extent {
 
 /// Under sharding, ranks would each apply one of two updates to such an element, and drift apart.
 [[gnu::cold]] inline void refuse_overlaps(const NamedTensors& parameters) {
-  Strings by_address;
+  std::vector<std::pair<std::int64_t, std::size_t>> by_address;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     const at::Tensor& tensor = parameters[i].tensor;
-    if (tensor.numel() > 0 && tensor.requires_grad()) by_address.push_back(text({hex(Extent(tensor).begin), i}));
+    if (tensor.numel() > 0 && tensor.requires_grad()) by_address.emplace_back(Extent(tensor).begin, i);
   }
   std::sort(by_address.begin(), by_address.end());
-  const auto nth = [&](std::size_t position) { return std::stoull(by_address[position].substr(hex(0).size())); };
+  const auto nth = [&](std::size_t position) { return by_address[position].second; };
 
   for (std::size_t first = 0; first < by_address.size(); ++first) {
     const at::Tensor& tensor = parameters[nth(first)].tensor;

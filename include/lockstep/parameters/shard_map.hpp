@@ -2,6 +2,9 @@
 #pragma once
 
 #include <algorithm>
+#include <numeric>
+#include <string_view>
+#include <tuple>
 #include <vector>
 
 #include "lockstep/parameters/model.hpp"
@@ -29,19 +32,18 @@ class ShardMap {
 
   [[gnu::cold]] ShardMap(int rank, int ranks, const NamedTensors& parameters, std::vector<Request> requests)
       : rank_(rank), ranks_(ranks), requests_(std::move(requests)), first_(parameters.size()) {
-    // By optimizer, those without one last; then the largest first; then by name. The index follows.
-    Strings order;
-    for (std::size_t i = 0; i < parameters.size(); ++i) {
-      order.push_back(
-          text({hex(static_cast<std::uint64_t>(requests_[i].optimizer)),
-                hex(~static_cast<std::uint64_t>(parameters[i].tensor.numel())), parameters[i].name, "\1", i}));
-    }
-    std::sort(order.begin(), order.end());
+    // By optimizer, those without one last; then the largest first; then by name.
+    const auto key = [&](std::size_t i) {
+      const int optimizer = requests_[i].optimizer;
+      return std::tuple(optimizer < 0, optimizer, -parameters[i].tensor.numel(), std::string_view(parameters[i].name));
+    };
+    std::vector<std::size_t> order(parameters.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::sort(order.begin(), order.end(), [&](std::size_t a, std::size_t b) { return key(a) < key(b); });
 
     std::vector<std::int64_t> load(ranks);
     std::int64_t next = 0;
-    for (const std::string& key : order) {
-      const std::size_t i = std::stoull(key.substr(key.rfind('\1') + 1));
+    for (const std::size_t i : order) {
       const std::int64_t count = parameters[i].tensor.numel();
       if (requests_[i].even) {
         first_[i] = static_cast<int>(next);

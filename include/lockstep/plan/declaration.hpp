@@ -36,10 +36,9 @@ enum class Trait : std::uint16_t {
   shards_world = 16,       // ...which are all the ranks.
   skips_non_finite = 32,  // An op skips steps that are not finite, so no Codec or perturbation should see their values.
   needs_count = 64,       // A BucketCodec is told the sum of the counts, at the price of a small collective.
-  master_weights = 128,   // 16-bit parameters are updated through 32-bit copies.
-  cross_rank_loss = 256,  // The sharing ranks run their i-th passes together, so the loss may exchange tensors.
-  captures_passes = 512,  // Passes are recorded as graphs and replayed, for `StepSettings::captured_shapes` shapes.
-  replicated_state = 1024,  // The tensor that it saves under a parameter's name is equal wherever that parameter is.
+  cross_rank_loss = 128,  // The sharing ranks run their i-th passes together, so the loss may exchange tensors.
+  captures_passes = 256,  // Passes are recorded as graphs and replayed, for `StepSettings::captured_shapes` shapes.
+  replicated_state = 512,  // The tensor that it saves under a parameter's name is equal wherever that parameter is.
 };
 
 constexpr Trait operator|(Trait a, Trait b) {

@@ -57,7 +57,7 @@ class DiLoCo : public Periodic<Settings, K> {
   using Base::settings_;
 
  public:
-  explicit DiLoCo(Settings& settings) : Base(settings), outer_(settings.state) {}
+  using Base::Base;
 
   static constexpr Declaration declaration{
       .name = "DiLoCo",
@@ -94,7 +94,7 @@ class DiLoCo : public Periodic<Settings, K> {
   void load(const Step&, const Values& values) { outer_.load(values); }
 
  private:
-  OuterOptimizer& outer_;
+  OuterOptimizer outer_;
 };
 
 }  // namespace algorithms
@@ -106,8 +106,6 @@ struct DiLoCo {
   double momentum = 0.9;
   std::int64_t group_size = 1;
 
-  using State = algorithms::OuterOptimizer;
-  RunState<State> state = {};
   using Algorithm = algorithms::DiLoCo<DiLoCo, K>;
 };
 
@@ -118,8 +116,6 @@ struct DiLoCo<dynamic> {
   double momentum = 0.9;
   std::int64_t group_size = 1;
 
-  using State = algorithms::OuterOptimizer;
-  RunState<State> state = {};
   using Algorithm = algorithms::DiLoCo<DiLoCo, dynamic>;
 };
 

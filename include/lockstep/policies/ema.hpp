@@ -5,6 +5,7 @@
 
 #include <ATen/autocast_mode.h>
 
+#include <algorithm>
 #include <memory>
 #include <string>
 #include <vector>
@@ -17,10 +18,11 @@ namespace lockstep { inline namespace LOCKSTEP_ABI {
 /// apart become equal again, so do their averages, by a mean.
 struct Ema {
   double decay = -1;
-  bool buffers = false;  // Whether floating-point buffers are averaged too.
+  bool buffers = false;                        // Whether the running statistics of batch norms are averaged too.
+  std::vector<std::string> buffer_names = {};  // Other buffers to average: whole names, or their last parts.
 
   struct State {
-    NamedTensors weights = {};  // The floating-point parameters, and then such buffers if they are averaged.
+    NamedTensors weights = {};  // The floating-point parameters, and then the buffers that are averaged.
     Tensors averages = {};      // Empty until the first step.
     bool swapped = false;
     NamedTensors others = {};                                               // The other parameters and buffers.
@@ -30,8 +32,7 @@ struct Ema {
 
   static constexpr const char* name = "Ema";
   static constexpr bool needs_settings = true;
-  static constexpr Hooks hooks{
-      .before_update = true, .after_step = true, .save = true, .load = true, .configure = true};
+  static constexpr Hooks hooks{.after_step = true, .save = true, .load = true, .configure = true};
   static constexpr Declaration declaration{
       .traits = Trait::replicated_state,
       .ops = {{.op = "list_weights", .stage = Stage::attach, .meaning = "list what Ema averages"},
@@ -88,15 +89,17 @@ struct Ema {
   void fields(Fields& field) {
     field("decay", decay).between(0, 1);
     field("buffers", buffers).fixed();
+    for (const std::string& wanted : buffer_names) field("buffer_name", wanted).fixed();
   }
 
-  void configure(StepSettings& settings) const { settings.weights_swapped = settings.weights_swapped || state.swapped; }
+  void configure(StepSettings& settings) const { settings.weights_swapped = state.swapped; }
 
   /// An Ema copied from another trainer goes on from its averages if they are of the same model.
   void run(At<Stage::attach>, const Step& step) {
     const State copied = state;
     state = {};
     list_weights(step);
+    refuse_unmatched_names(step);
     if (copied.averages.empty() || copied.weights.size() != state.weights.size()) return;
     if (!copied.weights[0].tensor.is_same(state.weights[0].tensor)) return;
     for (const at::Tensor& average : copied.averages) state.averages.push_back(average.clone());
@@ -108,11 +111,6 @@ struct Ema {
     start(step);
     mean_in_place(step.all_ranks(), state.averages, "the mean of Ema's averages");
     if (state.swapped) copy_into(state.weights, state.averages);
-  }
-
-  /// For a policy that holds an Ema, and passes only the hooks on.
-  void before_update(const Step& step) {
-    if (state.averages.empty()) start(step);
   }
 
   void after_step(const Step& step) {
@@ -143,6 +141,23 @@ struct Ema {
   }
 
  private:
+  static bool matches(const NamedTensor& buffer, const std::string& wanted) {
+    return buffer.tensor.is_floating_point() && ("." + buffer.name).ends_with("." + wanted);
+  }
+
+  /// The mean of a buffer need not be a valid one, as with the unit vectors of a spectral norm.
+  bool averages(const NamedTensor& buffer) const {
+    if (buffers && (matches(buffer, "running_mean") || matches(buffer, "running_var"))) return true;
+    return std::ranges::any_of(buffer_names, [&](const std::string& wanted) { return matches(buffer, wanted); });
+  }
+
+  void refuse_unmatched_names(const Step& step) const {
+    for (const std::string& wanted : buffer_names) {
+      if (std::ranges::any_of(step.buffers(), [&](const NamedTensor& each) { return matches(each, wanted); })) continue;
+      throw Error("Ema's buffer_names has \"" + wanted + "\", which is no floating-point buffer that the ranks share");
+    }
+  }
+
   /// A scripted model may have replaced its buffers.
   void list_weights(const Step& step) {
     state.weights.clear();
@@ -155,7 +170,7 @@ struct Ema {
     for (const NamedTensor& each : all) {
       const bool is_common = next < common.size() && common[next].name == each.name;
       next += is_common ? 1 : 0;
-      (buffers && is_common && each.tensor.is_floating_point() ? state.weights : state.others).push_back(each);
+      (is_common && averages(each) ? state.weights : state.others).push_back(each);
     }
   }
 

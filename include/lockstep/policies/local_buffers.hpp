@@ -18,9 +18,7 @@ struct LocalBuffers {
   void fields(Fields& field) const {
     for (const std::string& name : names) field("name", name).fixed();
   }
-  void configure(StepSettings& settings) const {
-    settings.local_buffers.insert(settings.local_buffers.end(), names.begin(), names.end());
-  }
+  void configure(StepSettings& settings) const { settings.local_buffers = names; }
 };
 
 }}  // namespace lockstep::LOCKSTEP_ABI

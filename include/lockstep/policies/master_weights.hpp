@@ -5,9 +5,15 @@
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 
-/// 16-bit parameters are updated through 32-bit copies, with 32-bit optimizer state. The copies are sharded and saved.
+/// Every trainer updates 16-bit parameters through 32-bit copies, with 32-bit optimizer state, unless this turns them
+/// off.
 struct MasterWeights {
-  static constexpr Declaration declaration{.name = "MasterWeights", .traits = Trait::master_weights};
+  bool enabled = true;
+
+  static constexpr Declaration declaration{.name = "MasterWeights", .hooks = {.configure = true}};
+
+  void fields(Fields& field) const { field("enabled", enabled).fixed(); }
+  void configure(StepSettings& settings) const { settings.master_weights = enabled; }
 };
 
 }}  // namespace lockstep::LOCKSTEP_ABI

@@ -22,7 +22,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI {
 /// `(n + m) * rank * min_ratio < n * m`.
 struct PowerSGD {
   std::int64_t rank = 1;
-  std::int64_t warmup = 0;
+  std::int64_t warmup = -1;  // It has no default.
   double min_ratio = 2;
 
   struct State {
@@ -35,11 +35,11 @@ struct PowerSGD {
   RunState<State> state = {};
 
   static constexpr Declaration declaration{
-      .name = "PowerSGD", .slot = Slot::wire, .hooks = {.save = true, .load = true}};
+      .name = "PowerSGD", .slot = Slot::wire, .needs_settings = true, .hooks = {.save = true, .load = true}};
 
   void fields(Fields& field) {
     field("rank", rank).at_least(1);
-    field("warmup", warmup).at_least(0);
+    field("warmup", warmup).must(warmup >= 0, "set to the number of exact steps at the start, such as PyTorch's 1000");
     field("min_ratio", min_ratio).at_least(0);
   }
 

@@ -11,16 +11,11 @@
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 namespace algorithms {
 
-struct Perturbation {
-  NamedTensors moved = {};
-  Snapshot originals = {};
-};
-
 /// `Probe` is the ranks that share the first sweep.
 template <class Settings, Scope Probe>
 class SAM {
  public:
-  explicit SAM(Settings& settings) : settings_(settings), state_(settings.state) {}
+  explicit SAM(Settings& settings) : settings_(settings) {}
 
   static constexpr Declaration declaration{
       .name = Probe == Scope::rank ? "SAM" : "GlobalSAM",
@@ -46,6 +41,7 @@ class SAM {
   }
 
   void run(At<Stage::perturb>, const Step& step) {
+    refuse_narrow_parameters(step);
     NamedTensors used = step.used_parameters();
     if (used.empty()) return;
     const Tensors weights = tensors_of(used);
@@ -55,8 +51,8 @@ class SAM {
     // The second sweep's reduction tells the other ranks.
     if (step.skips_non_finite() && !std::isfinite(norm.item<double>())) return step.mark_non_finite();
 
-    state_.originals.take(used);
-    state_.moved = std::move(used);
+    originals_.take(used);
+    moved_ = std::move(used);
     if (settings_.adaptive) at::_foreach_mul_(directions, weights);
     scale_in_place(directions, settings_.rho / (norm + 1e-12));
     at::_foreach_add_(weights, directions);
@@ -66,12 +62,21 @@ class SAM {
 
   /// From a copy, since subtracting the perturbation again would round differently on each rank.
   void unwind() {
-    if (!state_.moved.empty()) state_.originals.restore(std::exchange(state_.moved, {}));
+    if (!moved_.empty()) originals_.restore(std::exchange(moved_, {}));
   }
 
  private:
+  static void refuse_narrow_parameters(const Step& step) {
+    for (const auto& [name, weight] : step.parameters()) {
+      if (!weight.requires_grad() || weight.element_size() >= 4) continue;
+      throw Error("parameter " + name + " has 16 bits, in which most of SAM's move would round away; " +
+                  "keep the weights in 32 bits, and add Autocast");
+    }
+  }
+
   Settings& settings_;
-  Perturbation& state_;
+  NamedTensors moved_;
+  Snapshot originals_;
 };
 
 }  // namespace algorithms
@@ -81,8 +86,6 @@ struct SAM {
   double rho = 0.05;
   bool adaptive = false;
 
-  using State = algorithms::Perturbation;
-  RunState<State> state = {};
   using Algorithm = algorithms::SAM<SAM, Scope::rank>;
 };
 
@@ -91,8 +94,6 @@ struct GlobalSAM {
   double rho = 0.05;
   bool adaptive = false;
 
-  using State = algorithms::Perturbation;
-  RunState<State> state = {};
   using Algorithm = algorithms::SAM<GlobalSAM, Scope::sharing>;
 };
 

@@ -21,7 +21,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
     for (const int size : {sharing_ranks, parts.policies.sharing_size(late_step)})
       Topology::refuse_split_shards(shard_ranks, size);
     parts.optimizers = OptimizerSet(optimizers, parts.registry, job.rank() % shard_ranks, shard_ranks,
-                                    parts.policies.has(Trait::master_weights));
+                                    parts.policies.settings().master_weights);
     if (parts.policies.has(Trait::shards)) refuse_overlaps(parts.registry.parameters());
   });
 
@@ -31,16 +31,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
   parts.labels.set_trainer_number(job.next_trainer());
   parts.topology.arrange(parts.policies.sharing_size(late_step), shard_ranks);
   parts.topology.arrange(sharing_ranks, shard_ranks);
-  bool state_differed = false;
-  run_on_all_ranks(job.world(), label, [&] {
-    if (sharing_ranks > 1) agree(parts.topology.sharing(), unknown_option_facts(parts.optimizers), label, complaint);
-    state_differed = equalise_optimizer_state(parts, label);
-  });
-  if (job.world().any(state_differed, label) && job.rank() == 0) {
-    warn(
-        {"the ranks' optimizer state differed, as it does after local steps; ranks that share a gradient continue with "
-         "that of the first, which is rank 0's if all do"});
-  }
+  run_on_all_ranks(job.world(), label, [&] { equalise_optimizer_state(parts, label); });
   run_on_all_ranks(job.world(), label, [&] {
     refresh(parts);
     for (ManagedOptimizer& optimizer : parts.optimizers.all())

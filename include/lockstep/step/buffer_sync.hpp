@@ -110,7 +110,7 @@ class BufferSync {
     for (const std::int64_t length : buffer.sizes()) hash.word(length);
     if (buffer.is_cpu()) return hash.bytes(bytes_of(can_ride(buffer) ? buffer : on_host(buffer))).value();
     hash.word(reinterpret_cast<std::uintptr_t>(buffer.const_data_ptr()));
-    return hash.word(buffer.is_inference() ? 0 : buffer._version()).value();
+    return hash.word(write_count(buffer)).value();
   }
 
   static bool can_ride(const at::Tensor& buffer) {

@@ -11,8 +11,9 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 inline void synchronize_ranks(TrainerParts& parts) {
   if (parts.divergence.apart()) return rejoin(parts);
   const Label label = parts.labels.of("synchronize()");
-  broadcast_shapes(parts.job.world(), parts.registry.buffers().trained, 0, label);
-  broadcast_tensors(parts.job.world(), parts.registry.buffers().trained, 0, label);
+  const NamedTensors& buffers = parts.registry.buffers().trained;
+  broadcast_shapes(parts.job.world(), buffers, 0, label);
+  broadcast_tensors(parts.job.world(), buffers, 0, label);
 }
 
 /// All that synchronizing the ranks or running the models may change, to be put back. Nothing here communicates.
@@ -23,6 +24,7 @@ class RunSnapshot : Immovable {
         generators_(Generators::read(parts.layout.device())),
         divergence_(parts.divergence),
         spot_checks_(parts.spot_checks),
+        copied_buffers_(*parts.copied_buffers),
         step_(parts.step) {
     buffers_.take(dense_only(parts.registry.buffers().all));
     if (!divergence_.apart()) return;
@@ -46,6 +48,7 @@ class RunSnapshot : Immovable {
     parts_.optimizers.masters() = std::move(masters_);
     parts_.divergence = divergence_;
     parts_.spot_checks = spot_checks_;
+    *parts_.copied_buffers = copied_buffers_;
     parts_.step = step_;
     for (const auto& [policy, state] : policies_) policy->load(policy->policy, Step(parts_), state);
   }
@@ -66,6 +69,7 @@ class RunSnapshot : Immovable {
   // The rest changes only if the ranks are apart.
   Divergence divergence_;
   SpotChecks spot_checks_;
+  CopiedBuffers copied_buffers_;
   StepRecord step_;
   Snapshot parameters_;
   MasterCopies masters_;

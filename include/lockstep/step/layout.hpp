@@ -31,31 +31,28 @@ class Layout {
   const at::TensorOptions& result_options() const { return result_options_; }
   at::Device device() const { return result_options_.device(); }
   std::int64_t gradient_bytes() const { return gradient_bytes_; }
-  /// A trainable parameter of 16 bits, or null.
-  const NamedTensor* narrow_parameter() const { return narrow_parameter_; }
-
-  [[gnu::cold]] void warn_once_of_narrow_parameters() {
-    if (!narrow_parameter_ || std::exchange(warned_, true)) return;
-    warn({"parameter ", narrow_parameter_->name, " is ", c10::toString(narrow_parameter_->tensor.scalar_type()),
-          ", in which small updates round to nothing; add the policy MasterWeights"});
-  }
+  /// Whether any parameter has 16 bits, and whether any that requires a gradient has.
+  bool any_narrow_parameter() const { return any_narrow_parameter_; }
+  bool any_narrow_gradient() const { return any_narrow_gradient_; }
 
  private:
   [[gnu::cold]] void survey(const NamedTensors& parameters) {
     gradient_bytes_ = 0;
-    narrow_parameter_ = nullptr;
-    for (const NamedTensor& parameter : parameters) {
-      if (!parameter.tensor.requires_grad()) continue;
-      gradient_bytes_ += detail::gradient_bytes(parameter.tensor);
-      if (!narrow_parameter_ && parameter.tensor.element_size() < 4) narrow_parameter_ = &parameter;
+    any_narrow_parameter_ = any_narrow_gradient_ = false;
+    for (const auto& [name, weight] : parameters) {
+      const bool narrow = weight.is_floating_point() && weight.element_size() < 4;
+      any_narrow_parameter_ = any_narrow_parameter_ || narrow;
+      if (!weight.requires_grad()) continue;
+      gradient_bytes_ += detail::gradient_bytes(weight);
+      any_narrow_gradient_ = any_narrow_gradient_ || narrow;
     }
   }
 
   std::uint64_t hash_ = 0;
   at::TensorOptions result_options_;
   std::int64_t gradient_bytes_ = 0;
-  const NamedTensor* narrow_parameter_ = nullptr;
-  bool warned_ = false;
+  bool any_narrow_parameter_ = false;
+  bool any_narrow_gradient_ = false;
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

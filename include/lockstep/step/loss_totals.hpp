@@ -39,6 +39,25 @@ inline double count_of(const LossSum& batch) {
   return count;
 }
 
+/// Turns each bare mean into a sum over `rows`.
+inline LossSum weigh_means(LossSum batch, std::int64_t rows) {
+  const auto times_rows = [&](const at::Tensor& mean) {
+    const at::Tensor wide = mean.to(at::kDouble);
+    return rows > 0 ? wide * rows : at::zeros_like(wide);  // The mean of no rows is NaN.
+  };
+  if (!batch.count.stated) {
+    batch.total = times_rows(batch.total);
+    batch.count = rows;
+  }
+  for (Metric& metric : batch.metrics) {
+    if (metric.count.stated) continue;
+    const Amount& mean = metric.total;
+    metric.total = times_rows(mean.tensor.defined() ? mean.tensor : at::scalar_tensor(mean.number, at::kDouble));
+    metric.count = rows;
+  }
+  return batch;
+}
+
 struct Ratio {
   ScalarSum total;
   ScalarSum count;

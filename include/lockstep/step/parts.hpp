@@ -52,6 +52,7 @@ struct TrainerParts : Immovable {
   Labels labels{clock, registry, policies, optimizers};
   Divergence divergence;
   BufferSync buffer_sync;
+  std::shared_ptr<CopiedBuffers> copied_buffers = job.track_copied_buffers();
   MetricExchange metrics;
   SpotChecks spot_checks;
   StartingValues starting_values;

@@ -104,10 +104,8 @@ constexpr Fault hook_fault() {
   const Hooks well_formed = well_formed_hooks<P>();
   for (const auto hook :
        {&Hooks::before_update, &Hooks::after_step, &Hooks::save, &Hooks::load, &Hooks::configure, &Hooks::unwind}) {
-    // A policy without a declaration may use these two names for members of its own.
-    const bool reserved = Declared<P> || (hook != &Hooks::configure && hook != &Hooks::unwind);
     if (declared.*hook && !(defined.*hook)) return Fault::hook_missing;
-    if (!(declared.*hook) && defined.*hook && reserved) return Fault::hook_undeclared;
+    if (!(declared.*hook) && defined.*hook) return Fault::hook_undeclared;
     if (declared.*hook && !(well_formed.*hook)) return Fault::hook_signature;
   }
   return declared.save == declared.load ? Fault::none : Fault::hook_signature;

@@ -41,7 +41,7 @@ class PolicySet {
     for (const PolicyHandle& policy : all()) {
       Fields fields(policy.name, ranks_, fields_);
       if (policy.fields) policy.fields(policy.policy, fields);
-      if (policy.configure) policy.configure(policy.policy, settings_);
+      if (policy.configure) add_settings_of(policy);
       ends_.push_back(fields_.size());
     }
     Hash hash, fixed;
@@ -132,6 +132,33 @@ class PolicySet {
   static constexpr const char* own_prefix = "policies/";
 
  private:
+  /// No policy sees another's settings, so their order does not matter.
+  void add_settings_of(const PolicyHandle& policy) {
+    const StepSettings defaults;
+    StepSettings own;
+    policy.configure(policy.policy, own);
+    const auto take = [&](auto StepSettings::* setting, const char* name) {
+      if (own.*setting == defaults.*setting) return;
+      if (settings_.*setting != defaults.*setting && settings_.*setting != own.*setting)
+        fail({policy.name, " and another policy give StepSettings::", name, " different values; keep one of them"});
+      settings_.*setting = own.*setting;
+    };
+    take(&StepSettings::batches, "batches");
+    take(&StepSettings::shard_ranks, "shard_ranks");
+    take(&StepSettings::autocast, "autocast");
+    take(&StepSettings::loss_scale, "loss_scale");
+    take(&StepSettings::compress_rounds, "compress_rounds");
+    take(&StepSettings::weights_swapped, "weights_swapped");
+    take(&StepSettings::master_weights, "master_weights");
+    take(&StepSettings::captured_shapes, "captured_shapes");
+    settings_.local_buffers.insert(settings_.local_buffers.end(), own.local_buffers.begin(), own.local_buffers.end());
+
+    if (own.shard_ranks != 0 && !includes(policy.traits, Trait::shards))
+      fail({policy.name, " sets StepSettings::shard_ranks, so its declaration needs Trait::shards"});
+    if (own.captured_shapes != 0 && !includes(policy.traits, Trait::captures_passes))
+      fail({policy.name, " sets StepSettings::captured_shapes, so its declaration needs Trait::captures_passes"});
+  }
+
   Blueprint blueprint_;
   int ranks_;
   const PolicyHandle* averager_ = nullptr;

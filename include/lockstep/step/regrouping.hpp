@@ -7,19 +7,15 @@
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-/// A collective over the sharing ranks, which all take the optimizer state of the first. Returns whether they differed.
-[[gnu::cold]] inline bool equalise_optimizer_state(TrainerParts& parts, const Label& label) {
-  bool differed = false;
+/// A collective over the sharing ranks, which all take the optimizer state of the first.
+[[gnu::cold]] inline void equalise_optimizer_state(TrainerParts& parts, const Label& label) {
   for (ManagedOptimizer& optimizer : parts.optimizers.all()) {
     if (parts.topology.sharing().size() == 1) break;
     StateComparison comparison(optimizer, parts.registry, parts.optimizers.shards(), parts.topology.sharing(),
                                parts.topology.replicas(), label);
-    if (!comparison.differs()) continue;
-    comparison.adopt_first();
-    differed = true;
+    if (comparison.differs()) comparison.adopt_first();
   }
   parts.topology.note_equal_state(parts.topology.sharing().size());
-  return differed;
 }
 
 /// Brings the ranks together if they are apart. Weights that are swapped in are not the Averager's, and are left to the

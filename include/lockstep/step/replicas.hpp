@@ -19,6 +19,7 @@ inline NamedTensors dense_only(NamedTensors tensors) {
 }
 
 /// Copies the tensors of rank `root` to all, bit for bit. They have the same shapes everywhere.
+/// Autograd counts no write, so that its counts stay the same on the root and the others.
 inline void broadcast_tensors(Communicator& group, const NamedTensors& named, int root, const Label& label) {
   if (group.size() == 1) return;
   const PlainMath plain;
@@ -26,7 +27,7 @@ inline void broadcast_tensors(Communicator& group, const NamedTensors& named, in
   for (const NamedTensor& each : named) {
     if (each.tensor.layout() != at::kStrided)
       fail({each.name, " is sparse, and cannot be copied between ranks; make it dense"});
-    if (each.tensor.numel() > 0) tensors.push_back(each.tensor);
+    if (each.tensor.numel() > 0) tensors.push_back(each.tensor.variable_data());
   }
   // Each starts at a multiple of 16 bytes, so that it can be viewed as its own type.
   const auto room = [&](std::size_t i) { return static_cast<std::int64_t>(tensors[i].nbytes() + 15) / 16 * 16; };
@@ -113,7 +114,7 @@ class EqualityCheck {
 
 [[gnu::cold]] inline void add_checksums(Strings& facts, std::string_view kind, const NamedTensors& tensors) {
   for (const NamedTensor& each : tensors)
-    facts.push_back(text({kind, each.name, " with checksum ", hex(checksum(each.tensor.to_dense()))}));
+    facts.push_back(text({kind, each.name, " with checksum ", hex(checksum(each.tensor))}));
 }
 
 /// Where some trainer's ranks step apart, a Frozen model may be that trainer's model or follow it, and is left out.
@@ -124,13 +125,15 @@ class EqualityCheck {
   return facts;
 }
 
+inline constexpr const char* causes_of_drift =
+    ", as they do when code changes them on some ranks only or by each rank's own data or random numbers, or when the "
+    "ranks' machines round differently";
+
 /// Throws on every member, naming the first checksum that differs.
-[[gnu::cold]] inline void require_equal_replicas(Communicator& group, const Strings& checksums, std::int64_t step) {
-  const std::string complaint =
-      text({"the replicas differ after step ", step,
-            ", as they do when code changes them on some ranks only or by each rank's own data or random numbers, or "
-            "when the ranks' machines round differently"});
-  agree(group, checksums, {"comparing the replicas", step}, complaint.c_str());
+[[gnu::cold]] inline void require_equal_replicas(Communicator& group, const Strings& checksums, std::int64_t step,
+                                                 const char* causes = causes_of_drift) {
+  agree(group, checksums, {"comparing the replicas", step},
+        text({"the replicas differ after step ", step, causes}).c_str());
 }
 
 [[gnu::cold]] inline void verify_replicas(Communicator& group, Registry& registry, std::int64_t step) {
@@ -138,7 +141,7 @@ class EqualityCheck {
   add_checksums(facts, "parameter ", registry.parameters());
   add_checksums(facts, "frozen parameter ", registry.frozen());
   add_checksums(facts, "buffer ", registry.buffers().replicated);
-  require_equal_replicas(group, facts, step);
+  require_equal_replicas(group, facts, step, /*causes=*/"");
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -92,6 +92,7 @@ LOCKSTEP_INLINE void Runner::with_synchronized_weights(c10::function_ref<void()>
 
 LOCKSTEP_INLINE void Runner::check_replicas() {
   enter("comparing the replicas");
+  run_on_all_ranks("comparing the replicas", [&] { parts_->registry.refuse_newcomers(); });
   detail::check_replicas(*parts_);
 }
 
@@ -162,13 +163,21 @@ LOCKSTEP_INLINE void Runner::infer(const char* what, ReadBatch read, c10::functi
   run_collectively(parts, what, [&] { with_synchronized_weights(all_passes); });
 }
 
-LOCKSTEP_INLINE StepResult Runner::evaluate(ReadBatch read, c10::function_ref<LossSum()> loss) {
-  LossTotals totals;
+LOCKSTEP_INLINE StepResult Runner::evaluate(ReadBatch read, c10::function_ref<std::optional<std::int64_t>()> rows,
+                                            c10::function_ref<LossSum()> loss) {
+  LossTotals by_rows, by_batches;
+  bool rows_unknown = false;
   infer("trainer.evaluate()", read, [&] {
+    const std::optional<std::int64_t> batch_rows = rows();
     const LossSum sum = loss();
-    totals.add(sum, count_of(sum));
+    by_batches.add(sum, count_of(sum));
+    rows_unknown = rows_unknown || !batch_rows;
+    if (rows_unknown) return;
+    const LossSum weighted = weigh_means(sum, *batch_rows);
+    by_rows.add(weighted, count_of(weighted));
   });
   const Label label = parts_->labels.of("evaluate()");
+  LossTotals& totals = parts_->job.world().any(rows_unknown, label) ? by_batches : by_rows;
   totals.share_names(parts_->job.world(), label);
   totals.all_reduce(parts_->job.world(), parts_->layout.device(), label);
   StepResult result;

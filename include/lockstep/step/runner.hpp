@@ -70,7 +70,8 @@ class Runner {
   /// If `work` throws on any rank, this throws on all, and the world still works.
   void run_on_all_ranks(const char* purpose, c10::function_ref<void()> work);
 
-  /// Throws on every rank if weights or state that should be equal among some ranks are not.
+  /// Throws on every rank if weights or state that should be equal among some ranks are not, or if a model has
+  /// gained a tensor that the trainer does not know.
   void check_replicas();
   /// Throws if passes that were replayed may have differed from plain ones.
   void confirm_replays();
@@ -82,8 +83,10 @@ class Runner {
   /// Calls `forward` after each successful `read`: with synchronized weights, in eval mode, without gradients and under
   /// the trainer's autocast. Ranks may have different numbers of batches.
   void infer(const char* what, ReadBatch read, c10::function_ref<void()> forward);
-  /// As `infer`, and returns the means over all ranks' batches.
-  StepResult evaluate(ReadBatch read, c10::function_ref<LossSum()> loss);
+  /// As `infer`, and returns the means over all ranks' batches. Bare means weigh by their batches' `rows` if every
+  /// batch has those, and else alike.
+  StepResult evaluate(ReadBatch read, c10::function_ref<std::optional<std::int64_t>()> rows,
+                      c10::function_ref<LossSum()> loss);
   /// Calls `step`, which takes one step and fills in its result, until it returns false. Returns the last result, with
   /// the loss, the metrics and the count of all steps that were not skipped.
   StepResult mean_over_steps(c10::function_ref<bool(StepResult&)> step);

@@ -46,6 +46,8 @@ class SpotChecks {
     due_at_round_ = due_at_round_ || due_;
   }
 
+  bool due() const { return due_; }
+
   /// At a step's start. The sharing ranks compare in its sweep. Ranks that step apart can compare only the weights that
   /// a round starts from, and do so when they meet.
   void watch_weights(const Registry& registry, const Job& job, std::int64_t step, int sharing_ranks,

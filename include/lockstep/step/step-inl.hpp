@@ -21,15 +21,17 @@ LOCKSTEP_INLINE const NamedTensors& Step::all_buffers() const { return parts_.re
 
 LOCKSTEP_INLINE const NamedTensors& Step::weights() const {
   detail::OptimizerSet& optimizers = parts_.optimizers;
-  if (!optimizers.masters().enabled()) return parameters();
-  if (!parts_.step.op) detail::fail({"weights() is for a step's ops; in save and load use parameters()"});
   NamedTensors& lent = parts_.step.lent_weights;
-  if (lent.empty()) {
-    const detail::PlainMath plain;
-    lent = parameters();
-    optimizers.masters().lend(optimizers.held(), optimizers.shards(),
-                              Group(parts_.topology.shards(), parts_.labels.of("")), lent);
-  }
+  if (!lent.empty()) return lent;
+  if (!optimizers.masters().enabled() || !parts_.layout.any_narrow_parameter()) return parameters();
+  if (!parts_.step.op) detail::fail({"weights() is for a step's ops; in save and load use parameters()"});
+  const auto has_master = [&](const NamedTensor& each) {
+    return optimizers.masters().covers(each.tensor) && parts_.trained.contains(each);
+  };
+  const detail::PlainMath plain;
+  lent = parameters();
+  optimizers.masters().lend(has_master, optimizers.shards(), Group(parts_.topology.shards(), parts_.labels.of("")),
+                            lent);
   return lent;
 }
 

@@ -11,7 +11,7 @@ inline BucketOptions bucket_options(TrainerParts& parts) {
   const Communicator& sharing = parts.topology.sharing();
   const bool one_batch = policies.settings().batches == 1;
   const bool any_codec = policies.codec() || policies.bucket_codec();
-  if (parts.job.size() == 1 && one_batch && !any_codec && !parts.layout.narrow_parameter()) return {.direct = true};
+  if (parts.job.size() == 1 && one_batch && !any_codec && !parts.layout.any_narrow_gradient()) return {.direct = true};
   if (policies.codec()) return {};
 
   const bool sharded = parts.optimizers.shards().sharded();
@@ -50,6 +50,7 @@ inline void begin_step(TrainerParts& parts, Passes passes, unsigned requests) {
   parts.step.state_replaced = parts.optimizers.take_state_replaced();
   parts.starting_values.note_step(policies, parts.registry);
   parts.spot_checks.begin_step(parts.labels.layout());
+  if (parts.spot_checks.due()) parts.registry.refuse_newcomers();
   parts.spot_checks.watch_weights(parts.registry, parts.job, parts.clock.steps(), sharing_ranks,
                                   /*starts_round=*/local && !parts.divergence.apart());
 
@@ -61,7 +62,6 @@ inline void begin_step(TrainerParts& parts, Passes passes, unsigned requests) {
   parts.registry.refuse_newcomers();
   parts.trained.note_step(parts.registry.parameters());
   parts.gradients.build(parts.registry.parameters(), parts.optimizers.shards(), options);
-  if (!policies.has(Trait::master_weights) && parts.job.rank() == 0) parts.layout.warn_once_of_narrow_parameters();
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -127,6 +127,7 @@ class Sweep : Immovable {
     if (late_) reducer_.reduce_late();
     if (probe_) return;
     parts_.buffer_sync.finish(parts_.registry.buffers(), group_, label_);
+    if (group_.size() > 1) parts_.copied_buffers->note(parts_.registry.buffers().replicated);
     const at::Device device = parts_.layout.device();
     parts_.metrics.finish(step_.totals, device.is_cpu(), group_, device, label_);
     parts_.spot_checks.judge_sweep(group_, parts_.job);
@@ -203,9 +204,11 @@ class Sweep : Immovable {
       any_used = any_used || slot.used;
       if (!slot.used && !std::exchange(slot.ever_unused, true)) newly_unused = true;
     }
-    if (!newly_unused) return;
-    parts_.registry.refuse_newcomers();
-    if (!any_used) warn({"the loss depends on none of the trainer's parameters, so this step trains nothing"});
+    if (newly_unused) parts_.registry.refuse_newcomers();
+    if (any_used) return;
+    fail({"the loss of step ", parts_.clock.number(),
+          " depends on no parameter that requires a gradient, so it would train nothing; look for a detach(), a "
+          "NoGradGuard or another copy of the model. To pass over a batch, return a LossSum with a count of 0"});
   }
 
   TrainerParts& parts_;

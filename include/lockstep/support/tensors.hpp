@@ -53,7 +53,9 @@ inline void overwrite(at::Tensor to, at::Tensor from) {
 inline std::string shape_of(const at::Tensor& tensor) { return shape_of(tensor.scalar_type(), tensor.sizes()); }
 
 [[gnu::cold]] inline std::uint64_t checksum(const at::Tensor& tensor) {
-  return Hash().bytes(shape_of(tensor)).bytes(bytes_of(on_host(tensor))).value();
+  const bool readable = tensor.is_cpu() && tensor.layout() == at::kStrided && tensor.is_contiguous() &&
+                        !tensor.is_conj() && !tensor.is_neg();
+  return Hash().bytes(shape_of(tensor)).bytes(bytes_of(readable ? tensor : on_host(tensor.to_dense()))).value();
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -1,6 +1,7 @@
 // The weights in a checkpoint's folder, read by one process and with no trainer.
 #pragma once
 
+#include <algorithm>
 #include <string>
 
 #include "lockstep/checkpoint/reader.hpp"
@@ -16,26 +17,44 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::weights {
   return has_checkpoint(path / "last") ? path / "last" : "";
 }
 
-/// Rank 0's tensors of one member. Its part holds every section that it has, so no other is read.
+/// Rank 0's values under `prefix`. In the middle of a round, floating-point tensors are the mean of all ranks'.
+[[gnu::cold]] inline Values read_mean(const CheckpointReader& reader, std::size_t member, SharedSection section,
+                                      const std::string& prefix) {
+  const std::vector<Manifest::Owners>& owners = reader.manifest().members[member].owners;
+  Values mean;
+  reader.read(0, member, section, [&](SavedValues& saved) { mean = saved.read_all(prefix); });
+  bool apart = false;
+  reader.read(0, member, rank_section,
+              [&](SavedValues& saved) { apart = saved.has("round/open") && saved.read("round/open").toBool(); });
+  if (!apart) return mean;
+
+  Values sums;  // Of the differences from rank 0, so that what is equal stays exact.
+  for (std::size_t rank = 1; rank < owners.size(); ++rank) {
+    if (std::cmp_equal(owners[rank][section], rank)) reader.verify(rank);
+    reader.read(rank, member, section, [&](SavedValues& saved) {
+      for (const auto& [name, first] : mean) {
+        if (!first.isTensor() || !first.toTensor().is_floating_point()) continue;
+        const at::Tensor own = saved.read(prefix + name).toTensor();
+        if (own.sizes() != first.toTensor().sizes() || own.equal(first.toTensor())) continue;
+        const at::Tensor difference = own.to(at::kDouble) - first.toTensor();
+        sums[name] = sums.contains(name) ? sums[name].toTensor() + difference : difference;
+      }
+    });
+  }
+  for (const auto& [name, sum] : sums) {
+    const at::Tensor first = mean[name].toTensor();
+    mean[name] = (first + sum.toTensor() / std::ssize(owners)).to(first.scalar_type()).contiguous();
+  }
+  return mean;
+}
+
+/// The tensors of one member. Local buffers are rank 0's.
 [[gnu::cold]] inline Values read_saved_model(const CheckpointReader& reader, std::size_t member, bool ema) {
   reader.verify(0);
-  Values model;
-  if (ema) {
-    reader.read(0, member, policies_section, [&](SavedValues& saved) { model = saved.read_all("3:Ema/"); });
-    if (model.empty()) fail({"it holds no averages; the trainer had no Ema, or had not yet taken a step"});
-  }
-  const auto add_the_rest = [&](SavedValues& saved) {
-    for (const std::string& name : saved.names("")) {
-      if (!model.contains(name)) model[name] = saved.read(name);
-    }
-  };
-  reader.read(0, member, model_section, add_the_rest);
-  reader.read(0, member, local_buffers_section, add_the_rest);
-  for (const Manifest::Owners& owners : reader.manifest().members[member].owners) {
-    if (owners[model_section] == 0) continue;
-    warn({"the ranks that saved ", reader.folder().path(), " had different weights or buffers; these are rank 0's"});
-    break;
-  }
+  Values model = ema ? read_mean(reader, member, policies_section, "3:Ema/") : Values{};
+  if (ema && model.empty()) fail({"it holds no averages; the trainer had no Ema, or had not yet taken a step"});
+  model.merge(read_mean(reader, member, model_section, ""));
+  reader.read(0, member, local_buffers_section, [&](SavedValues& saved) { model.merge(saved.read_all()); });
   return model;
 }
 

@@ -132,7 +132,7 @@ inline void configure(ls::ReduceOnPlateau& p, const Settings& s, Sync) {
 
 inline void configure(ls::Ema& p, const Settings& s, Sync) {
   p.decay = s.decay;
-  p.buffers = s.average_buffers;
+  if (s.average_buffers) p.buffer_names = {"mean", "variance", "shift"};
 }
 
 }  // namespace lives

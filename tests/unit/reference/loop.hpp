@@ -84,25 +84,28 @@ class Loop {
   }
 
   Sums evaluate(std::span<const Window> batches) const {
+    const Model model = synchronized_model();
     std::vector<Sums> parts;
     for (std::size_t rank = 0; rank < replicas.size(); ++rank)
-      parts.push_back(sweep(replicas[rank].model, batches[rank], policies_.autocast, /*training=*/false));
+      parts.push_back(sweep(model, batches[rank], policies_.autocast, /*training=*/false));
     return add_up(parts);
   }
 
-  /// Rank r has every R-th row, from the r-th.
   Tensor predict(const Sample& sample) const {
-    Tensor rows = torch::zeros_like(sample.x);
-    const auto ranks = std::ssize(replicas);
-    for (std::int64_t rank = 0; rank < ranks; ++rank) {
-      const auto forward = [&] { return replicas[rank].model.outputs(sample, /*training=*/false).detach(); };
-      const Tensor all = under_autocast(sample.x.device(), policies_.autocast, forward);
-      rows.slice(0, rank, sample.rows(), ranks).copy_(all.slice(0, rank, sample.rows(), ranks));
-    }
-    return rows;
+    const Model model = synchronized_model();
+    const auto forward = [&] { return model.outputs(sample, /*training=*/false).detach(); };
+    return under_autocast(sample.x.device(), policies_.autocast, forward);
   }
 
  private:
+  /// What `synchronize` would give.
+  Model synchronized_model() const {
+    Loop copy = *this;
+    for (Replica& replica : copy.replicas) replica = replica.clone();
+    copy.synchronize();
+    return copy.replicas[0].model;
+  }
+
   void step_group(Group group, std::span<const Window> windows, bool local) {
     std::vector<Model> moved;  // Copies, whose buffers the first sweep moves.
     for (std::size_t rank = 0; rank < group.size(); ++rank) {

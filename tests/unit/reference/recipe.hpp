@@ -103,6 +103,6 @@ struct Optimizers {
 inline constexpr std::size_t muon_weight = 2;
 
 using Rates = std::array<double, 2>;
-inline constexpr Rates initial_rates{0.03, 0.02};
+inline constexpr Rates initial_rates{0.03, 0.019};
 
 }  // namespace reference
