@@ -1,7 +1,7 @@
 // An exported model under each policy and recipe, against its twin under the same.
 #pragma once
 
-#include <lockstep/recipes/forward_start.hpp>
+#include <lockstep/step/forward_start.hpp>
 
 #include "twin.hpp"
 
@@ -84,8 +84,7 @@ TEST_CASE("exported: recompute keeps copies of its buffers, and of no activation
   ls::Exported net = load();
   const Batch batch = batch_of(0);
   ls::detail::ForwardStart start;
-  const ls::detail::OperatorWatch watch(start);
-  net->outputs(batch.tokens, batch.features)[2].add_(1);
+  ls::detail::OperatorWatch::run(start, [&] { net->outputs(batch.tokens, batch.features)[2].add_(1); });
   CHECK(start.buffers_written() == net->buffers().size());
 }
 
