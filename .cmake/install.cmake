@@ -9,7 +9,7 @@ write_basic_package_version_file(lockstep-config-version.cmake COMPATIBILITY Sam
 
 install(TARGETS lockstep EXPORT lockstep-targets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(EXPORT lockstep-targets NAMESPACE lockstep:: DESTINATION ${package_dir})
-install(DIRECTORY include/lockstep DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+install(DIRECTORY include/lockstep DESTINATION ${CMAKE_INSTALL_INCLUDEDIR} PATTERN __pycache__ EXCLUDE)
 install(DIRECTORY include/gloo_stand_ins DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/lockstep)
 install(FILES ${PROJECT_BINARY_DIR}/lockstep-config.cmake ${PROJECT_BINARY_DIR}/lockstep-config-version.cmake
               ${CMAKE_CURRENT_LIST_DIR}/dependencies.cmake ${CMAKE_CURRENT_LIST_DIR}/compiled.cmake

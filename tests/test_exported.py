@@ -1,35 +1,22 @@
-"""lockstep_export.py and ls::Exported. Compiling is slow, so one small model is exported once for most tests."""
+"""Compiled models under ls::Exported. Compiling is slow, so one small model is exported once for most tests."""
 
-import logging
 import re
+import signal
 import struct
-import sys
-import warnings
+import zipfile
 import zlib
-from pathlib import Path
-from unittest import mock
+from io import BytesIO
 
 import exported_model
 import pytest
 import torch
+from exporting import export
 from torch import nn
-
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "include/lockstep"))
-import lockstep_export
+from torch.utils.checkpoint import checkpoint
 
 PROGRAM = "tests/exported"
 CHECKS = "tests/exported_checks"
 MAGIC = b"lockstep exported 1\n"
-# Precompiling Inductor's headers and probing the compiler cost more than they save on a few tiny graphs.
-QUICK = {"aot_inductor.precompile_headers": False, "cpp.vec_isa_ok": True}
-
-
-def export(model, args, path, *more, **options):
-    """Any warning of ours, such as that the compiled model differs from the eager one, fails the test."""
-    # Once pytest has put a handler on this logger, PyTorch prints every graph for it.
-    with warnings.catch_warnings(), mock.patch.object(logging.getLogger("torch.__trace"), "handlers", []):
-        warnings.filterwarnings("error", "lockstep")
-        lockstep_export.export(model, args, path, *more, inductor_configs=QUICK, **options)
 
 
 @pytest.fixture(scope="session")
@@ -74,6 +61,17 @@ def test_exported_model_trains_as_in_pytorch_and_its_weights_load_there(run, fol
     torch.testing.assert_close(trained.state_dict(), model.state_dict(), atol=2e-5, rtol=0)
 
 
+def test_killed_process_leaves_nothing_of_an_exported_model(run, exported, tmp_path):
+    result = run(PROGRAM, "die", exported, env={"TMPDIR": tmp_path}, check=False)
+    assert result.returncode == -signal.SIGKILL
+    assert not list(tmp_path.iterdir())
+
+
+def test_exported_code_is_loaded_once_however_often_its_file_is(run, exported):
+    # The file holds several libraries, and thirty copies of the least would be more than all of it.
+    assert int(run(PROGRAM, "reload", exported).stdout) * 1024 < 2 * exported.stat().st_size
+
+
 def with_manifest(data, pattern, replacement):
     """The file as another machine would have written it."""
     (size,) = struct.unpack_from("<Q", data, len(MAGIC))
@@ -111,139 +109,6 @@ def test_exported_file_is_refused_with_its_cause(kind, run, exported, tmp_path):
     assert cause in result.stderr
 
 
-class Wrapping(nn.Module):
-    """A linear layer, with `function(self, x)` as its forward."""
-
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-        self.linear = nn.Linear(3, 3)
-        self.register_buffer("seen", torch.zeros(1))
-
-    def forward(self, x):
-        return self.function(self, x)
-
-
-def grows_its_buffer(self, x):
-    self.seen = torch.cat([self.seen, self.seen])
-    return self.linear(x)
-
-
-def changes_its_parameter(self, x):
-    with torch.no_grad():
-        self.linear.weight.clamp_(-1, 1)
-    return self.linear(x)
-
-
-@pytest.mark.parametrize(
-    ("function", "message"),
-    [
-        (lambda self, x: self.linear(x) if x.sum() > 0 else x, r"(?s)train mode: GuardOnDataDependent.*torch\.where"),
-        (lambda self, x: self.linear(x[:, :2]), r"(?s)cannot trace.*reduction dim.*runs on the example"),
-        (lambda self, x: None, "returns no tensor"),
-        (grows_its_buffer, "changes the shape or type of the buffer seen"),
-        (changes_its_parameter, "the forward changes linear.weight"),
-    ],
-)
-def test_model_that_cannot_be_exported_gets_the_reason_and_loses_nothing(function, message, tmp_path):
-    model = Wrapping(function).eval()
-    before = dict(model.state_dict(keep_vars=True))
-    (tmp_path / "old").write_text("old")
-    with pytest.raises(lockstep_export.ExportError, match=message):
-        export(model, (torch.ones(2, 3),), tmp_path / "old")
-    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"old": "old"}
-    assert not model.linear.training
-    assert all(tensor is before[name] for name, tensor in model.state_dict(keep_vars=True).items())
-
-
-@pytest.mark.parametrize(
-    ("args", "options", "message"),
-    [
-        (torch.ones(2, 3), {}, r"as in \(x,\)"),
-        ((1,), {}, "has no tensor"),
-        ((torch.ones(2, 3, device="meta"),), {}, "input is on meta, but weight is on cpu"),
-        ((torch.ones(2, 3),), {"autocast": torch.float32}, "autocast is"),
-        ((torch.ones(2, 3),), {"dynamic": [[2]]}, "a list of dimensions for each of input"),
-        ((torch.ones(2, 3),), {"more_examples": [(torch.ones(3),)]}, "each of more_examples"),
-    ],
-)
-def test_nothing_is_exported_for_bad_arguments(args, options, message, tmp_path):
-    with pytest.raises((TypeError, ValueError), match=message):
-        export(nn.Linear(3, 3), args, tmp_path / "net", **options)
-
-
-@pytest.fixture
-def programs(monkeypatch):
-    """The programs of an export whose graphs are run by Python and not compiled, which is far quicker."""
-    graphs, made = [], []
-    monkeypatch.setattr(lockstep_export._Compiler, "compile", lambda _, graph: graphs.append(graph) or len(graphs) - 1)
-    monkeypatch.setattr(lockstep_export._Compiler, "run", lambda _, i, arguments: list(graphs[i](*arguments)))
-    write = lockstep_export._write
-    monkeypatch.setattr(lockstep_export, "_write", lambda *args: made.extend(args[2]) or write(*args))
-    return made
-
-
-def programs_for(programs, *shape):
-    return [i for i, program in enumerate(programs) if program.accepts([shape])]
-
-
-@pytest.mark.parametrize(
-    "function",
-    [lambda self, x: self.linear(x).squeeze(), lambda self, x: self.linear(x) * (2 if x.size(0) == 1 else 1)],
-)
-def test_batch_of_one_is_exported_apart_if_the_model_treats_it_apart(function, programs, tmp_path):
-    export(Wrapping(function), (torch.randn(4, 3),), tmp_path / "net")
-    assert [programs_for(programs, rows, 3) for rows in (1, 2, 100)] == [[1], [0], [0]]
-    assert [program.modes for program in programs] == [{True, False}] * 2
-
-
-def test_short_batches_are_exported_on_both_sides_of_a_branch(programs, tmp_path):
-    export(
-        Wrapping(lambda self, x: self.linear(x) * (2 if x.size(0) > 3 else 1)), (torch.randn(6, 3),), tmp_path / "net"
-    )
-    assert [programs_for(programs, rows, 3) for rows in (1, 3, 4, 100)] == [[1], [1], [0], [0]]
-
-
-def test_several_fixed_shapes_are_exported_into_one_file(programs, tmp_path):
-    model = Wrapping(lambda self, x: torch.stack([self.linear(row) for row in x]))
-    with pytest.warns(UserWarning, match=r"batches of \[3\] are refused"):
-        lockstep_export.export(model, (torch.randn(4, 3),), tmp_path / "net", more_examples=[(torch.randn(2, 3),)])
-    assert [programs_for(programs, rows, 3) for rows in (1, 2, 3, 4, 5)] == [[2], [1], [], [0], []]
-
-
-def test_convolution_is_exported_once_for_every_batch_size_and_keeps_its_layout(programs, tmp_path):
-    model = nn.Conv2d(1, 2, 3).to(memory_format=torch.channels_last)
-    export(model, (torch.randn(20, 1, 4, 4),), tmp_path / "net")
-    assert [programs_for(programs, rows, 1, 4, 4) for rows in (1, 15, 16, 100)] == [[0]] * 4
-    assert programs[0].trace.primals[0].stride() == model.weight.stride() == (9, 1, 3, 1)
-
-
-def test_exported_model_may_sample_from_a_distribution_and_have_a_sparse_embedding(programs, tmp_path):
-    model = Wrapping(lambda self, x: torch.distributions.Normal(self.linear(self.table(x)), 1.0).rsample())
-    model.table = nn.Embedding(5, 3, sparse=True)
-    export(model, (torch.arange(4),), tmp_path / "net")
-    assert len(programs[0].backwards[0].receivers) == 3
-    assert model.table.sparse
-
-
-def masked(self, x):
-    """Backward needs the number of selected rows, and no tensor that it reads has that size."""
-    return self.linear(x)[x[:, 0] > 0].sum()
-
-
-def test_exported_model_may_index_by_a_mask(programs, tmp_path):
-    export(Wrapping(masked), (torch.eye(4, 3),), tmp_path / "net")
-    assert [programs_for(programs, rows, 3) for rows in (1, 100)] == [[0], [0]]
-
-
-def test_exported_backward_draws_no_random_numbers(programs, tmp_path):
-    # Backward keeps the input of this dropout, so all that a second draw would need is there.
-    model = Wrapping(lambda self, x: (y := self.linear(x)).square() + nn.functional.dropout(y, 0.5, self.training))
-    export(model, (torch.randn(4, 3),), tmp_path / "net")
-    assert "native_dropout.default" in programs[0].forward.code
-    assert not any("native_dropout.default" in backward.graph.code for backward in programs[0].backwards)
-
-
 @pytest.mark.ci
 def test_exported_in_bf16_trains_through_master_weights(run, tmp_path):
     model = nn.Linear(3, 2, dtype=torch.bfloat16)
@@ -253,20 +118,72 @@ def test_exported_in_bf16_trains_through_master_weights(run, tmp_path):
     check_on_two_ranks(run, tmp_path / "net", "--test-suite=bf16 layer")
 
 
+def check_calls(run, folder, model, calls, tolerance, autocast=None):
+    """Compares the outputs and gradients in C++, on two threads, with the model's."""
+    torch.save(calls, folder / "calls.pt")
+    run(PROGRAM, "call", folder, env={"OMP_NUM_THREADS": 2})
+    expected = []
+    for inputs in calls:
+        with torch.autocast("cpu", autocast, autocast is not None):
+            output = model(*inputs).float()
+        expected += [output, *torch.autograd.grad(output.square().sum(), model.parameters())]
+    for ours, theirs in zip(torch.load(folder / "results.pt"), expected, strict=True):
+        assert ours.dtype == theirs.dtype
+        assert (ours - theirs).norm() < tolerance * theirs.norm()
+
+
 @pytest.mark.ci
-def test_exported_with_generated_kernels_and_autocast_as_on_a_gpu(run, tmp_path):
+def test_generated_kernels_under_autocast_take_any_size_and_refuse_a_bad_token(run, tmp_path):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Embedding(9, 8), nn.LayerNorm(8), nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 9))
-    calls = [[torch.randint(9, shape)] for shape in [(4, 5), (1, 3), (7, 1)]]
+    calls = [[torch.randint(9, shape)] for shape in [(4, 5), (1, 3), (7, 1), (900, 40)]]
     export(model, calls[0], tmp_path / "model.lockstep", autocast=torch.bfloat16, fuse=True)
-    torch.save(calls, tmp_path / "calls.pt")
-    run(PROGRAM, "call", tmp_path)
+    check_calls(run, tmp_path, model, calls, 0.03, torch.bfloat16)
 
-    expected = []
-    for (tokens,) in calls:
-        with torch.autocast("cpu", torch.bfloat16):
-            output = model(tokens).float()
-        expected += [output, *torch.autograd.grad(output.square().sum(), model.parameters())]
-    for ours, theirs in zip(torch.load(tmp_path / "results.pt"), expected, strict=True):
-        assert ours.dtype == theirs.dtype
-        assert (ours - theirs).norm() < 0.03 * theirs.norm()
+    for token in (9, -1):
+        torch.save([[calls[0][0].index_fill(1, torch.tensor(4), token)]], tmp_path / "calls.pt")
+        result = run(PROGRAM, "call", tmp_path, env={"OMP_NUM_THREADS": 2}, check=False)
+        assert result.returncode == 1
+        assert re.search(r"lockstep: \S+model.lockstep: .*index out of bounds", result.stderr)
+
+
+class Normalized(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.images = nn.Sequential(nn.Conv2d(1, 2, 3, bias=False), nn.BatchNorm2d(2), nn.Tanh(), nn.Flatten())
+        self.rows = nn.Sequential(nn.Linear(8, 4, bias=False), nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 2))
+
+    def forward(self, x):
+        shuffled = self.images(x)[:, torch.randperm(8, device=x.device).sort().values]
+        return checkpoint(self.rows, shuffled, use_reentrant=False)
+
+
+@pytest.mark.ci
+def test_generated_kernels_for_batch_norm_take_any_batch_and_name_no_device(run, tmp_path):
+    torch.manual_seed(0)
+    model, calls = Normalized(), [[torch.randn(rows, 1, 4, 4)] for rows in (6, 3, 5000)]
+    export(model, calls[0], tmp_path / "model.lockstep", fuse=True)
+    check_calls(run, tmp_path, model, calls, 1e-3)
+
+    # On a GPU, the index that randperm gets would be that of the GPU that exported.
+    devices = re.findall(r"_randperm\(8L, \S+ \S+ \S+ (-?\d+),", sources_in(tmp_path / "model.lockstep"))
+    assert set(devices) == {"-1"}
+
+
+def sources_in(path):
+    """The C++ of the file's packages."""
+    data, sources = BytesIO(path.read_bytes()[len(MAGIC) :]), ""
+    while header := data.read(12):
+        record = BytesIO(data.read(struct.unpack("<QI", header)[0]))
+        if zipfile.is_zipfile(record):
+            package = zipfile.ZipFile(record)
+            sources += "".join(package.read(name).decode() for name in package.namelist() if name.endswith(".cpp"))
+    return sources
+
+
+@pytest.mark.ci
+def test_exported_in_float16_does_not_train_without_loss_scaling(run, tmp_path):
+    model, x = nn.Linear(3, 2), torch.ones(2, 3)
+    export(model, (x,), tmp_path / "model.lockstep", autocast=torch.float16, dynamic=False)
+    torch.save([[x]], tmp_path / "calls.pt")
+    assert "train it under Autocast<torch::kFloat16>" in run(PROGRAM, "call", tmp_path, check=False).stderr

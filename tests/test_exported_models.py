@@ -81,6 +81,7 @@ def main(job, folder, program):
     warnings.filterwarnings("error", "lockstep")
     torch.manual_seed(0)
     model, batches, arguments, rates = {"lora": lora, "resnet18": resnet18}[job]()
+    model.train()  # A published model comes in eval mode, and an adapter around it in train mode.
     args, kwargs = arguments(*batches[0][:-1])
     lockstep_export.export(model, args, folder / "model.lockstep", kwargs, thaw=False)
     torch.save(batches, folder / "batches.pt")

@@ -1,0 +1,166 @@
+"""Reads the weights of a checkpoint, which checkpoint/manifest.hpp describes."""
+
+import os
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+_MANIFEST = "checkpoint.lockstep"
+_TYPES = {
+    b"Float": torch.float32,
+    b"Double": torch.float64,
+    b"Half": torch.float16,
+    b"BFloat16": torch.bfloat16,
+    b"Float8_e4m3fn": torch.float8_e4m3fn,
+    b"Float8_e5m2": torch.float8_e5m2,
+    b"ComplexFloat": torch.complex64,
+    b"ComplexDouble": torch.complex128,
+    b"Long": torch.int64,
+    b"Int": torch.int32,
+    b"Short": torch.int16,
+    b"Char": torch.int8,
+    b"Byte": torch.uint8,
+    b"Bool": torch.bool,
+}
+
+
+def load_checkpoint(folder: str | os.PathLike[str], *, key: str = "", ema: bool = False) -> dict[str, torch.Tensor]:
+    """Returns the parameters and buffers in a checkpoint that `trainer.save()` wrote, on the CPU.
+
+    In the middle of a round, as under LocalSGD, they are the mean of the ranks'. Local buffers are rank 0's.
+    A tied tensor is listed under the least of its names only, and those that `omit_frozen` left out are absent.
+    Nothing is unpickled. A damaged or foreign file raises ValueError.
+
+    Args:
+        folder: The checkpoint's folder. If `fit` keeps a series there, the one with the most steps is read.
+        key: A name given to `checkpoint_with()`, a model's position, a submodule, or several joined by dots.
+        ema: Whether to take the averages of the trainer's Ema in place of its weights.
+    """
+    while True:
+        try:
+            path = _newest_manifest(Path(folder))
+            manifest = path.read_bytes()
+            try:
+                return _weights(path.parent, manifest, key, ema)
+            except FileNotFoundError:
+                if _newest_manifest(Path(folder)).read_bytes() == manifest:  # Otherwise a save has just replaced it.
+                    raise
+        except (ValueError, KeyError, IndexError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+            raise ValueError(f"cannot load {folder}: {error}") from error
+
+
+def _newest_manifest(folder: Path) -> Path:
+    """Of the folder's own checkpoint and those of its series. A save writes its manifest last."""
+    own = folder / _MANIFEST
+    steps = {
+        path: int(number[1])
+        for path in folder.glob(f"step-*/{_MANIFEST}")
+        if (number := re.fullmatch(r"step-(\d{8,})", path.parent.name))
+    }
+    if steps and own.exists():
+        steps = {own: _steps(own.read_bytes())} | steps
+    return max(steps, key=steps.__getitem__, default=own)
+
+
+def _steps(manifest: bytes) -> int:
+    if not (found := re.search(rb"^steps (\d+)$", manifest, re.MULTILINE)):
+        raise ValueError("its manifest is cut short or altered")
+    return int(found[1])
+
+
+def _lines(content: bytes) -> Iterator[tuple[list[bytes], str]]:
+    """The words of each line of a manifest or an index, and the string that ends it as LENGTH:BYTES, if one does."""
+    line, at = re.compile(rb"([^\n:]*?)(?: (\d+):|\n)"), 0
+    while at < len(content):
+        if not (found := line.match(content, at)):
+            raise ValueError("it is cut short or altered")
+        end = found.end() + int(found[2] or 0)
+        yield found[1].split(), content[found.end() : end].decode(errors="surrogateescape")
+        at = end + (found[2] is not None)
+
+
+def _members(manifest: bytes) -> tuple[str, dict[str, list[list[int]]]]:
+    """The checkpoint's generation, and for each member's name and each rank the owners of its three shared sections."""
+    if not (version := re.match(rb"lockstep checkpoint (\d+)\n", manifest)):
+        raise ValueError("it is not a lockstep checkpoint")
+    if int(version[1]) > 2:
+        raise ValueError(f"it has format version {int(version[1])}, and this lockstep_export reads up to 2")
+    lines = list(_lines(manifest))
+    if lines[-1][0][:1] != [b"checksum"]:
+        raise ValueError("its manifest is cut short")
+    member = ""
+    owners: dict[str, list[list[int]]] = {"": []}
+    for words, string in lines:
+        if words[0] == b"member":
+            member, owners[string] = string, []
+        elif words[0] == b"owners":
+            owners[member].append([int(word) for word in words[1:4]])
+        elif words[0] == b"part" and version[1] == b"1":
+            owners[member].append([int(word) for word in words[2:5]])
+    return lines[1][0][1].decode(), owners
+
+
+class _Part:
+    """One rank's file. zipfile checks each record's CRC."""
+
+    def __init__(self, archive: zipfile.ZipFile) -> None:
+        self.archive, self.root = archive, archive.namelist()[0].partition("/")[0]
+        lines = _lines(archive.read(f"{self.root}/index"))
+        self.index = {name: (position, words) for position, (words, name) in enumerate(lines)}
+
+    def record(self, name: str) -> bytearray:
+        return bytearray(self.archive.read(f"{self.root}/data/{self.index[name][0]}"))
+
+    def tensors(self, prefix: str) -> dict[str, torch.Tensor]:
+        found = {}
+        for name, (_, (kind, _, *sizes)) in self.index.items():
+            if name.startswith(prefix) and kind in _TYPES:
+                data, dtype = self.record(name), _TYPES[kind]
+                flat = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)
+                found[name.removeprefix(prefix)] = flat.view([int(size) for size in sizes])
+        return found
+
+
+def _mean(replicas: Iterator[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
+    """Sums the differences from the first, so that what is equal stays exact. Integers are the first's."""
+    first, count = next(replicas), 1
+    sums: dict[str, torch.Tensor] = {}
+    for replica in replicas:
+        count += 1
+        for name, ours in first.items():
+            if ours.is_floating_point() and replica[name].shape == ours.shape and not replica[name].equal(ours):
+                sums[name] = sums.get(name, 0) + (replica[name].double() - ours)
+    return first | {name: (first[name] + total / count).to(first[name].dtype) for name, total in sums.items()}
+
+
+def _weights(folder: Path, manifest: bytes, key: str, ema: bool) -> dict[str, torch.Tensor]:
+    generation, owners = _members(manifest)
+    member = max((name for name in owners if f"{key}.".startswith(f"{name}.")), key=len, default="")
+    start = f"{list(owners).index(member)}/" if member else ""
+    prefix = f"{key}.".removeprefix(f"{member}.")
+
+    def open_part(rank: int) -> zipfile.ZipFile:
+        return zipfile.ZipFile(folder / f"part-{generation}-{rank}.zip")
+
+    with open_part(0) as archive:
+        part = _Part(archive)
+        buffers = part.tensors(f"{start}buffers/{prefix}")
+        flags = part.index.keys() & {f"{start}rank/round/open", f"{start}round/open"}  # The second is format 1's.
+        in_a_round = any(any(part.record(flag)) for flag in flags)
+
+    def replicas(section: int, path: str) -> Iterator[dict[str, torch.Tensor]]:
+        for rank in [each[section] for each in owners[member]] if in_a_round else [0]:
+            with open_part(rank) as archive:
+                yield _Part(archive).tensors(start + path + prefix)
+
+    weights = _mean(replicas(0, "model/")) | buffers
+    averages = _mean(replicas(2, "policies/3:Ema/")) if ema else {}
+    if key and not weights:
+        raise ValueError(f"it has no tensor under the key {key!r}")
+    if ema and not averages:
+        raise ValueError("it holds no averages; the trainer had no Ema, or had not yet taken a step")
+    return weights | averages

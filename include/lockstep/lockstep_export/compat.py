@@ -1,0 +1,392 @@
+"""Every use of PyTorch's private interfaces.
+
+The compiler's modules are imported where they are used, so that `load_checkpoint` does not depend on them.
+"""
+
+import contextlib
+import logging
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+from unittest import mock
+
+import sympy
+import torch
+import torch.utils.checkpoint
+from torch.fx import Graph, GraphModule, Node
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+pytree = _pytree
+UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
+
+
+# ---- Modules and tensors
+
+
+def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
+    return getattr(model, "_orig_mod", model)
+
+
+def state_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The dictionaries that hold the module's own parameters and buffers."""
+    return module._parameters, module._buffers
+
+
+def is_persistent(module: torch.nn.Module, name: str) -> bool:
+    return name not in module._non_persistent_buffers_set
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor of which it is a view, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+# ---- Operators
+
+
+def is_operator(target: Any) -> bool:
+    return isinstance(target, torch._ops.OpOverload)
+
+
+def declared_arguments(op: Any) -> list[torch.Argument]:
+    return op._schema.arguments
+
+
+def given_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[tuple[torch.Argument, Any]]:
+    """Each argument of an operator's call, after its declaration."""
+    for i, declared in enumerate(declared_arguments(op)):
+        if i < len(args) or declared.name in kwargs:
+            yield declared, args[i] if i < len(args) else kwargs[declared.name]
+
+
+class Intercepted(TorchDispatchMode):
+    """A context in which `handler(op, args, kwargs)` runs in place of each operator."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, handler: Callable[[Any, Sequence[Any], dict[str, Any]], Any]) -> None:
+        super().__init__()
+        self.handler = handler
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        return self.handler(op, args, kwargs or {}) if is_operator(op) else op(*args, **kwargs or {})
+
+
+# ---- Symbolic sizes
+
+
+class SymbolicSizes:
+    """Makes symbols for sizes, and collects what tracing and compiling assume of them."""
+
+    def __init__(self) -> None:
+        from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+        self.env = ShapeEnv(duck_shape=False)
+
+    def new(self, name: str, example: int) -> torch.SymInt:
+        from torch._dynamo.source import LocalSource
+        from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+        source = LocalSource(name)
+        symbol = self.env.create_symbol(example, source, DimDynamic.DYNAMIC)
+        return self.env.create_symintnode(symbol, hint=example, source=source)
+
+    def fake_mode(self) -> Any:
+        """A context in which new tensors have no data, and may have these sizes."""
+        from torch._subclasses import FakeTensorMode
+
+        return FakeTensorMode(shape_env=self.env, allow_non_fake_inputs=True)
+
+    def guards(self) -> list[sympy.Basic]:
+        return [guard.expr for guard in self.env.guards]
+
+    def bounds(self, symbol: sympy.Symbol) -> tuple[sympy.Expr, sympy.Expr]:
+        return self.env.var_to_range[symbol].lower, self.env.var_to_range[symbol].upper
+
+
+def expression(size: int | torch.SymInt) -> sympy.Expr:
+    """The size in terms of the symbols that are still free."""
+    return sympy.Integer(size) if isinstance(size, int) else size.node.expr
+
+
+def hint(size: int | torch.SymInt) -> int:
+    """The size as it is in the example."""
+    return size if isinstance(size, int) else size.node.hint or 1
+
+
+def example_of(fake: torch.Tensor, device: torch.device | str) -> torch.Tensor:
+    sizes, strides = [*map(hint, fake.shape)], [*map(hint, fake.stride())]
+    return torch.empty_strided(sizes, strides, dtype=fake.dtype, device=device)
+
+
+def evaluate(formula: sympy.Expr, values: Mapping[sympy.Symbol, Any]) -> Any:
+    """Computes with Python's operators, so that proxies for the values record the steps in their graph."""
+    from torch.utils._sympy.interp import sympy_interp
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+    return sympy_interp(PythonReferenceAnalysis, values, formula)
+
+
+# ---- Tracing
+
+
+@contextlib.contextmanager
+def as_under_compile() -> Iterator[None]:
+    """As under torch.compile, transformers and torch.distributions then leave out their branches on values."""
+    with (
+        mock.patch.object(torch.compiler, "_is_compiling_flag", True),
+        mock.patch.object(torch.distributions.Distribution, "_validate_args", False),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def checkpoints_replaced(context: Callable[[], Any]) -> Iterator[None]:
+    """Makes both kinds of torch.utils.checkpoint a plain call inside `context()`, under whatever name it is known."""
+
+    def reentrant(function: Callable[..., Any], _: bool, *args: Any) -> Any:
+        with context():
+            return function(*args)
+
+    def around_call(*_: Any, **__: Any) -> Iterator[None]:
+        with context():
+            yield
+
+    module, name = torch.utils.checkpoint, "_checkpoint_without_reentrant_generator"
+    with (
+        mock.patch.object(module.CheckpointFunction, "apply", reentrant),
+        mock.patch.object(module, f"{name}_impl" if hasattr(module, f"{name}_impl") else name, around_call),
+    ):
+        yield
+
+
+def graph_being_traced() -> Graph | None:
+    """None in the run that AOTAutograd makes only to learn the function's results."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    mode = get_proxy_mode()
+    return mode.tracer.graph if mode else None
+
+
+def mark_for_recomputation(node: Node, region: int) -> None:
+    """The partitioner keeps what a region passes to one with a greater number."""
+    node.meta.update(recompute=torch.utils.checkpoint.CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=region)
+
+
+def recomputed_region(node: Node) -> int | None:
+    return node.meta.get("ac_graph_id")
+
+
+@contextlib.contextmanager
+def _tracing_for_any_size() -> Iterator[None]:
+    from torch._functorch._aot_autograd import graph_compile
+
+    enabled = torch.backends.mkldnn.enabled
+    try:
+        # ATen chooses between these libraries by a convolution's batch size, and a trace that saw it choose would hold
+        # on one side of that size only. The compiled code still calls ATen, which chooses then.
+        torch._C._set_mkldnn_enabled(False)
+        with (
+            torch.backends.nnpack.flags(enabled=False),
+            # This pass expects each size to be an argument of its own, and fails on BatchNorm's n / (n - 1).
+            mock.patch.object(graph_compile, "tensorify_python_scalars", lambda *_: None),
+        ):
+            yield
+    finally:
+        torch._C._set_mkldnn_enabled(enabled)
+
+
+def _rnn_with_dropout() -> Any:
+    """PyTorch's decomposition of an RNN loses the dropout between the layers, so it gets them one at a time."""
+    from torch._decomp import decompositions
+
+    run_layers = decompositions._rnn_helper
+
+    def layer_by_layer(x: torch.Tensor, hidden: Any, weights: Any, *settings: Any) -> tuple[torch.Tensor, list[Any]]:
+        has_biases, layers, dropout, train, bidirectional, batch_first, run_layer = settings
+        one_layer, directions = (has_biases, 1, 0.0, train, bidirectional, False, run_layer), 1 + bidirectional
+        x, last_states = x.transpose(0, 1) if batch_first else x, []
+        for layer in range(layers):
+            own = slice(layer * directions, (layer + 1) * directions)
+            x, states = run_layers(
+                torch.dropout(x, dropout, train) if layer else x, hidden[own], weights[own], *one_layer
+            )
+            last_states += states
+        return x.transpose(0, 1) if batch_first else x, last_states
+
+    return mock.patch.object(decompositions, "_rnn_helper", layer_by_layer)
+
+
+def inductor_decompositions() -> Mapping[Any, Callable[..., Any]]:
+    from torch._inductor.decomposition import select_decomp_table
+
+    return select_decomp_table()
+
+
+def forward_and_backward(
+    function: Callable[..., Any],
+    primals: Sequence[torch.Tensor],
+    decompositions: Mapping[Any, Callable[..., Any]],
+    edit: Callable[[GraphModule], None],
+    min_cut: bool,
+) -> tuple[GraphModule, GraphModule | None]:
+    """Traces both into one graph, which `edit` may change, and splits it. With `min_cut`, what is cheap is recomputed.
+
+    There is no backward if no output has a gradient.
+    """
+    from torch._functorch.aot_autograd import aot_function
+    from torch._functorch.partitioners import default_partition, min_cut_rematerialization_partition
+
+    class Traced(Exception):
+        """Ends AOTAutograd's work once it has shown its graphs."""
+
+    def split(joint: GraphModule, *args: Any, **kwargs: Any) -> NoReturn:
+        edit(joint)
+        partition = min_cut_rematerialization_partition if min_cut else default_partition
+        raise Traced(*partition(joint, *args, **kwargs))
+
+    def forward_only(graph: GraphModule, _: Any) -> NoReturn:
+        raise Traced(graph, None)
+
+    try:
+        with _tracing_for_any_size(), _rnn_with_dropout():
+            aot_function(function, forward_only, partition_fn=split, decompositions=decompositions)(*primals)
+    except Traced as traced:
+        return traced.args[0], traced.args[1]
+    raise AssertionError("AOTAutograd showed no graph")
+
+
+# ---- Compiling
+
+
+def has_c_function(op: Any) -> bool:
+    """Whether a package calls the operator directly, and not through the dispatcher."""
+    from torchgen.aoti.fallback_ops import inductor_fallback_ops
+
+    return str(op) in inductor_fallback_ops
+
+
+def mark_for_inductor(node: Node) -> None:
+    node.meta["custom"] = {"compile_with_inductor": {}}
+
+
+@contextlib.contextmanager
+def lite_mode(can_call_aten: Callable[[Node], bool]) -> Iterator[None]:
+    """Makes Inductor's lite mode, which generates no kernels, work in a package."""
+    from torch._inductor import graph as lowering
+    from torchgen.aoti.fallback_ops import inductor_fallback_ops
+
+    by_default = lowering.should_fallback_by_default
+    with (
+        mock.patch.object(lowering, "should_fallback_by_default", lambda n: by_default(n) and can_call_aten(n)),
+        mock.patch.object(logging.getLogger("torch._inductor.ir"), "disabled", True),  # It warns of each such call.
+        mock.patch.dict(inductor_fallback_ops),
+    ):
+        # Without their C functions these two keep an integer an integer, as BatchNorm's counter needs.
+        inductor_fallback_ops.pop("aten.add.Scalar", None)
+        inductor_fallback_ops.pop("aten.mul.Scalar", None)
+        yield
+
+
+def inductor_options(fuse: bool, dynamic: bool) -> dict[str, Any]:
+    from torch._inductor import list_mode_options, list_options
+
+    chosen: dict[str, Any] = {
+        "aot_inductor.package": True,
+        "aot_inductor.enable_line_tables": False,
+        "aot_inductor.embed_kernel_binary": True,  # Otherwise a GPU's kernels are read from files at their first use.
+        "cpp.dynamic_threads": True,  # A rank has its share of the cores, and not all that this process has.
+    }
+    if dynamic:
+        chosen["triton.mix_order_reduction"] = False  # Its thresholds would become limits on the batch size.
+    if not fuse:
+        chosen |= list_mode_options("lite")
+        chosen |= {"fallback_random": True, "layout_optimization": False, "comprehensive_padding": False}
+        chosen |= {"pattern_matcher": False, "size_asserts": False}
+        # The code only calls ATen, so optimising it would gain nothing.
+        chosen["aot_inductor.compile_wrapper_opt_level"] = "O0"
+    known = set(list_options())
+    return {name: value for name, value in chosen.items() if name in known}
+
+
+@contextlib.contextmanager
+def _kernels_for_any_size() -> Iterator[None]:
+    """Inductor makes two choices for the CPU by the example's sizes, and would then accept only sizes on that side.
+    But a sum in chunks and a half-width vector are right for all."""
+    from torch._inductor.codegen.cpp import CppKernel, TilingSelect
+    from torch._inductor.sizevars import SizeVarAllocator
+
+    needs_chunks, select_tiling = CppKernel.need_use_acc_helper, TilingSelect.select_tiling
+
+    def chunks_unless_fixed(kernel: Any, reduction: str, dtype: torch.dtype, *args: Any, **kwargs: Any) -> bool:
+        varies = sympy.Mul(*kernel.call_ranges[kernel.reduction_depth :]).free_symbols
+        if varies and reduction == "sum" and dtype == torch.float32:
+            return True
+        return needs_chunks(kernel, reduction, dtype, *args, **kwargs)
+
+    def select_without_limit(*args: Any, **kwargs: Any) -> Any:
+        with mock.patch.object(SizeVarAllocator, "check_lt", lambda *_: None):
+            return select_tiling(*args, **kwargs)
+
+    with (
+        mock.patch.object(CppKernel, "need_use_acc_helper", chunks_unless_fixed),
+        mock.patch.object(TilingSelect, "select_tiling", select_without_limit),
+    ):
+        yield
+
+
+def _kernels_that_may_throw() -> Any:
+    """An exception cannot leave an OpenMP region, so a CPU kernel that checks its data runs on one thread."""
+    from torch._inductor.codegen.cpp import KernelGroup
+
+    generate = KernelGroup.codegen_group
+
+    def serial_if_checked(*args: Any, **kwargs: Any) -> str:
+        code = generate(*args, **kwargs)
+        return re.sub(r"#pragma omp .*", "", code) if re.search(r"TORCH_CHECK\(|throw std::", code) else code
+
+    return mock.patch.object(KernelGroup, "codegen_group", serial_if_checked)
+
+
+def _calls_on_the_current_device() -> Any:
+    """An operator that takes a device gets the index -1, the current one, and not that of the GPU that exported."""
+    from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
+
+    generate = CppWrapperCpu.codegen_device
+
+    def without_index(wrapper: Any, device: torch.device) -> str:
+        return f"{generate(wrapper, device).split(',')[0]}, -1"
+
+    return mock.patch.object(CppWrapperCpu, "codegen_device", without_index)
+
+
+def without_device_indices(calls: str) -> str:
+    """The same for the calls that a package makes through the dispatcher, which it lists in JSON."""
+    return re.sub(r'("as_device": *\{[^}]*"index": *)\d+', r"\1null", calls)
+
+
+def compile_package(graph: GraphModule, examples: tuple[Any, ...], options: dict[str, Any], path: Path) -> None:
+    from torch._inductor import aot_compile
+    from torch._inductor.package import package_aoti
+
+    with _tracing_for_any_size(), _kernels_for_any_size(), _kernels_that_may_throw(), _calls_on_the_current_device():
+        files = aot_compile(graph, examples, options=options)
+    for calls in (Path(file) for file in files if file.endswith(".wrapper.json")):
+        calls.write_text(without_device_indices(calls.read_text()))
+    # With the sources, since older loaders find a package's metadata by their names.
+    package_aoti(str(path), files)
+
+
+def load_package(path: Path) -> Callable[[list[torch.Tensor]], list[torch.Tensor]]:
+    """As compat/aoti.hpp loads it: single-threaded, with one runner, on the current device."""
+    return torch._C._aoti.AOTIModelPackageLoader(str(path), "model", True, 1, -1).boxed_run

@@ -1,0 +1,112 @@
+"""Checks that the forward depends on its tensors alone, and changes nothing but buffers. A trace keeps nothing else."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from . import compat
+from .call import Call
+from .comparison import Results, difference, fixed_randomness, named
+from .compat import pytree
+from .errors import ExportError
+from .python_state import Watch, snapshot
+
+_STATE_ADVICE = "No Python runs in C++. Keep what changes in a buffer, and draw random numbers with torch."
+
+
+def check_modes(call: Call) -> None:
+    """A program has the modes that train() or eval() sets, so a mode that was set by hand would be lost."""
+    model = call.model
+    others = [name for name, module in model.named_modules() if module.training != model.training]
+    if not others:
+        return
+    with fixed_randomness(call), call.attributes_restored():
+        as_it_is = _forward(call, call.example)
+        model.train(model.training)
+        if difference(call, as_it_is, _forward(call, call.example)):
+            ours, theirs = ("train", "eval") if model.training else ("eval", "train")
+            raise ExportError(
+                f"lockstep: the model is in {ours} mode, but {others[0]} is in {theirs} mode, which {ours}() undoes.\n"
+                f"To keep it so, override the model's train(). Otherwise call {ours}() before you export the model."
+            )
+
+
+def check_purity(call: Call, inputs: list[torch.Tensor]) -> None:
+    """In the model's present mode."""
+    with fixed_randomness(call), call.attributes_restored():
+        first = _forward(call, inputs)
+        # Whatever a call on other data leaves behind must not matter. A cache does not, and it fills now.
+        with contextlib.suppress(Exception):
+            call.run(_primals(call, [each * 0.5 if each.is_floating_point() else each for each in inputs]))
+        (second, before), (third, after) = _watched(call, inputs), _watched(call, inputs)
+
+    if changed := [path for path in before | after if before.get(path) != after.get(path)]:
+        raise ExportError(f"lockstep: each call of the forward changes {changed[0]}.\n{_STATE_ADVICE}")
+    if differs := difference(call, first, second + third):
+        raise ExportError(f"lockstep: the forward depends on earlier calls: {differs}.\n{_STATE_ADVICE}")
+
+
+def _watched(call: Call, inputs: list[torch.Tensor]) -> tuple[Results, dict[str, Any]]:
+    """The results of a call, and the Python state after it."""
+    primals = _primals(call, inputs)
+    with Watch() as watch:
+        returned = call.run(primals)
+    if watch.asked:
+        raise ExportError(f"lockstep: the forward asks {watch.asked[0]}.\n{_STATE_ADVICE}")
+    return named(call, returned), snapshot(call.model, watch.ran)
+
+
+def _primals(call: Call, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [primal.requires_grad_(i in call.needs_gradient) for i, primal in enumerate(call.primals(inputs))]
+
+
+def _forward(call: Call, inputs: list[torch.Tensor]) -> Results:
+    primals = _primals(call, inputs)
+    with _guarded(call, primals):
+        return named(call, call(primals))
+
+
+def _memory_of(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
+
+
+@contextlib.contextmanager
+def _guarded(call: Call, primals: list[torch.Tensor]) -> Iterator[None]:
+    """Raises before an operator writes to a parameter, an input, or a tensor in a plain attribute, or reads a
+    parameter that the trace would take for a constant."""
+    protected = {
+        _memory_of(value): f"{prefix}.{name}".lstrip(".") + ".\nRegister it as a buffer."
+        for prefix, module in call.model.named_modules()
+        for name, value in vars(module).items()
+        if isinstance(value, torch.Tensor)
+    }
+    for name, primal in zip(call.input_names, primals[len(call.state) :], strict=True):
+        protected[_memory_of(primal)] = f"its input {name}.\nLet it change a clone(), and return that if C++ needs it."
+    parameters = {i: _memory_of(primals[i]) for i in call.parameters}
+    protected |= {memory: f"{call.names[i]}.\nIt may change buffers only." for i, memory in parameters.items()}
+    protected.pop(0, None)  # That of every empty tensor.
+
+    def refuse(memory: int) -> NoReturn:
+        raise ExportError(f"lockstep: the forward changes {protected[memory]}")
+
+    originals = {id(call.state[i].tensor): call.names[i] for i in call.parameters}
+
+    def handler(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        for declared, given in compat.given_arguments(op, args, kwargs):
+            for tensor in (leaf for leaf in pytree.tree_leaves(given) if isinstance(leaf, torch.Tensor)):
+                if declared.alias_info and declared.alias_info.is_write and _memory_of(tensor) in protected:
+                    refuse(_memory_of(tensor))
+                if name := originals.get(id(compat.base_of(tensor))):
+                    raise ExportError(
+                        f"lockstep: the forward keeps its own reference to {name}, which would never be trained.\n"
+                        "Let it read the module's attribute in each call."
+                    )
+        return op(*args, **kwargs)
+
+    with compat.Intercepted(handler):
+        yield
+    for i, memory in parameters.items():
+        if memory != 0 and _memory_of(primals[i]) != memory:  # An assignment to .data calls no operator.
+            refuse(memory)
