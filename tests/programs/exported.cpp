@@ -3,8 +3,11 @@
 //   exported load FILE                      Loads the file, and prints why if it cannot.
 //   exported train FOLDER RATE HEAD_RATE    Trains FOLDER/model.lockstep on FOLDER/batches.pt, and prints the losses.
 //   exported call FOLDER                    Saves the first output and the gradients for each call in FOLDER/calls.pt.
+//   exported reload FILE                    Prints by how many kB the process's mappings grow in 30 further loads.
+//   exported die FILE                       Loads the file, and is killed.
 #include <lockstep/lockstep.hpp>
 
+#include <csignal>
 #include <fstream>
 #include <iomanip>
 #include <iostream>
@@ -67,6 +70,18 @@ void call(const std::string& folder) {
       .write(bytes.data(), static_cast<std::streamsize>(bytes.size()));
 }
 
+long mapped_kilobytes() {
+  long pages = 0;
+  std::ifstream("/proc/self/statm") >> pages;
+  return pages * ::sysconf(_SC_PAGESIZE) / 1024;
+}
+
+void reload(const std::string& path) {
+  const long before = mapped_kilobytes();
+  for (int i = 0; i < 30; ++i) const ls::Exported loaded(path);
+  std::cout << mapped_kilobytes() - before << '\n';
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -75,5 +90,7 @@ int main(int argc, char** argv) {
     if (words.at(1) == "train") return train(world, words.at(2), std::stod(words.at(3)), std::stod(words.at(4)));
     if (words.at(1) == "call") return call(words.at(2));
     const ls::Exported loaded(words.at(2));
+    if (words.at(1) == "reload") reload(words.at(2));
+    if (words.at(1) == "die") std::raise(SIGKILL);
   });
 }

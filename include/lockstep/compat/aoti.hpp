@@ -5,28 +5,99 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/record_function.h>
 #include <c10/core/DeviceGuard.h>
+#include <caffe2/serialize/inline_container.h>
 #include <dlfcn.h>
 #include <sys/mman.h>
-#include <torch/csrc/inductor/aoti_package/model_package_loader.h>
+#include <torch/csrc/inductor/aoti_runner/model_container_runner.h>
 
+#include <cstdint>
+#include <cstdlib>
+#include <map>
+#include <memory>
 #include <mutex>
+#include <sstream>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
 #include "lockstep/support/file.hpp"
+#include "lockstep/support/xxh64.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// A package's files in a temporary folder, since LibTorch finds them by their names.
+class UnpackedPackage {
+ public:
+  [[gnu::cold]] void unpack(const std::string& package) {
+    std::istringstream stream(package);
+    caffe2::serialize::PyTorchStreamReader archive(&stream);
+    std::map<std::string, std::string> files;
+    for (const std::string& record : archive.getAllRecords()) {
+      if (!record.starts_with("data/") || record.ends_with(".cpp")) continue;
+      const auto [data, size] = archive.getRecord(record);
+      const std::string_view bytes(static_cast<const char*>(data.get()), size);
+      files[record.substr(record.rfind('/'))] = record.ends_with(".so") ? path_in_memory(bytes) : std::string(bytes);
+    }
+
+    const char* const temporary = std::getenv("TMPDIR");
+    std::string pattern = text({temporary != nullptr && *temporary != '\0' ? temporary : "/tmp", "/lockstep-XXXXXX"});
+    if (::mkdtemp(pattern.data()) == nullptr) fail({"cannot make the folder ", pattern, ": ", last_system_error()});
+    folder = pattern;
+    for (const auto& [name, contents] : files) {
+      const std::string& path = paths_.emplace_back(folder + name);
+      has_kernel_files = has_kernel_files || name.ends_with(".cubin");
+      if (name.ends_with(".so")) {
+        library = path;
+        if (::symlink(contents.c_str(), path.c_str()) != 0) fail({"cannot make ", path, ": ", last_system_error()});
+      } else {
+        File(path, O_WRONLY | O_CREAT).write(contents);
+      }
+    }
+  }
+
+  UnpackedPackage() = default;
+  UnpackedPackage(const UnpackedPackage&) = delete;
+  UnpackedPackage& operator=(const UnpackedPackage&) = delete;
+  ~UnpackedPackage() {
+    for (const std::string& path : paths_) ::unlink(path.c_str());
+    ::rmdir(folder.c_str());
+  }
+
+  std::string folder, library;
+  bool has_kernel_files = false;  // A GPU reads such a file only when the kernel first runs.
+
+ private:
+  /// A library's unique symbols keep it from ever being unloaded. So equal ones share one file, and are loaded once.
+  static std::string path_in_memory(std::string_view library) {
+    static std::mutex mutex;
+    static std::map<std::uint64_t, Descriptor> known;
+    const std::scoped_lock lock(mutex);
+    const auto path_of = [](const Descriptor& file) { return text({"/proc/self/fd/", file.get()}); };
+    Descriptor& kept = known[xxh64(library)];
+    if (!kept) {
+      Descriptor file(::memfd_create("lockstep-package", MFD_CLOEXEC));
+      if (!file) fail({"cannot make a file in memory: ", last_system_error()});
+      File(path_of(file), O_WRONLY).write(library);
+      kept = std::move(file);
+    }
+    return path_of(kept);
+  }
+
+  std::vector<std::string> paths_;
+};
 
 /// One compiled graph. It checks nothing of what it is given, and knows nothing of autograd.
 class AotiPackage {
  public:
-  AotiPackage(std::string_view bytes, at::Device device)
-      : device_(device),
-        // Without its own threads and events, a package may run while a CUDA graph is being captured.
-        loader_(InMemory(bytes).path, "model", /*run_single_threaded=*/true, 1,
-                device.is_cpu() ? any : device.index()) {}
+  /// The files go as soon as they are loaded, so that a process may end in any way and leave none.
+  AotiPackage(const std::string& bytes, at::Device device) : device_(device) {
+    files_->unpack(bytes);
+    const auto make = torch::inductor::getAOTIModelRunnerRegistry().at(c10::DeviceTypeName(device.type(), true));
+    // Without its own threads and events, a package may run while a CUDA graph is being captured.
+    runner_ = make(files_->library, 1, device.str(), files_->folder, /*run_single_threaded=*/true);
+    if (!files_->has_kernel_files) files_.reset();
+  }
 
   /// Frees each argument after its last use, if nothing else holds it. On a GPU it runs on the current stream.
   std::vector<at::Tensor> run(std::vector<at::Tensor> arguments) {
@@ -38,7 +109,7 @@ class AotiPackage {
     // An OperatorWatch must see one operator. The package allocates behind the dispatcher's back, so its own calls
     // would seem to write to tensors that are older than the watch.
     RECORD_FUNCTION("lockstep::compiled", std::vector<c10::IValue>(arguments.begin(), arguments.end()));
-    std::vector<at::Tensor> results = loader_.boxed_run(std::move(arguments));
+    std::vector<at::Tensor> results = runner_->boxed_run(std::move(arguments));
     RECORD_OUTPUTS(results);
     return results;
   }
@@ -53,20 +124,9 @@ class AotiPackage {
   }
 
  private:
-  static constexpr c10::DeviceIndex any = -1;
-
-  /// The loader takes nothing but a path.
-  struct InMemory {
-    explicit InMemory(std::string_view bytes) {
-      if (!file) fail({"cannot make a file in memory: ", last_system_error()});
-      File(path, O_WRONLY).write(bytes);
-    }
-    Descriptor file{::memfd_create("lockstep-package", MFD_CLOEXEC)};
-    std::string path = text({"/proc/self/fd/", file.get()});
-  };
-
   at::Device device_;
-  torch::inductor::AOTIModelPackageLoader loader_;
+  std::unique_ptr<UnpackedPackage> files_ = std::make_unique<UnpackedPackage>();
+  std::unique_ptr<torch::inductor::AOTIModelContainerRunner> runner_;
   std::mutex mutex_;
 };
 

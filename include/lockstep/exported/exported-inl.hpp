@@ -41,6 +41,13 @@ inline bool under_autocast(CompiledModel& model) {
   return true;
 }
 
+/// Small gradients vanish in float16 unless the loss is scaled, as Autocast<torch::kFloat16> does.
+inline void require_loss_scaling(const CompiledModel& model, bool autocast) {
+  if (model.autocast != at::kHalf) return;
+  if (autocast && at::autocast::get_autocast_dtype(model.device.type()) == at::kHalf) return;
+  fail({model.path, " computes in float16, and would lose small gradients; train it under Autocast<torch::kFloat16>"});
+}
+
 inline void update_buffers(const Program& program, at::TensorList state, at::TensorList results) {
   const at::NoGradGuard no_grad;
   // A GPU copies a list in one launch only if it has one type, and BatchNorm's counters are integers.
@@ -134,6 +141,7 @@ LOCKSTEP_INLINE std::vector<at::Tensor> ExportedModule::outputs(at::TensorList i
   for (const at::Tensor& input : inputs) sizes.insert(sizes.end(), input.sizes().begin(), input.sizes().end());
   const exported::Program& program = exported::find_program(model, is_training(), inputs, sizes);
   const exported::Backward* const backward = exported::find_backward(model, program, primals);
+  if (backward != nullptr && is_training()) exported::require_loss_scaling(model, autocast);
 
   std::vector<at::Tensor> values;
   values.reserve(primals.size());

@@ -1,4 +1,4 @@
-// A model that lockstep_export.py has compiled from Python.
+// A model that lockstep_export has compiled from Python.
 #pragma once
 
 #include <torch/nn/module.h>

@@ -1,4 +1,4 @@
-// Reads the file that lockstep_export.py writes:
+// Reads the file that lockstep_export/file.py writes:
 //
 //   "lockstep exported 1\n" | the manifest | each tensor of the state | each AOTInductor package
 //
@@ -32,7 +32,7 @@ class RecordReader {
     start.resize(file_.read(start.data(), start.size()));
     if (start.size() < expected.size() && expected.starts_with(start)) refuse_cut();
     if (!start.starts_with("lockstep exported ")) fail({"it was not written by lockstep_export.export"});
-    if (start != expected) fail({"it has a newer format; export it with the lockstep_export.py of this lockstep"});
+    if (start != expected) fail({"it has a newer format; export it with the lockstep_export of this lockstep"});
     left_ -= start.size();
   }
 

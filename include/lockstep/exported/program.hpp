@@ -61,7 +61,12 @@ struct CompiledModel {
   std::vector<std::shared_ptr<void>> packages;  // Each is an AotiPackage.
 
   std::vector<at::Tensor> run(std::int64_t package, std::vector<at::Tensor> arguments) const {
-    return static_cast<AotiPackage*>(packages.at(package).get())->run(std::move(arguments));
+    try {
+      return static_cast<AotiPackage*>(packages.at(package).get())->run(std::move(arguments));
+    } catch (const std::exception&) {
+      const std::string cause = current_cause();
+      fail({path, ": ", cause.substr(0, cause.find("\nException raised from"))});  // A backtrace follows.
+    }
   }
 };
 

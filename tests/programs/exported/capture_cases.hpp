@@ -1,7 +1,7 @@
 // An exported model under Capture, against the run without it: with CUDA graphs on a GPU, and else with the double.
 #pragma once
 
-#include <torch/csrc/inductor/aoti_package/model_package_loader.h>
+#include <torch/csrc/inductor/aoti_runner/model_container_runner.h>
 
 #include "twin.hpp"
 #include "unit/recording_double.hpp"
@@ -10,20 +10,19 @@
 // its kernels directly. So while the double records, this program makes a package's whole run one operator.
 TORCH_LIBRARY(lockstep_tests, library) {
   library.def("run_package(Tensor[] arguments, int runner) -> Tensor[]");
-  library.impl(
-      "run_package", c10::DispatchKey::CompositeExplicitAutograd, [](at::TensorList arguments, std::int64_t runner) {
-        // NOLINTNEXTLINE(performance-no-int-to-ptr)
-        return reinterpret_cast<torch::inductor::AOTIModelContainerRunner*>(runner)->boxed_run(arguments.vec());
-      });
+  library.impl("run_package", c10::DispatchKey::CompositeExplicitAutograd,
+               [](at::TensorList arguments, std::int64_t runner) {
+                 // NOLINTNEXTLINE(performance-no-int-to-ptr)
+                 return reinterpret_cast<torch::inductor::AOTIModelContainerRunner*>(runner)->run(arguments.vec());
+               });
 }
 
-// The linker prefers this definition to LibTorch's, which is its first line alone.
+// The linker prefers this definition to LibTorch's, which does as its first line, but frees the arguments early.
 // NOLINTNEXTLINE(misc-definitions-in-headers): one file includes it, and an inline one might not be emitted.
-std::vector<Tensor> torch::inductor::AOTIModelPackageLoader::boxed_run(std::vector<Tensor>&& inputs,
-                                                                       void* stream_handle) {
-  if (!c10::impl::tls_is_dispatch_key_included(recording::key))
-    return get_runner()->boxed_run(std::move(inputs), stream_handle);
-  torch::jit::Stack stack{inputs, reinterpret_cast<std::int64_t>(get_runner())};
+std::vector<Tensor> torch::inductor::AOTIModelContainerRunner::boxed_run(std::vector<Tensor>&& inputs,
+                                                                         void* stream_handle) {
+  if (!c10::impl::tls_is_dispatch_key_included(recording::key)) return run(inputs, stream_handle);
+  torch::jit::Stack stack{inputs, reinterpret_cast<std::int64_t>(this)};
   c10::Dispatcher::singleton().findSchemaOrThrow("lockstep_tests::run_package", "").callBoxed(stack);
   return stack.at(0).toTensorVector();
 }
