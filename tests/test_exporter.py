@@ -8,6 +8,7 @@ import logging
 import os
 import random
 import re
+import sys
 import time
 from pathlib import Path
 
@@ -197,6 +198,19 @@ def test_batch_norm_is_traced_for_generated_kernels_and_any_batch(programs, tmp_
     assert [programs_for(programs, rows, 3) for rows in (1, 2, 5000)] == [[1], [0, 1], [0, 1]]
 
 
+@pytest.mark.ci
+def test_convolution_is_traced_for_generated_kernels_in_a_new_process(run, tmp_path):
+    """The other tests have imported parts of Inductor that tracing needs."""
+    code = """if True:
+        import torch, lockstep_export
+        lockstep_export.compiler.Compiler.compile = lambda *_: exit(print("traced"))
+        model = torch.nn.Sequential(torch.nn.Conv2d(1, 2, 1), torch.nn.BatchNorm2d(2), torch.nn.MaxPool2d(2))
+        lockstep_export.export(model, (torch.randn(2, 1, 4, 4),), "net", fuse=True)
+    """
+    path = {"PYTHONPATH": Path(lockstep_export.__file__).parents[1]}
+    assert run(sys.executable, "-c", code, env=path, cwd=tmp_path).stdout == "traced\n"
+
+
 def unless_compiling(plain, compiled):
     return compiled if torch.compiler.is_compiling() else plain
 
@@ -271,7 +285,7 @@ def test_random_model_equals_its_trace_in_any_layout_and_after_an_unused_draw(pr
 
 
 def test_rnn_keeps_the_dropout_between_its_layers(programs, tmp_path):
-    model = nn.LSTM(3, 2, num_layers=2, dropout=0.5, batch_first=True, bidirectional=True)
+    model = nn.GRU(3, 2, num_layers=2, dropout=0.5, batch_first=True, bidirectional=True)
     export(model, (torch.randn(4, 2, 3),), tmp_path / "net", dynamic=False)
     assert ["native_dropout" in program.forward.code for program in programs] == [True, False]
 

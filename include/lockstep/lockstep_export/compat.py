@@ -228,6 +228,7 @@ def _rnn_with_dropout() -> Any:
 
 
 def inductor_decompositions() -> Mapping[Any, Callable[..., Any]]:
+    import torch._inductor.lowering  # noqa: F401  Max pooling's decomposition uses it, and does not import it.
     from torch._inductor.decomposition import select_decomp_table
 
     return select_decomp_table()
