@@ -1,4 +1,5 @@
 // Ranks that drift apart get an error, without LOCKSTEP_VERIFY.
+#include "bare_runner.hpp"
 #include "late_backend.hpp"
 
 namespace drift {
@@ -21,23 +22,6 @@ std::int64_t step_of_error(std::int64_t changed_at, const auto& change) {
 
 void shift(const Tensor& tensor) { tensor.detach().add_(rank()); }
 
-/// The runner alone, as `fit` and `save` use it.
-template <class... Policies>
-struct Checked {
-  explicit Checked(auto... settings) : policies(settings...) {}
-
-  void step() {
-    runner.step({1, [&](std::size_t) { return ls::LossSum{(pair->w + pair->v) * (1.0 + rank())}; }});
-  }
-
-  using Composition = ls::detail::Composition<Pair, Policies...>;
-  Pair pair;
-  torch::optim::Adam optimizer{pair->parameters(), 0.1};
-  typename Composition::Objects policies;
-  ls::detail::Runner runner{
-      world(), {{ls::detail::Model(pair)}}, ls::Optimizers(optimizer), policies.blueprint(Composition::plan)};
-};
-
 }  // namespace drift
 
 TEST_SUITE("two ranks") {
@@ -54,7 +38,7 @@ TEST_SUITE("two ranks") {
   }
 
   TEST_CASE("the check before a save covers weights, optimizer state and averages, and leaves the world working") {
-    using Run = drift::Checked<ls::Ema>;
+    using Run = BareRunner<ls::Ema>;
     const auto error_after = [](const std::function<Tensor(Run&)>& victim) {
       Run run(ls::Ema{0.5});
       run.step();
@@ -71,7 +55,7 @@ TEST_SUITE("two ranks") {
     CHECK(error_after(moment).find("optimizer's state for v") != std::string::npos);
     CHECK(error_after(average).find("Ema's state for w") != std::string::npos);
 
-    drift::Checked<ls::LocalSGD<2>> local;
+    BareRunner<ls::LocalSGD<2>> local;
     for (int step = 0; step < 3; ++step) {
       local.step();
       CHECK_NOTHROW(local.runner.check_replicas());
@@ -87,6 +71,17 @@ TEST_SUITE("two ranks") {
     CHECK(flat({teacher->w, table}).equal(torch::tensor({1.0, 5.0, 5.0}, torch::kFloat64)));
     drift::shift(teacher->v);
     CHECK_ERROR(trainer.step(1.0, [](Pair& s, Pair& t, double) { return s->w * t->v; }), "frozen parameter 1.v");
+  }
+
+  TEST_CASE("a Frozen model that is in the middle of another trainer's round is neither copied nor compared") {
+    Probe<ls::LocalSGD<4>> other;
+    other.trainer.step(1.0 + rank(), linear_loss);
+    Pair student;
+    torch::optim::SGD optimizer(student->parameters(), 1.0);
+    ls::Trainer<ls::Wrapped<Pair, ls::Frozen<Pair>>> trainer(world(), {student, other.pair}, optimizer);
+    trainer.step(1.0, [](Pair& s, Pair& t, double) { return s->w * t->w; });
+    CHECK(other.applied() == 1 + rank());
+    CHECK(student->w.item<double>() == 1.5);
   }
 
   TEST_CASE("summing a buffer that the step has copied is an error that names LocalBuffers") {

@@ -1,5 +1,5 @@
 // Looking at a run gives the true figure, and does not change the run.
-#include "support.hpp"
+#include "bare_runner.hpp"
 
 namespace inspection {
 
@@ -134,4 +134,27 @@ TEST_CASE("the weights of a checkpoint from the middle of a round are the mean o
   CHECK(-imported->w.item<double>() == near(1 + world().size()));
   ls::import_weights(imported, folder.path, {.ema = true});
   CHECK(-2 * imported->w.item<double>() == near(1 + world().size()));
+}
+
+TEST_CASE("synchronized weights nest, refuse a step, and are taken back after an exception") {
+  BareRunner<ls::DiLoCo<4>> run;
+  run.step();
+  run.pair->w.detach().add_(rank());
+  const Tensor own = weights_of(run.pair);
+  const auto look_and_step = [&] {
+    const Tensor synchronized = weights_of(run.pair);
+    CHECK((run.runner.in_sync() && same_on_all_ranks(synchronized) && !synchronized.equal(own)));
+    run.runner.with_synchronized_weights([&] { CHECK(weights_of(run.pair).equal(synchronized)); });
+    run.step();
+  };
+  CHECK_ERROR(run.runner.with_synchronized_weights(look_and_step), "inside an evaluation");
+  CHECK(weights_of(run.pair).equal(own));
+  CHECK_FALSE(run.runner.in_sync());
+}
+
+TEST_CASE("the rate of a step is the one that its update used") {
+  BareRunner<ls::Schedule> run(ls::Schedule{ls::step_decay(1, 0.5)});
+  run.step();
+  run.step();
+  CHECK(run.runner.learning_rate().value_or(0) == 0.05);
 }

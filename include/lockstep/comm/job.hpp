@@ -2,6 +2,7 @@
 #pragma once
 
 #include <exception>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -30,6 +31,13 @@ struct JobSetup {
   bool serves_store = false;      // The store ends with this process.
   bool loopback = true;           // Whether Gloo uses the loopback interface within a machine.
   std::string gloo_address = {};  // For Gloo otherwise. Empty where its own choice will do.
+};
+
+/// What one trainer's user, or another trainer, must take into account of it.
+struct TrainerRecord {
+  bool has_local_policy = false;
+  std::function<bool()> ranks_are_apart = {};
+  CopiedBuffers copied_buffers = {};
 };
 
 class Job {
@@ -71,22 +79,22 @@ class Job {
   /// Tells trainers apart in labels. Building one is a collective, so the ranks count alike.
   std::int64_t next_trainer() { return ++trainers_; }
 
-  /// A trainer whose ranks step apart holds this for as long as it lives.
-  std::shared_ptr<const void> local_trainer_token() const { return local_trainer_token_; }
-  bool has_local_trainer() const { return local_trainer_token_.use_count() > 1; }
+  /// The job consults the record for as long as its trainer keeps it.
+  void add_trainer(const std::shared_ptr<const TrainerRecord>& record) {
+    std::erase_if(records_, [](const auto& each) { return each.expired(); });
+    records_.push_back(record);
+  }
 
-  /// Each trainer keeps one such record, which the job consults for as long as it lives.
-  std::shared_ptr<CopiedBuffers> track_copied_buffers() {
-    std::erase_if(copied_buffers_, [](const auto& record) { return record.expired(); });
-    auto record = std::make_shared<CopiedBuffers>();
-    copied_buffers_.push_back(record);
-    return record;
+  std::vector<std::shared_ptr<const TrainerRecord>> trainers() const {
+    std::vector<std::shared_ptr<const TrainerRecord>> alive;
+    for (const auto& each : records_) {
+      if (auto record = each.lock()) alive.push_back(std::move(record));
+    }
+    return alive;
   }
 
   void refuse_copied_buffer(const at::Tensor& summand, const char* method) const {
-    for (const auto& each : copied_buffers_) {
-      if (const auto record = each.lock()) record->refuse(summand, method);
-    }
+    for (const auto& trainer : trainers()) trainer->copied_buffers.refuse(summand, method);
   }
 
   /// Set while user code runs that the other ranks may not be running.
@@ -119,8 +127,7 @@ class Job {
   CallLog* world_log_;
   Traffic traffic_;
   std::int64_t trainers_ = 0;
-  std::shared_ptr<const bool> local_trainer_token_ = std::make_shared<const bool>();
-  std::vector<std::weak_ptr<const CopiedBuffers>> copied_buffers_;
+  std::vector<std::weak_ptr<const TrainerRecord>> records_;
   bool left_ = false;
   bool peer_failed_ = false;  // Found out only after this rank was done.
   int exceptions_ = std::uncaught_exceptions();

@@ -41,8 +41,11 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
   broadcast_tensors(job.world(), parts.registry.parameters(), 0, label);
   broadcast_tensors(job.world(), parts.registry.buffers().trained, 0, label);
-  broadcast_tensors(job.world(), dense_only(parts.registry.frozen()), 0, label);
-  broadcast_tensors(job.world(), dense_only(parts.registry.buffers().frozen), 0, label);
+  // A Frozen model may be that of another trainer, whose round this must not disturb.
+  if (std::ranges::none_of(job.trainers(), [](const auto& trainer) { return trainer->ranks_are_apart(); })) {
+    broadcast_tensors(job.world(), dense_only(parts.registry.frozen()), 0, label);
+    broadcast_tensors(job.world(), dense_only(parts.registry.buffers().frozen), 0, label);
+  }
   at::autocast::clear_cache();
   parts.divergence = Divergence(parts.registry.parameters().size());
   parts.buffer_sync.reset(parts.registry.buffers());

@@ -24,7 +24,7 @@ class RunSnapshot : Immovable {
         generators_(Generators::read(parts.layout.device())),
         divergence_(parts.divergence),
         spot_checks_(parts.spot_checks),
-        copied_buffers_(*parts.copied_buffers),
+        copied_buffers_(parts.record->copied_buffers),
         step_(parts.step) {
     buffers_.take(dense_only(parts.registry.buffers().all));
     if (!divergence_.apart()) return;
@@ -48,7 +48,7 @@ class RunSnapshot : Immovable {
     parts_.optimizers.masters() = std::move(masters_);
     parts_.divergence = divergence_;
     parts_.spot_checks = spot_checks_;
-    *parts_.copied_buffers = copied_buffers_;
+    parts_.record->copied_buffers = copied_buffers_;
     parts_.step = step_;
     for (const auto& [policy, state] : policies_) policy->load(policy->policy, Step(parts_), state);
   }

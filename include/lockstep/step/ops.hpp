@@ -61,7 +61,7 @@ inline void meet(TrainerParts& parts, Communicator& group) {
   parts.divergence.meet(group, parts.registry.buffers().replicated, parts.labels.of("the averaging of weights"),
                         [&](Trailer& message) { parts.spot_checks.describe_meeting(message); });
   parts.spot_checks.judge_meeting(group, parts.job);
-  if (group.size() > 1) parts.copied_buffers->note(parts.registry.buffers().replicated);
+  if (group.size() > 1) parts.record->copied_buffers.note(parts.registry.buffers().replicated);
   parts.step.met_all_ranks = group.size() == parts.job.size();
   parts.step.result.averaged = true;
 }

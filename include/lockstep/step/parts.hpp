@@ -38,7 +38,11 @@ struct StepRecord {
 /// Each keeps its own state private, and what it has to save, it saves itself.
 struct TrainerParts : Immovable {
   TrainerParts(World& world, Blueprint blueprint)
-      : world(world), job(job_of(world)), policies(std::move(blueprint), world.size()), topology(job) {}
+      : world(world), job(job_of(world)), policies(std::move(blueprint), world.size()), topology(job) {
+    record->has_local_policy = policies.averager() != nullptr;
+    record->ranks_are_apart = [this] { return divergence.apart(); };
+    job.add_trainer(record);
+  }
 
   World& world;
   Job& job;
@@ -52,7 +56,6 @@ struct TrainerParts : Immovable {
   Labels labels{clock, registry, policies, optimizers};
   Divergence divergence;
   BufferSync buffer_sync;
-  std::shared_ptr<CopiedBuffers> copied_buffers = job.track_copied_buffers();
   MetricExchange metrics;
   SpotChecks spot_checks;
   StartingValues starting_values;
@@ -61,7 +64,7 @@ struct TrainerParts : Immovable {
   StepRecord step;
   PassCapture* capture = nullptr;  // The runner's, once it has one.
   bool inspected = false;          // Inside `Runner::with_synchronized_weights`.
-  std::shared_ptr<const void> local_trainer_token = policies.averager() ? job.local_trainer_token() : nullptr;
+  std::shared_ptr<TrainerRecord> record = std::make_shared<TrainerRecord>();
 
   // Kept between steps only for their memory.
   Trailer trailer;

@@ -1,6 +1,7 @@
 // Making the ranks' tensors equal, and checking that they are.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "lockstep/comm/agree.hpp"
@@ -121,7 +122,8 @@ class EqualityCheck {
 [[gnu::cold]] inline Strings weight_checksums(const Registry& registry, const Job& job) {
   Strings facts;
   add_checksums(facts, "parameter ", registry.parameters());
-  if (!job.has_local_trainer()) add_checksums(facts, "frozen parameter ", registry.frozen());
+  if (std::ranges::none_of(job.trainers(), &TrainerRecord::has_local_policy))
+    add_checksums(facts, "frozen parameter ", registry.frozen());
   return facts;
 }
 

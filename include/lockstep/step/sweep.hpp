@@ -127,7 +127,7 @@ class Sweep : Immovable {
     if (late_) reducer_.reduce_late();
     if (probe_) return;
     parts_.buffer_sync.finish(parts_.registry.buffers(), group_, label_);
-    if (group_.size() > 1) parts_.copied_buffers->note(parts_.registry.buffers().replicated);
+    if (group_.size() > 1) parts_.record->copied_buffers.note(parts_.registry.buffers().replicated);
     const at::Device device = parts_.layout.device();
     parts_.metrics.finish(step_.totals, device.is_cpu(), group_, device, label_);
     parts_.spot_checks.judge_sweep(group_, parts_.job);
