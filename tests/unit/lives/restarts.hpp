@@ -69,6 +69,8 @@ inline std::unique_ptr<Program> restart(Life& life, const std::filesystem::path&
 
 inline std::string resume(Life& life) {
   std::string words = "save and resume";
+  // A save catches up with a move, which may round the optimizer's state, so the unbroken run has to as well.
+  life.trainer().evaluate({});
   std::unique_ptr<Program> resumed = restart(life, save(life), words);
   life.programs.resize(1);
   life.programs.push_back(std::move(resumed));
