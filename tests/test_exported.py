@@ -170,6 +170,30 @@ def test_generated_kernels_for_batch_norm_take_any_batch_and_name_no_device(run,
     assert set(devices) == {"-1"}
 
 
+class Checkpointed(nn.ModuleList):
+    def forward(self, x):
+        for block in self:
+            x = x + checkpoint(block, x, use_reentrant=False)
+        return x
+
+    def train(self, mode=True):
+        return self  # So there is one program to compile.
+
+
+@pytest.mark.ci
+def test_generated_kernels_hold_one_checkpointed_block_at_a_time(run, tmp_path):
+    model = Checkpointed(nn.Sequential(nn.Linear(32, 512), nn.GELU(), nn.Linear(512, 32)) for _ in range(8))
+    export(model, (torch.randn(4, 32, requires_grad=True),), tmp_path / "model.lockstep", fuse=True)
+
+    def peak_kilobytes(rows):
+        torch.save([[torch.randn(rows, 32)]], tmp_path / "calls.pt")
+        status = run(PROGRAM, "call", tmp_path, env={"MALLOC_MMAP_THRESHOLD_": 65536}).stdout
+        return int(re.search(r"VmHWM:\s*(\d+)", status)[1])
+
+    # Each block has two activations of 2 kB a row, so all of them would be 32 kB.
+    assert 4 * 8192 < peak_kilobytes(8192) - peak_kilobytes(4) < 12 * 8192
+
+
 def sources_in(path):
     """The C++ of the file's packages."""
     data, sources = BytesIO(path.read_bytes()[len(MAGIC) :]), ""

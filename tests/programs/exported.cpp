@@ -2,7 +2,8 @@
 //
 //   exported load FILE                      Loads the file, and prints why if it cannot.
 //   exported train FOLDER RATE HEAD_RATE    Trains FOLDER/model.lockstep on FOLDER/batches.pt, and prints the losses.
-//   exported call FOLDER                    Saves the first output and the gradients for each call in FOLDER/calls.pt.
+//   exported call FOLDER                    Saves the first output and the gradients for each call in FOLDER/calls.pt,
+//                                           and prints the process's status, which has its peak memory.
 //   exported reload FILE                    Prints by how many kB the process's mappings grow in 30 further loads.
 //   exported die FILE                       Loads the file, and is killed.
 #include <lockstep/lockstep.hpp>
@@ -68,6 +69,7 @@ void call(const std::string& folder) {
   const std::vector<char> bytes = torch::pickle_save(c10::ivalue::Tuple::create({results.begin(), results.end()}));
   std::ofstream(folder + "/results.pt", std::ios::binary)
       .write(bytes.data(), static_cast<std::streamsize>(bytes.size()));
+  std::cout << std::ifstream("/proc/self/status").rdbuf();
 }
 
 long mapped_kilobytes() {

@@ -307,8 +307,11 @@ def inductor_options(fuse: bool, dynamic: bool) -> dict[str, Any]:
         "aot_inductor.enable_line_tables": False,
         "aot_inductor.embed_kernel_binary": True,  # Otherwise a GPU's kernels are read from files at their first use.
         "cpp.dynamic_threads": True,  # A rank has its share of the cores, and not all that this process has.
+        # Inductor takes a backward for inference, and would put off the weights' gradients, with all that they read.
+        "reorder_for_locality": False,
     }
     if dynamic:
+        chosen["reorder_for_peak_memory"] = False  # It would do the same, if the example is smaller than a real batch.
         chosen["triton.mix_order_reduction"] = False  # Its thresholds would become limits on the batch size.
     if not fuse:
         chosen |= list_mode_options("lite")
