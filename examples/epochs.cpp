@@ -23,7 +23,7 @@ int main(int argc, char** argv) {
                          {{"accuracy", logits.argmax(1).eq(labels).sum(), labels.size(0)}}};
     };
     ls::Trainer<nn::Sequential> trainer(world, net, optimizer);
-    ls::Sampler order(world, 4000, {.batch_size = 32}), test_order(world, 1000, {.batch_size = 256});
+    ls::Sampler order(world, 4000, {.batch_size = 32}), test_order(world, 1000, {.batch_size = 256, .shuffle = false});
     const auto evaluate = [&] { return trainer.evaluate(test_order.batches(test), loss); };
     trainer.fit(order, train, loss,
                 {.epochs = 3, .checkpoint = folder, .evaluate = evaluate, .log = folder / "log.jsonl"});

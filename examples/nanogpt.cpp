@@ -90,8 +90,7 @@ int main(int argc, char** argv) {
                  .log = folder / "log.jsonl",
                  .tensorboard = folder,
                  .steps = argc > 3 ? std::stoll(argv[3]) : 2000,
-                 .evaluate_every = 500,
-                 .save_on_signal = true});
+                 .evaluate_every = 500});
   };
   return ls::launch(argc, argv, body, /*default_ranks=*/2);
 }

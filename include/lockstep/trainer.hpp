@@ -71,8 +71,7 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
   /// One pass. It does not synchronize. The result holds the means over its updates.
   template <class Batches, class Loss>
   StepResult fit(Batches&& batches, Loss&& loss) {
-    return detail::fit_pass(runner_, windows(std::forward<Batches>(batches)),
-                            [&](auto& window) { return step(window, loss); });
+    return detail::fit_pass(runner_, batches, [&](auto& window) { return step(window, loss); });
   }
 
   /// Several epochs over `data`: an array of tensors, a loader built on `sampler`, or a function that returns a pass.
@@ -100,7 +99,7 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
   void verify() { runner_.verify(); }
 
   void save(const std::filesystem::path& folder, const Values& extra = {}, const SaveOptions& options = {}) {
-    checkpointer().save({folder.string()}, extra, options);
+    checkpointer().save(folder.string(), extra, options);
   }
 
   /// Has a thread get the memory for saves with these options, so that the first is as quick as the rest. A collective.
@@ -117,6 +116,11 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
   /// From now on this trainer's checkpoints also hold the module, under `name`.
   void checkpoint_with(const std::string& name, const detail::ModelHandle auto& module) {
     checkpointer().add(name, detail::Model(module));
+  }
+
+  /// The same for one of LibTorch's schedulers, such as `StepLR`, which is borrowed.
+  void checkpoint_with(const std::string& name, torch::optim::LRScheduler& scheduler) {
+    checkpointer().add(name, scheduler);
   }
 
   /// The same for another trainer, which is borrowed.

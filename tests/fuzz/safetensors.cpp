@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <string_view>
 
+#include "lockstep/support/escape.hpp"
 #include "lockstep/weights/shard_index.hpp"
 #include "stored_tensors.hpp"
 
@@ -12,7 +13,8 @@ namespace weights = lockstep::detail::weights;
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   const std::string_view file(reinterpret_cast<const char*>(data), size);
-  if (weights::JsonReader(weights::json_string(file), "").string() != file) std::abort();
+  const std::string read_back = weights::JsonReader(lockstep::detail::json_string(file), "").string();
+  if (read_back != file && read_back.find("\ufffd") == std::string::npos) std::abort();  // That replaces bad UTF-8.
   try {
     if (weights::is_safetensors(file)) {
       check_within(weights::read_safetensors(file), file);

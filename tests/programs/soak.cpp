@@ -95,7 +95,8 @@ int main(int argc, char** argv) {
     }
     if (policy == "diloco") return train<AdamW, ls::DiLoCo<5>>(world, folder, steps);
     if (policy == "power")
-      return train<AdamW, ls::PowerSGD, ls::LocalBuffers>(world, folder, steps, ls::LocalBuffers{.names = {"1"}});
+      return train<AdamW, ls::PowerSGD, ls::LocalBuffers>(world, folder, steps, ls::PowerSGD{.warmup = 0},
+                                                          ls::LocalBuffers{.names = {"1"}});
     if (policy == "hybrid") return train<AdamW, ls::HybridSharded>(world, folder, steps, ls::HybridSharded{2});
     throw std::invalid_argument("unknown policy " + policy);
   });

@@ -207,12 +207,16 @@ TEST_CASE("Capture finds a penalty on every 16th step, whenever it begins") {
   }
 }
 
-TEST_CASE("Capture checks its last replay before a save or an evaluation, though the loss and the batch are gone") {
-  for (const bool evaluates : {true, false}) {
+TEST_CASE(
+    "Capture checks its last replay before a save, an evaluation or the end of fit, though the loss and the batch are "
+    "gone") {
+  for (const std::string_view occasion : {"evaluate", "save", "fit"}) {
+    const SharedFolder folder;
     Alone alone;
     const auto use = [&] {
-      if (!evaluates) return alone.probe.trainer.synchronize();
-      alone.probe.trainer.evaluate(std::vector{number(1)}, once);
+      if (occasion == "save") alone.probe.trainer.save(folder.path / std::to_string(rank()));
+      if (occasion == "fit") alone.probe.trainer.fit(std::vector<Tensor>{}, once);
+      if (occasion == "evaluate") alone.probe.trainer.evaluate(std::vector{number(1)}, once);
     };
     const auto train = [&](int steps) {
       const auto loss = [factor = std::make_shared<double>(2)](Pair& p, const Tensor& x) {
@@ -287,14 +291,13 @@ TEST_CASE("Capture says so if the loss reads a value") {
   CHECK(alone.probe.applied() == 3 + 4);
 }
 
-TEST_CASE("Capture takes a loss that runs a backward, changes its batch, or needs no gradient") {
+TEST_CASE("Capture takes a loss that runs a backward, changes its batch, or differentiates by it") {
   Alone alone;
   const auto own_backward = [](Pair& p, const Tensor& x) { return (p->w * x).backward(), p->w * x * 2; };
   const auto changes_batch = [](Pair& p, const Tensor& x) { return (p->w * x.unsqueeze_(0).mul_(2)).sum(); };
   const auto penalty = [](Pair& p, const Tensor& x) {
     return torch::autograd::grad({p->w * x.requires_grad_().square()}, {x}, {}, true, true)[0];
   };
-  const auto constant = [](Pair&, const Tensor& x) { return x * 2; };
   const auto check = [&](const auto& loss, double gradient, int graphs) {
     const double before = alone.probe.applied();
     CHECK(replays_in([&] { alone.steps(10, loss); }) == graphs * 7);
@@ -304,7 +307,6 @@ TEST_CASE("Capture takes a loss that runs a backward, changes its batch, or need
   check(changes_batch, 2, 2);
   check(penalty, 2, 2);
   check([](Pair& p, const Tensor&) { return p->w.view(at::IntArrayRef()); }, 1, 2);  // Its gradient is the seed itself.
-  check(constant, 0, 1);
 }
 
 TEST_CASE("Capture leaves a pass alone whose gradient reaches beyond the trainer, and says so") {

@@ -61,7 +61,7 @@ TEST_CASE("a save removes no file but those of the checkpoint that it replaces")
   CHECK(std::ssize(kept) == 4 + world().size());
 
   on_rank_0([&] { fs::remove(manifest); });
-  CHECK_FALSE(probe.trainer.resume(folder.path));
+  CHECK_ERROR(probe.trainer.resume(folder.path), "its manifest checkpoint.lockstep is missing");
   for (int i = 0; i < 2; ++i) probe.trainer.save(folder.path);
   CHECK(has_all(folder.path, kept));
 

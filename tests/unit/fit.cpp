@@ -18,11 +18,10 @@ std::int64_t stop_of_signalled_run(int number) {
   const auto signal = [&](ls::FitStep& step) {
     if (step.steps() == 4 && rank() == world().size() - 1) std::raise(number);
   };
-  const ls::FitOptions options{
-      .epochs = 2, .checkpoint = folder.path, .on_step = signal, .save_on_signal = true, .on_signal = [&] {
-        ++notices;
-      }};
-  warnings::check_warns("fit() has stopped unfinished", [&] { first.fit(options); });
+  const auto notice = [&] { ++notices; };
+  const ls::FitOptions options{.epochs = 2, .checkpoint = folder.path, .on_step = signal, .on_signal = notice};
+  warnings::check_warns("fit() has stopped on a signal", [&] { first.fit(options); });
+  CHECK_ERROR(first.fit({.epochs = 3}), "a signal has stopped the last fit() unfinished");
   second.fit(options);
   CHECK(notices == 1);
   CHECK(second.trainer.steps() == unbroken.trainer.steps());
@@ -219,7 +218,7 @@ TEST_CASE("listening for signals adds no collective to a global step, and one to
     const SharedFolder folder;
     Steps sent;
     const auto note = [&](ls::FitStep&) { sent.push_back(world().traffic().collectives); };
-    start.fit({.checkpoint = folder.path, .on_step = note, .save_on_signal = true});
+    start.fit({.checkpoint = folder.path, .on_step = note});
     return sent[4] - sent[0];
   };
   const auto by_hand = [](auto&& start) {
@@ -240,7 +239,7 @@ TEST_CASE("fit refuses options that cannot work, and a position in another sampl
   const SharedFolder folder;
   Start<> start;
   CHECK_ERROR(start.fit({.steps = -1}), "steps cannot be negative");
-  CHECK_ERROR(start.fit({.save_on_signal = true}), "save_on_signal needs a checkpoint folder");
+  CHECK_ERROR(start.fit({.on_signal = [] {}}), "on_signal needs a checkpoint folder");
   CHECK_ERROR(start.fit({.patience = 2}), "patience needs a function");
   CHECK_ERROR(start.fit({.log = folder.path}), "cannot open");
   if (world().size() > 1) CHECK_ERROR(start.fit({.steps = 1 + rank()}), "calls of fit() differ");
@@ -249,10 +248,9 @@ TEST_CASE("fit refuses options that cannot work, and a position in another sampl
   start.fit({.checkpoint = folder.path, .steps = 1});
   CHECK_ERROR(start.fit({.evaluate = start.scoring(falling), .steps = 2, .patience = 1, .monitor = "acc"}),
               "monitors acc, but the evaluation has only loss, accuracy");
-  start.order = ls::Sampler(world(), start.x.size(0), {.seed = 7});
-  CHECK_ERROR(start.fit({.checkpoint = folder.path}), "with seed 0, but this one has seed 7");
-  start.order = ls::Sampler(world(), start.x.size(0), {.batch_size = 99, .drop_last = true});
-  CHECK_ERROR(start.fit({.steps = 9}), "has no batches");
+  Start<> again;
+  again.order = ls::Sampler(world(), again.x.size(0), {.seed = 7});
+  CHECK_ERROR(again.fit({.checkpoint = folder.path}), "with seed 0, but this one has seed 7");
 }
 
 TEST_CASE("a run by steps with save_every does not save at the end of each epoch") {
@@ -262,23 +260,78 @@ TEST_CASE("a run by steps with save_every does not save at the end of each epoch
   CHECK(folders_in(folder.path) == Names{"last", "step-00000005", "step-00000010", "step-00000014"});
 }
 
-TEST_CASE("fit says when it does less than it was asked") {
+TEST_CASE("a call of fit that would do less than it was asked is an error") {
   using namespace long_run;
-  using warnings::check_warns;
+  const SharedFolder folder;
   Start<> start;
   const auto save = [](ls::FitStep& step) { step.save(); };
-  check_warns("has no checkpoint folder", [&] { start.fit({.steps = 2, .on_step = save}); });
-  check_warns("nothing to do, since the trainer has taken 2 steps", [&] { start.fit({.steps = 2}); });
+  CHECK_ERROR(start.fit({.steps = 2, .on_step = save}), "has no checkpoint folder");
+  start.fit({});
+  CHECK_ERROR(start.fit({}), "nothing to do, since its sampler is at epoch 1");
+  CHECK_ERROR(start.fit({.steps = 2}), "nothing to do, since the trainer has taken 7 steps");
+  start.order = ls::Sampler(world(), start.x.size(0), {.batch_size = 99, .drop_last = true});
+  CHECK_ERROR(start.fit({.checkpoint = folder.path}), "drop_last would need");
+  CHECK_FALSE(start.trainer.resume(folder.path));
+}
 
-  const auto fit_with_copies = [&](std::size_t copies) {
-    const auto repeat = [&](const std::array<Tensor, 1>& rows) { return std::vector(copies, rows); };
-    const auto pass = [&] {
-      return start.order.batches(start.x) | ranges::views::transform(repeat) | ranges::views::cache1 |
-             ranges::views::join;
-    };
-    start.order.seek({});
-    start.trainer.fit(start.order, pass, loss, {.epochs = 2, .progress = false});
+TEST_CASE("a run at a rate of 0 is an error and saves nothing, unless it has trained before") {
+  using namespace long_run;
+  const SharedFolder folder;
+  const auto fit = [&](Probe<ls::Schedule>& run, const char* name, std::int64_t last) {
+    ls::Sampler order(world(), 3 * world().size());
+    const ls::FitOptions options{
+        .epochs = 3, .checkpoint = folder.path / name, .progress = false, .on_step = dying_at(last)};
+    run.trainer.fit(order, torch::ones({order.samples()}), loss, options);
   };
-  warnings::check_silent([&] { fit_with_copies(1); });
-  check_warns("more batches than its sampler", [&] { fit_with_copies(2); });
+  const ls::Schedule schedule{ls::cosine(4)};
+  Probe<ls::Schedule> first(world(), schedule), second(world(), schedule), third(world(), schedule);
+  CHECK_ERROR(fit(first, "run", 8), "died");
+  fit(second, "run", -1);
+  third.trainer.load(folder.path / "run");
+  CHECK_ERROR(fit(third, "more", -1), "each step had a learning rate of 0");
+  CHECK_FALSE(third.trainer.resume(folder.path / "more"));
+}
+
+TEST_CASE("an epoch has all batches of a range without a size, and passes by others do not count as epochs") {
+  using namespace long_run;
+  Start<> start;
+  start.trainer.evaluate(start.order.batches(start.x), loss);
+  const auto twice = [&](const std::array<Tensor, 1>& rows) { return std::vector(2, rows); };
+  const auto pass = [&] {
+    return start.order.batches(start.x) | ranges::views::transform(twice) | ranges::views::cache1 | ranges::views::join;
+  };
+  start.trainer.fit(start.order, pass, loss, {.epochs = 2, .progress = false});
+  CHECK(start.trainer.steps() == 24);
+}
+
+TEST_CASE("a run that diverges throws, and replaces no checkpoint") {
+  using namespace long_run;
+  const SharedFolder folder;
+  Start<> start;
+  const auto spoil = [&](ls::FitStep& step) {
+    if (step.steps() == 6) start.pair->v.detach().fill_(-INFINITY);  // The loss does not show this one.
+  };
+  CHECK_ERROR(start.fit({.checkpoint = folder.path, .save_every = 2, .on_step = spoil}), "v has a NaN or an infinity");
+  CHECK_ERROR(start.trainer.save(folder.path), "v has a NaN or an infinity");
+  CHECK(steps_saved_in(folder.path) == 4);
+  start.trainer.save(folder.path / "to examine");
+
+  Start<> masked;
+  masked.pair->v.detach().fill_(-INFINITY);
+  masked.fit({.checkpoint = folder.path / "masked", .save_every = 2});
+  masked.x[0] = NAN;
+  CHECK_ERROR(masked.fit({.epochs = 1000}), "w has a NaN");
+  CHECK(masked.trainer.steps() <= 12);
+}
+
+TEST_CASE("a run saves by the clock, and before it reports a log that cannot be written") {
+  using namespace long_run;
+  const SharedFolder folder;
+  const ls::FitOptions timed{.checkpoint = folder.path / "timed", .on_step = dying_at(4), .save_every_seconds = 1e-9};
+  CHECK_ERROR(Start<>().fit(timed), "died");
+  CHECK(steps_saved_in(folder.path / "timed") == 3);
+
+  Start<> logging;
+  CHECK_ERROR(logging.fit({.checkpoint = folder.path / "full", .log = "/dev/full"}), "No space left");
+  CHECK(steps_saved_in(folder.path / "full") == logging.trainer.steps());
 }

@@ -2,6 +2,8 @@
 #include <fcntl.h>
 #include <sys/file.h>
 
+#include <range/v3/view/reverse.hpp>
+
 #include "long_run.hpp"
 
 TEST_CASE("a resume takes nothing from the best checkpoint, and may replace it") {
@@ -46,15 +48,63 @@ TEST_CASE("the folder of a series stands for its newest checkpoint, until someth
   CHECK(imported() == series.applied());
 }
 
-TEST_CASE("a series that has lost its hidden files is not passed over in silence") {
+TEST_CASE("a series that has lost its hidden files resumes, past a checkpoint that was saved beside it") {
   using namespace long_run;
   const SharedFolder folder;
-  const auto fit = [&](std::int64_t steps) {
-    Start<>().fit({.checkpoint = folder.path, .steps = steps, .keep_last = 1});
-  };
-  fit(2);
+  Start<> first, second;
+  const auto save = [&](ls::FitStep& step) { step.steps() == 1 ? first.trainer.save(folder.path) : void(); };
+  first.fit({.checkpoint = folder.path, .steps = 2, .keep_last = 1, .on_step = save});
   on_rank_0([&] { std::filesystem::remove(folder.path / "step-00000002/.written-by-fit"); });
-  warnings::check_warns("does not resume from", [&] { fit(1); });
+  CHECK(steps_saved_in(folder.path) == 2);
+  second.fit({.checkpoint = folder.path, .steps = 5, .keep_last = 1});
+  CHECK(second.trainer.timing().steps == 3);
+  CHECK(folders_in(folder.path) == Names{"last", "step-00000005"});
+}
+
+TEST_CASE("a new run replaces the best checkpoint that it finds only with a better one") {
+  using namespace long_run;
+  const SharedFolder folder;
+  const auto fit = [&](const char* name, std::int64_t steps) {
+    Start<> run;
+    run.fit({.checkpoint = folder.path / name, .evaluate = run.scoring(falling), .steps = steps, .keep_best = true});
+  };
+  fit("old", 4);
+  on_rank_0([&] {
+    std::filesystem::create_directory(folder.path / "new");
+    std::filesystem::copy(folder.path / "old/best", folder.path / "new/best");
+  });
+  fit("new", 3);
+  CHECK(steps_saved_in(folder.path / "new/best") == 4);
+  fit("new", 5);
+  CHECK(steps_saved_in(folder.path / "new/best") == 5);
+}
+
+TEST_CASE("the data may change at a checkpoint of an epoch's last step") {
+  using namespace long_run;
+  const SharedFolder folder;
+  Start<>().fit({.checkpoint = folder.path, .steps = 6});
+  Start<> grown;
+  grown.x = torch::arange(8.0 * world().size());
+  grown.order = ls::Sampler(world(), grown.x.size(0));
+  grown.fit({.epochs = 2, .checkpoint = folder.path});
+  CHECK(grown.trainer.steps() == 14);
+}
+
+TEST_CASE("a function's pass resumes in mid-epoch with other batches only if it keeps to the sampler's") {
+  using namespace long_run;
+  const SharedFolder folder;
+  const auto fit = [&](const char* name, std::int64_t batch_size, std::int64_t steps, auto adaptor) {
+    Start<> run;
+    ls::Sampler order(world(), run.x.size(0), {.batch_size = batch_size});
+    const auto pass = [&] { return ls::prefetch(order.batches(run.x) | adaptor, torch::kCPU); };
+    run.trainer.fit(order, pass, loss, {.checkpoint = folder.path / name, .progress = false, .steps = steps});
+    return run.trainer.steps();
+  };
+  const auto copied = ranges::views::transform([](const std::array<Tensor, 1>& rows) { return rows; });
+  fit("copied", 1, 2, copied);
+  CHECK(fit("copied", 2, 0, copied) == 4);
+  fit("reversed", 1, 2, ranges::views::reverse);
+  CHECK_ERROR(fit("reversed", 2, 0, ranges::views::reverse), "regroups the sampler's batches");
 }
 
 TEST_CASE("a second job is refused before it touches the first one's log") {
@@ -66,8 +116,8 @@ TEST_CASE("a second job is refused before it touches the first one's log") {
   const int first_job = ::open(folder.path.c_str(), O_RDONLY);
   on_rank_0([&] { CHECK(::flock(first_job, LOCK_EX | LOCK_NB) == 0); });
   options.on_step = nullptr;
-  Start<> second;
-  CHECK_ERROR(second.fit(options), "another job or trainer is saving there");
+  options.steps = 1;
+  CHECK_ERROR(Start<>().fit(options), "another job or trainer is saving there");
   CHECK(logged(log, "train") == Steps{1, 2, 3});
   ::close(first_job);
 }

@@ -69,15 +69,54 @@ TEST_CASE("a schedule comes back from a factor of 0, and a new one keeps the sta
   CHECK(rates::next_rate(probe) == near(0.5));
 }
 
-TEST_CASE("a schedule that starts from a rate of 0 is warned of") {
+TEST_CASE("a schedule that starts from a rate of 0 is an error") {
+  ls::World alone = ls::World::single();
   Pair pair;
   torch::optim::SGD optimizer(pair->parameters(), 1.0);
   const auto train = [&] {
-    ls::Trainer<Pair, ls::Schedule> trainer(world(), pair, optimizer, ls::Schedule{ls::linear(3)});
+    ls::Trainer<Pair, ls::Schedule> trainer(alone, pair, optimizer, ls::Schedule{ls::linear(3)});
     trainer.fit(std::vector(3, 1.0), linear_loss);
   };
-  warnings::check_silent(train);
-  warnings::check_warns("Schedule", train);
+  train();
+  CHECK_ERROR(train(), "Schedule starts from a learning rate of 0");
+}
+
+TEST_CASE("a schedule that is resumed with another rate in the code starts from that, and stays with it") {
+  const SharedFolder folder;
+  for (const auto& [step, scale] : {std::pair{0, 1.0}, {1, 0.1}, {2, 0.1}, {3, 1.0}}) {
+    Probe<ls::Schedule> probe(world(), ls::Schedule{ls::linear(8)});
+    rates::scale_rate(probe, scale);
+    probe.trainer.resume(folder.path);
+    CHECK(rates::next_rate(probe) == near(scale * (1 - step / 8.0)));
+    probe.trainer.save(folder.path);
+  }
+}
+
+TEST_CASE("a load goes back to the saved rate, unless the program has just set another") {
+  const SharedFolder folder;
+  Probe<> probe;
+  rates::next_rate(probe);
+  probe.trainer.save(folder.path);
+  rates::scale_rate(probe, 0.5);
+  rates::next_rate(probe);
+  probe.trainer.load(folder.path);
+  CHECK(rates::next_rate(probe) == near(1));
+  rates::scale_rate(probe, 0.25);
+  warnings::check_warns("the optimizer's lr = 1, but this run has 0.25", [&] { probe.trainer.load(folder.path); });
+  CHECK(rates::next_rate(probe) == near(0.25));
+}
+
+TEST_CASE("LibTorch's StepLR goes on where it was once it is in the checkpoint") {
+  const SharedFolder folder;
+  for (int step = 0; step < 7; ++step) {
+    Probe<> probe;
+    torch::optim::StepLR scheduler(probe.optimizer, 3, 0.5);
+    probe.trainer.checkpoint_with("scheduler", scheduler);
+    probe.trainer.resume(folder.path);
+    scheduler.step();
+    CHECK(rates::next_rate(probe) == near(std::pow(0.5, step / 3)));
+    probe.trainer.save(folder.path);
+  }
 }
 
 TEST_CASE("ReduceOnPlateau follows PyTorch's rule, with a restart after every observation") {

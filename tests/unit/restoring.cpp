@@ -180,3 +180,27 @@ TEST_CASE("a run with a Frozen model whose buffers never change resumes bit-iden
   resumed.train_to(9);
   CHECK(weights_of(resumed.layer).equal(weights_of(unbroken.layer)));
 }
+
+TEST_CASE("a Frozen model that follows its student resumes, and one that stays as it is takes no room") {
+  struct Run {
+    Pair student, teacher{1.0};
+    torch::optim::SGD optimizer{student->parameters(), 1.0};
+    ls::Trainer<ls::Wrapped<Pair, ls::Frozen<Pair>>> trainer{world(), {student, teacher}, optimizer};
+    void step() {
+      trainer.step(1.0, [](Pair& s, Pair& t, double) { return s->w * t->w; });
+      teacher->w.data().lerp_(student->w.data(), 0.25);
+    }
+  };
+  const SharedFolder folder;
+  Run unbroken;
+  for (int life = 0; life < 3; ++life) {
+    Run run;
+    run.teacher->v.data().fill_(life);
+    run.trainer.resume(folder.path);
+    if (life != 1) run.step();
+    if (life != 1) unbroken.step();
+    run.trainer.save(folder.path);
+    CHECK(run.teacher->w.equal(unbroken.teacher->w));
+    CHECK(run.teacher->v.item<double>() == life);
+  }
+}

@@ -205,7 +205,7 @@ TEST_CASE("workers that augment resume in mid-epoch bit for bit, and their loade
     return probe.applied();
   };
   run("broken", {2, 3});
-  CHECK(run("broken", {25}) == run("unbroken", {25}));
+  CHECK(run("broken", {2, 25}) == run("unbroken", {25}));
 }
 
 TEST_CASE("predict in mid-epoch leaves the training pass as it was") {
@@ -233,23 +233,6 @@ TEST_CASE("predict refuses what would lose or misplace rows") {
   CHECK_ERROR(
       predict(order, sampler::loader_of(order, torch::data::DataLoaderOptions().workers(2).enforce_ordering(false))),
       "without enforce_ordering");
-}
-
-TEST_CASE("fit says why it has fewer epochs to train, and a finished run returns its last result") {
-  Probe<> probe;
-  ls::Sampler order(world(), 5);
-  const Tensor x = torch::arange(5.0);
-  ls::StepResult result;
-  const auto fit = [&](std::int64_t epochs) {
-    const auto work = [&] { result = probe.trainer.fit(order, x, sampler::pull_rows, sampler::quietly(epochs)); };
-    return world().broadcast(printed_to(stderr, work));
-  };
-  probe.trainer.evaluate(order.batches(x), sampler::pull_rows);
-  CHECK(mentions(fit(1), "trains for 0 of its 1 epochs, since its sampler is at epoch 1: every pass"));
-  CHECK(fit(2).empty());
-  const auto loss = result.loss.item<double>();
-  CHECK(mentions(fit(2), "nothing to do"));
-  CHECK(result.loss.item<double>() == loss);
 }
 
 TEST_SUITE("two ranks") {

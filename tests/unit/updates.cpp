@@ -1,4 +1,6 @@
 // Several optimizers at once, parameter groups, and master weights.
+#include <fstream>
+
 #include "optimizers.hpp"
 #include "support.hpp"
 
@@ -58,6 +60,36 @@ TEST_CASE("a checkpoint without master weights loads, and its optimizer state is
   };
   check(std::type_identity<torch::optim::Adam>{});
   check(std::type_identity<custom::Halving<torch::optim::Adam>>{});
+}
+
+TEST_CASE("RMSprop and Adagrad take the steps of their own step(), and their state is saved without an archive") {
+  using namespace torch::optim;
+  const auto check = []<class Optimizer>(std::type_identity<Optimizer>, const auto& options) {
+    const SharedFolder folder;
+    nn::Sequential serial = mlp();
+    Optimizer serial_optimizer(serial->parameters(), options);
+    for (int step = 0; step < 3; ++step) {
+      nn::Sequential net = mlp();
+      Optimizer optimizer(net->parameters(), options);
+      ls::Trainer<nn::Sequential, ls::Sharded> trainer(world(), net, optimizer);
+      trainer.resume(folder.path);
+      trainer.step(batch_of(rank(), step), mlp_loss);
+      trainer.save(folder.path);
+
+      serial_optimizer.zero_grad();
+      for (int r = 0; r < world().size(); ++r) (mlp_loss(serial, batch_of(r, step)) / world().size()).backward();
+      serial_optimizer.step();
+      CHECK(distance(weights_of(net), weights_of(serial)) < 1e-10);
+    }
+    for (const auto& file : std::filesystem::directory_iterator(folder.path)) {
+      const std::string bytes(std::istreambuf_iterator<char>(std::ifstream(file.path()).rdbuf()), {});
+      CHECK(bytes.find("optimizer/archive") == std::string::npos);
+    }
+  };
+  check(std::type_identity<RMSprop>{}, RMSpropOptions(0.01));
+  check(std::type_identity<RMSprop>{}, RMSpropOptions(0.01).momentum(0.5).centered(true).weight_decay(0.1));
+  check(std::type_identity<Adagrad>{},
+        AdagradOptions(0.1).lr_decay(0.5).weight_decay(0.1).initial_accumulator_value(1));
 }
 
 TEST_CASE("SAM refuses 16-bit weights, which would round its move away") {

@@ -102,7 +102,7 @@ class BackgroundSave {
       // Opening the folder makes NFS look again for a file that it found missing.
       const File folder(save.folder().path(), O_RDONLY);
       const std::string path = save.receipt_path(receipts.size());
-      const std::string receipt = ::access(path.c_str(), F_OK) == 0 ? File(path, O_RDONLY).contents(100) : "";
+      const std::string receipt = path_exists(path) ? File(path, O_RDONLY).contents(100) : "";
       if (receipt.starts_with("failed")) return false;
       if (receipt.ends_with('\n')) {
         receipts.push_back(receipt);

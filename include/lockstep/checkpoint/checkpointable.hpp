@@ -104,7 +104,8 @@ class PendingLoad {
   virtual void install() = 0;
 };
 
-/// A trainer or a module. No method communicates, and but for `enter`, a throw on one rank becomes an error on all.
+/// A trainer, a module or a scheduler. Only `check_replicas` communicates, and but for `enter`, a throw on one rank
+/// becomes an error on all.
 ///
 ///   save: enter, refresh, tensors, collect
 ///   load: enter, refresh, sharing_size, tensors, read, the methods of `PendingLoad`, note_start
@@ -113,18 +114,24 @@ class Checkpointable {
   virtual ~Checkpointable() = default;
 
   /// Throws if no collective may start now, as inside a step. `what` names the user's call.
-  virtual void enter(const char* what) = 0;
+  virtual void enter(const char* /*what*/) {}
   /// Catches up with what the user has changed since the last step, and throws if that cannot be saved or loaded.
-  virtual void refresh() = 0;
+  virtual void refresh() {}
   virtual ModelTensors tensors() = 0;
-  virtual CollectedState collect(bool omit_frozen) = 0;
+  virtual CollectedState collect(bool /*omit_frozen*/) { return {}; }
+  /// Throws on every rank if the ranks' tensors differ where they should not.
+  virtual void check_replicas() {}
 
   /// How many consecutive ranks share the gradient of the step with this number, counted from 1.
-  virtual std::int64_t sharing_size(std::int64_t step) const = 0;
+  virtual std::int64_t sharing_size(std::int64_t /*step*/) const { return 1; }
   /// Reads and checks all but the models' tensors, and changes nothing. Null if there is nothing to install.
-  virtual std::unique_ptr<PendingLoad> read(SavedState& saved) = 0;
+  virtual std::unique_ptr<PendingLoad> read(SavedState& /*saved*/) { return nullptr; }
   /// The run starts from here, whether or not there was a checkpoint to load.
-  virtual void note_start() = 0;
+  virtual void note_start() {}
+
+  // These frame a call of `fit`, as `StartingValues` describes.
+  virtual std::uint64_t begin_fit(bool /*takes_saved*/) { return 0; }
+  virtual void end_fit(bool /*has_returned*/) {}
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -3,6 +3,7 @@
 
 #include "lockstep/checkpoint/background.hpp"
 #include "lockstep/checkpoint/checkpointer.hpp"
+#include "lockstep/checkpoint/finite.hpp"
 #include "lockstep/checkpoint/load.hpp"
 #include "lockstep/comm/job.hpp"
 #include "lockstep/comm/world.hpp"
@@ -10,12 +11,14 @@
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 struct Checkpointer::Impl {
-  /// A module, or else another trainer.
+  /// A module or a scheduler, or else another trainer.
   struct Companion {
     std::string name;
-    std::shared_ptr<SavedModule> module;
+    std::shared_ptr<Checkpointable> module;
     std::weak_ptr<Impl> trainer;
   };
+
+  static constexpr const char* saving = "trainer.save()";
 
   Impl(Job& its_job, Checkpointable& its_trainer) : job(its_job), trainer(its_trainer) {}
 
@@ -25,6 +28,8 @@ struct Checkpointer::Impl {
   std::vector<std::shared_ptr<File>> reservations;
   Staging staging;
   std::shared_ptr<BackgroundSave> background;
+  FiniteCheck finite;
+  std::optional<Loaded> loaded;
 
   void add(Companion companion) {
     if (companion.name.empty()) fail({"checkpoint_with() needs a name, and this one is empty"});
@@ -64,6 +69,48 @@ struct Checkpointer::Impl {
     return enter(what, {text({"background ", options.background}), text({"omit_frozen ", options.omit_frozen})});
   }
 
+  [[gnu::cold]] void refuse_non_finite(const CheckpointMembers& members) const {
+    const std::string name = finite.first_spoilt(members);
+    if (name.empty()) return;
+    fail({name, " has a NaN or an infinity, so the run has diverged, and no checkpoint is replaced with it. ",
+          "Go on from the last with a lower rate, or skip such steps with SkipNonFinite"});
+  }
+
+  bool fits_in(const std::string& folder) const {
+    const FitHistory history = FitHistories::of_process().of(identity_of({{"", &trainer}}));
+    return history.folders.contains(FitHistory::key_of(folder));
+  }
+
+  /// A save by hand to the folder of a `fit` would take that run's place, which therefore moves to a series first.
+  [[gnu::cold]] static void make_room_beside_fit(const std::string& folder) {
+    const Series series(folder);
+    if (series.newest(series.marked_steps()).empty()) series.add_copy_of(folder);
+  }
+
+  [[gnu::cold]] void save(const CheckpointMembers& members, const Strings& folders, const Values& extra,
+                          const SaveOptions& options) {
+    const at::NoGradGuard no_grad;
+    Communicator& world = job.world();
+    if (!options.background) staging.keep_only({});
+    const PartContents contents =
+        Selection(world, members, options.omit_frozen, saving).take(extra, options.background ? &staging : nullptr);
+    for (std::size_t i = 0; i < members.size(); ++i) {
+      if (!contents.members[i].has_one_replica()) members[i].state->check_replicas();
+    }
+    const auto running = std::make_shared<BackgroundSave>();
+    for (const std::string& folder : folders) {
+      Save& save = running->saves.emplace_back();
+      save.begin(world, members, folder, contents);
+      keep(save.reservation());
+      if (options.background) continue;
+      save.write();
+      save.finish(world);
+    }
+    if (!options.background) return;
+    run_on_all_ranks(world, {saving}, [&] { running->start(job.preferences().timeout); });
+    background = running;
+  }
+
   /// A run that makes a folder for each save must not run out of descriptors, so only the last few stay reserved.
   void keep(const std::shared_ptr<File>& reservation) {
     std::erase(reservations, reservation);
@@ -87,26 +134,29 @@ LOCKSTEP_INLINE void Checkpointer::add(const std::string& name, Checkpointer& tr
   impl_->add({name, nullptr, trainer.impl_});
 }
 
-LOCKSTEP_INLINE void Checkpointer::save(const Strings& folders, const Values& extra, const SaveOptions& options) {
-  constexpr const char* what = "trainer.save()";
-  const CheckpointMembers members = impl_->enter_save(what, options);
-  const at::NoGradGuard no_grad;
-  Communicator& world = impl_->job.world();
-  if (!options.background) impl_->staging.keep_only({});
-  const PartContents contents =
-      Selection(world, members, options.omit_frozen, what).take(extra, options.background ? &impl_->staging : nullptr);
-  const auto running = std::make_shared<BackgroundSave>();
-  for (const std::string& folder : folders) {
-    Save& save = running->saves.emplace_back();
-    save.begin(world, members, folder, contents);
-    impl_->keep(save.reservation());
-    if (options.background) continue;
-    save.write();
-    save.finish(world);
-  }
-  if (!options.background) return;
-  run_on_all_ranks(world, {what}, [&] { running->start(impl_->job.preferences().timeout); });
-  impl_->background = running;
+LOCKSTEP_INLINE void Checkpointer::add(const std::string& name, torch::optim::LRScheduler& scheduler) {
+  impl_->add({name, std::make_shared<SavedScheduler>(scheduler), {}});
+}
+
+LOCKSTEP_INLINE void Checkpointer::save(const std::string& path, const Values& extra, const SaveOptions& options) {
+  const CheckpointMembers members = impl_->enter_save(Impl::saving, options);
+  const std::string folder = FitHistories::of_process().as_it_was(path);
+  run_on_all_ranks(impl_->job.world(), {Impl::saving}, [&] {
+    // A diverged run may be saved to a new folder, to be examined.
+    if (has_checkpoint(folder)) impl_->refuse_non_finite(members);
+    if (impl_->job.rank() == 0 && has_checkpoint(folder) && (folder != path || impl_->fits_in(path))) {
+      if (folder == path) Impl::make_room_beside_fit(folder);
+      claim(folder);
+    }
+    if (!impl_->finite.has_start()) impl_->finite.note_start(members);
+  });
+  impl_->save(members, {folder}, extra, options);
+}
+
+LOCKSTEP_INLINE void Checkpointer::save_all(const Strings& folders, const Values& extra, const SaveOptions& options) {
+  const CheckpointMembers members = impl_->enter_save(Impl::saving, options);
+  run_on_all_ranks(impl_->job.world(), {Impl::saving}, [&] { impl_->refuse_non_finite(members); });
+  impl_->save(members, folders, extra, options);
 }
 
 LOCKSTEP_INLINE void Checkpointer::prepare_save(const SaveOptions& options) {
@@ -124,6 +174,8 @@ LOCKSTEP_INLINE std::optional<Values> Checkpointer::resume(const std::string& fo
     try {
       std::optional<Values> extra = load.run(folder);
       for (const CheckpointMember& member : members) member.state->note_start();
+      impl_->finite.note_start(members);
+      if (extra) impl_->loaded = {load.manifest().generation, load.manifest().members[0].summary.steps, *extra};
       return extra;
     } catch (const Error&) {
       if (attempt == CheckpointReader::most_attempts || !load.overtaken()) throw;
@@ -139,6 +191,44 @@ LOCKSTEP_INLINE Values Checkpointer::load(const std::string& folder) {
 LOCKSTEP_INLINE void Checkpointer::wait_for_save() {
   impl_->trainer.enter("trainer.wait_for_save()");
   impl_->wait();
+}
+
+LOCKSTEP_INLINE std::optional<Checkpointer::Loaded> Checkpointer::take_loaded() {
+  return std::exchange(impl_->loaded, std::nullopt);
+}
+
+LOCKSTEP_INLINE Tensors Checkpointer::model() const { return identity_of({{"", &impl_->trainer}}); }
+
+LOCKSTEP_INLINE void Checkpointer::claim(const std::string& folder) {
+  if (const auto manifest = Folder(folder).manifest()) Ownership::of_process().claim(manifest->writer, model());
+}
+
+LOCKSTEP_INLINE std::uint64_t Checkpointer::begin_fit(bool takes_saved_settings) {
+  constexpr const char* what = "trainer.fit()";
+  const CheckpointMembers members = impl_->enter(what, {});
+  Hash settings;
+  run_on_all_ranks(impl_->job.world(), {what}, [&] {
+    for (const CheckpointMember& member : members) settings.word(member.state->begin_fit(takes_saved_settings));
+    impl_->finite.note_start(members);
+  });
+  return settings.value();
+}
+
+LOCKSTEP_INLINE void Checkpointer::end_fit(bool has_returned) {
+  impl_->trainer.end_fit(has_returned);
+  for (const Impl::Companion& companion : impl_->companions) {
+    if (const auto other = companion.trainer.lock()) other->trainer.end_fit(has_returned);
+  }
+}
+
+LOCKSTEP_INLINE void Checkpointer::note_start() {
+  for (const CheckpointMember& member : impl_->enter("trainer.fit()", {})) member.state->note_start();
+}
+
+LOCKSTEP_INLINE void Checkpointer::check_finite() {
+  constexpr const char* what = "fit()'s check of the weights";
+  const CheckpointMembers members = impl_->enter(what, {});
+  run_on_all_ranks(impl_->job.world(), {what}, [&] { impl_->refuse_non_finite(members); });
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

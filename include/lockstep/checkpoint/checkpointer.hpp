@@ -1,6 +1,8 @@
 // A trainer's way to its checkpoints.
 #pragma once
 
+#include <torch/optim/schedulers/lr_scheduler.h>
+
 #include <memory>
 #include <optional>
 #include <string>
@@ -31,15 +33,41 @@ class Checkpointer {
 
   void add(const std::string& name, const Model& module);
   void add(const std::string& name, Checkpointer& trainer);
+  void add(const std::string& name, torch::optim::LRScheduler& scheduler);
 
   // These are collectives. Each first waits for a background save, and throws if that failed.
 
-  /// Saves the same state to each folder, in their order.
-  void save(const Strings& folders, const Values& extra, const SaveOptions& options);
+  void save(const std::string& folder, const Values& extra, const SaveOptions& options);
   void prepare_save(const SaveOptions& options);
   std::optional<Values> resume(const std::string& folder);
   Values load(const std::string& folder);
   void wait_for_save();
+
+  // The rest is for `fit`.
+
+  /// A checkpoint that the program has loaded itself.
+  struct Loaded {
+    std::string generation;
+    std::int64_t steps = 0;
+    Values extra;
+  };
+
+  /// The last, unless `fit` has been called since.
+  std::optional<Loaded> take_loaded();
+  /// The tensors by which the trainer's own models are known.
+  Tensors model() const;
+  /// Lets the trainer replace the checkpoint in `folder`, which another of this process may have saved.
+  void claim(const std::string& folder);
+
+  /// A collective. Returns a checksum of the settings that the call starts with.
+  std::uint64_t begin_fit(bool takes_saved_settings);
+  void end_fit(bool has_returned);
+  /// The run starts from here, without a checkpoint.
+  void note_start();
+  /// A collective. Throws on every rank if a tensor of the models has ceased to be finite.
+  void check_finite();
+  /// A collective. Saves the same state to each folder, in their order, if it is finite.
+  void save_all(const Strings& folders, const Values& extra, const SaveOptions& options);
 
  private:
   struct Impl;

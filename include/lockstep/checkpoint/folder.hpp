@@ -49,42 +49,46 @@ class Folder {
     return found;
   }
 
-  [[gnu::cold]] Strings names() const {
-    Strings found;
-    std::error_code ignored;
-    for (const auto& entry : std::filesystem::directory_iterator(path_, ignored))
-      found.push_back(entry.path().filename().string());
-    return found;
-  }
-
-  /// For a folder without a manifest.
-  [[gnu::cold]] void warn_of_orphans() const {
-    for (const std::string& name : names()) {
+  /// For a folder without a manifest. To start afresh there would lose a run in silence.
+  [[gnu::cold]] void refuse_orphans() const {
+    for (const std::string& name : names_in(path_)) {
       const std::string generation = generation_of_part(name);
-      if (generation.empty() || ::access(mark(generation).c_str(), F_OK) == 0) continue;
-      warn({path_, " holds parts of a checkpoint, such as ", name, ", but its manifest ", Manifest::file,
-            " is missing, so they cannot be loaded; they are kept"});
-      return;
+      if (generation.empty() || path_exists(mark(generation)) || path_exists(file(Manifest::file))) continue;
+      fail({path_, " holds parts of a checkpoint, such as ", name, ", but its manifest ", Manifest::file,
+            " is missing; restore that, or remove the parts to start afresh"});
     }
   }
 
   /// Every rank calls this, since NFS may remember on its machine that the folder was absent.
   [[gnu::cold]] void create() const {
-    std::error_code error;
-    if (std::filesystem::create_directories(path_, error)) File(file(".."), O_RDONLY).sync();
-    if (error) fail({"cannot create ", path_, ": ", error.message()});
+    if (make_folders(path_)) File(file(".."), O_RDONLY).sync();
+  }
+
+  /// A part never changes, so a hard link serves where the file system has those.
+  [[gnu::cold]] void copy_to(const Folder& target) const {
+    namespace fs = std::filesystem;
+    const Manifest copied = manifest().value();
+    target.create();
+    const auto copy = [&](const std::string& from, const std::string& to) {
+      ::unlink(to.c_str());
+      if (::link(from.c_str(), to.c_str()) != 0) fs::copy_file(from, to);
+      File(to, O_RDONLY).sync();
+    };
+    for (std::size_t rank = 0; rank < copied.parts.size(); ++rank)
+      copy(file(copied.part_file(rank)), target.file(copied.part_file(rank)));
+    ::unlink(target.file(Manifest::file).c_str());  // A rename onto another link of the same file does nothing.
+    copy(file(Manifest::file), target.mark(copied.generation));
+    publish(target.mark(copied.generation), target.file(Manifest::file));
   }
 
   /// The mark survives a power cut once `sync` has been called.
-  [[gnu::cold]] void mark_for_removal(const std::string& generation) const {
-    const File empty(mark(generation), O_WRONLY | O_CREAT);
-  }
+  void mark_for_removal(const std::string& generation) const { create_empty(mark(generation)); }
 
   void sync() const { File(path_, O_RDONLY).sync(); }
 
   /// Frees the room that replaced checkpoints and interrupted saves take. A mark on `kept` is withdrawn.
   [[gnu::cold]] void remove_marked_but(const std::string& kept) const {
-    const Strings all = names();
+    const Strings all = names_in(path_);
     for (const std::string& name : all) {
       const std::string generation = name.substr(std::min(name.size(), mark_prefix.size()), 16);
       if (!is_generation(generation) || file(name) != mark(generation)) continue;
@@ -100,7 +104,7 @@ class Folder {
   /// The one step at which the new checkpoint replaces the old, whose generation is `replaced` if it has one.
   [[gnu::cold]] void commit(const Manifest& manifest, const std::string& replaced) const {
     for (std::size_t rank = 0; rank < manifest.parts.size(); ++rank) {
-      if (::access(file(manifest.part_file(rank)).c_str(), F_OK) == 0) continue;
+      if (path_exists(file(manifest.part_file(rank)))) continue;
       fail({"rank 0 cannot see ", file(manifest.part_file(rank)),
             "; all ranks must save to one folder on a shared file system"});
     }

@@ -1,4 +1,4 @@
-// Which frozen parameters a checkpoint may leave out.
+// Which frozen tensors a checkpoint may leave out.
 #pragma once
 
 #include <algorithm>
@@ -22,7 +22,7 @@ class FrozenWeights {
   }
 
   /// The fingerprints of those that have never changed, by name.
-  [[gnu::cold]] Values unchanged(const std::vector<NamedTensor>& frozen, bool warns) {
+  [[gnu::cold]] Values unchanged(const std::vector<NamedTensor>& frozen) {
     Values found;
     for (const auto& [name, tensor] : frozen) {
       if (std::find(changed_.begin(), changed_.end(), name) != changed_.end()) continue;
@@ -30,26 +30,17 @@ class FrozenWeights {
       if (!at_start_.contains(name)) at_start_[name] = now;
       if (at_start_[name].toStringRef() == now) {
         found[name] = now;
-        continue;
+      } else {
+        changed_.push_back(name);
       }
-      changed_.push_back(name);
-      if (std::exchange(warns, false))
-        warn({"the frozen parameter ", name, " has changed during this run, so omit_frozen does not leave it out"});
     }
     return found;
   }
 
-  void save(Values& values) const {
-    if (!changed_.empty()) values[key] = pack_strings(changed_);
-  }
-
-  void load(const Values& values) {
-    changed_ = values.contains(key) ? unpack_strings(values.at(key).toStringRef()) : Strings{};
-  }
+  const Strings& changed() const { return changed_; }
+  void set_changed(Strings names) { changed_ = std::move(names); }
 
  private:
-  static constexpr const char* key = "round/changed";
-
   Values at_start_;
   Strings changed_;
 };

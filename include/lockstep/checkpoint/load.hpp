@@ -54,19 +54,13 @@ class SavedMember final : public SavedState {
 
   /// Ranks that are regrouped all continue from rank 0.
   [[gnu::cold]] void check_replicas_equal() const {
-    bool states_differ = false;
-    for (int rank = 0; rank < ranks(); ++rank) {
-      const Manifest::Owners& owners = member_.owners[rank];
-      if (owners[model_section] != 0) {
-        fail({"its ", ranks(), " replicas", member_.name.empty() ? "" : " of ", member_.name,
-              " differ, so it loads only on that many ranks, grouped as they were; ",
-              "call synchronize() before save() to lift that"});
-      }
-      const Manifest::Owners& first_replica = member_.owners[rank % summary().shard_size];
-      states_differ = states_differ || owners[policies_section] != 0 ||
-                      owners[optimizer_section] != first_replica[optimizer_section];
+    for (const Manifest::Owners& owners : member_.owners) {
+      if (owners[model_section] == 0) continue;
+      fail({"its ", ranks(), " replicas", member_.name.empty() ? "" : " of ", member_.name,
+            " differ, so it loads only on that many ranks, grouped as they were; ",
+            "call synchronize() before save() to lift that"});
     }
-    if (states_differ && rank_ == 0)
+    if (!member_.has_one_replica() && rank_ == 0)
       warn({"the saved ranks had equal weights but their own optimizer or policy state; all continue with rank 0's"});
   }
 
@@ -89,13 +83,11 @@ class Load {
     run_on_all_ranks(world_, label_, [&] {
       for (const CheckpointMember& member : members_) member.state->refresh();
       found = reader_.open(path);
+      if (!found && world_.rank() == 0) reader_.folder().refuse_orphans();
     });
     agree(world_, {found ? "checkpoint " + reader_.manifest().generation : "no checkpoint"}, label_,
           text({"the ranks see different things in ", path}).c_str());
-    if (!found) {
-      if (world_.rank() == 0) reader_.folder().warn_of_orphans();
-      return std::nullopt;
-    }
+    if (!found) return std::nullopt;
 
     run_on_all_ranks(world_, label_, [&] {
       for (std::size_t part = world_.rank(); part < reader_.manifest().parts.size(); part += world_.size())
@@ -115,6 +107,8 @@ class Load {
     Ownership::of_process().claim(reader_.manifest().writer, identity_of(members_));
     return std::move(extra_);
   }
+
+  const Manifest& manifest() const { return reader_.manifest(); }
 
   /// After `run` threw: whether another job's save may be the cause.
   bool overtaken() { return world_.any(reader_.replaced(), label_); }

@@ -40,6 +40,15 @@ struct Manifest {
     std::string name = {};
     CheckpointSummary summary = {};
     std::vector<Owners> owners = {};  // By rank.
+
+    /// Whether all ranks have rank 0's model and policies, and the optimizer's state of the first with their shard.
+    bool has_one_replica() const {
+      for (std::size_t rank = 0; rank < owners.size(); ++rank) {
+        const int first_with_shard = owners[rank % summary.shard_size][optimizer_section];
+        if (owners[rank] != Owners{0, first_with_shard, 0}) return false;
+      }
+      return true;
+    }
   };
 
   static constexpr const char* file = "checkpoint.lockstep";
@@ -72,7 +81,6 @@ struct Manifest {
   }
 
   [[gnu::cold]] static Manifest parse(std::string_view content) {
-    refuse_converted_text(content);
     if (!content.starts_with(magic)) fail({"it is not a lockstep checkpoint"});
     if (content.size() > max_metadata_bytes) fail({"it is larger than ", max_metadata_bytes, " bytes"});
     Manifest manifest;
@@ -101,15 +109,6 @@ struct Manifest {
   static constexpr std::string_view magic = "lockstep checkpoint ";
   static constexpr std::int64_t most = std::int64_t{1} << 62;
   static constexpr std::int64_t most_ranks = 65536;
-
-  /// Git, an editor or a transfer may have taken the file for text.
-  static void refuse_converted_text(std::string_view content) {
-    const std::string_view line = take_until(content, '\n');
-    if (line.starts_with(magic) && line.ends_with('\r'))
-      fail({"its line ends were changed to those of Windows; change them back, as with dos2unix"});
-    if (line.starts_with("\xef\xbb\xbf") && line.substr(3).starts_with(magic))
-      fail({"an editor has put a byte-order mark before it; remove that, as with dos2unix"});
-  }
 
   static Owners parse_owners(FieldParser& fields, std::int64_t rank, char end) {
     Owners owners{};

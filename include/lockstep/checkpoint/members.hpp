@@ -6,6 +6,7 @@
 
 #include "lockstep/checkpoint/checkpointable.hpp"
 #include "lockstep/checkpoint/record.hpp"
+#include "lockstep/compat/scheduler.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -32,15 +33,9 @@ class SavedModule final : public Checkpointable {
  public:
   explicit SavedModule(Model model) : model_(std::move(model)) {}
 
-  void enter(const char*) override {}
-  void refresh() override {}
   ModelTensors tensors() override {
     return {.parameters = untie(model_.parameters()), .buffers = untie(model_.buffers())};
   }
-  CollectedState collect(bool) override { return {}; }
-  std::int64_t sharing_size(std::int64_t) const override { return 1; }
-  std::unique_ptr<PendingLoad> read(SavedState&) override { return nullptr; }
-  void note_start() override {}
 
  private:
   /// A tied tensor goes by the least of its names, as in a trainer.
@@ -56,6 +51,17 @@ class SavedModule final : public Checkpointable {
   }
 
   Model model_;
+};
+
+/// One of LibTorch's schedulers. The rates are the optimizer's, so its state is the count of its steps.
+class SavedScheduler final : public Checkpointable {
+ public:
+  explicit SavedScheduler(torch::optim::LRScheduler& scheduler) : steps_(step_count_of(scheduler)) {}
+
+  ModelTensors tensors() override { return {.buffers = {{"step_count", at::from_blob(&steps_, {}, at::kInt)}}}; }
+
+ private:
+  unsigned& steps_;
 };
 
 /// Saved tensors that are known to fit their models.

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "lockstep/checkpoint/folder.hpp"
-#include "lockstep/support/tensors.hpp"
+#include "lockstep/checkpoint/weak_model.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -57,7 +57,7 @@ class SaveLock {
   std::shared_ptr<File> file_;
 };
 
-/// What the trainers of this process have saved and loaded. A model is known by its tensors, which are not kept alive.
+/// What the trainers of this process have saved and loaded.
 class Ownership {
  public:
   static Ownership& of_process() {
@@ -83,13 +83,9 @@ class Ownership {
     const std::scoped_lock guard(mutex_);
     Claim* found = nullptr;
     for (Claim& each : claims_) {
-      std::erase_if(each.tensors, [](const WeakTensor& tensor) { return tensor.expired(); });
-      if (each.tensors.size() == model.size() && goes_on_in(each, model)) found = &each;
+      if (each.model.alive() == model.size() && each.model.goes_on_in(model)) found = &each;
     }
-    if (!found) {
-      found = &claims_.emplace_back();
-      for (const at::Tensor& tensor : model) found->tensors.emplace_back(tensor.getIntrusivePtr());
-    }
+    if (!found) found = &claims_.emplace_back(Claim{WeakModel(model), {}});
     if (!found->names(writer)) found->writers.push_back(writer);
   }
 
@@ -99,7 +95,7 @@ class Ownership {
     bool claimed = false;
     for (const Claim& each : claims_) {
       if (!each.names(old.writer)) continue;
-      if (model.empty() || goes_on_in(each, model)) return old.writer;
+      if (model.empty() || each.model.goes_on_in(model)) return old.writer;
       claimed = true;
     }
     if (!claimed) return hex(nonce());
@@ -109,28 +105,13 @@ class Ownership {
   }
 
  private:
-  using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
-
   struct Claim {
-    std::vector<WeakTensor> tensors;
+    WeakModel model;
     Strings writers;
     bool names(const std::string& writer) const {
       return std::find(writers.begin(), writers.end(), writer) != writers.end();
     }
   };
-
-  /// Whether something is left of the claim's model, and `model` has all of that.
-  static bool goes_on_in(const Claim& claim, const std::vector<at::Tensor>& model) {
-    ska::flat_hash_set<const void*> held;
-    for (const at::Tensor& tensor : model) held.insert(tensor.unsafeGetTensorImpl());
-    bool any = false;
-    for (const WeakTensor& tensor : claim.tensors) {
-      if (tensor.expired()) continue;
-      if (held.count(tensor._unsafe_get_target()) == 0) return false;
-      any = true;
-    }
-    return any;
-  }
 
   std::mutex mutex_;
   std::vector<std::weak_ptr<File>> reserved_;

@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "lockstep/checkpoint/fit_history.hpp"
 #include "lockstep/checkpoint/part.hpp"
 #include "lockstep/checkpoint/series.hpp"
 
@@ -17,7 +18,7 @@ class CheckpointReader {
   /// Reads the manifest, and returns whether there is one. An open file stays readable when a save removes it, so the
   /// parts are opened at once, unless they are so many that descriptors could run out.
   [[gnu::cold]] bool open(const std::string& path) {
-    path_ = path;
+    path_ = FitHistories::of_process().as_it_was(path);
     manifest_ = {};
     files_.clear();
     auto found = locate(folder_);
@@ -76,7 +77,7 @@ class CheckpointReader {
     while (true) {
       folder = Folder(path_);
       std::optional<Manifest> found = folder.manifest();
-      const std::string newest = !found || path_exists(series.continuation_note(*found)) ? series.newest() : "";
+      const std::string newest = !found || series.continues(*found) ? series.newest() : "";
       if (newest.empty()) return found;
       folder = Folder(newest);
       found = folder.manifest();

@@ -117,7 +117,6 @@ class Save {
     std::optional<Manifest> old;
     try {
       old = folder_.manifest();
-      if (!old) folder_.warn_of_orphans();
     } catch (const Error&) {
       keep_unreadable_manifest();
     }

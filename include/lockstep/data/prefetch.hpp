@@ -125,7 +125,13 @@ class Prefetched : public ranges::view_base {
     return static_cast<std::size_t>(ranges::size(iterable(state_->source)));
   }
 
-  LoaderTraits loader_traits() const { return loader_traits_of(state_->source); }
+  /// A loader without workers may draw random numbers for the batch that is read ahead, which a resume has to repeat.
+  SourceTraits source_traits() const {
+    SourceTraits traits = traits_of(state_->source);
+    ++traits.reads_ahead;
+    if (traits.is_loader && !traits.has_workers) traits.seekable = false;
+    return traits;
+  }
 
  private:
   std::shared_ptr<State> state_;

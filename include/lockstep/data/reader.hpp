@@ -6,6 +6,7 @@
 #include <optional>
 #include <range/v3/range/concepts.hpp>
 #include <range/v3/range/primitives.hpp>
+#include <range/v3/range/traits.hpp>
 #include <range/v3/view/generate.hpp>
 #include <range/v3/view/generate_n.hpp>
 #include <type_traits>
@@ -39,23 +40,37 @@ std::optional<std::int64_t> size_of(Source& source) {
   }
 }
 
-/// What a torch::data loader does to the batches that its sampler names.
-struct LoaderTraits {
+/// What a source of batches does with those that its sampler names.
+struct SourceTraits {
   bool is_loader = false;
+  bool has_workers = false;
   bool drop_last = false;
   bool ordered = true;
+  bool endless = false;
+  int reads_ahead = 0;
+  /// A pass that starts in mid-epoch is the rest of the whole pass. Of a range of the user's own that is not known.
+  bool seekable = false;
 };
 
+template <class Range>
+inline constexpr bool is_samplers_pass = false;
+
 template <class Source>
-LoaderTraits loader_traits_of(Source& source) {
+SourceTraits traits_of(Source& source) {
+  using Range = std::remove_cv_t<Iterable<Source>>;
   [[maybe_unused]] auto& range = iterable(source);
   if constexpr (requires { range.options().enforce_ordering; }) {
     const auto& options = range.options();
-    return {true, options.drop_last, options.enforce_ordering || options.workers < 2};
-  } else if constexpr (requires { range.loader_traits(); }) {
-    return range.loader_traits();
+    return {.is_loader = true,
+            .has_workers = options.workers > 0,
+            .drop_last = options.drop_last,
+            .ordered = options.enforce_ordering || options.workers < 2,
+            .seekable = true};
+  } else if constexpr (requires { range.source_traits(); }) {
+    return range.source_traits();
   } else {
-    return {};
+    return {.endless = ranges::range_cardinality<Range>::value == ranges::infinite,
+            .seekable = is_samplers_pass<Range>};
   }
 }
 
@@ -106,13 +121,9 @@ class Reader {
 
   explicit Reader(Range& range) : next_(begin_of(range)), end_(end_of(range)) {}
 
-  bool has_more() {
-    if (std::exchange(spent_, false)) ++next_;
-    return !(next_ == end_);
-  }
-
   std::optional<Batch> read() {
-    if (!has_more()) return std::nullopt;
+    if (std::exchange(spent_, false)) ++next_;
+    if (next_ == end_) return std::nullopt;
     std::optional<Batch> batch;
     if constexpr (copies || refers) {
       batch.emplace(*next_);

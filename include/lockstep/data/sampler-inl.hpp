@@ -40,6 +40,11 @@ LOCKSTEP_INLINE void SamplerState::check_rows(std::int64_t rows) const {
   if (rows != samples) fail({"the sampler has ", samples, " samples, but the data has ", rows});
 }
 
+LOCKSTEP_INLINE bool SamplerState::has_given(std::int64_t batches, SourceTraits source) const {
+  const std::int64_t all = divide_up(shard_size(rank, cursor.pass), options.batch_size);
+  return *cursor.made == std::min(batches + source.reads_ahead, all);
+}
+
 }  // namespace detail
 
 LOCKSTEP_INLINE Sampler::Sampler(const World& world, std::int64_t samples, SamplerOptions options)
@@ -93,7 +98,8 @@ LOCKSTEP_INLINE void Sampler::seek(Position position) {
     detail::fail(
         {"a sampler of ", samples(), " samples cannot seek to sample ", position.sample, " of epoch ", position.epoch});
   }
-  state_->cursor.next = position;
+  state_->cursor.next = state_->cursor.sought = position;
+  state_->cursor.fit_pass = {};
   state_->cursor.passes_since_seek = 0;
 }
 
@@ -116,9 +122,11 @@ LOCKSTEP_INLINE at::Generator Sampler::generator(std::size_t sample) const {
 
 LOCKSTEP_INLINE void Sampler::reset(std::optional<std::size_t> samples) {
   if (samples) state_->check_rows(static_cast<std::int64_t>(*samples));
+  detail::LoanOfAllSamplers::note_pass(state_);
   detail::SamplerState::Cursor& cursor = state_->cursor;
   cursor.pass = std::exchange(cursor.next, {cursor.next.epoch + 1, 0});
   cursor.taken = 0;
+  cursor.made = std::make_shared<std::atomic<std::int64_t>>(0);
   ++cursor.passes_since_seek;
   // During a loan, workers may still be busy with the pass that it interrupts.
   if (state_->loans == 0) state_->generator_epoch = cursor.pass.epoch;

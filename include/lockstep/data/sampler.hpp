@@ -11,8 +11,9 @@
 #include <range/v3/view/transform.hpp>
 #include <vector>
 
+#include "lockstep/data/reader.hpp"
 #include "lockstep/data/token_file.hpp"
-#include "lockstep/extend/loss.hpp"
+#include "lockstep/data/window.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 
@@ -40,13 +41,27 @@ constexpr std::int64_t divide_up(std::int64_t items, std::int64_t each) {
   return items > 0 ? (items - 1) / each + 1 : 0;
 }
 
+/// How far `fit` has come in a pass over its data, beyond the sampler's position.
+struct PassProgress {
+  std::int64_t start = 0;  // The sample at which the pass began.
+  PassCount count = {};
+  std::int64_t seed = 0;        // Of the data's random numbers, or 0 if there is none yet.
+  bool over = false;            // Its last step has been taken.
+  bool replays = false;         // To go on, it has to be read again from its start.
+  bool follows_sampler = true;  // Each of its batches so far was made of the sampler's batch of that number.
+};
+
 /// What the copies of a sampler share.
 struct SamplerState {
   struct Cursor {
     Position next;           // Where the next pass starts.
     Position pass;           // Where the latest one started.
+    Position sought;         // Where `seek` or `fit` has left it. Passes that others make do not count for `fit`.
+    PassProgress fit_pass;   // What goes with `sought`, if `fit` has left it there.
     std::int64_t taken = 0;  // How many of its samples a loader has asked for.
     std::int64_t passes_since_seek = 0;
+    /// How many batches of the latest pass have been made, or -1 once one was made out of turn.
+    std::shared_ptr<std::atomic<std::int64_t>> made = std::make_shared<std::atomic<std::int64_t>>(0);
   };
 
   /// How many samples `shard` has in a pass from `start`.
@@ -54,6 +69,8 @@ struct SamplerState {
   /// Up to `most` of those samples, from the one numbered `from` on.
   std::vector<std::int64_t> indices(int shard, Position start, std::int64_t from, std::int64_t most) const;
   void check_rows(std::int64_t rows) const;
+  /// Whether the latest pass has made just its first `batches`, and those that `source` reads ahead, in turn.
+  bool has_given(std::int64_t batches, SourceTraits source) const;
 
   int rank = 0;
   int ranks = 1;
@@ -65,7 +82,6 @@ struct SamplerState {
   std::atomic<std::int64_t> generator_epoch{0};  // A loader's workers read it.
   std::atomic<bool> shard_was_listed{false};     // The user may then have made batches in the sampler's order.
   int loans = 0;
-  StepResult fit_result;  // What the last `fit` returned, for one that finds nothing left to do.
 };
 
 /// While it lives, others may make passes with the sampler. The pass that was under way then goes on as it was.
@@ -83,6 +99,47 @@ class SamplerLoan {
   SamplerState& state_;
   SamplerState::Cursor cursor_;
 };
+
+/// A loan of every sampler that makes a pass on this thread while it lives.
+class LoanOfAllSamplers {
+ public:
+  LoanOfAllSamplers() : outer_(std::exchange(innermost, this)) {}
+  LoanOfAllSamplers(const LoanOfAllSamplers&) = delete;
+  LoanOfAllSamplers& operator=(const LoanOfAllSamplers&) = delete;
+  ~LoanOfAllSamplers() {
+    for (; !cursors_.empty(); cursors_.pop_back()) cursors_.back().first->cursor = cursors_.back().second;
+    innermost = outer_;
+  }
+
+  static void note_pass(const std::shared_ptr<SamplerState>& state) {
+    if (innermost) innermost->cursors_.emplace_back(state, state->cursor);
+  }
+
+ private:
+  static inline thread_local LoanOfAllSamplers* innermost = nullptr;
+
+  LoanOfAllSamplers* outer_;
+  std::vector<std::pair<std::shared_ptr<SamplerState>, SamplerState::Cursor>> cursors_;
+};
+
+/// Makes the batch of a given number in one pass.
+template <class Fetch>
+struct BatchMaker {
+  auto operator()(std::int64_t number) const {
+    // A filter looks at a batch twice.
+    if (number != *made - 1) *made = number == *made ? number + 1 : -1;
+    const std::int64_t size = state->options.batch_size;
+    return fetch(state->indices(state->rank, start, number * size, size));
+  }
+
+  Fetch fetch;
+  std::shared_ptr<const SamplerState> state;
+  Position start;
+  std::shared_ptr<std::atomic<std::int64_t>> made;
+};
+
+template <class Numbers, class Fetch>
+inline constexpr bool is_samplers_pass<ranges::transform_view<Numbers, BatchMaker<Fetch>>> = true;
 
 }  // namespace detail
 
@@ -162,10 +219,7 @@ class Sampler : public torch::data::samplers::Sampler<> {
   auto next_pass(const Fetch& fetch) {
     const std::int64_t count = batches_left();
     reset();
-    const auto batch = [fetch, state = state_, start = state_->cursor.pass](std::int64_t index) {
-      const std::int64_t size = state->options.batch_size;
-      return fetch(state->indices(state->rank, start, index * size, size));
-    };
+    const detail::BatchMaker<Fetch> batch{fetch, state_, state_->cursor.pass, state_->cursor.made};
     return ranges::views::transform(ranges::views::iota(std::int64_t{0}, count), batch);
   }
 
@@ -174,11 +228,15 @@ class Sampler : public torch::data::samplers::Sampler<> {
 
 namespace detail {
 
+/// What a sampler makes batches of by itself.
+template <class Data>
+concept SampledData = requires { std::tuple_size<std::remove_cv_t<Data>>::value; } ||
+                      std::convertible_to<Data&, at::Tensor> || std::same_as<std::remove_cv_t<Data>, TokenFile>;
+
 /// One pass over `data`: an array of tensors, a token file, a function that returns batches, or a loader.
 template <class Data>
 decltype(auto) pass_over(Sampler& sampler, Data& data) {
-  if constexpr (requires { std::tuple_size<std::remove_cv_t<Data>>::value; } ||
-                std::convertible_to<Data&, at::Tensor> || std::same_as<std::remove_cv_t<Data>, TokenFile>) {
+  if constexpr (SampledData<Data>) {
     return sampler.batches(data);
   } else if constexpr (std::invocable<Data&>) {
     return data();

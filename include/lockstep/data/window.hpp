@@ -3,6 +3,7 @@
 
 #include <concepts>
 #include <cstddef>
+#include <cstdint>
 #include <initializer_list>
 #include <utility>
 #include <vector>
@@ -49,6 +50,12 @@ template <class Batch, class... More>
 Window(Batch, More...) -> Window<Batch>;
 
 namespace detail {
+
+/// How far the windows of a pass have come. It is the same on all ranks.
+struct PassCount {
+  std::int64_t batches = 0;   // That the windows so far had room for.
+  std::int64_t promised = 0;  // Steps that all ranks will take without asking whether any has a batch left.
+};
 
 template <class T>
 inline constexpr bool is_window = false;

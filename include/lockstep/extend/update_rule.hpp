@@ -19,7 +19,7 @@ struct Update {
   at::Tensor gradient;
 };
 
-/// Stock SGD, Adam and AdamW have a rule, and so has an optimizer that also derives from this class. The trainer then
+/// LibTorch's optimizers have a rule, and so has an optimizer that also derives from this class. The trainer then
 /// calls the rule in place of `step()`, and moves, shards, compares and saves the state through it. Any other optimizer
 /// is stepped by its own `step()`.
 class UpdateRule {

@@ -2,19 +2,18 @@
 // checkpoint holds all that belongs to its step. Every decision rests on the step number or on agreed values.
 #pragma once
 
-#include <bit>
+#include <cmath>
 
 #include "lockstep/comm/world.hpp"
+#include "lockstep/loop/data_generators.hpp"
 #include "lockstep/loop/epochs.hpp"
-#include "lockstep/loop/fit_checks.hpp"
-#include "lockstep/loop/fit_folder.hpp"
-#include "lockstep/loop/fit_state.hpp"
+#include "lockstep/loop/program_call.hpp"
 #include "lockstep/loop/reporter.hpp"
-#include "lockstep/loop/stop_signals.hpp"
+#include "lockstep/loop/requests.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-class FitLoop final : PassListener {
+class FitLoop {
  public:
   FitLoop(Runner& runner, Checkpointer& checkpointer, Sampler& sampler, const FitOptions& options,
           const FitCalls& calls)
@@ -23,69 +22,31 @@ class FitLoop final : PassListener {
         sampler_(sampler),
         options_(options),
         calls_(calls),
-        signals_(options.save_on_signal),
-        folder_(runner, options),
+        requests_(runner, options),
+        folder_(runner, checkpointer, options),
+        call_(runner, checkpointer, sampler, options),
         reporter_(runner, options) {}
 
   StepResult run() {
-    start();
+    state_ = call_.begin(folder_, calls_.sum_of_data);
+    in_mid_epoch_ = runner_.any(state_.position.sample > 0, "the start of fit()");
+    if (call_.is_behind_folder()) return end();
     if (finished()) {
       revisit_finished_run();
     } else {
-      while (!finished() && !stopping()) run_pass();
+      prepare();
+      while (!finished() && !requests_.stop_the_run()) run_pass();
     }
-    if (options_.save.background) checkpointer_.wait_for_save();
-    folder_.prune(/*in_background=*/false);
-    if (listens()) ask_for_requests("the end of fit()");
-    move_sampler();
-    state_of(sampler_).fit_result = state_.result;
-    if (out_of_patience()) {
-      reporter_.print(text({"stopped early at step ", runner_.steps(), ": ", printable(options_.monitor),
-                            " has not improved in ", state_.evaluations_since_best, " evaluations"}));
-    }
-    reporter_.finish();
-    if ((agreed_ & signal_request) != 0) end_on_signal();
-    return state_.result;
+    return end();
   }
 
  private:
-  void start() {
-    runner_.enter("trainer.fit()");
-    check_fit_options(runner_, options_, sampler_);
-    const bool portable = check_samplers_for_fit(runner_, sampler_);
-    state_.position = sampler_.position();
-    state_.result = state_of(sampler_).fit_result;
-    state_.order = pack_strings(order_facts(state_of(sampler_)));
-    state_.bound_to_ranks = portable ? 0 : runner_.world().size();
-    state_.goal = text({options_.maximize ? "max " : "min ", options_.monitor});
+  /// A run that has trained nothing in so many steps is not warming up.
+  static constexpr std::int64_t most_idle_steps = 100;
+  /// A loss on a GPU is read so seldom.
+  static constexpr std::int64_t steps_between_reads = 100;
 
-    std::optional<Values> extra;
-    if (!options_.checkpoint.empty()) {
-      const std::string newest = folder_.open();
-      extra = checkpointer_.resume(newest);
-      if (extra) runner_.run_on_all_ranks("fit()", [&] { state_.load(*extra, newest, runner_.world(), sampler_); });
-    }
-    resumed_ = extra.has_value();
-    in_mid_epoch_ = runner_.any(state_.position.sample > 0, "the start of fit()");
-    if (resumed_ && options_.keep_best) folder_.claim_best();
-    if (!resumed_ && runner_.world().rank() == 0) warn_of_lost_training(runner_.steps(), sampler_, options_);
-    if (!finished()) folder_.reserve();
-    runner_.run_on_all_ranks("opening the logs of fit()", [&] {
-      if (runner_.world().rank() == 0)
-        reporter_.open(resumed_ ? 0 : folder_.log_start(), !resumed_ || state_.evaluated);
-    });
-  }
-
-  /// The program goes on as if the run had finished, unless it has been written to tell.
-  void end_on_signal() {
-    signals_.acknowledge();
-    if (!finished() && runner_.world().rank() == 0) {
-      warn({"fit() has stopped unfinished on a signal. The next start goes on from step ", runner_.steps(), ", in ",
-            options_.checkpoint});
-    }
-    if (options_.on_signal) options_.on_signal();
-  }
-
+  bool has_folder() const { return !options_.checkpoint.empty(); }
   bool out_of_patience() const { return options_.patience > 0 && state_.evaluations_since_best >= options_.patience; }
 
   bool finished() const {
@@ -93,194 +54,285 @@ class FitLoop final : PassListener {
     return options_.steps > 0 ? runner_.steps() >= options_.steps : state_.position.epoch >= options_.epochs;
   }
 
-  bool stopping() const { return (agreed_ & stop_request) != 0; }
-  bool listens() const { return options_.save_on_signal || options_.on_step; }
+  void prepare() {
+    const bool afresh = call_.kind() == CallStart::Kind::afresh;
+    runner_.run_on_all_ranks("the start of fit()", [&] {
+      if (runner_.world().rank() != 0) return;
+      if (options_.keep_best) value_of_kept_best_ = folder_.value_of_best(state_.goal);
+      if (afresh && has_folder()) folder_.make_room();
+      reporter_.open(afresh ? folder_.log_start() : 0, state_.evaluated);
+    });
+    if (options_.keep_best) value_of_kept_best_ = from_rank_0([&] { return value_of_kept_best_; });
+  }
 
-  void move_sampler() {
-    sampler_.seek(state_.position);
-    state_of(sampler_).generator_epoch = state_.position.epoch;
+  /// The logs stay as they are, since other runs may have gone on in them.
+  void revisit_finished_run() {
+    if (call_.kind() == CallStart::Kind::afresh) refuse_finished_call(runner_.steps(), state_.position, options_);
+    if (call_.data_has_changed() && state_.call == 1) {
+      fail({"fit() has nothing to do, since the run in ", options_.checkpoint, " has finished, on other data or in ",
+            "another order than this call's. Give this call another folder, or more epochs or steps"});
+    }
+    state_.trained = true;
+    if (options_.evaluate && !state_.evaluated) {
+      prepare();
+      return conclude();
+    }
+    if (!runner_.in_sync()) runner_.synchronize();
+    if (!options_.evaluate) return;
+    state_.result = call_evaluate();
+    reporter_.evaluation(state_.result, state_.position);
+    // The checkpoint has what the evaluation does to the run, such as `ReduceOnPlateau::observe`, already.
+    if (call_.kind() != CallStart::Kind::resumed) return;
+    call_.load();
+    if (!runner_.in_sync()) runner_.synchronize();
+  }
+
+  StepResult end() {
+    runner_.confirm_replays();
+    if (has_folder()) {
+      checkpointer_.wait_for_save();
+      if (has_saved_) folder_.prune(/*in_background=*/false);
+    }
+    requests_.ask("the end of fit()");
+    move_sampler(state_.position);
+    state_of(sampler_).cursor.fit_pass = state_.pass;
+    if (out_of_patience()) {
+      reporter_.print(text({"stopped early at step ", runner_.steps(), ": ", printable(options_.monitor),
+                            " has not improved in ", state_.evaluations_since_best, " evaluations"}));
+    }
+    reporter_.finish();
+    runner_.run_on_all_ranks("the end of fit()", [&] { reporter_.throw_failure(); });
+    call_.end(ending(), state_);
+    if (requests_.has(signal_requests)) end_on_signal();
+    return state_.result;
+  }
+
+  ProgramCall::Ending ending() const {
+    if (finished() || call_.is_behind_folder()) return ProgramCall::Ending::finished;
+    return requests_.has(signal_requests | failure_request) ? ProgramCall::Ending::interrupted
+                                                            : ProgramCall::Ending::stopped;
+  }
+
+  /// Unless the program has been written to tell, what follows `fit` would take the run for finished.
+  void end_on_signal() {
+    if (runner_.world().rank() == 0)
+      warn({"fit() has stopped on a signal. The next start goes on from the checkpoint in ", options_.checkpoint});
+    if (!options_.on_signal) requests_.signals().end_process(requests_.has(sigterm_request) ? SIGTERM : SIGUSR1);
+    requests_.signals().acknowledge();
+    options_.on_signal();
+  }
+
+  void move_sampler(Position position) {
+    sampler_.seek(position);
+    state_of(sampler_).generator_epoch = position.epoch;
   }
 
   void run_pass() {
-    move_sampler();
-    pass_start_ = state_.position;
-    batches_ = 0;
-    if (!in_mid_epoch_) state_.evaluated = false;
-    calls_.pass(*this);
-
+    if (!state_.pass.over) train_on_pass();
     if (finished()) return conclude();
-    if (stopping()) return;
-    if (!in_mid_epoch_ && options_.steps > 0)
-      fail({"fit()'s data has no batches, so it cannot reach ", options_.steps, " steps"});
-    if (batches_ < expected_batches_) warn_of_inexact_resume("has fewer batches than its sampler");
-    state_.position = {pass_start_.epoch + 1, 0};
+    if (requests_.stop_the_run()) return;
+    if (!in_mid_epoch_) refuse_empty_pass(state_of(sampler_));
+
+    state_.position = {state_.position.epoch + 1, 0};
+    state_.pass = {};
     in_mid_epoch_ = false;
-    synchronize_and_evaluate();
-    if (listens() && !finished()) ask_for_requests("the end of an epoch");
+    if (finished()) return conclude();
+    if (options_.evaluate && options_.evaluate_every == 0 && !state_.evaluated) evaluate();
+    if (finished()) return conclude();
+    requests_.ask("the end of an epoch");
     // Short epochs would push the checkpoints that were asked for out of a series.
     const bool saves_by_steps = options_.steps > 0 && options_.save_every > 0;
-    if (!saves_by_steps || finished() || save_wanted()) save();
+    if (!saves_by_steps || save_wanted()) save();
   }
 
-  /// At the end of an epoch or of the run.
-  void synchronize_and_evaluate() {
-    calls_.synchronize();
-    if (options_.evaluate && !state_.evaluated && (options_.evaluate_every == 0 || finished())) evaluate();
+  /// A pass goes on in mid-epoch from the sampler's position, unless only reading it again can find that place.
+  void train_on_pass() {
+    PassProgress& progress = state_.pass;
+    if (progress.seed == 0) progress.seed = DataGenerators::draw_seed(runner_.steps());
+    if (!progress.replays) progress = {.start = state_.position.sample, .seed = progress.seed};
+    const Position start{state_.position.epoch, progress.start};
+    move_sampler(start);
+
+    DataGenerators generators(progress.seed, runner_.device());
+    generators.enter();
+    calls_.open_pass([&](const DataPass& pass) {
+      begin_pass(pass, start);
+      for (std::int64_t left = progress.count.batches; left > 0 && pass.read_batch();) --left;
+      pass.end.resume(progress.count);
+      // A loader without `prefetch` draws between the steps, so the checkpoint's generators are right for it.
+      if (!progress.replays) generators.leave();
+      while (pass.read_window()) {
+        generators.leave();
+        if (sampler_.position() == start)
+          fail({"fit()'s data does not draw from its sampler; build the loader or the batches with it"});
+        if (!step(pass)) return drain(pass);
+        if (progress.replays) generators.enter();
+      }
+    });
   }
 
-  void conclude() {
-    synchronize_and_evaluate();
-    save();
+  void begin_pass(const DataPass& pass, Position start) {
+    if (!pass.source.ordered && has_folder())
+      fail({"fit() cannot resume a loader without enforce_ordering; turn that on, or give fit() no checkpoint folder"});
+    state_.pass.replays = state_.pass.replays || !pass.source.seekable;
+    const std::int64_t batches = pass.end.longest().value_or(0);
+    const bool whole = start.sample == 0;
+    reporter_.plan(batches - state_.pass.count.batches,
+                   whole ? batches : expected_length(sampler_, {}, pass.source).batches.value_or(0), start.epoch);
   }
 
-  void revisit_finished_run() {
-    if (resumed_ && !state_.evaluated && options_.evaluate) return conclude();
-    if (resumed_ && in_mid_epoch_) calls_.synchronize();
-    if (!options_.evaluate) return;
-    state_.result = call_evaluate();
-    reporter_.evaluation(state_.result, state_.position, /*logged_already=*/resumed_);
+  /// A loader refuses another pass while its workers hold batches of this one.
+  void drain(const DataPass& pass) {
+    state_of(sampler_).cursor.taken = sampler_.samples();
+    while (pass.source.is_loader && pass.read_batch()) continue;
   }
 
-  std::int64_t begin_pass(LoaderTraits loader, std::optional<std::int64_t> size) override {
-    const SamplerState& state = state_of(sampler_);
-    const auto batches_from = [&](Position start) {
-      const std::int64_t samples = state.shard_size(state.rank, start);
-      return loader.drop_last ? samples / state.options.batch_size : divide_up(samples, state.options.batch_size);
-    };
-    expected_batches_ = batches_from(pass_start_);
-    if (!loader.ordered) warn_of_inexact_resume("is a loader without enforce_ordering");
-    if (size && *size != expected_batches_) warn_of_inexact_resume("does not have one batch for each of its sampler's");
-    reporter_.plan(size.value_or(expected_batches_), size && pass_start_.sample == 0 ? *size : batches_from({}),
-                   pass_start_.epoch);
-    return expected_batches_;
-  }
-
-  void before_step() override {
-    if (sampler_.position() == pass_start_)
-      fail({"fit()'s data does not draw from its sampler; build the loader or the batches with it"});
-    if (!listens()) return;
-    ranks_meet_ = runner_.steps_to_meeting() == 1;
-    runner_.raise_requests(own_requests());
-  }
-
-  bool after_step(StepResult result, std::int64_t batches) override {
-    if (listens()) collect_requests();
+  /// Returns whether the pass goes on.
+  bool step(const DataPass& pass) {
+    if (reporter_.has_failed()) requests_.own |= failure_request;
+    requests_.before_step();
+    const StepResult result = pass.step();
+    requests_.after_step();
     const std::int64_t steps = runner_.steps();
-    const Position before = std::exchange(state_.position, sampler_.position_after(batches));
-    batches_ = batches;
-    in_mid_epoch_ = true;
-    state_.evaluated = false;
-    reporter_.step(result, state_.position.sample - before.sample);
+    const std::int64_t samples = advance(pass);
     // A step on which this rank's group had no batch has no loss.
     if (result.count > 0 || !state_.result.loss.defined()) state_.result = result;
+    reporter_.step(result, samples);
+    check_step(result);
 
-    if (options_.evaluate_every > 0 && steps % options_.evaluate_every == 0) {
-      calls_.synchronize();
-      evaluate();
-    }
+    if (options_.evaluate_every > 0 && steps % options_.evaluate_every == 0) evaluate();
     if (options_.on_step) {
       const SamplerLoan loan(state_of(sampler_));
-      FitStep step(steps, state_.position, result, agreed_, requested_);
+      FitStep step(steps, state_.position, result, requests_.agreed, requests_.own);
       options_.on_step(step);
     }
+    if (requests_.has(save_request) && !has_folder())
+      fail({"on_step asks for a save, but fit() has no checkpoint folder"});
     if (finished()) return false;
     if (save_wanted() || (options_.save_every > 0 && steps % options_.save_every == 0)) save();
     prepare_save(result);
-    return !stopping();
+    return !requests_.stop_the_run();
   }
 
-  /// Once, after the first update, since the optimizer has no state before that.
-  void prepare_save(const StepResult& result) {
-    if (save_prepared_ || !options_.save.background || options_.checkpoint.empty()) return;
-    if (runner_.any(result.skipped, "fit()'s preparation for background saves")) return;
-    checkpointer_.prepare_save(options_.save);
-    save_prepared_ = true;
+  /// Returns how many samples the step has moved the position on.
+  std::int64_t advance(const DataPass& pass) {
+    PassProgress& progress = state_.pass;
+    progress.count = pass.end.count();
+    progress.over = pass.end.reached();
+    if (progress.replays && !pass.source.is_loader &&
+        !state_of(sampler_).has_given(progress.count.batches, pass.source))
+      progress.follows_sampler = false;
+    const Position before = std::exchange(state_.position, sampler_.position_after(progress.count.batches));
+    in_mid_epoch_ = true;
+    state_.evaluated = false;
+    return state_.position.sample - before.sample;
   }
 
-  void note_unused_batches() override {
-    warn_once(
-        warned_of_unused_batches_,
-        "fit()'s data has more batches than its sampler and no size(), so each epoch ends before the rest of them");
+  /// Ends a run that has diverged or trains nothing, rather than let it use up its time.
+  void check_step(const StepResult& result) {
+    state_.trained = state_.trained || (result.count > 0 && runner_.had_learning_rate());
+    if (++steps_taken_ == most_idle_steps) require_training();
+    if (result.ranks != runner_.world().size() || result.skipped || result.count == 0) return;
+    const bool reads_loss = result.loss.is_cpu() || runner_.steps() % steps_between_reads == 0;
+    if (reads_loss && !std::isfinite(result.loss.item<double>())) checkpointer_.check_finite();
   }
 
-  bool save_wanted() const { return agreed_ != 0 || best_unsaved_; }
-
-  unsigned own_requests() const { return requested_ | (signals_.received() ? stop_request | signal_request : 0); }
-
-  /// A local step's counts reach only its own group, so after an averaging the ranks have to ask.
-  void collect_requests() {
-    if (const auto requests = runner_.agreed_requests()) {
-      agreed_ |= *requests;
-      requested_ = 0;
-    } else if (ranks_meet_) {
-      ask_for_requests("the check of fit() for requests to save or stop");
-    }
+  /// A collective, until it is true.
+  bool has_trained() {
+    known_trained_ = known_trained_ || runner_.any(state_.trained, "fit()'s check that it trains");
+    return state_.trained = known_trained_;
   }
 
-  void ask_for_requests(const char* purpose) {
-    for (const std::int64_t theirs : runner_.gather(own_requests(), purpose)) agreed_ |= static_cast<unsigned>(theirs);
-    requested_ = 0;
+  void require_training() {
+    if (has_trained()) return;
+    fail({"fit() has trained nothing up to step ", runner_.steps(), ": each step had a learning rate of 0, or a loss ",
+          "that counted nothing. If a schedule has run down to 0, give the trainer a new one"});
+  }
+
+  void conclude() {
+    if (steps_taken_ > 0 || call_.kind() == CallStart::Kind::afresh) require_training();
+    runner_.synchronize();
+    runner_.check_replicas();
+    checkpointer_.check_finite();
+    if (options_.evaluate && !state_.evaluated) evaluate();
+    save();
   }
 
   /// The evaluation may use the training sampler, and then gets a whole pass.
   StepResult call_evaluate() {
     const SamplerLoan loan(state_of(sampler_));
+    const LoanOfAllSamplers others;
     sampler_.seek({state_.position.epoch + (state_.position.sample > 0 ? 1 : 0), 0});
-    return options_.evaluate();
+    StepResult result;
+    runner_.with_synchronized_weights([&] { result = options_.evaluate(); });
+    return result;
   }
 
   void evaluate() {
     state_.result = call_evaluate();
     state_.evaluated = true;
-    reporter_.evaluation(state_.result, state_.position, /*logged_already=*/false);
+    reporter_.evaluation(state_.result, state_.position);
     if (!options_.keep_best && options_.patience == 0) return;
 
     const double value = agree_on_monitored_value();
-    const bool improved = state_.record(options_.maximize ? -value : value, options_.min_delta);
-    best_unsaved_ = improved && options_.keep_best;
+    const bool improved = value < state_.best - options_.min_delta;
+    if (improved) state_.best = value;
+    state_.evaluations_since_best = improved ? 0 : state_.evaluations_since_best + 1;
+    if (!options_.keep_best || !(value < value_of_kept_best_ - options_.min_delta)) return;
+    value_of_kept_best_ = value;
+    best_unsaved_ = true;
+    // The best holds the weights that were evaluated. Where the latest will hold the same, one copy serves both.
+    if (runner_.in_sync() && !options_.on_step) return;
+    runner_.with_synchronized_weights([&] { save_to({folder_.best()}); });
+    best_unsaved_ = false;
+    requests_.agreed |= save_request;
+  }
+
+  double from_rank_0(c10::function_ref<double()> value) {
+    return parse_number<double>(runner_.from_rank_0("fit()'s monitor", [&] { return text({value()}); })).value();
   }
 
   /// Rank 0's value decides, since the user's function need not return the same on all ranks.
   double agree_on_monitored_value() {
-    double value = 0;
     try {
-      runner_.run_on_all_ranks("fit()'s monitor", [&] {
-        if (runner_.world().rank() == 0) value = monitored_value(state_.result, options_.monitor);
-      });
+      return from_rank_0([&] { return monitored_value(state_.result, options_.monitor, options_.maximize); });
     } catch (const Error&) {
       // A wrong name shows only now, maybe hours into the run. A finished run evaluates again at its next start.
       state_.evaluated = !finished();
       save();
-      if (options_.save.background) checkpointer_.wait_for_save();
+      checkpointer_.wait_for_save();
       throw;
     }
-    return std::bit_cast<double>(runner_.gather(std::bit_cast<std::int64_t>(value), "fit()'s monitor")[0]);
   }
 
-  /// The latest checkpoint goes along with the best, so that a resumed run knows what it has to beat.
+  bool save_wanted() const { return requests_.agreed != 0 || best_unsaved_; }
+
+  /// The best goes first, so that the latest never gets ahead of it. A run that may yet be refused for training nothing
+  /// saves only on request.
   void save() {
-    const bool asked = (std::exchange(agreed_, agreed_ & ~save_request) & save_request) != 0;
-    if (options_.checkpoint.empty()) {
-      if (asked) warn_once(warned_of_lost_save_, "fit() has no checkpoint folder, so on_step's saves do nothing");
-      return;
-    }
+    if (!has_folder() || (!save_wanted() && !has_trained())) return;
     Strings folders;
     if (std::exchange(best_unsaved_, false)) folders.push_back(folder_.best());
     folders.push_back(folder_.prepare_next());
-    checkpointer_.save(folders, state_.save(), options_.save);
-    save_prepared_ = true;
+    save_to(folders);
+    requests_.note_save();
     folder_.prune(options_.save.background);
   }
 
-  void warn_of_inexact_resume(const char* cause) {
-    const bool may_save_in_mid_epoch = options_.save_every > 0 || options_.steps > 0 || listens();
-    if (options_.checkpoint.empty() || !may_save_in_mid_epoch) return;
-    warn_once(warned_of_inexact_resume_,
-              text({"fit()'s data ", cause, ", so a run that resumes in mid-epoch may repeat or miss samples"}));
+  void save_to(const Strings& folders) {
+    has_trained();
+    state_.pass.follows_sampler = !runner_.any(!state_.pass.follows_sampler, "a save of fit()");
+    state_.returned = finished() || (requests_.stop_the_run() && ending() == ProgramCall::Ending::stopped);
+    checkpointer_.save_all(folders, call_.extra_of(state_), options_.save);
+    has_saved_ = true;
   }
 
-  void warn_once(bool& warned, const std::string& words) const {
-    if (!std::exchange(warned, true) && runner_.world().rank() == 0) warn({words});
+  /// Once, after the first update, since the optimizer has no state before that.
+  void prepare_save(const StepResult& result) {
+    if (has_saved_ || save_prepared_ || !options_.save.background || !has_folder()) return;
+    if (runner_.any(result.skipped, "fit()'s preparation for background saves")) return;
+    checkpointer_.prepare_save(options_.save);
+    save_prepared_ = true;
   }
 
   Runner& runner_;
@@ -288,29 +340,47 @@ class FitLoop final : PassListener {
   Sampler& sampler_;
   const FitOptions& options_;
   const FitCalls& calls_;
-  StopSignals signals_;
+  Requests requests_;
   FitFolder folder_;
+  ProgramCall call_;
   Reporter reporter_;
   FitState state_;
 
-  Position pass_start_;
-  std::int64_t expected_batches_ = 0;
-  std::int64_t batches_ = 0;
-  unsigned requested_ = 0;  // By this rank, and not yet known to the others.
-  unsigned agreed_ = 0;
-  bool ranks_meet_ = false;    // In the step that is running.
+  std::int64_t steps_taken_ = 0;
+  double value_of_kept_best_ = 0;
   bool in_mid_epoch_ = false;  // The same on all ranks. A position is not: a rank without samples stays at 0.
-  bool resumed_ = false;
+  bool known_trained_ = false;
   bool best_unsaved_ = false;
+  bool has_saved_ = false;
   bool save_prepared_ = false;
-  bool warned_of_inexact_resume_ = false;
-  bool warned_of_unused_batches_ = false;
-  bool warned_of_lost_save_ = false;
 };
 
 LOCKSTEP_INLINE StepResult run_fit(Runner& runner, Checkpointer& checkpointer, Sampler& sampler,
                                    const FitOptions& options, const FitCalls& calls) {
-  return FitLoop(runner, checkpointer, sampler, options, calls).run();
+  runner.enter("trainer.fit()");
+  check_fit_options(runner, options, sampler);
+  if (options.epochs > 0 || options.steps > 0) return FitLoop(runner, checkpointer, sampler, options, calls).run();
+
+  // A call for no epochs only evaluates, and that is the folder's run if the program has not been there yet.
+  const FitHistory history = FitHistories::of_process().of(checkpointer.model());
+  if (!options.checkpoint.empty() && !history.folders.contains(FitHistory::key_of(options.checkpoint)))
+    checkpointer.resume(options.checkpoint);
+  return options.evaluate ? options.evaluate() : StepResult{};
+}
+
+LOCKSTEP_INLINE PassLength expected_length(const Sampler& sampler, Position start, SourceTraits source) {
+  const SamplerState& state = state_of(sampler);
+  const std::int64_t samples = state.shard_size(state.rank, start), size = state.options.batch_size;
+  return {source.drop_last ? samples / size : divide_up(samples, size), source.is_loader || source.endless};
+}
+
+LOCKSTEP_INLINE double sum_of_magnitudes(c10::ArrayRef<at::Tensor> tensors) {
+  double sum = 0;
+  for (const at::Tensor& tensor : tensors) {
+    if (tensor.layout() != at::kStrided || tensor.is_complex()) continue;
+    sum += tensor.detach().to(at::kCPU, at::kDouble).abs().nan_to_num(0, 0, 0).sum().item<double>();
+  }
+  return sum;
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -13,50 +13,51 @@
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-/// What a pass tells the run that it belongs to.
-class PassListener {
- public:
-  /// `size` is how many batches the data says that it has. Returns how many to expect on this rank.
-  virtual std::int64_t begin_pass(LoaderTraits loader, std::optional<std::int64_t> size) = 0;
-  virtual void before_step() = 0;
-  /// `batches` is how many a rank with enough data has had in this pass. Returns whether the pass goes on.
-  virtual bool after_step(StepResult result, std::int64_t batches) = 0;
-  /// The pass has ended with its sampler, and the data had more.
-  virtual void note_unused_batches() = 0;
-
- protected:
-  ~PassListener() = default;
+/// One pass over the data, with its type erased.
+struct DataPass {
+  SourceTraits source;
+  PassEnd& end;
+  c10::function_ref<bool()> read_batch;   // Drops it. Returns false at the end.
+  c10::function_ref<bool()> read_window;  // Returns false, on all ranks, at the end.
+  c10::function_ref<StepResult()> step;   // On that window.
 };
 
 /// The members of a trainer that depend on its policies or on the data.
 struct FitCalls {
-  c10::function_ref<void(PassListener&)> pass;
-  c10::function_ref<void()> synchronize;
+  /// Makes the sampler's next pass over the data, and hands it to the function.
+  c10::function_ref<void(c10::function_ref<void(const DataPass&)>)> open_pass;
+  /// Of a few samples, or 0 unless the data is tensors or tokens.
+  c10::function_ref<double()> sum_of_data;
 };
 
 [[gnu::cold]] StepResult run_fit(Runner& runner, Checkpointer& checkpointer, Sampler& sampler,
                                  const FitOptions& options, const FitCalls& calls);
 
+/// How many batches this rank has in a pass from `start`, for a source that does not say.
+PassLength expected_length(const Sampler& sampler, Position start, SourceTraits source);
+
+[[gnu::cold]] double sum_of_magnitudes(c10::ArrayRef<at::Tensor> tensors);
+
 /// Returns the last evaluation, or else the last step's result.
-StepResult fit_epochs(auto& trainer, Runner& runner, Checkpointer& checkpointer, Sampler& sampler, auto& data,
+template <class Data>
+StepResult fit_epochs(auto& trainer, Runner& runner, Checkpointer& checkpointer, Sampler& sampler, Data& data,
                       auto& loss, const FitOptions& options) {
-  const auto pass = [&](PassListener& listener) {
+  const auto open_pass = [&](c10::function_ref<void(const DataPass&)> train) {
+    const Position start = sampler.position();
     auto&& batches = pass_over(sampler, data);
-    const LoaderTraits loader = loader_traits_of(batches);
-    const std::int64_t expected = listener.begin_pass(loader, size_of(batches));
-    const Windows<decltype(batches)&> windows(runner, batches, {.batches = expected, .exact = loader.is_loader});
-    for (auto&& window : windows) {
-      listener.before_step();
-      if (listener.after_step(trainer.step(window, loss), windows.batches_so_far())) continue;
-      // A loader refuses another pass while its workers hold batches of this one.
-      state_of(sampler).cursor.taken = sampler.samples();
-      if (loader.is_loader) windows.discard_rest();
-      return;
-    }
-    if (windows.has_unused_batches()) listener.note_unused_batches();
+    const SourceTraits source = traits_of(batches);
+    WindowReader<decltype(batches)&> windows(runner, batches, expected_length(sampler, start, source));
+    train({source, windows.pass_end(), [&] { return windows.drop_batch(); }, [&] { return windows.read(); },
+           [&] { return trainer.step(windows.window(), loss); }});
   };
-  const auto synchronize = [&] { trainer.synchronize(); };
-  return run_fit(runner, checkpointer, sampler, options, {pass, synchronize});
+  const auto sum_of_data = [&] {
+    if constexpr (SampledData<Data>) {
+      Sampler few(0, 1, sampler.samples(), {.batch_size = 16});
+      if (few.samples() > 0) return sum_of_magnitudes(*few.batches(data).begin());
+    }
+    return 0.0;
+  };
+  return run_fit(runner, checkpointer, sampler, options, {open_pass, sum_of_data});
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

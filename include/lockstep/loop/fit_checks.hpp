@@ -34,7 +34,7 @@ inline bool check_samplers_for_fit(Runner& runner, const Sampler& sampler) {
   const SamplerState& own = state_of(sampler);
   Strings facts = order_facts(own);
   facts.push_back(text({own.ranks, " shards"}));
-  facts.push_back(text({"a start at sample ", sampler.position().sample}));
+  facts.push_back(text({"a start at sample ", own.cursor.sought.sample}));
   facts.push_back(own.options.drop_last ? text({"drop_last with batches of ", own.options.batch_size})
                                         : "no drop_last");
   const auto kinds = runner.gather(hash_of_facts(facts), purpose);
@@ -81,12 +81,13 @@ inline void check_fit_options(Runner& runner, const FitOptions& options, const S
     count("evaluate_every", options.evaluate_every);
     count("keep_last", options.keep_last);
     count("patience", options.patience);
-    count("a sampler at epoch", sampler.position().epoch);
+    count("a sampler at epoch", state_of(sampler).cursor.sought.epoch);
     flag("checkpoint", !options.checkpoint.empty());
     flag("evaluate", static_cast<bool>(options.evaluate));
     flag("background saves", options.save.background);
     flag("keep_best", options.keep_best);
     flag("maximize", options.maximize);
+    flag("on_signal", static_cast<bool>(options.on_signal));
     flag("on_step", static_cast<bool>(options.on_step));
     flag("save_on_signal", options.save_on_signal);
     facts.push_back(text({"monitor ", options.monitor, " with min_delta ", options.min_delta}));
@@ -94,34 +95,33 @@ inline void check_fit_options(Runner& runner, const FitOptions& options, const S
     needs_folder("save_every", options.save_every > 0);
     needs_folder("keep_last", options.keep_last > 0);
     needs_folder("keep_best", options.keep_best);
-    needs_folder("save_on_signal", options.save_on_signal);
+    needs_folder("on_signal", static_cast<bool>(options.on_signal));
     needs_evaluate("evaluate_every", options.evaluate_every > 0);
     needs_evaluate("keep_best", options.keep_best);
     needs_evaluate("patience", options.patience > 0);
     if (options.on_signal && !options.save_on_signal) fail({"fit()'s on_signal needs save_on_signal"});
+    if (!(options.save_every_seconds >= 0)) fail({"fit()'s save_every_seconds cannot be negative"});
     if (!(options.min_delta >= 0 && std::isfinite(options.min_delta)))
       fail({"fit()'s min_delta is ", options.min_delta, ", but must be finite and not negative"});
   });
   runner.agree(facts, "the start of fit()", "the ranks' calls of fit() differ");
 }
 
-/// `steps` counts from the trainer's first step, and `epochs` from the sampler's epoch 0, whoever made the passes.
-inline void warn_of_lost_training(std::int64_t steps, const Sampler& sampler, const FitOptions& options) {
-  if (options.steps > 0 && steps >= options.steps) {
-    warn({"fit() has nothing to do, since the trainer has taken ", steps, " steps and .steps is ", options.steps,
+/// `steps` counts from the trainer's first step, and `epochs` from the sampler's epoch 0.
+[[noreturn]] inline void refuse_finished_call(std::int64_t steps, Position position, const FitOptions& options) {
+  if (options.steps > 0) {
+    fail({"fit() has nothing to do, since the trainer has taken ", steps, " steps and .steps is ", options.steps,
           ", which counts earlier ones too. Raise it"});
   }
-  if (options.steps > 0 || options.epochs == 0) return;
-  const std::int64_t epoch = sampler.position().epoch;
-  const std::int64_t left = std::max<std::int64_t>(options.epochs - epoch, 0);
-  if (state_of(sampler).cursor.passes_since_seek > 0) {
-    warn({"fit() trains for ", left, " of its ", options.epochs, " epochs, since its sampler is at epoch ", epoch,
-          ": every pass over a sampler, as by evaluate(), moves it on. ",
-          "Give such passes a sampler of their own, or call seek({}) before fit()"});
-  } else if (left == 0) {
-    warn({"fit() has nothing to do, since its sampler is at epoch ", epoch, " and .epochs is ", options.epochs,
-          ", which counts earlier calls too. Raise it, or call seek({}) on the sampler"});
-  }
+  fail({"fit() has nothing to do, since its sampler is at epoch ", position.epoch, " and .epochs is ", options.epochs,
+        ", which counts earlier calls too. Raise it, or call seek({}) on the sampler"});
+}
+
+[[noreturn]] inline void refuse_empty_pass(const SamplerState& sampler) {
+  const std::int64_t global_batch = sampler.options.batch_size * sampler.ranks;
+  const bool too_few = sampler.samples < global_batch;
+  fail({"fit()'s data has no batches, so it trains nothing",
+        too_few ? text({": it has ", sampler.samples, " samples, and drop_last would need ", global_batch}) : ""});
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -1,125 +1,113 @@
-// Where `fit` keeps its checkpoints:
-//
-//   FOLDER/               the checkpoint, without keep_last
-//   FOLDER/step-00000500/ one of a `Series`, with keep_last
-//   FOLDER/last           a symbolic link to the newest of those
-//   FOLDER/best/          with keep_best
-//
-// Only rank 0 looks at the disk.
+// The care of a folder during one call of `fit`. checkpoint/series.hpp has the layout. Only rank 0 looks at the disk.
 #pragma once
 
 #include <fcntl.h>
-#include <sys/file.h>
 #include <unistd.h>
 
 #include <filesystem>
+#include <limits>
 #include <string>
 #include <thread>
 #include <vector>
 
-#include "lockstep/checkpoint/members.hpp"
 #include "lockstep/checkpoint/ownership.hpp"
-#include "lockstep/checkpoint/series.hpp"
 #include "lockstep/comm/world.hpp"
 #include "lockstep/loop/fit_options.hpp"
 #include "lockstep/loop/log_file.hpp"
+#include "lockstep/loop/saved_calls.hpp"
 #include "lockstep/step/runner.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 class FitFolder {
  public:
-  FitFolder(Runner& runner, const FitOptions& options)
-      : runner_(runner), root_(options.checkpoint), series_(root_), log_(options.log), keep_(options.keep_last) {}
+  FitFolder(Runner& runner, Checkpointer& checkpointer, const FitOptions& options)
+      : runner_(runner), checkpointer_(checkpointer), options_(options), root_(options.checkpoint), series_(root_) {}
   FitFolder(const FitFolder&) = delete;
   FitFolder& operator=(const FitFolder&) = delete;
   ~FitFolder() { wait_for_pruning(); }
 
-  /// A collective. Returns the folder to resume from.
-  std::string open() {
-    std::vector<std::int64_t> complete;
-    on_rank_0([&] {
-      for (const std::int64_t steps : series_.marked_steps()) {
-        if (has_checkpoint(series_.folder_of(steps))) complete.push_back(steps);
-      }
-      // A run that has begun a series goes on with it, or a later start would resume from an older step.
-      if (keep_ == 0) keep_ = std::ssize(complete);
-      if (keep_ == 0) return;
+  /// A collective. It keeps other jobs out before anything is touched, and then answers as `SavedCalls::find`.
+  CallStart open(std::int64_t number, const CallFacts& facts, const std::string& loaded) {
+    const std::string answer = runner_.from_rank_0(purpose, [&] {
       lock();
-      if (!complete.empty()) return;
-      if (const auto in_root = Folder(root_).manifest()) {
-        continuation_note_ = series_.continuation_note(*in_root);
-      } else {
-        warn_of_unmarked_steps();
-      }
+      mark_copied_steps();
+      const std::string newest = series_.newest(series_.marked_steps());
+      const SavedCalls saved(root_, newest.empty() ? root_ : newest);
+      open_call_ = saved.open_call();
+      const CallStart start = saved.find(number, facts, loaded);
+      return text({static_cast<int>(start.kind), " ", start.number, " ", start.checkpoint});
     });
-    keep_ = runner_.gather(keep_, purpose)[0];
-    const std::int64_t newest = runner_.gather(complete.empty() ? -1 : complete.back(), purpose)[0];
-    return newest < 0 ? root_ : series_.folder_of(newest);
+    std::string_view rest = answer;
+    const auto kind = static_cast<CallStart::Kind>(take_number(rest));
+    call_ = take_number(rest);
+    return {kind, call_, std::string(rest)};
   }
 
-  /// A collective. A second job would be refused at its first save, but by then it has rewound the first one's logs.
-  void reserve() {
-    if (root_.empty()) return;
-    on_rank_0([&] {
-      const Folder root(root_);
-      root.create();
-      reservation_ = Ownership::of_process().reserve(root);
-    });
-  }
-
-  std::string best() const { return root_ + "/best"; }
-
-  /// Lets a trainer that has resumed the run replace its best checkpoint, which another of this process may have saved.
-  void claim_best() const {
-    try {
-      if (const auto manifest = runner_.world().rank() == 0 ? Folder(best()).manifest() : std::nullopt)
-        Ownership::of_process().claim(manifest->writer, identity_of({{"", runner_.checkpointable().get()}}));
-    } catch (const Error&) {
-      warn({"the run goes on, but its best checkpoint is of no use: ", current_cause()});
+  /// For rank 0 of a call that starts afresh. The call before it gets a folder of its own, and the series loses what
+  /// lies ahead of the trainer, which that folder still has.
+  void make_room() {
+    if (open_call_) series_.keep_as_call(*open_call_);
+    checkpointer_.claim(root_);
+    for (const std::int64_t steps : series_.marked_steps()) {
+      if (steps > runner_.steps()) remove(steps);
     }
   }
 
+  /// For rank 0: the monitored value that a checkpoint has to beat to replace the best, whichever run has left that.
+  double value_of_best(const std::string& goal) {
+    constexpr double none = std::numeric_limits<double>::infinity();
+    try {
+      const auto best = SavedCall::in(series_.best());
+      checkpointer_.claim(series_.best());
+      if (!best || !best->state || best->state->goal != goal) return none;
+      return monitored_value(best->state->result, options_.monitor, options_.maximize);
+    } catch (const Error&) {
+      fail({current_cause(), "; restore ", series_.best(), ", or remove it"});
+    }
+  }
+
+  std::string best() const { return series_.best(); }
+
   /// A collective. Returns the folder to save this step to.
   std::string prepare_next() {
-    if (keep_ == 0) return root_;
     wait_for_pruning();
-    std::string folder = series_.folder_of(runner_.steps());
-    on_rank_0([&] {
-      const std::string mark = series_.mark_of(runner_.steps());
-      if (path_exists(mark)) return;
-      if (has_checkpoint(folder)) fail({folder, " holds a checkpoint that fit() did not write; move it away"});
-      if (!continuation_note_.empty()) create_empty(std::exchange(continuation_note_, {}));
-      make_folders(folder);
-      create_empty(mark);
+    return runner_.from_rank_0(purpose, [&] {
+      // A run that has begun a series goes on with it, or a later start would resume from an older step.
+      if (keep_ == 0) keep_ = std::ssize(series_.marked_steps());
+      if (keep_ == 0) return root_;
+      std::string folder = series_.folder_of(runner_.steps());
+      if (has_checkpoint(folder) && !path_exists(series_.mark_of(runner_.steps())))
+        fail({folder, " holds a checkpoint that fit() did not write; move it away"});
+      if (const auto in_root = Folder(root_).manifest()) series_.note_that_it_continues(*in_root);
+      series_.mark(runner_.steps());
+      return folder;
     });
-    return folder;
   }
 
   /// Removes what newer checkpoints have made needless. Removing a large file takes about as long as copying it, so
   /// beside a background save a thread does that.
   void prune(bool in_background) {
-    if (root_.empty() || runner_.world().rank() != 0) return;
+    if (runner_.world().rank() != 0) return;
     wait_for_pruning();
-    if (keep_ == 0) {
-      if (has_checkpoint(root_)) ::unlink(log_note().c_str());
-    } else if (in_background) {
+    if (!in_background) ::unlink(log_note().c_str());
+    if (keep_ == 0) return;
+    if (in_background) {
       pruning_ = std::thread([this] { prune_series(); });
     } else {
       prune_series();
     }
   }
 
-  /// For rank 0 of a run that found no checkpoint: the byte of the log at which its lines begin. Until the first save
-  /// that is noted in the folder, which tells a run that died early from another that shares the log.
+  /// For rank 0 of a call that starts afresh: the byte of the log at which its lines begin. Until the first save that
+  /// is noted in the folder, which tells a run that died early from another that shares the log.
   std::int64_t log_start() const {
-    const std::int64_t size = size_of_regular_file(log_);
-    if (root_.empty() || log_.empty()) return size;
+    const std::int64_t size = size_of_regular_file(options_.log);
+    if (root_.empty() || options_.log.empty()) return size;
     if (path_exists(log_note())) {
       const std::int64_t start = parse_number<std::int64_t>(File(log_note(), O_RDONLY).contents(20)).value_or(-1);
       if (start >= 0 && start <= size) return start;
     }
-    make_folders(root_);
     File(log_note(), O_WRONLY | O_CREAT | O_TRUNC).write(text({size}));
     return size;
   }
@@ -127,32 +115,22 @@ class FitFolder {
  private:
   static constexpr const char* purpose = "fit()'s care of its checkpoints";
 
-  std::string log_note() const { return root_ + "/.log-start"; }
+  std::string log_note() const { return text({root_, "/.log-start-", call_}); }
 
-  /// It becomes durable when its folder is flushed.
-  static void create_empty(const std::string& path) { const File file(path, O_WRONLY | O_CREAT); }
-
-  void on_rank_0(c10::function_ref<void()> work) {
-    runner_.run_on_all_ranks(purpose, [&] {
-      if (runner_.world().rank() == 0) work();
-    });
-  }
-
-  /// Two jobs would prune each other's checkpoints. A file system without locks goes unprotected.
+  /// The lock on a file also holds between machines. A folder that cannot be written needs none.
   void lock() {
-    make_folders(root_);
-    lock_ = Descriptor(::open((root_ + "/.fit.lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
-    if (lock_ && ::flock(lock_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
-      fail({"another run is saving to ", root_, "; give each its own folder"});
+    const Folder root(root_);
+    root.create();
+    reservation_ = Ownership::of_process().reserve(root);
+    if (::access(root_.c_str(), W_OK) == 0) lock_or_fail(lock_.emplace(root.file(".fit.lock"), O_RDWR | O_CREAT), root);
   }
 
   /// Many tools that copy or upload a folder leave its hidden files out.
-  void warn_of_unmarked_steps() const {
-    for (const std::string& name : names_in(root_)) {
-      const std::int64_t steps = Series::steps_in_name(name);
-      if (steps < 0 || !has_checkpoint(series_.folder_of(steps))) continue;
-      return warn({"fit() starts afresh, and does not resume from ", series_.folder_of(steps),
-                   ". If fit() wrote that, ", "create the empty file ", series_.mark_of(steps), ", and start again"});
+  void mark_copied_steps() const {
+    for (const std::int64_t steps : series_.all_steps()) {
+      if (path_exists(series_.mark_of(steps))) continue;
+      const auto saved = SavedCall::in(series_.folder_of(steps));
+      if (saved && saved->state && !saved->state->facts.order.empty()) series_.mark(steps);
     }
   }
 
@@ -172,7 +150,6 @@ class FitFolder {
         File(folder, O_RDONLY).sync();
         File(root_, O_RDONLY).sync();
         link_last(all[i]);
-        ::unlink(log_note().c_str());
       }
       if (newer >= (complete ? keep_ : 1)) remove(all[i]);
       newer += complete ? 1 : 0;
@@ -195,7 +172,7 @@ class FitFolder {
   void remove(std::int64_t steps) const {
     const Folder folder(series_.folder_of(steps));
     if (::unlink(folder.file(Manifest::file).c_str()) != 0 && errno != ENOENT)
-      return warn({"cannot remove the old checkpoint in ", folder.path(), ": ", last_system_error()});
+      fail({"cannot remove ", folder.file(Manifest::file), ": ", last_system_error()});
     for (const std::string& name : names_in(folder.path())) {
       if (is_checkpoint_file(name)) ::unlink(folder.file(name).c_str());
     }
@@ -210,12 +187,16 @@ class FitFolder {
   }
 
   Runner& runner_;
+  Checkpointer& checkpointer_;
+  const FitOptions& options_;
   std::string root_;
   Series series_;
-  std::string log_;
-  std::int64_t keep_;
-  std::string continuation_note_;  // To be written before the first of a series that goes on from the root.
-  Descriptor lock_;
+  std::int64_t call_ = 0;
+
+  // Only on rank 0.
+  std::int64_t keep_ = options_.keep_last;
+  std::optional<std::int64_t> open_call_;
+  std::optional<File> lock_;
   std::shared_ptr<File> reservation_;
   std::thread pruning_;
 };

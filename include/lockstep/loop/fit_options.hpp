@@ -15,7 +15,10 @@ namespace detail {
 // The bits of a request.
 inline constexpr unsigned save_request = 1;
 inline constexpr unsigned stop_request = 2;
-inline constexpr unsigned signal_request = 4;
+inline constexpr unsigned sigterm_request = 4;
+inline constexpr unsigned sigusr1_request = 8;
+inline constexpr unsigned failure_request = 16;  // A log cannot be written.
+inline constexpr unsigned signal_requests = sigterm_request | sigusr1_request;
 
 }  // namespace detail
 
@@ -67,8 +70,9 @@ struct FitOptions {
   double min_delta = 0;  // An improvement beats the best value by more than this.
 
   std::function<void(FitStep&)> on_step = {};  // Called on every rank after each step.
-  bool save_on_signal = false;                 // SIGTERM or SIGUSR1 to any rank makes all save and stop.
-  std::function<void()> on_signal = {};        // Called on every rank if one did, once the checkpoint is written.
+  bool save_on_signal = true;  // With a folder, SIGTERM or SIGUSR1 to any rank makes all save, and ends the program...
+  std::function<void()> on_signal = {};  // ...unless this is given. It is then called on every rank, and `fit` returns.
+  double save_every_seconds = 1800;      // With a folder, also save whenever the last save is so old, unless it is 0.
 };
 
 }}  // namespace lockstep::LOCKSTEP_ABI

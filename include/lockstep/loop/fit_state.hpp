@@ -1,51 +1,59 @@
 // What `fit` keeps in a checkpoint's `extra`. Only `epoch` and `sample` must be there.
 #pragma once
 
+#include <cmath>
 #include <limits>
 #include <string>
 
-#include "lockstep/comm/world.hpp"
 #include "lockstep/data/sampler.hpp"
 #include "lockstep/loop/escape.hpp"
 #include "lockstep/support/values.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
+/// What a call of `fit` starts with, by which a restarted program recognizes it.
+struct CallFacts {
+  std::string limit;               // As in "3 epochs". Empty if the checkpoint does not say.
+  std::string order;               // The sampler's `order_facts`, packed.
+  double data = 0;                 // The sum of a few samples, or 0 if `fit` cannot see them.
+  std::int64_t settings = 0;       // A checksum.
+  std::int64_t loaded_steps = -1;  // Of the checkpoint that the program has just loaded, if it has.
+
+  /// Another machine may round the data differently.
+  bool same_data(const CallFacts& other) const {
+    return order == other.order && !(std::abs(data - other.data) > 1e-4 * std::abs(data));
+  }
+  std::string call() const { return limit + order; }
+};
+
 struct FitState {
+  std::int64_t call = 1;  // Its number among the calls that use the folder.
+  CallFacts facts;
+  bool returned = true;  // The call has ended here, and the program has gone on.
+  bool trained = true;   // A step has had something to count, and a rate above 0.
+
   Position position;
+  PassProgress pass;
   StepResult result;       // Of the last step, or of an evaluation after it.
   bool evaluated = false;  // Since the last step.
 
-  // A position in mid-epoch holds only for this order, and only for this many ranks unless that is 0.
-  std::string order;
+  // The job that saved. A position in mid-epoch holds only for `bound_to_ranks` ranks, unless that is 0.
+  std::int64_t ranks = 0;
+  std::int64_t batch_size = 0;
   std::int64_t bound_to_ranks = 0;
 
   std::string goal;  // What `best` is a value of. It is negated where more is better.
   double best = std::numeric_limits<double>::infinity();
   std::int64_t evaluations_since_best = 0;
 
-  /// Returns whether `value` is the new best, which NaN never is.
-  bool record(double value, double min_delta) {
-    const bool improved = value < best - min_delta;
-    if (improved) best = value;
-    evaluations_since_best = improved ? 0 : evaluations_since_best + 1;
-    return improved;
+  static bool is_in(const Values& extra) {
+    const auto has_number = [&](const char* key) { return extra.contains(key) && extra.at(key).isInt(); };
+    return has_number("epoch") && has_number("sample");
   }
 
-  Values save() const {
-    Values extra{{"epoch", position.epoch},
-                 {"sample", position.sample},
-                 {"fit/evaluated", evaluated},
-                 {"fit/order", order},
-                 {"fit/bound_to_ranks", bound_to_ranks},
-                 {"fit/goal", goal},
-                 {"fit/best", best},
-                 {"fit/evaluations_since_best", evaluations_since_best},
-                 {"fit/result/count", result.count},
-                 {"fit/result/ranks", result.ranks},
-                 {"fit/result/skipped", result.skipped},
-                 {"fit/result/averaged", result.averaged},
-                 {"fit/result/on_cpu", !result.loss.defined() || result.loss.is_cpu()}};
+  Values save() {
+    Values extra{{"fit/result/on_cpu", !result.loss.defined() || result.loss.is_cpu()}};
+    visit([&](const char* key, const auto& value) { extra[key] = value; });
     const auto keep = [&](const std::string& key, const at::Tensor& value) {
       if (value.defined()) extra[key] = value.detach();
     };
@@ -55,62 +63,63 @@ struct FitState {
     return extra;
   }
 
-  /// `order` and `goal` are already those of this run.
-  void load(const Values& extra, const std::string& folder, const World& world, const Sampler& sampler) {
-    if (!extra.contains("epoch") || !extra.contains("sample") || !extra.at("epoch").isInt() ||
-        !extra.at("sample").isInt()) {
-      fail({"the checkpoint in ", folder, " was not written by fit(), and has no position in the data"});
+  /// What an older checkpoint lacks keeps its default.
+  static FitState load(const Values& extra, at::Device device) {
+    FitState state;
+    state.evaluated = is_in(extra) && extra.at("sample").toInt() == 0;
+    state.visit([&]<class Value>(const char* key, Value& value) {
+      if (const auto found = extra.find(key); found != extra.end()) value = found->second.template to<Value>();
+    });
+    if (extra.contains("fit/result/on_cpu") && extra.at("fit/result/on_cpu").toBool()) device = at::kCPU;
+    for (const auto& [key, value] : extra) {
+      if (key == "fit/result/loss") state.result.loss = value.toTensor().to(device);
+      if (key == "fit/result/grad_norm") state.result.grad_norm = value.toTensor().to(device);
     }
-    position = {extra.at("epoch").toInt(), extra.at("sample").toInt()};
-    evaluated = position.sample == 0;
-    result = {};
-    if (extra.contains("fit/order")) {
-      if (position.sample > 0) check_position(extra, folder, world);
-      evaluated = extra.at("fit/evaluated").toBool();
-      load_result(extra, extra.at("fit/result/on_cpu").toBool() ? at::Device(at::kCPU) : world.device());
-      if (extra.at("fit/goal").toStringRef() == goal) {
-        best = extra.at("fit/best").toDouble();
-        evaluations_since_best = extra.at("fit/evaluations_since_best").toInt();
-      }
-    }
-    Sampler(sampler).seek(position);
+    for (const auto& [name, value] : under_prefix(extra, metric_prefix))
+      state.result.metrics[name] = value.toTensor().to(device);
+    return state;
   }
 
  private:
   static constexpr const char* metric_prefix = "fit/result/metrics/";
 
-  void check_position(const Values& extra, const std::string& folder, const World& world) const {
-    const Strings saved = unpack_strings(extra.at("fit/order").toStringRef());
-    const Strings own = unpack_strings(order);
-    for (std::size_t i = 0; i < saved.size() && i < own.size(); ++i) {
-      if (saved[i] == own[i]) continue;
-      fail({"the checkpoint in ", folder, " stands in the middle of an epoch of a sampler with ", saved[i],
-            ", but this one has ", own[i], "; to train on other data, load() it and give fit() another folder"});
-    }
-    const std::int64_t ranks = extra.at("fit/bound_to_ranks").toInt();
-    if (ranks != 0 && ranks != world.size()) {
-      fail({"the checkpoint in ", folder, " stands in the middle of an epoch in which its ", ranks,
-            " ranks had samplers or batch sizes of their own, so it resumes only on that many"});
-    }
-  }
-
-  void load_result(const Values& extra, at::Device device) {
-    result.count = extra.at("fit/result/count").toDouble();
-    result.ranks = static_cast<int>(extra.at("fit/result/ranks").toInt());
-    result.skipped = extra.at("fit/result/skipped").toBool();
-    result.averaged = extra.at("fit/result/averaged").toBool();
-    for (const auto& [key, value] : extra) {
-      if (key == "fit/result/loss") result.loss = value.toTensor().to(device);
-      if (key == "fit/result/grad_norm") result.grad_norm = value.toTensor().to(device);
-      if (key.starts_with(metric_prefix))
-        result.metrics[key.substr(std::string_view(metric_prefix).size())] = value.toTensor().to(device);
-    }
+  void visit(const auto& field) {
+    field("epoch", position.epoch);
+    field("sample", position.sample);
+    field("fit/call", call);
+    field("fit/limit", facts.limit);
+    field("fit/order", facts.order);
+    field("fit/data", facts.data);
+    field("fit/settings", facts.settings);
+    field("fit/loaded_steps", facts.loaded_steps);
+    field("fit/returned", returned);
+    field("fit/trained", trained);
+    field("fit/pass/start", pass.start);
+    field("fit/pass/batches", pass.count.batches);
+    field("fit/pass/promised", pass.count.promised);
+    field("fit/pass/seed", pass.seed);
+    field("fit/pass/over", pass.over);
+    field("fit/pass/replays", pass.replays);
+    field("fit/pass/follows_sampler", pass.follows_sampler);
+    field("fit/evaluated", evaluated);
+    field("fit/ranks", ranks);
+    field("fit/batch_size", batch_size);
+    field("fit/bound_to_ranks", bound_to_ranks);
+    field("fit/goal", goal);
+    field("fit/best", best);
+    field("fit/evaluations_since_best", evaluations_since_best);
+    field("fit/result/count", result.count);
+    field("fit/result/ranks", result.ranks);
+    field("fit/result/skipped", result.skipped);
+    field("fit/result/averaged", result.averaged);
   }
 };
 
-inline double monitored_value(const StepResult& evaluation, const std::string& name) {
-  if (name == "loss" && evaluation.loss.defined()) return evaluation.loss.item<double>();
-  if (evaluation.metrics.contains(name)) return evaluation.metrics.at(name).item<double>();
+/// It is negated where more is better.
+inline double monitored_value(const StepResult& evaluation, const std::string& name, bool maximize) {
+  const double sign = maximize ? -1 : 1;
+  if (name == "loss" && evaluation.loss.defined()) return sign * evaluation.loss.item<double>();
+  if (evaluation.metrics.contains(name)) return sign * evaluation.metrics.at(name).item<double>();
   std::string known = evaluation.loss.defined() ? "loss" : "";
   for (const auto& [other, value] : evaluation.metrics) known += text({known.empty() ? "" : ", ", printable(other)});
   fail({"fit() monitors ", printable(name), ", but the evaluation has ", known.empty() ? "nothing" : "only ", known});

@@ -4,7 +4,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <filesystem>
 #include <fstream>
 #include <string>
 
@@ -12,22 +11,6 @@
 #include "lockstep/support/text.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
-
-inline void make_folders(const std::string& path) {
-  std::error_code error;
-  if (!path.empty()) std::filesystem::create_directories(path, error);
-  if (error) fail({"cannot create ", path, ": ", error.message()});
-}
-
-/// None if there is no such folder.
-inline Strings names_in(const std::string& folder) {
-  std::error_code error;
-  Strings names;
-  for (const auto& entry : std::filesystem::directory_iterator(folder, error))
-    names.push_back(entry.path().filename().string());
-  if (error && error != std::errc::no_such_file_or_directory) fail({"cannot list ", folder, ": ", error.message()});
-  return names;
-}
 
 /// 0 for a missing file, a pipe or a terminal, none of which has anything to read back.
 inline std::int64_t size_of_regular_file(const std::string& path) {

@@ -25,7 +25,7 @@ LOCKSTEP_INLINE void check_sampler_for_predict(Runner& runner, const Sampler& sa
 }
 
 LOCKSTEP_INLINE at::Tensor gather_in_order(Runner& runner, const Sampler& sampler, std::int64_t epoch,
-                                           LoaderTraits loader, const std::vector<at::Tensor>& outputs) {
+                                           SourceTraits loader, const std::vector<at::Tensor>& outputs) {
   const SamplerState& state = state_of(sampler);
   World& world = runner.world();
   at::Tensor own = at::empty({0});

@@ -40,7 +40,7 @@ StepResult evaluate(Runner& runner, auto& batches, const auto& loss) {
 
 /// `outputs` are this rank's, batch by batch, for a whole pass in `epoch`.
 [[gnu::cold]] at::Tensor gather_in_order(Runner& runner, const Sampler& sampler, std::int64_t epoch,
-                                         LoaderTraits loader, const std::vector<at::Tensor>& outputs);
+                                         SourceTraits loader, const std::vector<at::Tensor>& outputs);
 
 /// One whole pass, which leaves the sampler as it was, even in the middle of another.
 at::Tensor predict(Runner& runner, Sampler& sampler, auto& data, const auto& forward) {
@@ -52,7 +52,7 @@ at::Tensor predict(Runner& runner, Sampler& sampler, auto& data, const auto& for
   auto&& batches = pass_over(sampler, data);
   BatchCursor cursor(batches);
   runner.infer("trainer.predict()", cursor, [&] { outputs.push_back(forward(cursor.batch())); });
-  return gather_in_order(runner, sampler, epoch, loader_traits_of(batches), outputs);
+  return gather_in_order(runner, sampler, epoch, traits_of(batches), outputs);
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

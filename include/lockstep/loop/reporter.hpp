@@ -32,7 +32,7 @@ class Reporter {
       evaluation_events_.emplace(runner_.world(), options_.tensorboard + "/evaluate", evaluated ? steps : steps - 1);
   }
 
-  /// Starts the bar, given this rank's batches in the pass of `epoch` and in each later one. Rank 0 has the most.
+  /// Starts the bar, given the batches that are left in the pass of `epoch`, and those in each later one.
   void plan(std::int64_t batches, std::int64_t later_batches, std::int64_t epoch) {
     if (!options_.progress || progress_) return;
     const auto steps_in = [&](std::int64_t count) {
@@ -49,16 +49,20 @@ class Reporter {
     const std::optional<double> rate = runner_.learning_rate();
     std::map<std::string, double> more;
     if (rate) more["lr"] = *rate;
-    if (log_) log_->write(runner_.steps(), result, "train", more);
-    if (train_events_) train_events_->write(runner_.steps(), result, more);
+    write([&] {
+      if (log_) log_->write(runner_.steps(), result, "train", more);
+      if (train_events_) train_events_->write(runner_.steps(), result, more);
+    });
     result.count = static_cast<double>(samples);
     result.ranks = runner_.world().size();
     if (progress_) progress_->update(runner_.steps(), result, rate);
   }
 
-  void evaluation(const StepResult& result, Position position, bool logged_already) {
-    if (log_ && !logged_already) log_->write(runner_.steps(), result, "evaluate");
-    if (evaluation_events_ && !logged_already) evaluation_events_->write(runner_.steps(), result);
+  void evaluation(const StepResult& result, Position position) {
+    write([&] {
+      if (log_) log_->write(runner_.steps(), result, "evaluate");
+      if (evaluation_events_) evaluation_events_->write(runner_.steps(), result);
+    });
     if (!options_.progress || runner_.world().rank() != 0) return;
     const bool by_epochs = options_.steps == 0 && options_.evaluate_every == 0;
     const std::string when = by_epochs
@@ -75,9 +79,26 @@ class Reporter {
 
   void finish() { progress_.reset(); }
 
+  bool has_failed() const { return !failure_.empty(); }
+
+  void throw_failure() const {
+    if (has_failed()) fail({failure_, ". The run has been saved at step ", runner_.steps()});
+  }
+
  private:
+  /// A run with a folder saves before it reports a log that cannot be written.
+  void write(c10::function_ref<void()> to_logs) {
+    try {
+      if (!has_failed()) to_logs();
+    } catch (const Error&) {
+      if (options_.checkpoint.empty()) throw;
+      failure_ = current_cause();
+    }
+  }
+
   Runner& runner_;
   const FitOptions& options_;
+  std::string failure_;
   std::optional<Progress> progress_;
   std::optional<MetricsLog> log_;
   std::optional<TensorBoardLog> train_events_;

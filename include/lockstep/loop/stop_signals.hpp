@@ -4,10 +4,11 @@
 #include <array>
 #include <atomic>
 #include <csignal>
+#include <cstdlib>
 #include <ctime>
 #include <exception>
 
-#include "lockstep/config.hpp"
+#include "lockstep/support/interrupted.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -32,7 +33,16 @@ class StopSignals {
     if (number != 0 && !acknowledged_ && std::uncaught_exceptions() == 0) std::raise(number);
   }
 
-  bool received() const { return enabled_ && pending() != 0; }
+  /// Its number, or 0.
+  int received() const { return enabled_ ? pending().load() : 0; }
+
+  /// With the status that the signal would have given it.
+  [[noreturn]] void end_process(int signal) {
+    enabled_ = false;
+    ignore_stop_signals();
+    if (inside_launch()) throw Interrupted{signal};
+    std::exit(Interrupted{signal}.exit_status());  // NOLINT(concurrency-mt-unsafe)
+  }
 
   /// A signal to a whole process group comes twice, since the launcher passes its own on. This waits the second out.
   void acknowledge() {

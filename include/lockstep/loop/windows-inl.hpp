@@ -19,10 +19,11 @@ LOCKSTEP_INLINE PassEnd::PassEnd(Runner& runner, PassLength length) : runner_(&r
 LOCKSTEP_INLINE std::size_t PassEnd::windows() const { return divide_up(longest_.value_or(0), runner_->window_size()); }
 
 LOCKSTEP_INLINE bool PassEnd::goes_on(bool has_batch) {
-  given_ += std::min(runner_->window_size(), std::numeric_limits<std::int64_t>::max() - given_);
-  if (exact_ || promised_-- > 0) return true;
+  const bool beyond_expected = longest_ && count_.batches >= *longest_;
+  count_.batches += std::min(runner_->window_size(), std::numeric_limits<std::int64_t>::max() - count_.batches);
+  if (exact_ || (!beyond_expected && count_.promised-- > 0)) return true;
   runner_->enter("trainer.windows()");
-  promised_ = runner_->steps_to_meeting() - 1;
+  count_.promised = runner_->steps_to_meeting() - 1;
   return runner_->any(has_batch, "the check of windows() for more batches");
 }
 

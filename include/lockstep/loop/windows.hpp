@@ -14,7 +14,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 /// How many batches this rank has, as far as that is known.
 struct PassLength {
   std::optional<std::int64_t> batches = std::nullopt;
-  bool exact = false;  // Otherwise there may be fewer.
+  bool exact = false;  // Otherwise there may be more or fewer.
 };
 
 /// When a pass ends. The ranks ask each other as seldom as they can.
@@ -23,10 +23,13 @@ class PassEnd {
   /// With an exact length, the ranks agree now and never again.
   PassEnd(Runner& runner, PassLength length);
 
+  /// The most batches that any rank has, or is expected to have.
+  std::optional<std::int64_t> longest() const { return longest_; }
   /// Of a sized pass.
   std::size_t windows() const;
-  bool reached() const { return longest_ && given_ >= *longest_; }
-  std::int64_t batches_so_far() const { return given_; }
+  bool reached() const { return exact_ && count_.batches >= longest_; }
+  PassCount count() const { return count_; }
+  void resume(PassCount count) { count_ = count; }
 
   /// Whether there is another step, given whether this rank has a batch for it.
   bool goes_on(bool has_batch);
@@ -34,74 +37,80 @@ class PassEnd {
  private:
   Runner* runner_;
   bool exact_;
-  std::optional<std::int64_t> longest_;  // The most batches that any rank has.
-  std::int64_t given_ = 0;
-  std::int64_t promised_ = 0;  // Steps that all ranks will take without asking.
+  std::optional<std::int64_t> longest_;
+  PassCount count_;
 };
 
-/// A range-v3 input view. `Source` is a reference if it is borrowed. Copies share their position.
+/// One pass. `Source` is a reference if it is borrowed.
 template <class Source>
-class Windows : public ranges::view_base {
+class WindowReader {
   using Range = Iterable<Source>;
+
+ public:
   using Item = Window<typename Reader<Range>::Batch>;
 
-  class State {
-   public:
-    State(Runner& runner, Source&& source, PassLength expected)
-        : runner_(runner), source_(std::forward<Source>(source)), expected_(expected), end_(runner, length()) {}
+  /// `expected` is for a source that does not know its own size.
+  WindowReader(Runner& runner, Source&& source, PassLength expected = {})
+      : runner_(runner), source_(std::forward<Source>(source)), expected_(expected), end_(runner, length()) {}
 
-    const PassEnd& pass_end() const { return end_; }
+  PassEnd& pass_end() { return end_; }
+  Item& window() { return window_; }
 
-    /// A second pass starts afresh, as it does over the source itself.
-    void restart() {
-      if (!reader_) return;
-      reader_.reset();
-      end_ = PassEnd(runner_, length());
-      filled_ = ended_ = false;
+  /// Returns false, on all ranks, at the end.
+  bool read() {
+    window_.clear();
+    Reader<Range>& batches = reader();
+    if (end_.reached()) return false;
+    for (std::int64_t room = runner_.window_size(); room > 0; --room) {
+      auto batch = batches.read();
+      if (!batch) break;
+      window_.push_back(std::move(*batch));
     }
+    return end_.goes_on(!window_.empty());
+  }
 
-    /// Null at the end.
+  /// Returns false if this rank has none left.
+  bool drop_batch() { return reader().read().has_value(); }
+
+  /// A second pass starts afresh, as it does over the source itself.
+  void restart() {
+    if (!reader_) return;
+    reader_.reset();
+    end_ = PassEnd(runner_, length());
+  }
+
+ private:
+  Reader<Range>& reader() { return reader_ ? *reader_ : reader_.emplace(iterable(source_)); }
+
+  PassLength length() {
+    const auto size = size_of(source_);
+    return size ? PassLength{size, true} : expected_;
+  }
+
+  Runner& runner_;
+  Source source_;
+  PassLength expected_;
+  PassEnd end_;
+  std::optional<Reader<Range>> reader_;
+  Item window_;
+};
+
+/// A range-v3 input view of a `WindowReader`'s windows. Copies share their position.
+template <class Source>
+class Windows : public ranges::view_base {
+  using Item = typename WindowReader<Source>::Item;
+
+  struct State {
+    State(Runner& runner, Source&& source) : reader(runner, std::forward<Source>(source)) {}
+
+    /// Null at the end. A window is read only once it is wanted.
     Item* current() {
-      if (!filled_ && !ended_) fill();
-      return ended_ ? nullptr : &window_;
+      if (!has_window) has_window = reader.read();
+      return *has_window ? &reader.window() : nullptr;
     }
 
-    void advance() { filled_ = current() == nullptr; }
-
-    void discard_rest() {
-      while (reader_ && reader_->read()) continue;
-    }
-
-    bool has_unused_batches() { return !length().exact && reader_ && reader_->has_more(); }
-
-   private:
-    PassLength length() {
-      const auto size = size_of(source_);
-      return size ? PassLength{size, true} : expected_;
-    }
-
-    void fill() {
-      window_.clear();
-      if (!reader_) reader_.emplace(iterable(source_));
-      ended_ = end_.reached();
-      if (ended_) return;
-      for (std::int64_t room = runner_.window_size(); room > 0; --room) {
-        auto batch = reader_->read();
-        if (!batch) break;
-        window_.push_back(std::move(*batch));
-      }
-      filled_ = true;
-      ended_ = !end_.goes_on(!window_.empty());
-    }
-
-    Runner& runner_;
-    Source source_;
-    PassLength expected_;
-    PassEnd end_;
-    std::optional<Reader<Range>> reader_;
-    Item window_;
-    bool filled_ = false;
-    bool ended_ = false;
+    WindowReader<Source> reader;
+    std::optional<bool> has_window;
   };
 
  public:
@@ -113,7 +122,7 @@ class Windows : public ranges::view_base {
 
     Item& operator*() const { return *state->current(); }
     Iterator& operator++() {
-      state->advance();
+      if (state->current()) state->has_window.reset();
       return *this;
     }
     void operator++(int) { ++*this; }
@@ -123,43 +132,37 @@ class Windows : public ranges::view_base {
   };
 
   Windows() = default;
-
-  /// `expected` is for a source that does not know its own size.
-  Windows(Runner& runner, Source&& source, PassLength expected = {})
-      : state_(std::make_shared<State>(runner, std::forward<Source>(source), expected)) {}
+  Windows(Runner& runner, Source&& source) : state_(std::make_shared<State>(runner, std::forward<Source>(source))) {}
 
   Iterator begin() const {
-    state_->restart();
+    state_->reader.restart();
+    state_->has_window.reset();
     return {state_.get()};
   }
   std::default_sentinel_t end() const { return {}; }
 
   /// The same on all ranks.
   std::size_t size() const
-    requires ranges::sized_range<Range&>
+    requires ranges::sized_range<Iterable<Source>&>
   {
-    return state_->pass_end().windows();
+    return state_->reader.pass_end().windows();
   }
-
-  /// How many batches the windows so far had room for.
-  std::int64_t batches_so_far() const { return state_->pass_end().batches_so_far(); }
-  void discard_rest() const { state_->discard_rest(); }
-  /// After the last window: whether a source of unknown size goes on past the length that was expected of it.
-  bool has_unused_batches() const { return state_->has_unused_batches(); }
 
  private:
   std::shared_ptr<State> state_;
 };
 
 /// Calls `step` on every window, and returns the means over the updates.
-StepResult fit_pass(Runner& runner, const auto& windows, const auto& step) {
-  auto next = windows.begin();
-  return runner.mean_over_steps([&](StepResult& result) {
-    if (next == windows.end()) return false;
-    result = step(*next);
-    ++next;
+template <class Batches>
+StepResult fit_pass(Runner& runner, Batches& batches, const auto& step) {
+  WindowReader<Batches&> windows(runner, batches);
+  StepResult means = runner.mean_over_steps([&](StepResult& result) {
+    if (!windows.read()) return false;
+    result = step(windows.window());
     return true;
   });
+  runner.confirm_replays();
+  return means;
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

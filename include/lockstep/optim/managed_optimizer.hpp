@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "lockstep/optim/adaptive.hpp"
 #include "lockstep/optim/fused.hpp"
 #include "lockstep/optim/group_check.hpp"
 #include "lockstep/optim/master_copies.hpp"
@@ -32,7 +33,10 @@ struct StateLayout {
 class ManagedOptimizer {
  public:
   [[gnu::cold]] explicit ManagedOptimizer(torch::optim::Optimizer& optimizer)
-      : optimizer_(&optimizer), fused_(optimizer), own_rule_(dynamic_cast<UpdateRule*>(&optimizer)) {
+      : optimizer_(&optimizer),
+        fused_(optimizer),
+        adaptive_(optimizer),
+        own_rule_(dynamic_cast<UpdateRule*>(&optimizer)) {
     if (dynamic_cast<torch::optim::LBFGS*>(&optimizer)) {
       fail(
           {"LBFGS needs a closure, which it would call a different number of times on each rank; use another "
@@ -48,14 +52,13 @@ class ManagedOptimizer {
 
   torch::optim::Optimizer& optimizer() const { return *optimizer_; }
   /// Null if it is stepped by its own `step()`.
-  UpdateRule* rule() { return is_fused() ? &fused_ : own_rule_; }
-  bool is_fused() const { return fused_.kind() != FusedRule::Kind::none; }
+  UpdateRule* rule() {
+    if (fused_.kind() != FusedRule::Kind::none) return &fused_;
+    return adaptive_.applies() ? &adaptive_ : own_rule_;
+  }
   bool is_elementwise() { return rule() != nullptr && rule()->is_elementwise(); }
   /// Whether it is known that no parameter's update reads another parameter or its gradient.
-  bool updates_each_parameter_alone() {
-    return rule() || dynamic_cast<PerParameterStep*>(optimizer_) ||
-           typeid(*optimizer_) == typeid(torch::optim::RMSprop) || typeid(*optimizer_) == typeid(torch::optim::Adagrad);
-  }
+  bool updates_each_parameter_alone() { return rule() || dynamic_cast<PerParameterStep*>(optimizer_); }
   bool has_rate() const { return has_rate_; }
   OpaqueOptimizer opaque(const Registry& registry) const { return {*optimizer_, registry, name()}; }
 
@@ -179,6 +182,7 @@ class ManagedOptimizer {
 
   torch::optim::Optimizer* optimizer_;
   FusedRule fused_;
+  AdaptiveRule adaptive_;
   UpdateRule* own_rule_;
   bool has_rate_ = true;
 };

@@ -92,19 +92,22 @@ class PendingOptimizers {
     if (has_gaps()) fail({"its optimizer state has gaps"});
   }
 
-  /// Optimizers without a rule load themselves.
+  /// Optimizers without a rule load themselves. All get the saved options, which the caller takes back if need be.
   [[gnu::cold]] void install_what_may_refuse() {
     for (std::size_t position = 0; position < optimizers_.all().size(); ++position) {
       ManagedOptimizer& optimizer = optimizers_.all()[position];
-      before_.push_back(optimizer.rule() ? Values{} : optimizer.opaque(registry_).save());
-      if (!optimizer.rule()) load_opaque(optimizer, optimizer_prefix(optimizers_, position));
+      before_.push_back(archived_[position] ? optimizer.opaque(registry_).save() : Values{});
+      if (archived_[position]) load_opaque(optimizer, optimizer_prefix(optimizers_, position));
     }
+    visit_saved_options(optimizers_, [&](const std::string& key, double& value) {
+      if (options_.contains(key)) value = options_.at(key).toDouble();
+    });
   }
 
   [[gnu::cold]] void undo() {
     for (std::size_t position = 0; position < before_.size(); ++position) {
       ManagedOptimizer& optimizer = optimizers_.all()[position];
-      if (optimizer.rule()) continue;
+      if (!archived_[position]) continue;
       optimizer.optimizer().state().clear();
       optimizer.opaque(registry_).load(before_[position]);
     }
@@ -115,14 +118,11 @@ class PendingOptimizers {
       ManagedOptimizer& optimizer = optimizers_.all()[position];
       for (const HeldParameter& each : optimizer.held) {
         const at::Tensor& weight = registry_.parameters()[each.index].tensor;
-        if (optimizer.rule()) optimizer.rule()->set_state(weight, assemblies_[position].state(each.index));
+        if (!archived_[position]) optimizer.rule()->set_state(weight, assemblies_[position].state(each.index));
         const Values& master = assemblies_.back().state(each.index);
         optimizers_.masters().kept(each.index) = master.empty() ? at::Tensor() : master.begin()->second.toTensor();
       }
     }
-    visit_saved_options(optimizers_, [&](const std::string& key, double& value) {
-      if (options_.contains(key)) value = options_.at(key).toDouble();
-    });
     optimizers_.align_state();
     optimizers_.take_state_replaced();
   }
@@ -133,25 +133,25 @@ class PendingOptimizers {
       ManagedOptimizer& optimizer = optimizers_.all()[position];
       const std::size_t saved = part.names(optimizer_prefix(optimizers_, position) + "lr/").size();
       const std::size_t own = optimizer.optimizer().param_groups().size();
-      if (optimizer.rule() && saved != own)
+      archived_.push_back(!optimizer.rule() || part.has(optimizer_prefix(optimizers_, position) + "archive"));
+      if (!archived_.back() && saved != own)
         fail({"it is for an optimizer with other parameter groups: it has ", saved, ", and this one has ", own});
     }
     // Format 1 has the options of an optimizer without a rule only in its archive.
     visit_saved_options(optimizers_, [&](const std::string& key, double&) {
       if (part.has(key)) {
         options_[key] = part.read(key).toDouble();
-      } else if (!optimizers_.any_opaque() || optimizers_.all().size() > 1) {
+      } else if (!archived_[0] || optimizers_.all().size() > 1) {
         fail({"it is for an optimizer with other parameter groups: it lacks ", key});
       }
     });
     if (!optimizers_.masters().enabled() && !part.names(master_prefix).empty())
-      fail({"it holds master weights, and this trainer lacks that policy"});
+      fail({"it holds master weights, and this trainer has turned them off"});
   }
 
   [[gnu::cold]] void read_pieces(SavedValues& part) {
     for (std::size_t position = 0; position < assemblies_.size(); ++position) {
-      if (position == optimizers_.all().size() || optimizers_.all()[position].rule())
-        assemblies_[position].take_from(part);
+      if (position == optimizers_.all().size() || !archived_[position]) assemblies_[position].take_from(part);
     }
   }
 
@@ -187,6 +187,7 @@ class PendingOptimizers {
   const Registry& registry_;
   SavedState& saved_;
   Values options_;
+  std::vector<bool> archived_;             // By optimizer: whether its own `save` wrote its state.
   std::vector<PieceAssembly> assemblies_;  // By optimizer, and last the master copies.
   std::vector<Values> before_;
 };

@@ -46,7 +46,14 @@ struct Schedule {
       throw Error("Schedule's factor(" + std::to_string(step.steps()) + ") is " + std::to_string(now) +
                   ", but must be finite and not negative");
     }
+    const bool first = state.starting_rates.empty();
     follow_outside_changes(step);
+    if (first &&
+        std::ssize(state.starting_rates) == std::count(state.starting_rates.begin(), state.starting_rates.end(), 0)) {
+      throw Error(
+          "Schedule starts from a learning rate of 0, which no factor can raise; if an earlier schedule ran down to "
+          "it, set the optimizer's rate first");
+    }
     set_rates(step, now);
   }
 
@@ -64,22 +71,31 @@ struct Schedule {
     const std::vector<OptimizerGroup>& groups = step.optimizer_groups();
     for (std::size_t i = 0; i < state.starting_rates.size(); ++i) {
       values[groups.at(i).name] = state.starting_rates[i];
+      values[shown_prefix + groups[i].name] = groups[i].options->get_lr();
       if (i < state.last_rates.size()) values[last_prefix + groups[i].name] = state.last_rates[i];
     }
     return values;
   }
 
+  /// A group whose rate is not the saved one has been given another by the program, and its schedule starts from that.
   void load(const Step& step, const Values& values) {
+    const double given = values.contains(steps_key) ? factor_or_nan(values.at(steps_key).toInt()) : NAN;
+    follow_outside_changes(step);
+    const std::vector<double> own = state.starting_rates;
     state = {};
     for (const OptimizerGroup& group : step.optimizer_groups()) {
       if (!values.contains(group.name)) break;
-      state.starting_rates.push_back(values.at(group.name).toDouble());
-      if (values.contains(last_prefix + group.name))
-        state.last_rates.push_back(values.at(last_prefix + group.name).toDouble());
+      const auto saved = [&](const char* prefix) {
+        const auto found = values.find(prefix + group.name);
+        return found == values.end() ? group.options->get_lr() : found->second.toDouble();
+      };
+      const bool chosen = saved(shown_prefix) != group.options->get_lr();
+      state.starting_rates.push_back(chosen ? own[state.starting_rates.size()] : saved(""));
+      if (chosen && is_valid(given)) group.options->set_lr(state.starting_rates.back() * given);
+      state.last_rates.push_back(chosen ? group.options->get_lr() : saved(last_prefix));
     }
     if (!values.contains(factor_key)) return;
     const double saved = values.at(factor_key).toDouble();
-    const double given = factor_or_nan(values.at(steps_key).toInt());
     if (std::abs(saved - given) > 1e-9 * saved) {
       step.warn("the checkpoint was saved under another Schedule, whose factor was " + std::to_string(saved) +
                 "; this run keeps its own, which gives " + std::to_string(given));
@@ -89,6 +105,7 @@ struct Schedule {
  private:
   // No parameter's name starts with a dot.
   static constexpr const char* last_prefix = ".last/";
+  static constexpr const char* shown_prefix = ".shown/";
   static constexpr const char* factor_key = ".factor";
   static constexpr const char* steps_key = ".steps";
 
@@ -104,22 +121,16 @@ struct Schedule {
 
   void follow_outside_changes(const Step& step) {
     const std::vector<OptimizerGroup>& groups = step.optimizer_groups();
-    bool starts_at_zero = false;
     for (std::size_t i = 0; i < groups.size(); ++i) {
       const double rate = groups[i].options->get_lr();
       if (i == state.starting_rates.size()) {
         state.starting_rates.push_back(rate);
-        starts_at_zero = starts_at_zero || rate == 0;
       } else if (i < state.last_rates.size() && rate != state.last_rates[i]) {
         // A rate of 0 has no scale to keep.
         state.starting_rates[i] =
             state.last_rates[i] > 0 ? state.starting_rates[i] * (rate / state.last_rates[i]) : rate;
       }
     }
-    if (!starts_at_zero) return;
-    step.warn(
-        "Schedule starts from a learning rate of 0, which no factor can raise; if an earlier schedule ran down to it, "
-        "set the optimizer's rate first");
   }
 
   void set_rates(const Step& step, double by) {

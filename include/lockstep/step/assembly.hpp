@@ -49,7 +49,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
   at::autocast::clear_cache();
   parts.divergence = Divergence(parts.registry.parameters().size());
   parts.buffer_sync.reset(parts.registry.buffers());
-  parts.starting_values.note_construction(parts.policies, parts.registry);
+  parts.starting_values.note_construction();
   run_on_all_ranks(job.world(), label, [&] {
     for (const Entry& op : parts.policies.plan()) {
       if (op.stage == Stage::attach) run_op(parts, op);

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "lockstep/step/regrouping.hpp"
+#include "lockstep/step/saved_modes.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -26,6 +27,7 @@ class RunSnapshot : Immovable {
         spot_checks_(parts.spot_checks),
         copied_buffers_(parts.record->copied_buffers),
         step_(parts.step) {
+    for (const Role& role : parts.registry.roles()) modes_.add(role.model);
     buffers_.take(dense_only(parts.registry.buffers().all));
     if (!divergence_.apart()) return;
     parameters_.take(parts.registry.parameters());
@@ -42,6 +44,7 @@ class RunSnapshot : Immovable {
   /// To be called once.
   void restore() {
     generators_.write(parts_.layout.device());
+    modes_.apply();
     buffers_.restore(dense_only(parts_.registry.buffers().all));
     if (!divergence_.apart()) return;
     parameters_.restore(parts_.registry.parameters());
@@ -64,6 +67,7 @@ class RunSnapshot : Immovable {
 
   TrainerParts& parts_;
   Generators generators_;
+  SavedModes modes_;
   Snapshot buffers_;
 
   // The rest changes only if the ranks are apart.

@@ -58,7 +58,7 @@ struct TrainerParts : Immovable {
   BufferSync buffer_sync;
   MetricExchange metrics;
   SpotChecks spot_checks;
-  StartingValues starting_values;
+  StartingValues starting_values{policies, optimizers, registry};
   TrainedParameters trained;
   Timing timing;
   StepRecord step;

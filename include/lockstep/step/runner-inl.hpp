@@ -46,6 +46,7 @@ LOCKSTEP_INLINE StepResult Runner::step(Passes passes) {
       const auto end = c10::make_scope_exit([&] { parts.clock.end_step(); });
       begin_step(parts, passes, std::exchange(raised_requests_, 0));
       run_plan(parts);
+      parts.starting_values.remember();
     });
     verify_if_asked(parts);
   });
@@ -128,6 +129,16 @@ LOCKSTEP_INLINE std::optional<double> Runner::learning_rate() const {
   return parts_->step.rate ? parts_->step.rate : parts_->optimizers.first_rate();
 }
 
+LOCKSTEP_INLINE bool Runner::had_learning_rate() const {
+  bool found = learning_rate() != 0;
+  parts_->optimizers.visit_options([&](std::size_t group, std::string_view name, double value) {
+    found = found || (group > 0 && name == "lr" && value != 0);
+  });
+  return found;
+}
+
+LOCKSTEP_INLINE at::Device Runner::device() const { return parts_->layout.device(); }
+
 LOCKSTEP_INLINE void Runner::enter(const char* what) const { detail::enter(*parts_, what); }
 
 LOCKSTEP_INLINE bool Runner::any(bool flag, const char* purpose) {
@@ -144,6 +155,14 @@ LOCKSTEP_INLINE void Runner::agree(const Strings& facts, const char* purpose, co
 
 LOCKSTEP_INLINE void Runner::run_on_all_ranks(const char* purpose, c10::function_ref<void()> work) {
   detail::run_on_all_ranks(parts_->job.world(), parts_->labels.of(purpose), work);
+}
+
+LOCKSTEP_INLINE std::string Runner::from_rank_0(const char* purpose, c10::function_ref<std::string()> work) {
+  std::string result;
+  run_on_all_ranks(purpose, [&] {
+    if (parts_->job.rank() == 0) result = work();
+  });
+  return gather_text(parts_->job.world(), result, parts_->labels.of(purpose))[0];
 }
 
 LOCKSTEP_INLINE void Runner::infer(const char* what, ReadBatch read, c10::function_ref<void()> forward) {

@@ -57,6 +57,10 @@ class Runner {
   std::int64_t steps_to_meeting() const;
   /// The rate that the last step's update used in the optimizer's first group, if that has one.
   std::optional<double> learning_rate() const;
+  /// False if the last step's rates were all 0.
+  bool had_learning_rate() const;
+  /// The models'.
+  at::Device device() const;
 
   /// Throws, naming `what`, inside a loss or a step, or once the world has failed.
   void enter(const char* what) const;
@@ -79,6 +83,8 @@ class Runner {
   /// `work` sees what `synchronize()` would give. However it ends, the buffers and the random generators are then as
   /// they were, and so is all that averaging has changed. It nests, and `work` may save, but not step or load.
   void with_synchronized_weights(c10::function_ref<void()> work);
+  /// The same for work that only rank 0 does. All get its result.
+  std::string from_rank_0(const char* purpose, c10::function_ref<std::string()> work);
 
   /// Calls `forward` after each successful `read`: with synchronized weights, in eval mode, without gradients and under
   /// the trainer's autocast. Ranks may have different numbers of batches.
@@ -92,7 +98,7 @@ class Runner {
   StepResult mean_over_steps(c10::function_ref<bool(StepResult&)> step);
 
   /// Requests are flags that one rank raises and all obey. They travel with a step's counts, at no extra collective.
-  static constexpr unsigned request_bits = 4;
+  static constexpr unsigned request_bits = 5;
   /// Sets this rank's requests, for the next step only.
   void raise_requests(unsigned requests);
   /// The union of the requests that all ranks raised for the last step. It is empty, on all ranks, if they did not all

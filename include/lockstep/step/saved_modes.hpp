@@ -1,4 +1,4 @@
-// Modules' training flags as they were, for a forward that is run again later.
+// Modules' training flags as they were, for a forward that is run again later, or after an evaluation.
 #pragma once
 
 #include <c10/util/FunctionRef.h>
@@ -26,13 +26,13 @@ class SavedModes {
     work();
   }
 
- private:
   void apply() const {
     for (auto [model, modes] : models_) {
       if (model.modes() != modes) model.set_modes(modes);
     }
   }
 
+ private:
   std::vector<std::pair<Model, std::vector<bool>>> models_;
 };
 

@@ -1,87 +1,191 @@
-// Restores on resume what the saved run had changed between its steps.
+// Whose value a setting has after a load: the checkpoint's, or the program's.
 #pragma once
 
 #include <string>
+#include <vector>
 
+#include "lockstep/optim/optimizer_set.hpp"
 #include "lockstep/parameters/registry.hpp"
 #include "lockstep/step/policy_set.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-/// The policies' settings and the parameters' `requires_grad`, as the trainer was built and as it took its first step.
+/// The settings are the optimizers' options, the policies' fields, each parameter's `requires_grad`, and in a call of
+/// `fit` each module's train or eval mode. A checkpoint has what its run started with, and what that had become.
 ///
-/// A program that resumes with one of those values is the saved one started again, and gets what that had changed it
-/// to. Any other value is a choice, and stays.
-class StartingValues {
+/// A program that gives a setting the saved run's starting value is that run started again, and gets what it had
+/// become. Any other value is a choice, and stays.
+class StartingValues : Immovable {
  public:
-  void note_construction(const PolicySet& policies, const Registry& registry) { built_ = read(policies, registry); }
+  /// The values that a load is to leave.
+  struct Resumed {
+    Values options;
+    Values others;
+    Values given;        // What this run counts as having started with.
+    std::string choice;  // The first that stays as the program has it, in words.
+  };
 
-  void note_step(const PolicySet& policies, const Registry& registry) {
-    if (!std::exchange(started_, true)) first_ = read(policies, registry);
+  StartingValues(const PolicySet& policies, OptimizerSet& optimizers, Registry& registry)
+      : policies_(policies), optimizers_(optimizers), registry_(registry) {}
+
+  /// At construction, and at a resume that finds no checkpoint.
+  void note_construction() {
+    if (!started_) built_ = read();
   }
 
-  [[gnu::cold]] void save(Values& values, const PolicySet& policies, const Registry& registry) const {
+  void begin_step() {
+    if (!std::exchange(started_, true)) given_ = read();
+  }
+
+  /// After a step. What differs from this later, the program has set.
+  void remember() {
+    remembered_.clear();
+    visit([&](Name, double value) { remembered_.push_back(value); });
+  }
+
+  /// Returns a checksum of what the call starts with. With `takes_saved`, its load treats no value as a choice.
+  [[gnu::cold]] std::uint64_t begin_fit(bool takes_saved) {
+    given_ = std::exchange(fit_has_returned_, false) ? read() : given_now();
+    started_ = in_fit_ = true;
+    takes_saved_ = takes_saved;
+    remember();
+    given_.merge(read());
+    Hash hash;
+    for (const auto& [name, value] : given_) hash.real(value.toDouble());
+    return hash.value();
+  }
+
+  /// A call that has thrown or was interrupted may be made again, and then starts with the same values.
+  [[gnu::cold]] void end_fit(bool has_returned) {
+    in_fit_ = takes_saved_ = false;
+    fit_has_returned_ = has_returned;
+    remember();
+  }
+
+  [[gnu::cold]] void save(Values& values) {
     Strings rows;
-    for (const auto& [name, now] : read(policies, registry)) {
+    for (const auto& [name, now] : read()) {
       const auto from = [&, &name = name, &now = now](const Values& start) {
         return (start.contains(name) ? start.at(name) : now).toDouble();
       };
-      rows.push_back(text({from(built_), " ", from(first_), " ", now.toDouble(), " ", name}));
+      rows.push_back(text({from(built_), " ", from(given_), " ", now.toDouble(), " ", name}));
     }
     values[key] = pack_strings(rows);
   }
 
-  /// `saved` is what `save` wrote under `key`.
-  [[gnu::cold]] void restore(const std::string& saved, const PolicySet& policies, const Registry& registry,
-                             bool warns) {
-    note_step(policies, registry);
-    const Values given = read(policies, registry);
-    Values restored;
+  /// `saved` is what `save` wrote under `key`. It changes nothing.
+  [[gnu::cold]] Resumed resume(const std::string& saved) {
+    const Values live = read();
+    Resumed resumed{.options = {}, .others = {}, .given = given_now(), .choice = {}};
     for (const std::string& line : unpack_strings(saved)) {
       std::string_view row = line;
       const auto next = [&] { return parse_number<double>(take_until(row, ' ')).value_or(NAN); };
       const double built = next(), first = next(), last = next();
       const std::string name(row);
-      if (!given.contains(name) || given.at(name).toDouble() == last) continue;
-      const double now = given.at(name).toDouble();
-      if ((now == built || now == first) && std::abs(last) < 0x1p63) {
-        restored[name] = last;
-      } else if (std::exchange(warns, false)) {
-        warn({"the checkpoint was saved with ", name.substr(0, name.rfind('#')), " = ", last, ", but this run has ",
-              now, ", and keeps that"});
-      }
+      if (!live.contains(name) || !resumed.given.contains(name)) continue;
+      if (takes_saved_) resumed.given[name] = first;
+      const double given = resumed.given[name].toDouble();
+      const bool same_start = (given == first || (given == built && !in_fit_)) && std::abs(last) < 0x1p63;
+      const double value = same_start ? last : live.at(name).toDouble();
+      (name.starts_with(option_prefix) ? resumed.options : resumed.others)[name] = value;
+      if (value != last && resumed.choice.empty())
+        resumed.choice = text({name.substr(0, name.rfind('#')), " = ", last, ", but this run has ", value});
     }
-    policies.visit_fields([&](const char* policy, std::size_t position, const Setting& field) {
-      const auto found = restored.find(name_of(policy, position, field));
-      if (found != restored.end() && field.assign) field.assign(field.address, found->second.toDouble());
+    return resumed;
+  }
+
+  [[gnu::cold]] void finish(const Resumed& resumed) {
+    write(resumed.others);
+    given_ = resumed.given;
+    if (!std::exchange(started_, true)) built_ = given_;
+  }
+
+  [[gnu::cold]] Values read() {
+    Values values;
+    const auto note = [&](Name name, double value) { values[text(name)] = value; };
+    visit(note);
+    if (in_fit_) visit_modes(note);
+    return values;
+  }
+
+  /// The program has not set these.
+  [[gnu::cold]] void write(const Values& values) {
+    const auto assign = [&](Name name, double& value) {
+      if (const auto found = values.find(text(name)); found != values.end()) value = found->second.toDouble();
+    };
+    remembered_.clear();
+    visit([&](Name name, double& value) {
+      assign(name, value);
+      remembered_.push_back(value);
     });
-    for (const NamedTensor& parameter : registry.parameters()) {
-      const auto found = restored.find(name_of(parameter));
-      if (found != restored.end()) parameter.tensor.set_requires_grad(found->second.toDouble() != 0);
-    }
+    if (in_fit_) visit_modes(assign);
   }
 
   static constexpr const char* key = "settings";
 
  private:
-  static std::string name_of(const char* policy, std::size_t position, const Setting& field) {
-    return text({policy, "'s ", field.name, "#", position});
-  }
-  static std::string name_of(const NamedTensor& parameter) { return text({"requires_grad of ", parameter.name, "#"}); }
+  using Name = std::initializer_list<Piece>;
+  /// What it leaves in the value is kept.
+  using Visitor = c10::function_ref<void(Name, double&)>;
+  static constexpr const char* option_prefix = "the optimizer's ";
 
-  [[gnu::cold]] static Values read(const PolicySet& policies, const Registry& registry) {
-    Values values;
-    policies.visit_fields([&](const char* policy, std::size_t position, const Setting& field) {
-      values[name_of(policy, position, field)] = field.value;
+  void visit(Visitor visitor) {
+    const std::vector<OptimizerGroup>& groups = optimizers_.groups();
+    auto group = groups.begin();
+    for (ManagedOptimizer& optimizer : optimizers_.all()) {
+      // A group that has just been added has no name yet.
+      for (std::size_t i = 0; i < optimizer.optimizer().param_groups().size() && group != groups.end(); ++i, ++group) {
+        optimizer.visit_options(
+            i, [&](const char* name, double& value) { visitor({option_prefix, name, "#", group->name}, value); });
+      }
+    }
+    policies_.visit_fields([&](const char* policy, std::size_t position, const Setting& field) {
+      double value = field.value;
+      visitor({policy, "'s ", field.name, "#", position}, value);
+      if (value != field.value && field.assign) field.assign(field.address, value);
     });
-    for (const NamedTensor& parameter : registry.parameters())
-      values[name_of(parameter)] = parameter.tensor.requires_grad() ? 1.0 : 0.0;
-    return values;
+    for (const auto& [name, tensor] : registry_.parameters()) {
+      double value = tensor.requires_grad() ? 1 : 0;
+      visitor({"requires_grad of ", name, "#"}, value);
+      if ((value != 0) != tensor.requires_grad()) tensor.set_requires_grad(value != 0);
+    }
   }
 
-  Values built_;
-  Values first_;
+  [[gnu::cold]] void visit_modes(Visitor visitor) {
+    int number = 0;
+    for (Role& role : registry_.roles()) {
+      std::vector<bool> modes = role.model.modes();
+      for (auto&& training : modes) {
+        double value = training ? 1 : 0;
+        visitor({"is_training() of module ", number++, "#"}, value);
+        training = value != 0;
+      }
+      if (modes != role.model.modes()) role.model.set_modes(modes);
+    }
+  }
+
+  /// What the run started with, but for what the program has set since the last step or load.
+  [[gnu::cold]] Values given_now() {
+    if (!started_) return read();
+    Values given = given_;
+    std::size_t position = 0;
+    visit([&](Name name, double value) {
+      if (position >= remembered_.size() || remembered_[position++] != value) given[text(name)] = value;
+    });
+    return given;
+  }
+
+  const PolicySet& policies_;
+  OptimizerSet& optimizers_;
+  Registry& registry_;
+
+  Values built_;                    // At construction, or at the first resume.
+  Values given_;                    // At the first step or load, or at the start of the latest call of `fit`.
+  std::vector<double> remembered_;  // In the order of `visit`.
   bool started_ = false;
+  bool in_fit_ = false;
+  bool takes_saved_ = false;
+  bool fit_has_returned_ = false;
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

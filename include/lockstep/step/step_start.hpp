@@ -48,7 +48,7 @@ inline void begin_step(TrainerParts& parts, Passes passes, unsigned requests) {
   parts.step.requests = requests;
   parts.step.regime = {.local = local, .round_end = local && policies.steps_to_meeting(number) == 1};
   parts.step.state_replaced = parts.optimizers.take_state_replaced();
-  parts.starting_values.note_step(policies, parts.registry);
+  parts.starting_values.begin_step();
   parts.spot_checks.begin_step(parts.labels.layout());
   if (parts.spot_checks.due()) parts.registry.refuse_newcomers();
   parts.spot_checks.watch_weights(parts.registry, parts.job, parts.clock.steps(), sharing_ranks,

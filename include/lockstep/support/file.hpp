@@ -8,10 +8,12 @@
 #include <cerrno>
 #include <cstddef>
 #include <cstdio>
+#include <filesystem>
 #include <string>
 #include <string_view>
 #include <system_error>
 #include <utility>
+#include <vector>
 
 #include "lockstep/support/error.hpp"
 
@@ -115,6 +117,29 @@ class File {
   std::string path_;
   Descriptor file_;
 };
+
+inline bool path_exists(const std::string& path) { return ::access(path.c_str(), F_OK) == 0; }
+
+/// It becomes durable when its folder is flushed.
+inline void create_empty(const std::string& path) { const File file(path, O_WRONLY | O_CREAT); }
+
+/// Returns whether `path` is new.
+[[gnu::cold]] inline bool make_folders(const std::string& path) {
+  std::error_code error;
+  const bool made = !path.empty() && std::filesystem::create_directories(path, error);
+  if (error) fail({"cannot create ", path, ": ", error.message()});
+  return made;
+}
+
+/// None if there is no such folder.
+[[gnu::cold]] inline std::vector<std::string> names_in(const std::string& folder) {
+  std::error_code error;
+  std::vector<std::string> names;
+  for (const auto& entry : std::filesystem::directory_iterator(folder, error))
+    names.push_back(entry.path().filename().string());
+  if (error && error != std::errc::no_such_file_or_directory) fail({"cannot list ", folder, ": ", error.message()});
+  return names;
+}
 
 /// Those of the file, for a new one that takes its place, or the usual ones if there is none.
 inline mode_t permissions_of(const std::string& path) {

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "lockstep/support/escape.hpp"
 #include "lockstep/support/tensors.hpp"
 #include "lockstep/weights/safetensors.hpp"
 #include "lockstep/weights/torch_writer.hpp"

@@ -12,9 +12,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::weights {
 /// The folder, if `path` is a checkpoint's folder, its manifest or the folder of a series, and else nothing.
 [[gnu::cold]] inline std::string checkpoint_folder(const std::filesystem::path& path) {
   if (path.filename() == Manifest::file) return path.has_parent_path() ? path.parent_path() : ".";
-  if (has_checkpoint(path) || !Series(path).newest().empty()) return path;
-  // A copy of a series may have lost its hidden files.
-  return has_checkpoint(path / "last") ? path / "last" : "";
+  return has_checkpoint(path) || !Series(path).newest().empty() ? path : "";
 }
 
 /// Rank 0's values under `prefix`. In the middle of a round, floating-point tensors are the mean of all ranks'.

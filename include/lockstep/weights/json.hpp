@@ -150,13 +150,4 @@ class JsonReader {
   std::size_t depth_ = 0;
 };
 
-inline std::string json_string(std::string_view words) {
-  std::string out = "\"";
-  for (const char c : words) {
-    const bool escaped = c == '"' || c == '\\' || static_cast<unsigned char>(c) < ' ';
-    out += escaped ? "\\u" + hex(static_cast<unsigned char>(c)).substr(12) : std::string{c};
-  }
-  return out + '"';
-}
-
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail::weights

@@ -1,0 +1,57 @@
+// Finding the NaN or infinity with which a run would replace a good checkpoint.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "lockstep/checkpoint/members.hpp"
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// A tensor that is not finite when the run starts, such as a mask, may stay so, unless it is a parameter with a NaN.
+class FiniteCheck {
+ public:
+  bool has_start() const { return has_start_; }
+
+  void note_start(const CheckpointMembers& members) {
+    exempt_ = non_finite(members, /*with_nan_parameters=*/false);
+    has_start_ = true;
+  }
+
+  /// The first tensor that has ceased to be finite, or nothing.
+  [[gnu::cold]] std::string first_spoilt(const CheckpointMembers& members) const {
+    for (const std::string& name : non_finite(members, /*with_nan_parameters=*/true)) {
+      if (std::find(exempt_.begin(), exempt_.end(), name) == exempt_.end()) return name;
+    }
+    return {};
+  }
+
+ private:
+  [[gnu::cold]] static Strings non_finite(const CheckpointMembers& members, bool with_nan_parameters) {
+    const at::NoGradGuard no_grad;
+    Strings names;
+    for (const CheckpointMember& member : members) {
+      const ModelTensors model = member.state->tensors();
+      for (const NamedTensors* list : {&model.parameters, &model.buffers}) {
+        for (const auto& [name, tensor] : *list) {
+          if (is_finite(tensor)) continue;
+          if (!with_nan_parameters && list == &model.parameters && tensor.isnan().any().item<bool>()) continue;
+          names.push_back(member.name.empty() ? name : text({name, " of '", member.name, "'"}));
+        }
+      }
+    }
+    return names;
+  }
+
+  /// The sum takes one pass and no memory, but may overflow by itself.
+  static bool is_finite(const at::Tensor& tensor) {
+    const bool real = tensor.is_floating_point() && tensor.element_size() > 1;
+    if (!real || tensor.layout() != at::kStrided || tensor.is_meta()) return true;
+    return std::isfinite(tensor.sum().item<double>()) || tensor.isfinite().all().item<bool>();
+  }
+
+  Strings exempt_;
+  bool has_start_ = false;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

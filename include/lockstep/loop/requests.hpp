@@ -1,0 +1,77 @@
+// What any rank may ask of a run, and how the others come to know of it.
+#pragma once
+
+#include <chrono>
+
+#include "lockstep/comm/world.hpp"
+#include "lockstep/loop/fit_options.hpp"
+#include "lockstep/loop/stop_signals.hpp"
+#include "lockstep/step/runner.hpp"
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// Requests travel with a step's counts. They come from the callback, from signals, from the clock and from the logs.
+class Requests {
+ public:
+  Requests(Runner& runner, const FitOptions& options)
+      : runner_(runner),
+        listens_(!options.checkpoint.empty() || options.on_step),
+        signals_(!options.checkpoint.empty() && options.save_on_signal),
+        seconds_to_save_(options.checkpoint.empty() ? 0 : options.save_every_seconds) {}
+
+  unsigned own = 0;     // This rank's, which the others do not know of yet.
+  unsigned agreed = 0;  // The same on all ranks.
+
+  bool has(unsigned requests) const { return (agreed & requests) != 0; }
+  bool stop_the_run() const { return (agreed & ~save_request) != 0; }
+  StopSignals& signals() { return signals_; }
+
+  void before_step() {
+    if (!listens_) return;
+    ranks_meet_ = runner_.steps_to_meeting() == 1;
+    runner_.raise_requests(pending());
+  }
+
+  /// A local step's counts reach only its own group, so after an averaging the ranks have to ask.
+  void after_step() {
+    if (!listens_) return;
+    if (const auto requests = runner_.agreed_requests()) {
+      agreed |= *requests;
+      own = 0;
+    } else if (ranks_meet_) {
+      ask("the check of fit() for requests to save or stop");
+    }
+  }
+
+  /// A collective.
+  void ask(const char* purpose) {
+    if (!listens_) return;
+    for (const std::int64_t theirs : runner_.gather(pending(), purpose)) agreed |= static_cast<unsigned>(theirs);
+    own = 0;
+  }
+
+  void note_save() {
+    agreed &= ~save_request;
+    last_save_ = Clock::now();
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  unsigned pending() const {
+    const std::chrono::duration<double> unsaved = Clock::now() - last_save_;
+    const bool save_due = seconds_to_save_ > 0 && unsaved.count() >= seconds_to_save_;
+    const int signal = signals_.received();
+    return own | (save_due ? save_request : 0) | (signal == SIGTERM ? sigterm_request : 0) |
+           (signal == SIGUSR1 ? sigusr1_request : 0);
+  }
+
+  Runner& runner_;
+  bool listens_;
+  StopSignals signals_;
+  double seconds_to_save_;
+  Clock::time_point last_save_ = Clock::now();
+  bool ranks_meet_ = false;  // In the step that is running.
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

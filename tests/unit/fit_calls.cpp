@@ -1,0 +1,135 @@
+// Programs with several calls of fit(), as they are started again, and edited in between. programs/whole_program.cpp
+// draws those that stay as they are.
+#include "long_run.hpp"
+
+namespace fit_calls {
+
+using namespace long_run;
+
+/// Trains on a file of its own for each number, with one folder for all.
+std::int64_t train_on_files(Start<>& run, const std::string& folder, const std::vector<int>& files, std::int64_t last) {
+  for (const int file : files) {
+    run.x = torch::arange(6.0 * world().size()) + file;
+    run.order = ls::Sampler(world(), run.x.size(0));
+    run.fit({.checkpoint = folder, .on_step = dying_at(last)});
+  }
+  return run.trainer.timing().steps;
+}
+
+/// The first stage is best at step 4, and the second beats that at once.
+double go_on_from_best(const std::filesystem::path& folder, std::int64_t last) {
+  Start<> run;
+  const auto first_score = [](std::int64_t steps) { return std::abs(steps - 4.0); };
+  ls::FitOptions options{.checkpoint = folder, .save_every = 1, .evaluate = run.scoring(first_score), .steps = 10};
+  options.evaluate_every = options.keep_last = 2;
+  options.keep_best = true;
+  run.fit(options);
+  run.trainer.load(folder / "best");
+  const double teacher = run.applied();
+  CHECK(run.trainer.steps() == 4);
+
+  options.evaluate = run.scoring(falling);
+  options.steps = 8;
+  options.on_step = dying_at(last);
+  run.fit(options);
+  return run.applied() + 1000 * teacher;
+}
+
+}  // namespace fit_calls
+
+TEST_CASE("a second call goes on from the best, and a restart finds the best as it was then") {
+  using namespace fit_calls;
+  const SharedFolder folder;
+  const double unbroken = go_on_from_best(folder.path / "unbroken", -1);
+  CHECK_ERROR(go_on_from_best(folder.path / "broken", 8), "died");
+  CHECK(go_on_from_best(folder.path / "broken", -1) == unbroken);
+  CHECK(folders_in(folder.path / "broken") == Names{"best", "fit-1", "last", "step-00000007", "step-00000008"});
+  CHECK(steps_saved_in(folder.path / "broken") == 8);
+}
+
+TEST_CASE("a program that has lost its first call goes on with the others, or says why not") {
+  using namespace fit_calls;
+  const SharedFolder folder;
+  Start<> whole, first, shortened, changed;
+  train_on_files(whole, "", {1, 2, 3, 4}, -1);
+  CHECK_ERROR(train_on_files(first, folder.path, {1, 2, 3, 4}, 20), "died");
+  CHECK(train_on_files(shortened, folder.path, {2, 3, 4}, -1) == 6);
+  CHECK(shortened.applied() == whole.applied());
+  CHECK_ERROR(changed.fit({.epochs = 9, .checkpoint = folder.path}), "call 1 was for 1 epochs");
+}
+
+TEST_CASE("a finished run on other data is not taken for this one") {
+  using namespace fit_calls;
+  const SharedFolder folder;
+  Start<> first, second;
+  train_on_files(first, folder.path, {1}, -1);
+  CHECK_ERROR(train_on_files(second, folder.path, {2}, -1), "has finished, on other data");
+}
+
+TEST_CASE("a call whose checkpoint has been removed is passed over, and the rate is the saved one") {
+  using namespace fit_calls;
+  const SharedFolder folder;
+  const auto program = [&](const std::string& checkpoint, std::int64_t last) {
+    Start<> run;
+    for (std::int64_t epochs = 1; epochs <= 3; ++epochs) {
+      auto& options = run.optimizer.param_groups()[0].options();
+      options.set_lr(options.get_lr() / 2);
+      run.fit({.epochs = epochs, .checkpoint = checkpoint, .save_every = last > 0, .on_step = dying_at(last)});
+    }
+    return run.applied();
+  };
+  CHECK_ERROR(program(folder.path, 15), "died");
+  on_rank_0([&] { std::filesystem::remove_all(folder.path / "fit-1"); });
+  warnings::check_warns("fit-1 has been removed", [&] { CHECK(program(folder.path, -1) == program("", -1)); });
+}
+
+TEST_CASE("what a program loads before its first call is where it goes on from") {
+  using namespace fit_calls;
+  const SharedFolder folder;
+  Start<>().fit({.checkpoint = folder.path, .save_every = 2, .steps = 4, .keep_last = 2});
+
+  Start<> unbroken, resumed, rolled_back;
+  unbroken.fit({.steps = 6});
+  resumed.trainer.resume(folder.path);
+  resumed.pair->v.detach().fill_(7);
+  resumed.fit({.checkpoint = folder.path, .steps = 6});
+  CHECK(resumed.applied() == unbroken.applied());
+  CHECK(resumed.pair->v.item<double>() == 7);
+
+  rolled_back.trainer.load(folder.path / "step-00000004");
+  warnings::check_warns("keeps the run", [&] { rolled_back.fit({.checkpoint = folder.path, .steps = 5}); });
+  CHECK(steps_saved_in(folder.path) == 5);
+  CHECK(steps_saved_in(folder.path / "fit-1") == 6);
+}
+
+TEST_CASE("a call that its callback has stopped stays stopped once the program has gone on") {
+  using namespace fit_calls;
+  for (const char* second_folder : {"first", "second"}) {
+    const SharedFolder folder;
+    const auto program = [&](std::int64_t last) {
+      Start<> run;
+      const auto stop = [](ls::FitStep& step) { step.steps() == 2 ? step.stop() : void(); };
+      run.fit({.epochs = 9, .checkpoint = folder.path / "first", .on_step = stop});
+      CHECK(run.trainer.steps() == 2);
+      run.fit({.checkpoint = folder.path / second_folder, .on_step = dying_at(last)});
+      return run.trainer.steps();
+    };
+    CHECK_ERROR(program(4), "died");
+    CHECK(program(-1) == 6);
+  }
+}
+
+TEST_CASE("a finished call's evaluation acts on the run once, however often the program is started") {
+  using namespace fit_calls;
+  const SharedFolder folder;
+  for (int start = 0; start < 2; ++start) {
+    Start<ls::ReduceOnPlateau> run;
+    auto& plateau = run.trainer.policy<ls::ReduceOnPlateau>();
+    const auto observed = [&](std::int64_t) {
+      plateau.observe(1);
+      return 1.0;
+    };
+    run.fit({.epochs = 2, .checkpoint = folder.path, .evaluate = run.scoring(observed)});
+    CHECK(plateau.state.bad_values == 1);
+  }
+}
