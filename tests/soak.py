@@ -1,5 +1,6 @@
-"""Compares many drawn lives with the plain loop. Then kills a random rank at random moments, and checks that each
-resumed run ends bit-identical to an unbroken one."""
+"""Compares many drawn lives with the plain loop, and many drawn programs with themselves without folder, evaluations or
+mishaps. Then kills a random rank at random moments, and checks that each resumed run ends bit-identical to an unbroken
+one."""
 
 import argparse
 import contextlib
@@ -17,13 +18,18 @@ POLICIES = ["sync", "sharded", "each", "local", "post-local", "diloco", "power"]
 MODES = ["blocking", "background", "joined", "background", "blocking"]  # Five, so that each meets every policy.
 JOBS = [(1, "shm"), (2, "shm"), (2, "gloo"), (3, "shm"), (3, "gloo"), (4, "shm"), (4, "gloo"), (5, "shm")]
 KILLS_A_RUN = 5
+INTERRUPTS_A_PROGRAM = 3
 ENDLESS = 10**9
 
 
-def start(program, policy, folder, steps, ranks, backend, mode="blocking"):
+def launch(command, ranks, backend):
     env = os.environ | {"LOCKSTEP_RANKS": str(ranks), "LOCKSTEP_BACKEND": backend, "LOCKSTEP_TIMEOUT": "60"}
-    command = [program, policy, folder, str(steps), mode]
-    return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    words = [str(word) for word in command]
+    return subprocess.Popen(words, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def start(program, policy, folder, steps, ranks, backend, mode="blocking"):
+    return launch([program, policy, folder, steps, mode], ranks, backend)
 
 
 def finish(*job):
@@ -76,6 +82,66 @@ def soak(program, kills, seed, kills_a_run=KILLS_A_RUN):
     return runs, differed, in_saves
 
 
+def run_program(command, ranks, backend, interrupt=None):
+    """Returns the state that a start of a drawn program ends with, or None if `interrupt(process ids)` has cut it short,
+    and the seconds for which its ranks ran."""
+    with launch(command, ranks, backend) as launcher:
+        try:
+            processes = [int(launcher.stdout.readline().split()[1]) for _ in range(ranks)]
+            began = time.monotonic()
+            if interrupt:
+                with contextlib.suppress(ProcessLookupError):
+                    interrupt(processes)
+            stdout, stderr = launcher.stdout.read(), launcher.stderr.read()
+            launcher.wait()
+        finally:
+            launcher.kill()
+    state = re.search(r"^state .*", stdout, re.MULTILINE)
+    assert state or (interrupt and launcher.returncode != 0 and re.search(r"signal", stderr)), stderr
+    return state and state[0], time.monotonic() - began
+
+
+def interrupt_programs(program, count, seed):
+    """Sends SIGKILL or SIGTERM to a rank of drawn programs at random moments, and starts them again. Returns how many
+    programs ended otherwise than without a folder, and how many starts were cut short."""
+    rng = random.Random(seed)
+    differed = cut_short = 0
+    for number in range(10**6 * seed, 10**6 * seed + count):
+        job = rng.choice([2, 3]), rng.choice(["shm", "gloo"])
+        plain, seconds = run_program([program, "one", "", number], *job)
+
+        def interrupt(processes, seconds=seconds):
+            time.sleep(rng.uniform(0, seconds))
+            os.kill(rng.choice(processes), rng.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM]))
+
+        with tempfile.TemporaryDirectory() as folder:
+            for start_number in range(INTERRUPTS_A_PROGRAM + 1):
+                last = start_number == INTERRUPTS_A_PROGRAM
+                state, _ = run_program([program, "one", folder, number], *job, None if last else interrupt)
+                if state:
+                    break
+                cut_short += 1
+        differed += state != plain
+        if state != plain:
+            print(f"program {number} on {job[0]} ranks over {job[1]}: DIFFERENT", flush=True)
+    return differed, cut_short
+
+
+def failed_jobs_of_programs(program, count, seed):
+    """Plays that many drawn programs in each job."""
+    failed = 0
+    for index, (ranks, backend) in enumerate(JOBS if count > 0 else []):
+        first = 10**6 * (1 + seed * len(JOBS) + index)
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            launch([program, "many", folder, first, count], ranks, backend) as job,
+        ):
+            stdout, stderr = job.communicate()
+        print(f"on {ranks} ranks over {backend}: {stdout}{stderr if job.returncode else ''}", end="", flush=True)
+        failed += job.returncode != 0
+    return failed
+
+
 def failed_jobs_of_lives(program, lives, seed):
     """Runs that many lives of unit/property.cpp in each job."""
     failed = 0
@@ -94,14 +160,20 @@ def failed_jobs_of_lives(program, lives, seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--lives", type=int, default=500, help="for each number of ranks and each transport")
+    parser.add_argument(
+        "--programs", type=int, default=100, help="for each of those, and as many again under real kills"
+    )
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     build = Path(os.environ.get("LOCKSTEP_BUILD", Path(__file__).resolve().parent.parent / "build"))
     failed = failed_jobs_of_lives(build / "tests/lockstep_tests", args.lives, args.seed)
+    failed += failed_jobs_of_programs(build / "tests/whole_program", args.programs, args.seed)
+    programs_differed, cut_short = interrupt_programs(build / "tests/whole_program", args.programs, args.seed)
+    print(f"{programs_differed} of {args.programs} programs differed, after {cut_short} kills and signals")
     runs, differed, in_saves = soak(build / "tests/soak", args.kills, args.seed)
     print(f"{args.kills} kills, {in_saves} of which left a save unfinished; {differed} of {runs} runs differed")
-    return int(failed > 0 or differed > 0 or (runs == 0 and args.lives <= 0))
+    return int(failed + programs_differed + differed > 0 or max(runs, args.lives, args.programs) <= 0)
 
 
 if __name__ == "__main__":

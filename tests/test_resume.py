@@ -24,6 +24,18 @@ def test_a_short_soak(build):
     assert (runs, differed) == (len(soak.POLICIES), 0)
 
 
+@pytest.mark.parametrize(("ranks", "backend", "count"), [(1, "shm", 5), (2, "shm", 15), (3, "gloo", 5)])
+def test_drawn_programs_end_as_without_folder_evaluations_and_mishaps(run, tmp_path, ranks, backend, count):
+    done = run("tests/whole_program", "many", tmp_path, 1000 * ranks, count, ranks=ranks, backend=backend, timeout=300)
+    differed, mishaps = re.search(rf"(\d+) of {count} programs differ, after (\d+) mishaps", done.stdout).groups()
+    assert int(differed) == 0 and int(mishaps) >= count
+
+
+def test_drawn_programs_survive_kills_and_signals(build):
+    differed, cut_short = soak.interrupt_programs(build / "tests/whole_program", count=3, seed=1)
+    assert differed == 0 and cut_short > 0
+
+
 # checkpoints/make.sh makes the folders of a new format. They are never made again: a later lockstep has to open them
 # as they are. Each was saved at step 12, and the sums are those of the weights at step 16 of an unbroken run.
 @pytest.mark.parametrize(
@@ -111,11 +123,11 @@ def test_a_program_that_exits_without_waiting_gets_its_checkpoint(run, tmp_path)
     assert len(list(tmp_path.iterdir())) == 3
 
 
-def test_parts_without_a_manifest_are_warned_of_and_kept(run, tmp_path):
+def test_parts_without_a_manifest_are_refused_and_kept(run, tmp_path):
     folder = shutil.copytree(KEPT / "v1/sharded", tmp_path / "sharded")
     (folder / "checkpoint.lockstep").unlink()
     parts = list(folder.iterdir())
-    assert "its manifest checkpoint.lockstep is missing" in run("tests/soak", "sharded", folder, 4).stderr
+    assert "its manifest checkpoint.lockstep is missing" in run("tests/soak", "sharded", folder, 4, check=False).stderr
     assert all(part.exists() for part in parts)
 
 
