@@ -11,7 +11,7 @@ from exporting import lockstep_export
 KEPT = Path(__file__).parent / "checkpoints"
 
 
-def test_checkpoint_with_the_most_steps_is_read_from_a_folder_without_hidden_files(tmp_path):
+def test_checkpoint_that_was_saved_last_is_read_from_a_folder_without_hidden_files(tmp_path):
     kept = KEPT / "v2"
 
     def check(name):
@@ -23,7 +23,8 @@ def test_checkpoint_with_the_most_steps_is_read_from_a_folder_without_hidden_fil
     check("power")
     shutil.copytree(kept / "sharded", tmp_path, dirs_exist_ok=True)
     check("sharded")
-    shutil.copytree(kept / "power", tmp_path / "step-00000100")
+    generation = next(tmp_path.glob("part-*")).name.split("-")[1]
+    (tmp_path / f"continues-{generation}").touch()
     check("power")
 
 

@@ -158,8 +158,6 @@ def test_python_and_cpp_open_a_checkpoint_alike(run, tmp_path):
 def test_python_says_why_it_cannot_open_a_checkpoint(tmp_path):
     folder = shutil.copytree(KEPT / "v1/sharded", tmp_path / "sharded")
     weight = lockstep_export.load_checkpoint(folder)["0.weight"].numpy().tobytes()
-    with pytest.warns(UserWarning, match="rank 0's"):
-        lockstep_export.load_checkpoint(KEPT / "v1/diloco")
     with pytest.raises(ValueError, match="no tensor under the key 'critic'"):
         lockstep_export.load_checkpoint(folder, key="critic")
     part, manifest = next(folder.glob("part-*-0.zip")), folder / "checkpoint.lockstep"

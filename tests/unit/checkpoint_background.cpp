@@ -36,14 +36,15 @@ TEST_CASE("a background save holds the state at its call, and needs no wait") {
     const Tensor extra = torch::zeros({100'000});
     for (const double value : {1, 2, 3}) {
       saved.trainer.step(1.0, linear_loss);
-      for (const Tensor& tensor : {saved.table, extra}) tensor.fill_(value + rank());
+      saved.table.fill_(value);
+      extra.fill_(value + rank());
       saved.trainer.save(folder.path, {{"extra", extra}}, {.background = true});
       for (const Tensor& tensor : {saved.table, extra}) tensor.fill_(-1);
     }
   }
   world().barrier();
   CHECK(loaded.trainer.load(folder.path).at("extra").toTensor().eq(3 + rank()).all().item<bool>());
-  CHECK(loaded.table.eq(3 + rank()).all().item<bool>());
+  CHECK(loaded.table.eq(3).all().item<bool>());
   CHECK(loaded.trainer.steps() == 3);
   CHECK(std::ssize(names_in(folder.path)) == 1 + world().size());
 }

@@ -92,11 +92,16 @@ TEST_CASE("sharded rules equal one process, each matrix has one owner, and they 
   CHECK(world().sum(elements) == 11);
 
   unbroken.trainer.save(folder.path / "all");
-  resumed.lion.beta = 0.5;
-  resumed.muon.param_groups()[0].set_options(ls::MuonOptions(1).adjust_lr_fn("match_rms_adamw").ns_steps(2).clone());
   resumed.trainer.load(folder.path / "all");
   CHECK(resumed.train_until(5).equal(unbroken.train_until(5)));
   CHECK(distance(unbroken.train_until(5), expected) < 1e-12);
+
+  // Options that the run has changed are restored.
+  unbroken.lion.beta = 0.5;
+  unbroken.muon.param_groups()[0].set_options(ls::MuonOptions(1).adjust_lr_fn("match_rms_adamw").ns_steps(2).clone());
+  unbroken.trainer.save(folder.path / "changed");
+  resumed.trainer.load(folder.path / "changed");
+  CHECK(resumed.train_until(6).equal(unbroken.train_until(6)));
 
   on_rank_0([&] {
     rules::Run<ls::Sharded> narrowed(alone);

@@ -52,7 +52,9 @@ double calls_beyond_the_model(lockstep::World& world, int layers, auto... settin
   const auto train = [&] {
     for (int i = 0; i < steps; ++i) trainer.step(x, loss);
   };
-  train();  // State is made tensor by tensor, once.
+  // State is made tensor by tensor, once, and the replicas are compared at steps 1, 2, 4, 8 and 16.
+  train();
+  train();
   passes = 0;
   const std::int64_t calls = top_level_calls(train);
   return static_cast<double>(calls - passes * in_a_pass) / steps;

@@ -36,7 +36,7 @@ def load_checkpoint(folder: str | os.PathLike[str], *, key: str = "", ema: bool 
     Nothing is unpickled. A damaged or foreign file raises ValueError.
 
     Args:
-        folder: The checkpoint's folder. If `fit` keeps a series there, the one with the most steps is read.
+        folder: The checkpoint's folder. If `fit` keeps a series there, what was saved last is read.
         key: A name given to `checkpoint_with()`, a model's position, a submodule, or several joined by dots.
         ema: Whether to take the averages of the trainer's Ema in place of its weights.
     """
@@ -54,22 +54,16 @@ def load_checkpoint(folder: str | os.PathLike[str], *, key: str = "", ema: bool 
 
 
 def _newest_manifest(folder: Path) -> Path:
-    """Of the folder's own checkpoint and those of its series. A save writes its manifest last."""
+    """The folder's own, unless it has none or its series has gone past that. A save writes its manifest last."""
     own = folder / _MANIFEST
-    steps = {
-        path: int(number[1])
+    if own.exists() and not any(folder.glob(f"*continues-{_members(own.read_bytes())[0]}")):
+        return own
+    series = {
+        int(number[1]): path
         for path in folder.glob(f"step-*/{_MANIFEST}")
         if (number := re.fullmatch(r"step-(\d{8,})", path.parent.name))
     }
-    if steps and own.exists():
-        steps = {own: _steps(own.read_bytes())} | steps
-    return max(steps, key=steps.__getitem__, default=own)
-
-
-def _steps(manifest: bytes) -> int:
-    if not (found := re.search(rb"^steps (\d+)$", manifest, re.MULTILINE)):
-        raise ValueError("its manifest is cut short or altered")
-    return int(found[1])
+    return series[max(series)] if series else own
 
 
 def _lines(content: bytes) -> Iterator[tuple[list[bytes], str]]:

@@ -63,7 +63,8 @@ class FitFolder {
       if (!best || !best->state || best->state->goal != goal) return none;
       return monitored_value(best->state->result, options_.monitor, options_.maximize);
     } catch (const Error&) {
-      fail({current_cause(), "; restore ", series_.best(), ", or remove it"});
+      warn({"the run goes on, but its best checkpoint is of no use: ", current_cause()});
+      return none;
     }
   }
 

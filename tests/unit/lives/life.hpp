@@ -87,6 +87,7 @@ struct Life {
   Settings job_settings;  // Its group sizes are those for the whole job.
   Setup setup;
   std::optional<Setup> first_setup;  // The newest trainer's, at its first step or when it loaded a checkpoint.
+  std::optional<reference::Rates> starting_rates;  // Of a trainer that has taken over the optimizers.
   int checkpoints = 0;
 
   /// While `alone`, each rank lives the same life in a world of its own.

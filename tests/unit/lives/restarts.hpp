@@ -19,6 +19,7 @@ inline std::string new_trainer(Life& life) {
   life.policies = next->policies;
   // The new trainer's schedule starts from the rates that the optimizers show.
   const reference::Rates shown{life.programs[0]->options(0).get_lr(), life.programs[0]->options(1).get_lr()};
+  life.starting_rates = shown;
   for (const auto& program : life.programs) {
     program->trainer.reset();
     warnings::stderr_of([&] {
@@ -62,6 +63,8 @@ inline std::unique_ptr<Program> restart(Life& life, const std::filesystem::path&
   words += as_at_first ? ", built as at the first step" : ", built as it is now";
 
   std::unique_ptr<Program> program = life.build(setup, life.dice.between(0, 1'000'000));
+  for (int group = 0; life.starting_rates && group < 2; ++group)
+    program->options(group).set_lr((*life.starting_rates)[group]);
   const std::string warnings = warnings::stderr_of([&] { program->run([&] { program->trainer->load(folder); }); });
   if (!warnings.empty()) words += ", with the warning " + warnings;
   return program;
