@@ -128,7 +128,7 @@ def test_a_stopped_run_goes_on_to_the_same_end(build, gpt, text, tmp_path, send,
             output, _ = job.communicate(timeout=120)
         finally:
             job.kill()
-    assert job.returncode == 0
+    assert job.returncode == 143
     step = re.search(r"stopped at step (\d+)", output)[1]
 
     resumed = gpt(*stoppable).stdout

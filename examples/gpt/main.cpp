@@ -60,7 +60,8 @@ class Run {
     }
   }
 
-  void operator()() {
+  /// Returns the exit status, which for a stopped run is that of SIGTERM, so that a scheduler starts it again.
+  int operator()() {
     const examples::Recipe& recipe = options_.recipe;
     const std::vector<torch::Tensor> matrices =
         options_.muon ? model_->hidden_matrices() : std::vector<torch::Tensor>();
@@ -71,11 +72,13 @@ class Run {
     ls::Muon muon(matrices, ls::MuonOptions(recipe.lr).adjust_lr_fn("match_rms_adamw"));
     const ls::Optimizers optimizers = options_.muon ? ls::optimizers(adamw, muon) : ls::optimizers(adamw);
 
+    int status = 0;
     const auto run = [&](auto& trainer, auto& optimizer) {
       introduce(trainer.describe());
       if (const auto saved = trainer.resume(checkpoint_)) accept(*saved, trainer.steps());
       if (trainer.steps() < options_.steps && !train(trainer, optimizer)) {
         say(world_, "stopped at step ", trainer.steps(), "; run the same command to go on from ", checkpoint_);
+        status = 128 + SIGTERM;
         return;
       }
       examples::with_final_weights(trainer, [&] {
@@ -90,6 +93,7 @@ class Run {
     } else {
       recipe.with_policies(world_, model_, optimizers, options_.steps, run, ls::MasterWeights{});
     }
+    return status;
   }
 
  private:
@@ -180,7 +184,7 @@ int main(int argc, char** argv) {
     const auto body = [&](lockstep::World& world) {
       gpt::stop_on_signals();
       torch::manual_seed(options->seed);
-      gpt::Run(world, *options, corpus, command)();
+      return gpt::Run(world, *options, corpus, command)();
     };
     return lockstep::launch(argc, argv, body, options->ranks);
   });

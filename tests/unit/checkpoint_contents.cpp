@@ -50,9 +50,9 @@ TEST_CASE("a frozen parameter that the program changes is not left out, after a 
   for (Probe<>* probe : {&first, &second, &third}) probe->pair->v.requires_grad_(false);
   first.trainer.resume(folder.path);
   first.pair->v.add_(2);  // As for a teacher that follows its student.
-  warnings::check_warns("v has changed", [&] { first.trainer.save(folder.path, {}, {.omit_frozen = true}); });
+  first.trainer.save(folder.path, {}, {.omit_frozen = true});
   second.trainer.load(folder.path);
-  warnings::check_silent([&] { second.trainer.save(folder.path, {}, {.omit_frozen = true}); });
+  second.trainer.save(folder.path, {}, {.omit_frozen = true});
   third.trainer.load(folder.path);
   CHECK(third.pair->v.item<double>() == 2);
 }

@@ -64,7 +64,7 @@ inline std::unique_ptr<Program> restart(Life& life, const std::filesystem::path&
 
   std::unique_ptr<Program> program = life.build(setup, life.dice.between(0, 1'000'000));
   for (int group = 0; life.starting_rates && group < 2; ++group)
-    program->options(group).set_lr((*life.starting_rates)[group]);
+    program->set_rate(group, (*life.starting_rates)[group]);
   const std::string warnings = warnings::stderr_of([&] { program->run([&] { program->trainer->load(folder); }); });
   if (!warnings.empty()) words += ", with the warning " + warnings;
   return program;
