@@ -44,3 +44,19 @@ def test_checkpoint_in_the_middle_of_a_round_gives_the_mean_of_its_ranks(checkpo
     assert not first.allclose(second)
     weight = lockstep_export.load_checkpoint(KEPT / checkpoint, ema=ema)["0.weight"]
     torch.testing.assert_close(weight.flatten(), (first + second) / 2, rtol=0, atol=1e-7)
+
+
+def test_ema_takes_the_weights_of_the_policy_that_the_checkpoint_names(tmp_path):
+    kept = KEPT / "v2/sharded"
+    shutil.copytree(kept, tmp_path, dirs_exist_ok=True)
+    first = next(kept.glob("part-*-0.zip"))
+    with zipfile.ZipFile(first) as old, zipfile.ZipFile(tmp_path / first.name, "w") as new:
+        for name in old.namelist():
+            content = old.read(name)
+            if name.endswith("/index"):
+                position = content.count(b"\n")
+                new.writestr(f"{name.removesuffix('index')}data/{position}", "3:Swa/")
+                content = content.replace(b"3:Ema/", b"3:Swa/") + b"string 1 6 16:policies/offered\n"
+            new.writestr(name, content)
+    offered, averages = (lockstep_export.load_checkpoint(folder, ema=True) for folder in (tmp_path, kept))
+    torch.testing.assert_close(offered, averages, rtol=0, atol=0)

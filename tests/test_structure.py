@@ -10,12 +10,24 @@ HEADERS = sorted(LIBRARY.rglob("*.hpp"))
 # A header includes only from its own layer and from earlier ones.
 LAYERS = [
     *("config", "support", "compat", "plan", "parameters", "extend", "comm", "launch", "data", "checkpoint", "weights"),
-    *("exported", "gradients", "optim", "step", "recipes", "policies", "loop", "trainer", "definitions", "lockstep"),
+    *("exported", "gradients", "optim", "compose", "replicas", "step", "capture", "saving", "recipes", "policies"),
+    *("loop", "trainer", "definitions", "lockstep"),
 ]
 # What a user's policy can include too.
 PUBLIC = ("extend/", "policies/")
+CORE = ("plan", "gradients", "optim", "compose", "replicas", "step", "capture", "saving")
+# What marks a name of LibTorch's as not meant for us.
+UNDOCUMENTED = (
+    r"\b(?:at|c10|torch)::(?:\w+::)*(?:impl|detail)::\w+|\b(?:ska|caffe2)\b|(?:\b::|\.|->)(?:_[a-z]|unsafe)\w+"
+)
+# Those that may be used outside compat/, since they are the same in every LibTorch that we support.
+PLAIN_USES = (
+    *("::_foreach_", "::_fused_", ".unsafeGetTensorImpl", "ska", "caffe2", "c10::impl::ExcludeDispatchKeyGuard"),
+    *("c10::impl::VirtualGuardImpl", "torch::detail::ModuleHolderIndicator", "._is_zerotensor", "->_ivalue"),
+    *("._unsafe_get_target", "._reduce_scatter_base", "._allgather_base"),
+)
 ALGORITHMS = (
-    r"LocalSGD|DiLoCo|PowerSGD|Hierarchical|\bSAM\b|GlobalSAM|\bEma\b|ClipNorm|Compress\b|SkipNonFinite|Schedule"
+    r"LocalSGD|DiLoCo|PowerSGD|Hierarchical|\bSAM\b|GlobalSAM|\bEma\b|ClipNorm|Compress\b|SkipNonFinite|Schedule\b"
 )
 
 
@@ -59,10 +71,22 @@ def test_a_policy_has_no_more_access_than_a_user(header):
 
 
 def test_only_policies_name_an_algorithm():
-    core = [header for folder in ("plan", "step", "gradients", "optim") for header in LIBRARY.glob(f"{folder}/*.hpp")]
+    core = [header for folder in CORE for header in LIBRARY.glob(f"{folder}/*.hpp")]
     assert not [
         name_of(header) for header in [*core, LIBRARY / "trainer.hpp"] if re.search(ALGORITHMS, code_of(header))
     ]
+
+
+def test_undocumented_names_of_libtorch_are_in_compat_or_listed():
+    outside = [header for header in HEADERS if not name_of(header).startswith("compat/")]
+    used = {name for header in outside for name in re.findall(UNDOCUMENTED, code_of(header))}
+    assert not [name for name in used if not name.startswith(PLAIN_USES)]
+    assert not [start for start in PLAIN_USES if not any(name.startswith(start) for name in used)]
+
+
+def test_the_buckets_are_private_to_gradients():
+    outside = [header for header in HEADERS if not name_of(header).startswith("gradients/")]
+    assert not [name_of(header) for header in outside if re.search(r"\b(Buckets?|GradientSlot)\b", code_of(header))]
 
 
 def test_every_definition_is_listed():

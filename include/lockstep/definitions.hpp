@@ -1,6 +1,7 @@
 // Every *-inl.hpp. lockstep.hpp includes this, unless lockstep::compiled has built it once.
 #pragma once
 
+#include "lockstep/capture/capture-inl.hpp"
 #include "lockstep/checkpoint/checkpointer-inl.hpp"
 #include "lockstep/comm/communicator-inl.hpp"
 #include "lockstep/comm/group-inl.hpp"
@@ -24,7 +25,10 @@
 #include "lockstep/optim/muon-inl.hpp"
 #include "lockstep/recipes/recompute-inl.hpp"
 #include "lockstep/recipes/sync_batch_norm-inl.hpp"
-#include "lockstep/step/capture-inl.hpp"
+#include "lockstep/saving/saved_trainer-inl.hpp"
+#include "lockstep/step/assembly-inl.hpp"
+#include "lockstep/step/averaging-inl.hpp"
+#include "lockstep/step/ops-inl.hpp"
 #include "lockstep/step/runner-inl.hpp"
 #include "lockstep/step/step-inl.hpp"
 #include "lockstep/weights/weights-inl.hpp"

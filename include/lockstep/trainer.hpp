@@ -6,12 +6,12 @@
 #include <string>
 #include <utility>
 
+#include "lockstep/capture/batch_tensors.hpp"
 #include "lockstep/checkpoint/checkpointer.hpp"
+#include "lockstep/compose/composition.hpp"
 #include "lockstep/loop/epochs.hpp"
 #include "lockstep/loop/predictions.hpp"
 #include "lockstep/loop/windows.hpp"
-#include "lockstep/step/batch_tensors.hpp"
-#include "lockstep/step/composition.hpp"
 #include "lockstep/step/runner.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
@@ -39,7 +39,8 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
   Trainer(World& world, Models models, const Optimizers& optimizers, Settings... settings)
       : models_(std::move(models)),
         policies_(std::move(settings)...),
-        runner_(world, models_.roles(), optimizers, policies_.blueprint(plan)) {
+        runner_(world, models_.roles(), optimizers,
+                {&plan, &detail::code_for<Composition::plan>, policies_.handles()}) {
     Composition::report_arguments();
     refuse<Policies::template fault_in_settings<Settings...>()>();
   }

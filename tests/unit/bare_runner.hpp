@@ -15,6 +15,8 @@ struct BareRunner {
   Pair pair;
   torch::optim::Adam optimizer{pair->parameters(), 0.1};
   typename Composition::Objects policies;
-  ls::detail::Runner runner{
-      world(), {{ls::detail::Model(pair)}}, ls::Optimizers(optimizer), policies.blueprint(Composition::plan)};
+  ls::detail::Runner runner{world(),
+                            {{ls::detail::Model(pair)}},
+                            ls::Optimizers(optimizer),
+                            {&Composition::plan, &ls::detail::code_for<Composition::plan>, policies.handles()}};
 };

@@ -1,5 +1,5 @@
 // Capture, with a double in place of CUDA graphs. It must give the bits of the run without it.
-#include <lockstep/step/replay_check.hpp>
+#include <lockstep/capture/replay_check.hpp>
 
 #include <set>
 #include <thread>

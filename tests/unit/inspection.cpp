@@ -3,6 +3,18 @@
 
 namespace inspection {
 
+struct Doubled {
+  static constexpr ls::Declaration declaration{
+      .name = "Doubled", .traits = ls::Trait::offers_weights, .hooks = {.save = true, .load = true}};
+
+  static ls::Values save(const ls::Step& step) {
+    ls::Values values;
+    for (const auto& [name, weight] : step.parameters()) values[name] = 2 * weight;
+    return values;
+  }
+  static void load(const ls::Step&, const ls::Values&) {}
+};
+
 /// It counts its calls in eval mode too.
 struct Tally : nn::Module {
   Tensor forward(const Tensor& x) {
@@ -134,6 +146,22 @@ TEST_CASE("the weights of a checkpoint from the middle of a round are the mean o
   CHECK(-imported->w.item<double>() == near(1 + world().size()));
   ls::import_weights(imported, folder.path, {.ema = true});
   CHECK(-2 * imported->w.item<double>() == near(1 + world().size()));
+}
+
+TEST_CASE("an import with `ema` takes the weights that a user's policy offers, whatever the order of the policies") {
+  const auto imported_from = [](auto&& probe) {
+    const SharedFolder folder;
+    probe.trainer.step(2.0, linear_loss);
+    probe.trainer.save(folder.path);
+    Pair imported;
+    ls::import_weights(imported, folder.path, {.ema = true});
+    return imported->w.item<double>();
+  };
+  using inspection::Doubled;
+  CHECK(imported_from(Probe<Doubled>(world())) == -4);
+  CHECK(imported_from(Probe<ls::Ema, Doubled>(world(), ls::Ema{.decay = 0.5})) == -4);
+  CHECK(imported_from(Probe<Doubled, ls::Ema>(world(), ls::Ema{.decay = 0.5})) == -4);
+  CHECK_ERROR(imported_from(Probe<>(world())), "no averages");
 }
 
 TEST_CASE("synchronized weights nest, refuse a step, and are taken back after an exception") {

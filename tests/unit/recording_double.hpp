@@ -7,7 +7,7 @@
 
 #include <lockstep/compat/device_graph.hpp>
 #include <lockstep/compat/storage.hpp>
-#include <lockstep/step/generators.hpp>
+#include <lockstep/support/generators.hpp>
 #include <lockstep/support/guards.hpp>
 
 #include <cstring>

@@ -48,16 +48,14 @@ TEST_CASE("traffic counts collectives and their payload") {
 TEST_CASE("the trailer is exact for whole numbers, and carries infinity") {
   ls::detail::Trailer trailer;
   const std::vector<double> numbers{0, -123456789012.0, 1e-20, 0x1p47 + 1, INFINITY};
-  for (double number : numbers) trailer.number(number);
-  const Tensor cells = torch::zeros({std::ssize(trailer.cells())}, torch::kFloat32);
+  std::vector<double> sums = numbers;
+  for (double& sum : sums) trailer.number(sum);
+  const Tensor cells = torch::zeros({trailer.size()}, torch::kFloat32);
   trailer.copy_to(cells, 0);
   trailer.copy_from(cells * 32, 0);
-  trailer.start_reading();
-  for (const double number : numbers) {
-    double sum = 0;
-    trailer.number(sum);
-    CHECK(sum == (number == 1e-20 ? 32 * double{1e-20F} : 32 * number));
-  }
+  trailer.deliver();
+  for (std::size_t i = 0; i < numbers.size(); ++i)
+    CHECK(sums[i] == (numbers[i] == 1e-20 ? 32 * double{1e-20F} : 32 * numbers[i]));
 }
 
 TEST_CASE("a sum is no view, so it can be a gradient") {

@@ -39,13 +39,13 @@ LOCKSTEP_INLINE Work Communicator::submit(const Collective& collective) {
   return work;
 }
 
-LOCKSTEP_INLINE Work Communicator::meet(const Label& label, std::uint64_t shape) {
+LOCKSTEP_INLINE Work Communicator::barrier(const Label& label, std::uint64_t shape) {
   return submit({Collective::Kind::all_reduce, at::zeros({1}, at::kLong), label, {}, shape});
 }
 
 LOCKSTEP_INLINE Work Communicator::swap(const at::Tensor& outgoing, const at::Tensor& incoming, const Label& label,
                                         std::uint64_t shape) {
-  if (outgoing.numel() == 0 && incoming.numel() == 0) return meet(label, shape);
+  if (outgoing.numel() == 0 && incoming.numel() == 0) return barrier(label, shape);
   // Two broadcasts need no scratch memory, and unlike send and receive they can be polled on every backend.
   Work work;
   count(outgoing);

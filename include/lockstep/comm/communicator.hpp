@@ -47,7 +47,7 @@ class Communicator {
   Work submit(const Collective& collective);
 
   /// A collective without data, which still compares labels and shapes.
-  Work meet(const Label& label, std::uint64_t shape);
+  Work barrier(const Label& label, std::uint64_t shape);
 
   /// In a communicator of two ranks, fills each one's `incoming` with the other's `outgoing`.
   Work swap(const at::Tensor& outgoing, const at::Tensor& incoming, const Label& label, std::uint64_t shape);

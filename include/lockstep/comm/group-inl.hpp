@@ -65,7 +65,7 @@ inline at::Tensor flat_view(const at::Tensor& dense) {
 inline Work submit_dense(Communicator& communicator, Collective::Kind kind, const at::Tensor& dense,
                          at::IntArrayRef bounds, const Label& label) {
   if (!communicator.communicates()) return {};
-  if (dense.numel() == 0) return communicator.meet(label, shape_hash(dense));
+  if (dense.numel() == 0) return communicator.barrier(label, shape_hash(dense));
   const at::Tensor flat = flat_view(dense);
   std::vector<std::int64_t> scaled = bounds.vec();
   for (std::int64_t& bound : scaled) bound *= flat.numel() / dense.numel();

@@ -33,7 +33,7 @@ struct History {
 }
 
 /// For a tensor that holds again what it held at that count of writes.
-inline void set_change_count(const at::Tensor& tensor, std::int64_t count) {
+inline void set_write_count(const at::Tensor& tensor, std::int64_t count) {
   c10::VariableVersion counter = tensor.unsafeGetTensorImpl()->version_counter();
   if (counter.enabled()) counter.set_version(count);
 }

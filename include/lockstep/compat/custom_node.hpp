@@ -5,12 +5,11 @@
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/utils.h>
 
-#include <cstdint>
 #include <memory>
 #include <utility>
 #include <vector>
 
-#include "lockstep/config.hpp"
+#include "lockstep/compat/storage.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -45,8 +44,5 @@ Node& attach_node(const std::vector<at::Tensor>& inputs, const std::vector<at::T
 
 /// The tensor's memory and count of changes, without its history. A node that held its own output would never die.
 inline at::Tensor without_history(const at::Tensor& tensor) { return tensor.tensor_data(); }
-
-/// How often the tensor has been changed in place.
-inline std::int64_t change_count(const at::Tensor& tensor) { return tensor.is_inference() ? 0 : tensor._version(); }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -30,7 +30,7 @@ class BackwardNode final : public CustomNode {
     for (const std::int64_t place : backward.arguments) arguments_.push_back(without_history(values.at(place)));
     for (const std::int64_t place : program.read) {
       read_.push_back(without_history(values.at(place)));
-      change_counts_.push_back(change_count(read_.back()));
+      write_counts_.push_back(write_count(read_.back()));
     }
     for (const std::int64_t output : program.differentiable_outputs) {
       const at::Tensor& tensor = values.at(model_->primals.size() + output);
@@ -79,7 +79,7 @@ class BackwardNode final : public CustomNode {
     if (at::GradMode::is_enabled()) fail({path, ": an exported model has no second derivative; turn create_graph off"});
     if (arguments_.empty()) fail({path, ": backward has freed this call's tensors already; pass it retain_graph"});
     for (std::size_t i = 0; i < read_.size(); ++i) {
-      if (change_count(read_[i]) == change_counts_[i]) continue;
+      if (write_count(read_[i]) == write_counts_[i]) continue;
       const auto place = static_cast<std::size_t>(program_->read[i]);
       const std::size_t primals = model_->primals.size();
       fail({path, ": ", place < primals ? model_->primals[place].name : text({"output ", place - primals}),
@@ -91,7 +91,7 @@ class BackwardNode final : public CustomNode {
   const Program* program_ = nullptr;
   const Backward* backward_ = nullptr;
   std::vector<at::Tensor> arguments_, read_;
-  Numbers change_counts_, output_types_;
+  Numbers write_counts_, output_types_;
   std::vector<Numbers> output_sizes_;
 };
 

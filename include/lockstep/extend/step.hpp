@@ -63,9 +63,6 @@ class Step {
 
   /// Those of the trained models, a tied one once.
   const NamedTensors& parameters() const;
-  /// The same, with the 32-bit copy in place of each parameter that has master weights. An Averager works on these, and
-  /// its changes reach the models when it returns. With sharded master weights this is a collective.
-  const NamedTensors& weights() const;
   /// The trained models' buffers that all ranks have in common.
   const NamedTensors& buffers() const;
   /// With those of frozen models, and the local ones.
@@ -103,6 +100,10 @@ class Step {
   Group consecutive_ranks(std::int64_t size) const;
   Group ranks(const std::vector<int>& members) const;
 
+  /// A collective among the ranks that share an optimizer's state, so all of them call it or none. It gives
+  /// `parameters()` with the whole 32-bit copy in place of each that has master weights. They are lent until the op or
+  /// hook returns, and only then do changes to them reach the models.
+  const NamedTensors& weights() const;
   /// A collective that opens an averaging. It copies the buffers of the lowest member that ran a batch, and returns
   /// those of `weights()` that any member has updated since all ranks were last equal.
   NamedTensors meet(const Group& group) const;

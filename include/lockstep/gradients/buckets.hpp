@@ -44,7 +44,7 @@ struct GradientSlot {
   at::Tensor gradient = {};  // ...and their reduced gradient: flat if the parameter is in pieces, else in its shape.
 
   bool used = false;         // By this rank during a sweep; after it, by any sharing rank.
-  bool filled = false;       // Whether the bucket holds a gradient for it in this round.
+  bool filled = false;       // Whether the bucket holds a gradient for it in this reduction.
   bool arrived = false;      // Whether its hook has run in this backward.
   bool ever_unused = false;  // Whether a step has gone by without it.
   at::Tensor late = {};      // What arrived after the bucket had left.
@@ -60,7 +60,7 @@ struct Bucket {
   std::size_t first = 0;  // Its slots are [first, last).
   std::size_t last = 0;
   std::size_t waiting = 0;  // For how many of them this backward has brought nothing yet.
-  bool started = false;     // Whether this round has put anything into it.
+  bool started = false;     // Whether this reduction has put anything into it.
 };
 
 struct BucketOptions {

@@ -30,7 +30,7 @@ inline at::Tensor owned(const at::Tensor& gradient) {
 /// never depend on the hooks: `gather` takes whatever they missed.
 class Collector final : GradientHook::Listener, Immovable {
  public:
-  explicit Collector(Buckets& buckets) : buckets_(buckets) {}
+  Collector(Buckets& buckets, Reducer& reducer) : buckets_(buckets), reducer_(reducer) {}
 
   /// Call it before the buckets are replaced.
   void detach() { hooks_.clear(); }
@@ -52,11 +52,10 @@ class Collector final : GradientHook::Listener, Immovable {
 
   /// Runs `run_backward`, and adds `factor` times the gradients to the buckets. With `send_early`, each bucket but the
   /// last leaves, in order, once it has a gradient for every slot.
-  void collect(Reducer& reducer, double factor, bool send_early, c10::function_ref<void()> run_backward) {
+  void collect(double factor, bool send_early, c10::function_ref<void()> run_backward) {
     for (GradientSlot& slot : buckets_.slots) slot.arrived = false;
     for (Bucket& bucket : buckets_.buckets) bucket.waiting = bucket.last - bucket.first;
     queue_ = {};
-    reducer_ = &reducer;
     factor_ = factor;
     send_early_ = send_early && !buckets_.options.direct;
     {
@@ -64,12 +63,12 @@ class Collector final : GradientHook::Listener, Immovable {
       run_backward();
     }
     flush();
-    gather(reducer, factor);
+    gather(factor);
   }
 
   /// The same for `owned` gradients that exist already, by parameter. An unused one's is undefined.
-  void collect_given(Reducer& reducer, double factor, bool send_early, Tensors gradients) {
-    collect(reducer, factor, send_early, [&] {
+  void collect_given(double factor, bool send_early, Tensors gradients) {
+    collect(factor, send_early, [&] {
       for (GradientSlot& slot : buckets_.slots) {
         if (!gradients[slot.parameter].defined()) continue;
         place(slot, std::move(gradients[slot.parameter]));
@@ -79,8 +78,7 @@ class Collector final : GradientHook::Listener, Immovable {
   }
 
   /// Adds `factor` times whatever is in `.grad`.
-  void gather(Reducer& reducer, double factor) {
-    reducer_ = &reducer;
+  void gather(double factor) {
     factor_ = factor;
     send_early_ = false;
     for (GradientSlot& slot : buckets_.slots) take(slot);
@@ -101,9 +99,9 @@ class Collector final : GradientHook::Listener, Immovable {
   void send_full_buckets(const GradientSlot& arrived) {
     if (!send_early_) return;
     --buckets_.buckets[arrived.bucket].waiting;
-    while (reducer_->sent() + 1 < buckets_.buckets.size() && buckets_.buckets[reducer_->sent()].waiting == 0) {
+    while (reducer_.sent() + 1 < buckets_.buckets.size() && buckets_.buckets[reducer_.sent()].waiting == 0) {
       flush();
-      reducer_->send_next();
+      reducer_.send_next();
     }
   }
 
@@ -118,11 +116,11 @@ class Collector final : GradientHook::Listener, Immovable {
     const PlainMath plain;
     slot.used = true;
     if (buckets_.options.direct) return adopt(slot, gradient);
-    if (slot.bucket < reducer_->sent()) return keep_late(slot, gradient);
+    if (slot.bucket < reducer_.sent()) return keep_late(slot, gradient);
 
     if (!buckets_.buckets[slot.bucket].started) {
       flush();
-      reducer_->open(slot.bucket, send_early_);
+      reducer_.open(slot.bucket, send_early_);
     }
     if (!slot.views.empty() && slot.views[0].view.sizes() != gradient.sizes()) gradient = gradient.contiguous();
     for (const ShardView& piece : slot.views) queue_.push(piece.view, piece.of(gradient), factor_, slot.filled);
@@ -149,11 +147,11 @@ class Collector final : GradientHook::Listener, Immovable {
   }
 
   Buckets& buckets_;
+  Reducer& reducer_;
   std::vector<GradientHook> hooks_;  // By slot.
   std::mutex mutex_;
   DepositQueue queue_;
   Tensors unscaled_;
-  Reducer* reducer_ = nullptr;
   double factor_ = 1;
   bool uses_hooks_ = true;
   bool listening_ = false;

@@ -34,15 +34,6 @@ inline void deposit(at::Tensor to, const at::Tensor& from, double factor, bool a
   }
 }
 
-/// `to.copy_(from)`, for tensors of one shape.
-inline void transfer(const at::Tensor& to, const at::Tensor& from) {
-  if (are_plain_floats(to, from) && runs_on_one_thread(to)) {
-    stream_into(to.mutable_data_ptr(), from.const_data_ptr(), to.nbytes());
-  } else {
-    to.copy_(from);
-  }
-}
-
 /// Deposits with one factor. On a GPU each call is a launch, so all but the CPU's quick cases wait for `flush`, and are
 /// then made together. A target is deposited into once between two flushes.
 class DepositQueue {
@@ -50,8 +41,7 @@ class DepositQueue {
   void push(const at::Tensor& to, const at::Tensor& from, double factor, bool add) {
     if (to.is_cpu() && (are_plain_floats(to, from) || !is_small(to))) return deposit(to, from, factor, add);
     factor_ = factor;
-    (add ? added_ : copied_).to.push_back(to);
-    (add ? added_ : copied_).from.push_back(from);
+    (add ? added_ : copied_).add(to, from);
     waiting_bytes_ += from.nbytes();
   }
 
@@ -66,30 +56,18 @@ class DepositQueue {
   }
 
  private:
-  struct Pairs {
-    Tensors to, from;
-  };
-  Pairs copied_, added_;
+  CopyList copied_, added_;
   double factor_ = 1;
   std::size_t waiting_bytes_ = 0;
 };
 
-/// Copies, made at once or together as `DepositQueue`'s are.
-class TransferQueue {
- public:
-  void push(const at::Tensor& to, const at::Tensor& from) {
-    if (are_plain_floats(to, from)) return transfer(to, from);
-    to_.push_back(to);
-    from_.push_back(from);
+/// `to.copy_(from)`, for tensors of one shape. All but the CPU's quick case wait in `later`.
+inline void transfer(const at::Tensor& to, const at::Tensor& from, CopyList& later) {
+  if (are_plain_floats(to, from) && runs_on_one_thread(to)) {
+    stream_into(to.mutable_data_ptr(), from.const_data_ptr(), to.nbytes());
+  } else {
+    later.add(to, from);
   }
-
-  void flush() {
-    copy_all(to_, from_);
-    *this = {};
-  }
-
- private:
-  Tensors to_, from_;
-};
+}
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -21,36 +21,43 @@ struct Route {
   bool codec_needs_count = false;
 };
 
-/// The rounds of one sweep. A round sends every bucket once.
+/// A reduction sends every bucket once. A sweep has one, or with `BucketOptions::accumulate` one for each pass.
 ///
 /// Transient buckets keep to a budget of three: one that travels, the transport's scratch copy of it, and one that
 /// fills. When a bucket leaves depends on this rank's backward, but the order of the collectives never does.
 class Reducer : Immovable {
  public:
-  Reducer(Buckets& buckets, const Route& route, Label label)
-      : buckets_(buckets),
-        route_(route),
-        label_(std::move(label)),
-        transient_(buckets.options.transient && route.shards) {
+  explicit Reducer(Buckets& buckets) : buckets_(buckets) {}
+
+  void begin_sweep(const Route& route, const Label& label) {
+    route_ = route;
+    label_ = label;
+    transient_ = buckets_.options.transient && route.shards;
+    reductions_ = 0;
+    count_of_sweep_ = 0;
+    in_flight_.clear();  // A rank on its own may go on after a throw.
+    announced_.reset();
     if (!route.sharing->communicates()) route_.codec = {};
-    for (GradientSlot& slot : buckets.slots) {
+    for (GradientSlot& slot : buckets_.slots) {
       slot.used = false;
       slot.late.reset();
     }
-    for (const Bucket& bucket : buckets.buckets) buckets.release(bucket);
-    reset_round();
+    for (const Bucket& bucket : buckets_.buckets) buckets_.release(bucket);
+    begin_reduction();
   }
 
-  /// Called before a round's last backward, with its count in the buckets' unit. If the codec needs the sum of those,
-  /// it travels while backward runs.
-  void prepare_round(double count, bool is_last) {
-    last_round_ = is_last;
+  bool reduces_each_pass() const { return route_.into_shard && buckets_.options.accumulate; }
+
+  /// Called before a reduction's last backward, with its count in the buckets' unit. If the codec needs the sum of
+  /// those, it travels while backward runs.
+  void announce(double count, bool ends_sweep) {
+    ends_sweep_ = ends_sweep;
     if (!route_.codec || !route_.codec_needs_count) return;
     announced_ = at::full({1}, count, at::kDouble);
     announcement_ = route_.sharing->submit({Collective::Kind::all_reduce, announced_, label_});
   }
 
-  /// How many buckets have left in this round.
+  /// How many buckets have left in this reduction.
   std::size_t sent() const { return sent_; }
 
   /// Whether buckets may leave during backward.
@@ -71,51 +78,33 @@ class Reducer : Immovable {
 
   void send_next() { send(nullptr); }
 
-  /// Sends what is left, with `trailer` if given, and waits for all.
-  void finish_round(Trailer* trailer) {
+  /// After the last backward: has the ranks tell each other which parameters they have used.
+  void join(Trailer& trailer) {
+    any_late_ = std::ranges::any_of(buckets_.slots, [](const GradientSlot& slot) { return slot.late.defined(); });
+    trailer.flag(any_late_);
+    for (GradientSlot& slot : buckets_.slots) trailer.flag(slot.used);
+  }
+
+  /// Sends what is left, with `trailer` if given, waits for all, and delivers that.
+  void finish(Trailer* trailer = nullptr) {
     const std::size_t count = buckets_.buckets.size();
     const bool rides = trailer && has_room_for(*trailer);
     while (sent_ < count) send(rides && sent_ + 1 == count ? trailer : nullptr);
     Work trailer_work;
-    if (trailer && !rides) {
-      const at::Tensor cells = at::from_blob(trailer->cells().data(), {std::ssize(trailer->cells())}, at::kDouble);
-      trailer_work = route_.sharing->submit({Collective::Kind::all_reduce, cells, label_});
-    }
+    if (trailer && !rides)
+      trailer_work = route_.sharing->submit({Collective::Kind::all_reduce, trailer->cells(), label_});
     learn_count();
     receive_all();
     trailer_work.wait();
     for (Transfer& transfer : between_replicas_) complete(transfer, buckets_.buckets[transfer.bucket].shard, 0);
     between_replicas_.clear();
+    ++reductions_;
+    begin_reduction();
 
+    if (!trailer) return;
     if (rides) trailer->copy_from(buckets_.buckets.back().storage, buckets_.buckets.back().flat.numel());
-    ++rounds_;
-    reset_round();
-  }
-
-  bool has_late() const {
-    return std::any_of(buckets_.slots.begin(), buckets_.slots.end(),
-                       [](const GradientSlot& slot) { return slot.late.defined(); });
-  }
-
-  /// One more reduction, of the gradients that came too late on any rank.
-  [[gnu::cold]] void reduce_late() {
-    const PlainMath plain;
-    std::vector<double> flags;
-    flags.reserve(buckets_.slots.size());
-    for (const GradientSlot& slot : buckets_.slots) flags.push_back(slot.late.defined() ? 1 : 0);
-    route_.sharing->all_reduce(flags, label_);
-
-    Tensors late;
-    for (std::size_t i = 0; i < flags.size(); ++i) {
-      GradientSlot& slot = buckets_.slots[i];
-      if (flags[i] == 0) continue;
-      if (!slot.late.defined()) slot.late = at::zeros(slot.weight.sizes(), slot.gradient.options());
-      late.push_back(slot.late);
-    }
-    sum_in_place(Group(*route_.sharing, label_), late, label_.what);
-    for (GradientSlot& slot : buckets_.slots) {
-      if (slot.late.defined()) add_late(slot, std::exchange(slot.late, {}));
-    }
+    trailer->deliver();
+    if (any_late_) reduce_late();
   }
 
  private:
@@ -126,16 +115,38 @@ class Reducer : Immovable {
     double count = 1;
   };
 
-  void reset_round() {
+  /// One more reduction, of the gradients that came too late on any rank.
+  [[gnu::cold]] void reduce_late() {
+    const PlainMath plain;
+    std::vector<bool> flags;
+    for (const GradientSlot& slot : buckets_.slots) flags.push_back(slot.late.defined());
+    Trailer message;
+    message.flags(flags);
+    message.exchange(*route_.sharing, label_);
+
+    Tensors late;
+    for (std::size_t i = 0; i < flags.size(); ++i) {
+      GradientSlot& slot = buckets_.slots[i];
+      if (!flags[i]) continue;
+      if (!slot.late.defined()) slot.late = at::zeros(slot.weight.sizes(), slot.gradient.options());
+      late.push_back(slot.late);
+    }
+    sum_in_place(Group(*route_.sharing, label_), late, label_.what);
+    for (GradientSlot& slot : buckets_.slots) {
+      if (slot.late.defined()) add_late(slot, std::exchange(slot.late, {}));
+    }
+  }
+
+  void begin_reduction() {
     sent_ = 0;
     for (GradientSlot& slot : buckets_.slots) slot.filled = false;
     for (Bucket& bucket : buckets_.buckets) bucket.started = false;
   }
 
-  bool has_room_for(Trailer& trailer) const {
+  bool has_room_for(const Trailer& trailer) const {
     if (buckets_.buckets.empty() || route_.shards || route_.codec) return false;
     const Bucket& last = buckets_.buckets.back();
-    return last.flat.is_cpu() && last.flat.numel() + std::ssize(trailer.cells()) <= last.storage.numel();
+    return last.flat.is_cpu() && last.flat.numel() + trailer.size() <= last.storage.numel();
   }
 
   std::int64_t bytes_held() const {
@@ -151,7 +162,7 @@ class Reducer : Immovable {
     if (!announced_.defined()) return;
     announcement_.wait();
     count_ = std::exchange(announced_, {}).item<double>();
-    count_of_all_rounds_ += count_;
+    count_of_sweep_ += count_;
   }
 
   void send(Trailer* trailer) {
@@ -167,7 +178,7 @@ class Reducer : Immovable {
     at::Tensor flat = route_.codec ? transfer.code : bucket.flat;
     if (trailer) {
       trailer->copy_to(bucket.storage, flat.numel());
-      flat = alias(bucket.storage, 0, {flat.numel() + std::ssize(trailer->cells())});
+      flat = alias(bucket.storage, 0, {flat.numel() + trailer->size()});
     }
     if (flat.numel() == 0) return;
     if (route_.shards) {
@@ -214,21 +225,21 @@ class Reducer : Immovable {
       const at::Tensor& received = route_.shards ? bucket.region : bucket.flat;
       complete(transfer, received, received.storage_offset());
       if (route_.into_shard && !bucket.shard.is_same(bucket.region)) {
-        if (rounds_ == 0) {
+        if (reductions_ == 0) {
           bucket.shard.copy_(bucket.region);
         } else {
           bucket.shard.add_(bucket.region);
         }
       }
       if (transient_) buckets_.release(bucket);
-      if (route_.replicas && last_round_ && bucket.shard.numel() > 0) send_to_replicas(transfer.bucket);
+      if (route_.replicas && ends_sweep_ && bucket.shard.numel() > 0) send_to_replicas(transfer.bucket);
     }
     in_flight_.clear();
   }
 
   void send_to_replicas(std::size_t index) {
     const at::Tensor& shard = buckets_.buckets[index].shard;
-    Transfer& transfer = between_replicas_.emplace_back(encoded(index, shard, count_of_all_rounds_));
+    Transfer& transfer = between_replicas_.emplace_back(encoded(index, shard, count_of_sweep_));
     transfer.work =
         route_.replicas->submit({Collective::Kind::all_reduce, route_.codec ? transfer.code : shard, label_});
   }
@@ -244,16 +255,17 @@ class Reducer : Immovable {
   Buckets& buckets_;
   Route route_;
   Label label_;
-  bool transient_;
+  bool transient_ = false;
+  bool any_late_ = false;
   std::size_t sent_ = 0;
-  int rounds_ = 0;
-  bool last_round_ = false;
+  int reductions_ = 0;
+  bool ends_sweep_ = false;
   std::vector<Transfer> in_flight_;
   std::vector<Transfer> between_replicas_;
   at::Tensor announced_;
   Work announcement_;
   double count_ = 0;
-  double count_of_all_rounds_ = 0;
+  double count_of_sweep_ = 0;
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -5,61 +5,73 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
-#include <span>
+#include <string>
 #include <vector>
 
-#include "lockstep/config.hpp"
+#include "lockstep/comm/communicator.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-/// Cells that survive being summed among gradients in 32-bit floats. One function describes a message in both
-/// directions: while the trailer is written each call below appends its argument, and once it has been summed over the
-/// ranks the same calls replace their arguments with the sums.
+/// Cells that survive being summed among gradients in 32-bit floats. Each owner adds its variables, in the same order
+/// on all ranks, and leaves them where they are until `deliver` has replaced their values with the sums.
 class Trailer {
  public:
-  void start_writing() {
+  void clear() {
     cells_.clear();
-    reading_ = false;
+    variables_.clear();
   }
 
-  void start_reading() {
-    next_ = 0;
-    reading_ = true;
+  /// Becomes true if it is on any rank.
+  void flag(bool& value) {
+    cells_.push_back(value ? 1 : 0);
+    variables_.push_back({&value, [](void* to, Sums sums) { *static_cast<bool*>(to) = *sums++ > 0; }});
   }
 
-  bool reading() const { return reading_; }
-  std::vector<double>& cells() { return cells_; }
-
-  /// Becomes true if it was on any rank.
-  void flag(bool& value) { value = cell(value ? 1 : 0) > 0; }
+  void flags(std::vector<bool>& values) {
+    for (const bool value : values) cells_.push_back(value ? 1 : 0);
+    const auto read = [](void* to, Sums sums) {
+      for (auto&& value : *static_cast<std::vector<bool>*>(to)) value = *sums++ > 0;
+    };
+    variables_.push_back({&values, read});
+  }
 
   /// Travels as a fraction and one-byte digits, whose sums over 65,536 ranks a float holds exactly. So whole numbers
   /// below 2^48 add up without error, and others with a float's.
   void number(double& value) {
     double rest = std::isfinite(value) ? std::trunc(value) : 0;
-    const double fraction = cell(value - rest);
-    double whole = 0;
-    double weight = 1;
-    for (int digit = 0; digit < digits; ++digit, weight *= 256) {
+    cells_.push_back(value - rest);
+    for (int digit = 0; digit < digits; ++digit) {
       const double higher = digit + 1 < digits ? std::trunc(rest / 256) : 0;
-      whole += weight * cell(rest - higher * 256);
+      cells_.push_back(rest - higher * 256);
       rest = higher;
     }
-    if (reading_) value = whole + fraction;
+    const auto read = [](void* to, Sums sums) {
+      const double fraction = *sums++;
+      double whole = 0;
+      for (int digit = 0; digit < digits; ++digit) whole += std::ldexp(*sums++, 8 * digit);
+      *static_cast<double*>(to) = whole + fraction;
+    };
+    variables_.push_back({&value, read});
   }
 
-  /// One rank writes bytes and the others blanks, which makes the sum a broadcast. `wanted` says whether this rank is
-  /// the one that writes, or whether it takes what it reads.
-  void bytes(char* memory, std::size_t count, bool wanted) {
-    for (std::size_t i = 0; i < count; i += 2) {
-      const std::size_t width = std::min<std::size_t>(2, count - i);
-      std::uint16_t pair = 0;
-      if (wanted && !reading_) std::memcpy(&pair, memory + i, width);
-      pair = static_cast<std::uint16_t>(cell(pair));
-      if (wanted && reading_) std::memcpy(memory + i, &pair, width);
-    }
+  /// An even number of them, two to a cell. If all ranks but one give zeros, the sum is a broadcast.
+  void bytes(std::string& value) {
+    for (std::size_t i = 0; i < value.size(); i += 2)
+      cells_.push_back(static_cast<unsigned char>(value[i]) + 256 * static_cast<unsigned char>(value[i + 1]));
+    const auto read = [](void* to, Sums sums) {
+      std::string& bytes = *static_cast<std::string*>(to);
+      for (std::size_t i = 0; i < bytes.size(); i += 2) {
+        const auto pair = static_cast<unsigned>(*sums++);
+        bytes[i] = static_cast<char>(pair % 256);
+        bytes[i + 1] = static_cast<char>(pair / 256);
+      }
+    };
+    variables_.push_back({&value, read});
   }
+
+  std::int64_t size() const { return std::ssize(cells_); }
+  /// To be summed in place.
+  at::Tensor cells() { return at::from_blob(cells_.data(), {size()}, at::kDouble); }
 
   /// `flat` is on the CPU, of float or double, and has room from `offset` on.
   void copy_to(const at::Tensor& flat, std::int64_t offset) const {
@@ -78,14 +90,30 @@ class Trailer {
     }
   }
 
+  /// Once the cells have been summed.
+  void deliver() const {
+    const double* sums = cells_.data();
+    for (const Variable& variable : variables_) variable.read(variable.address, sums);
+  }
+
+  /// Sums and delivers it by a collective of its own.
+  void exchange(Communicator& group, const Label& label) {
+    if (size() > 0) group.all_reduce(cells(), label);
+    deliver();
+  }
+
  private:
   static constexpr int digits = 6;
 
-  double cell(double own) { return reading_ ? cells_[next_++] : cells_.emplace_back(own); }
+  /// Whoever reads one moves past it.
+  using Sums = const double*&;
+  struct Variable {
+    void* address;
+    void (*read)(void*, Sums);
+  };
 
   std::vector<double> cells_;
-  std::size_t next_ = 0;
-  bool reading_ = false;
+  std::vector<Variable> variables_;
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -38,7 +38,7 @@ def load_checkpoint(folder: str | os.PathLike[str], *, key: str = "", ema: bool 
     Args:
         folder: The checkpoint's folder. If `fit` keeps a series there, what was saved last is read.
         key: A name given to `checkpoint_with()`, a model's position, a submodule, or several joined by dots.
-        ema: Whether to take the averages of the trainer's Ema in place of its weights.
+        ema: Whether to take the weights that a policy offers, such as Ema's averages, in place of the model's.
     """
     while True:
         try:
@@ -145,6 +145,9 @@ def _weights(folder: Path, manifest: bytes, key: str, ema: bool) -> dict[str, to
         buffers = part.tensors(f"{start}buffers/{prefix}")
         flags = part.index.keys() & {f"{start}rank/round/open", f"{start}round/open"}  # The second is format 1's.
         in_a_round = any(any(part.record(flag)) for flag in flags)
+        # Which policy offers weights. Checkpoints that do not say had only Ema's.
+        offer = f"{start}policies/offered"
+        offered = part.record(offer).decode(errors="surrogateescape") if offer in part.index else "3:Ema/"
 
     def replicas(section: int, path: str) -> Iterator[dict[str, torch.Tensor]]:
         for rank in [each[section] for each in owners[member]] if in_a_round else [0]:
@@ -152,9 +155,9 @@ def _weights(folder: Path, manifest: bytes, key: str, ema: bool) -> dict[str, to
                 yield _Part(archive).tensors(start + path + prefix)
 
     weights = _mean(replicas(0, "model/")) | buffers
-    averages = _mean(replicas(2, "policies/3:Ema/")) if ema else {}
+    averages = _mean(replicas(2, f"policies/{offered}")) if ema else {}
     if key and not weights:
         raise ValueError(f"it has no tensor under the key {key!r}")
     if ema and not averages:
-        raise ValueError("it holds no averages; the trainer had no Ema, or had not yet taken a step")
+        raise ValueError("it holds no averages; no policy such as Ema offered any, or no step was taken")
     return weights | averages

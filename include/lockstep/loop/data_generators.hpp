@@ -5,7 +5,7 @@
 
 #include <optional>
 
-#include "lockstep/step/generators.hpp"
+#include "lockstep/support/generators.hpp"
 #include "lockstep/support/guards.hpp"
 #include "lockstep/support/hash.hpp"
 

@@ -6,7 +6,7 @@
 #include "lockstep/data/reader.hpp"
 #include "lockstep/data/sampler.hpp"
 #include "lockstep/data/window.hpp"
-#include "lockstep/step/batch_rows.hpp"
+#include "lockstep/loop/batch_rows.hpp"
 #include "lockstep/step/runner.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {

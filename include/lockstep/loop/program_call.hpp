@@ -7,7 +7,7 @@
 #include "lockstep/checkpoint/fit_history.hpp"
 #include "lockstep/loop/fit_checks.hpp"
 #include "lockstep/loop/fit_folder.hpp"
-#include "lockstep/step/generators.hpp"
+#include "lockstep/support/generators.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 

@@ -13,9 +13,8 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 class StateComparison {
  public:
   /// `replicas` are the sharing ranks that hold this rank's shard.
-  [[gnu::cold]] StateComparison(ManagedOptimizer& optimizer, const Registry& registry, const ShardMap& shards,
-                                Communicator& sharing, Communicator& replicas, Label label)
-      : optimizer_(optimizer), registry_(registry), shards_(shards), group_(&sharing), label_(std::move(label)) {
+  [[gnu::cold]] StateComparison(ManagedOptimizer& optimizer, Communicator& sharing, Communicator& replicas, Label label)
+      : optimizer_(optimizer), group_(&sharing), label_(std::move(label)) {
     read();
     if (differs() && is_sharded_already()) group_ = &replicas;
   }
@@ -31,7 +30,7 @@ class StateComparison {
     std::string bytes;
     run_on_all_ranks(*group_, label_, [&] {
       if (!contents_.from_save) refuse("it cannot be copied; override its save() and load()");
-      if (first) bytes = archive_bytes(optimizer_.rule() ? rule_values() : optimizer_.opaque(registry_).save());
+      if (first) bytes = archive_bytes(optimizer_.rule() ? contents_.leaves : optimizer_.opaque().save());
     });
     bytes = std::move(gather_text(*group_, bytes, label_)[0]);
     run_on_all_ranks(*group_, label_, [&] {
@@ -46,54 +45,41 @@ class StateComparison {
     fail({"the state of the optimizer ", optimizer_.name(), " differs between ranks, and ", reason});
   }
 
-  /// Keys are those that an archive accepts.
-  [[gnu::cold]] Values rule_values() const {
-    Values values;
-    for (const HeldParameter& each : optimizer_.held) {
-      add_with_prefix(values, text({each.index, "/"}), optimizer_.rule()->state_of(parameter(each)));
-    }
-    return values;
-  }
+  static std::string prefix_of(const HeldParameter& each) { return OpaqueContents::mark(each.index) + "/"; }
 
   [[gnu::cold]] void read() {
-    if (!optimizer_.rule()) {
-      contents_ = optimizer_.opaque(registry_).contents();
-      return;
-    }
-    contents_ = {.leaves = {}, .from_save = true};
-    for (const HeldParameter& each : optimizer_.held) {
-      const Values state = optimizer_.rule()->state_of(parameter(each));
-      add_with_prefix(contents_.leaves, OpaqueContents::mark(each.index) + "/", state);
-    }
+    contents_ = optimizer_.rule() ? OpaqueContents{.leaves = {}, .from_save = true} : optimizer_.opaque().contents();
+    if (!optimizer_.rule()) return;
+    for (const HeldParameter& each : optimizer_.held)
+      add_with_prefix(contents_.leaves, prefix_of(each), optimizer_.rule()->state_of(each.tensor));
   }
 
   [[gnu::cold]] void install(const Values& values) {
+    if (!optimizer_.rule()) return optimizer_.opaque().replace_state(values);
     for (const HeldParameter& each : optimizer_.held) {
-      optimizer_.forget(parameter(each));
-      if (!optimizer_.rule()) continue;
-      Values state = under_prefix(values, text({each.index, "/"}));
+      Values state = under_prefix(values, prefix_of(each));
       for (auto& [field, value] : state) {
-        if (value.isTensor()) value = value.toTensor().to(parameter(each).device());
+        if (value.isTensor()) value = value.toTensor().to(each.tensor.device());
       }
-      optimizer_.rule()->set_state(parameter(each), state);
+      optimizer_.rule()->set_state(each.tensor, state);
     }
-    if (!optimizer_.rule()) optimizer_.opaque(registry_).load(values);
   }
 
   /// State that a sharded trainer has left differs by design. Flat pieces show by their shape, and are judged when they
   /// are aligned. Whole parameters show by being on one rank each.
   [[gnu::cold]] bool is_sharded_already() const {
+    const NamedTensors& parameters = optimizer_.weights().parameters();
+    const ShardMap& shards = optimizer_.weights().shards();
     bool in_pieces = false;
     bool of_others = false;
-    std::vector<double> holders(registry_.parameters().size());
+    std::vector<double> holders(parameters.size());
     contents_.visit([&](std::size_t i, const c10::IValue& value) {
       holders[i] = 1;
-      of_others = of_others || !shards_.owns(i);
-      in_pieces =
-          in_pieces || (value.isTensor() && value.toTensor().sizes() != registry_.parameters()[i].tensor.sizes());
+      of_others = of_others || !shards.owns(i);
+      in_pieces = in_pieces || (value.isTensor() && value.toTensor().sizes() != parameters[i].tensor.sizes());
     });
     if (optimizer_.is_elementwise()) return group_->any(in_pieces, label_);
-    if (shards_.sharded() && !group_->any(of_others, label_)) return true;
+    if (shards.sharded() && !group_->any(of_others, label_)) return true;
 
     holders.push_back(std::count(holders.begin(), holders.end(), 1) > 0 ? 1 : 0);
     group_->all_reduce(holders, label_);
@@ -105,14 +91,29 @@ class StateComparison {
     return false;
   }
 
-  const at::Tensor& parameter(const HeldParameter& each) const { return registry_.parameters()[each.index].tensor; }
-
   ManagedOptimizer& optimizer_;
-  const Registry& registry_;
-  const ShardMap& shards_;
   Communicator* group_;  // The ranks whose state must be equal.
   Label label_;
   OpaqueContents contents_;
 };
+
+/// A collective over the sharing ranks, which all take the optimizer state of the first.
+[[gnu::cold]] inline void equalise_state(OptimizerSet& optimizers, Topology& topology, const Label& label) {
+  for (ManagedOptimizer& optimizer : optimizers.all()) {
+    if (topology.sharing().size() == 1) break;
+    StateComparison comparison(optimizer, topology.sharing(), topology.replicas(), label);
+    if (comparison.differs()) comparison.adopt_first();
+  }
+  topology.note_equal_state(topology.sharing().size());
+}
+
+/// A collective over the ranks that hold the same shard.
+[[gnu::cold]] inline void refuse_unequal_state(OptimizerSet& optimizers, const Topology& topology, const Label& label) {
+  for (ManagedOptimizer& optimizer : optimizers.all()) {
+    if (!StateComparison(optimizer, topology.replicas(), topology.replicas(), label).differs()) continue;
+    fail({"the state of the optimizer ", optimizer.name(),
+          " was loaded or erased between steps, and now differs between ranks; do that alike on all ranks"});
+  }
+}
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -1,14 +1,10 @@
-// The update rules of stock SGD, Adam and AdamW: ATen's fused kernels, with the state where the optimizer keeps it.
+// The update rules of stock SGD, Adam and AdamW: ATen's fused kernels.
 #pragma once
 
 #include <array>
-#include <memory>
-#include <type_traits>
-#include <typeinfo>
 #include <vector>
 
-#include "lockstep/extend/update_rule.hpp"
-#include "lockstep/optim/options.hpp"
+#include "lockstep/optim/stock_rule.hpp"
 #include "lockstep/parameters/tensor_lists.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
@@ -19,20 +15,10 @@ inline bool same_memory_order(const at::Tensor& a, const at::Tensor& b) {
          (a.is_contiguous() ? b.is_contiguous() : a.strides() == b.strides());
 }
 
-class FusedRule final : public UpdateRule {
+class FusedRule final : public StockRule {
  public:
-  enum class Kind : std::uint8_t { none, sgd, adam, adamw };
+  using StockRule::StockRule;
 
-  /// A subclass may override `step`, so only the exact types count.
-  static Kind kind_of(const torch::optim::Optimizer& optimizer) {
-    if (typeid(optimizer) == typeid(torch::optim::SGD)) return Kind::sgd;
-    if (typeid(optimizer) == typeid(torch::optim::Adam)) return Kind::adam;
-    return typeid(optimizer) == typeid(torch::optim::AdamW) ? Kind::adamw : Kind::none;
-  }
-
-  explicit FusedRule(torch::optim::Optimizer& optimizer) : optimizer_(&optimizer), kind_(kind_of(optimizer)) {}
-
-  Kind kind() const { return kind_; }
   bool is_elementwise() const override { return true; }
 
   /// One call of a kernel serves neighbouring updates with equal options, device and type.
@@ -56,34 +42,6 @@ class FusedRule final : public UpdateRule {
     run(call);
   }
 
-  void visit_options(std::size_t group, OptionVisitor visit) override {
-    visit_known_options(optimizer_->param_groups()[group].options(), visit);
-  }
-
-  [[gnu::cold]] Values state_of(const at::Tensor& parameter) const override {
-    const auto found = optimizer_->state().find(parameter.unsafeGetTensorImpl());
-    if (found == optimizer_->state().end() || !found->second) return {};
-    const State state = fields_of(*found->second);
-    Values values;
-    if (state.step) values["step"] = *state.step;
-    for (std::size_t k = 0; k < state.moments.size(); ++k) {
-      if (state.moments[k] && state.moments[k]->defined()) values[moment_name(k)] = *state.moments[k];
-    }
-    return values;
-  }
-
-  [[gnu::cold]] void set_state(const at::Tensor& parameter, const Values& values) override {
-    if (values.empty()) {
-      optimizer_->state().erase(parameter.unsafeGetTensorImpl());
-      return;
-    }
-    const State state = state_for(parameter);
-    if (state.step) *state.step = values.contains("step") ? values.at("step").toInt() : 0;
-    for (std::size_t k = 0; k < state.moments.size() && state.moments[k]; ++k) {
-      *state.moments[k] = values.contains(moment_name(k)) ? values.at(moment_name(k)).toTensor() : at::Tensor();
-    }
-  }
-
  private:
   struct Options {
     double lr = 0, weight_decay = 0;
@@ -92,12 +50,6 @@ class FusedRule final : public UpdateRule {
     bool nesterov = false, amsgrad = false;
 
     bool operator==(const Options&) const = default;
-  };
-
-  /// Points into a parameter's state, whichever optimizer has it.
-  struct State {
-    std::array<at::Tensor*, 3> moments{};  // Null past the last.
-    std::int64_t* step = nullptr;          // SGD has none.
   };
 
   /// The arguments of one call of a kernel.
@@ -134,10 +86,9 @@ class FusedRule final : public UpdateRule {
                      .eps = adam.eps(),
                      .amsgrad = adam.amsgrad()};
     };
-    const torch::optim::OptimizerOptions& options = optimizer_->param_groups()[group].options();
-    if (kind_ == Kind::adam) return of_adam(static_cast<const torch::optim::AdamOptions&>(options));
-    if (kind_ == Kind::adamw) return of_adam(static_cast<const torch::optim::AdamWOptions&>(options));
-    const auto& sgd = static_cast<const torch::optim::SGDOptions&>(options);
+    if (kind_ == Kind::adam) return of_adam(options_as<torch::optim::AdamOptions>(group));
+    if (kind_ == Kind::adamw) return of_adam(options_as<torch::optim::AdamWOptions>(group));
+    const auto& sgd = options_as<torch::optim::SGDOptions>(group);
     return {.lr = sgd.lr(),
             .weight_decay = sgd.weight_decay(),
             .momentum = sgd.momentum(),
@@ -148,27 +99,6 @@ class FusedRule final : public UpdateRule {
   std::size_t moments_in_use(const Options& options) const {
     if (kind_ == Kind::sgd) return options.momentum != 0 ? 1 : 0;
     return options.amsgrad ? 3 : 2;
-  }
-
-  const char* moment_name(std::size_t index) const {
-    return kind_ == Kind::sgd ? "momentum_buffer" : std::array{"exp_avg", "exp_avg_sq", "max_exp_avg_sq"}.at(index);
-  }
-
-  State fields_of(torch::optim::OptimizerParamState& state) const {
-    const auto of_adam = [](auto& adam) {
-      return State{{&adam.exp_avg(), &adam.exp_avg_sq(), &adam.max_exp_avg_sq()}, &adam.step()};
-    };
-    if (kind_ == Kind::adam) return of_adam(static_cast<torch::optim::AdamParamState&>(state));
-    if (kind_ == Kind::adamw) return of_adam(static_cast<torch::optim::AdamWParamState&>(state));
-    return {{&static_cast<torch::optim::SGDParamState&>(state).momentum_buffer()}};
-  }
-
-  State state_for(const at::Tensor& parameter) {
-    auto& kept = optimizer_->state()[parameter.unsafeGetTensorImpl()];
-    if (!kept && kind_ == Kind::sgd) kept.reset(new torch::optim::SGDParamState());
-    if (!kept && kind_ == Kind::adam) kept.reset(new torch::optim::AdamParamState());
-    if (!kept) kept.reset(new torch::optim::AdamWParamState());
-    return fields_of(*kept);
   }
 
   /// The user may have put another tensor there since the last step.
@@ -215,9 +145,6 @@ class FusedRule final : public UpdateRule {
       call.weights[i].add_(change, -o.lr);
     }
   }
-
-  torch::optim::Optimizer* optimizer_;
-  Kind kind_;
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -1,22 +1,23 @@
-// One of the user's optimizers: its rule if it has one, its options, and keeping its state with its parameters.
+// One of the user's optimizers: its rule if it has one, its update, and keeping its state with its parameters.
 #pragma once
 
 #include <c10/util/Type.h>
 #include <torch/optim/lbfgs.h>
 
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "lockstep/optim/adaptive.hpp"
+#include "lockstep/optim/add_group.hpp"
 #include "lockstep/optim/fused.hpp"
-#include "lockstep/optim/group_check.hpp"
-#include "lockstep/optim/master_copies.hpp"
 #include "lockstep/optim/opaque.hpp"
+#include "lockstep/optim/weights.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// A parameter that an optimizer holds.
-struct HeldParameter {
+struct HeldParameter : NamedTensor {
   std::size_t index = 0;  // In the registry.
   std::size_t group = 0;
 };
@@ -32,11 +33,13 @@ struct StateLayout {
 
 class ManagedOptimizer {
  public:
-  [[gnu::cold]] explicit ManagedOptimizer(torch::optim::Optimizer& optimizer)
-      : optimizer_(&optimizer),
-        fused_(optimizer),
-        adaptive_(optimizer),
-        own_rule_(dynamic_cast<UpdateRule*>(&optimizer)) {
+  [[gnu::cold]] ManagedOptimizer(torch::optim::Optimizer& optimizer, const Registry& registry, Weights& weights,
+                                 std::string prefix)
+      : prefix(std::move(prefix)),
+        optimizer_(optimizer),
+        registry_(registry),
+        weights_(weights),
+        stock_rule_(stock_rule(optimizer)) {
     if (dynamic_cast<torch::optim::LBFGS*>(&optimizer)) {
       fail(
           {"LBFGS needs a closure, which it would call a different number of times on each rank; use another "
@@ -50,31 +53,29 @@ class ManagedOptimizer {
     }
   }
 
-  torch::optim::Optimizer& optimizer() const { return *optimizer_; }
+  std::string prefix;               // Of its names in a checkpoint.
+  std::vector<HeldParameter> held;  // Sorted by group, each once.
+
+  torch::optim::Optimizer& optimizer() const { return optimizer_; }
+  const Weights& weights() const { return weights_; }
   /// Null if it is stepped by its own `step()`.
-  UpdateRule* rule() {
-    if (fused_.kind() != FusedRule::Kind::none) return &fused_;
-    return adaptive_.applies() ? &adaptive_ : own_rule_;
-  }
-  bool is_elementwise() { return rule() != nullptr && rule()->is_elementwise(); }
+  UpdateRule* rule() const { return stock_rule_ ? stock_rule_.get() : own_rule_; }
+  bool is_elementwise() const { return rule() != nullptr && rule()->is_elementwise(); }
   /// Whether it is known that no parameter's update reads another parameter or its gradient.
-  bool updates_each_parameter_alone() { return rule() || dynamic_cast<PerParameterStep*>(optimizer_); }
+  bool updates_each_parameter_alone() const { return rule() || dynamic_cast<PerParameterStep*>(&optimizer_); }
   bool has_rate() const { return has_rate_; }
-  OpaqueOptimizer opaque(const Registry& registry) const { return {*optimizer_, registry, name()}; }
+  OpaqueOptimizer opaque() const { return {optimizer_, registry_, name()}; }
 
   [[gnu::cold]] std::string name() const {
-    std::string full = c10::demangle(typeid(*optimizer_).name());
+    std::string full = c10::demangle(typeid(optimizer_).name());
     if (full.starts_with("torch::optim::") || full.starts_with("lockstep::")) return full.substr(full.rfind(':') + 1);
     return full;
   }
 
-  /// Sorted by group, each once.
-  std::vector<HeldParameter> held;
-
   /// Of options of an unknown type, only the rate can be seen.
   void visit_options(std::size_t group, OptionVisitor visit) {
     if (rule()) return rule()->visit_options(group, visit);
-    torch::optim::OptimizerOptions& options = optimizer_->param_groups()[group].options();
+    torch::optim::OptimizerOptions& options = optimizer_.param_groups()[group].options();
     if (visit_known_options(options, visit) || !has_rate_) return;
     double rate = options.get_lr();
     visit("lr", rate);
@@ -84,64 +85,104 @@ class ManagedOptimizer {
   /// Changes when an entry of `state()` is added, removed or replaced, as by a load.
   std::uint64_t state_identity() const {
     std::uint64_t sum = 0;
-    for (const auto& entry : optimizer_->state()) sum += scramble(reinterpret_cast<std::uintptr_t>(entry.second.get()));
+    for (const auto& entry : optimizer_.state()) sum += scramble(reinterpret_cast<std::uintptr_t>(entry.second.get()));
     return sum;
   }
 
-  /// Brings existing state from the layouts `before` to those of `now`, and cuts it down to this rank's shard.
-  [[gnu::cold]] void align_state(const Registry& registry, const ShardMap& shards,
-                                 const std::vector<StateLayout>& before, const std::vector<StateLayout>& now) {
-    if (!rule()) refuse_resized_opaque(registry, before);
+  /// Updates this rank's shard of the parameters that have a gradient.
+  void update(const Gradients& gradients) {
+    std::vector<Update> updates;
+    updates.reserve(held.size());
     for (const HeldParameter& each : held) {
-      const std::size_t i = each.index;
-      const NamedTensor& parameter = registry.parameters()[i];
-      if (!shards.owns(i)) {
-        forget(parameter.tensor);
-      } else if (rule()) {
-        Values state = rule()->state_of(parameter.tensor);
+      if (!gradients.has(each.index) || !weights_.shards().owns(each.index)) continue;
+      const at::Tensor shard = weights_.open_shard(each.index, /*must_be_dense=*/rule() != nullptr);
+      updates.push_back({each.tensor, each.group, shard, gradients.of(each.index)});
+    }
+    convert_gradients(updates);
+    if (rule()) {
+      rule()->apply(updates);
+    } else {
+      opaque_step(optimizer_, updates);
+    }
+    weights_.close_shards();
+  }
+
+  /// Brings existing state from the layouts `before` to those of `now`, and cuts it down to this rank's shard.
+  [[gnu::cold]] void align_state(const std::vector<StateLayout>& before, const std::vector<StateLayout>& now) {
+    if (!rule()) refuse_resized_opaque(before);
+    forget_other_shards();
+    for (const HeldParameter& each : held) {
+      const StateLayout &from = before[each.index], &to = now[each.index];
+      if (rule()) {
+        Values state = rule()->state_of(each.tensor);
         for (auto& [field, value] : state) {
-          if (!value.isTensor()) continue;
-          value = own_part(value.toTensor(), i, parameter, shards, before[i]).to(now[i].device, now[i].type);
+          if (value.isTensor()) value = own_part(value.toTensor(), each, from).to(to.device, to.type);
         }
-        if (!state.empty()) rule()->set_state(parameter.tensor, state);
-      } else if (seen(before[i]) && (before[i].device != now[i].device || before[i].type != now[i].type)) {
-        if (opaque(registry).move_state(parameter.tensor, before[i].options(), now[i].options())) continue;
-        fail({"parameter ", parameter.name,
+        if (!state.empty()) rule()->set_state(each.tensor, state);
+      } else if (seen(from) && (from.device != to.device || from.type != to.type)) {
+        if (opaque().move_state(each.tensor, from.options(), to.options())) continue;
+        fail({"parameter ", each.name,
               " has moved, and its optimizer state cannot follow; give that state a serialize()"});
       }
     }
   }
 
   /// State that was made without master weights, as in a checkpoint, has 16 bits. `align_state` sees to a rule's.
-  [[gnu::cold]] void widen_opaque_state(const Registry& registry, const MasterCopies& masters) {
+  [[gnu::cold]] void widen_opaque_state() const {
     for (const HeldParameter& each : held) {
-      const at::Tensor& weight = registry.parameters()[each.index].tensor;
-      if (!rule() && masters.covers(weight))
-        opaque(registry).move_state(weight, weight.options(), weight.options().dtype(at::kFloat));
+      const at::TensorOptions narrow = each.tensor.options();
+      if (!rule() && weights_.needs_master(each.tensor))
+        opaque().move_state(each.tensor, narrow, narrow.dtype(at::kFloat));
     }
   }
 
   /// An optimizer that keeps its state out of `state()`, as one that forwards to another does, cannot be made to
   /// forget.
-  [[gnu::cold]] void refuse_hidden_state(const Registry& registry, const ShardMap& shards) {
-    if (rule() || !shards.sharded()) return;
-    opaque(registry).contents().visit([&](std::size_t parameter, const c10::IValue&) {
-      if (shards.owns(parameter)) return;
-      fail({"the optimizer ", name(), " keeps state for ", registry.parameters()[parameter].name,
+  [[gnu::cold]] void refuse_hidden_state() const {
+    if (rule() || !weights_.shards().sharded()) return;
+    opaque().contents().visit([&](std::size_t parameter, const c10::IValue&) {
+      if (weights_.shards().owns(parameter)) return;
+      fail({"the optimizer ", name(), " keeps state for ", registry_.parameters()[parameter].name,
             " outside its state(), so that cannot be divided anew; ",
             "shard it only from a fresh start, and resume with the same sharding"});
     });
   }
 
-  void forget(const at::Tensor& parameter) {
-    if (rule()) {
-      rule()->set_state(parameter, {});
-    } else {
-      optimizer_->state().erase(parameter.unsafeGetTensorImpl());
+  [[gnu::cold]] void forget_other_shards() {
+    for (const HeldParameter& each : held) {
+      if (weights_.shards().owns(each.index)) continue;
+      if (rule()) {
+        rule()->set_state(each.tensor, {});
+      } else {
+        optimizer_.state().erase(each.tensor.unsafeGetTensorImpl());
+      }
     }
   }
 
  private:
+  static std::unique_ptr<UpdateRule> stock_rule(torch::optim::Optimizer& optimizer) {
+    const StockRule::Kind kind = StockRule::kind_of(optimizer);
+    if (kind == StockRule::Kind::none) return nullptr;
+    if (kind < StockRule::Kind::rmsprop) return std::make_unique<FusedRule>(optimizer);
+    return std::make_unique<AdaptiveRule>(optimizer);
+  }
+
+  /// Gives each gradient its weight's type, and for a rule its order in memory too.
+  void convert_gradients(std::vector<Update>& updates) const {
+    std::vector<Update*> misfits;
+    Tensors weights, gradients;
+    for (Update& update : updates) {
+      if (rule() ? same_memory_order(update.weight, update.gradient) : update.weight.dtype() == update.gradient.dtype())
+        continue;
+      misfits.push_back(&update);
+      weights.push_back(update.weight);
+      gradients.push_back(update.gradient);
+    }
+    const Tensors converted = empty_like_all(weights, /*widen=*/false);
+    copy_all(converted, gradients);
+    for (std::size_t i = 0; i < misfits.size(); ++i) misfits[i]->gradient = converted[i];
+  }
+
   static bool seen(const StateLayout& layout) { return layout.type != at::ScalarType::Undefined; }
   static bool resized(const StateLayout& before, const at::Tensor& parameter) {
     return seen(before) && parameter.sizes() != before.sizes;
@@ -154,12 +195,13 @@ class ManagedOptimizer {
   }
 
   /// A tensor of state is whole, or already this rank's piece. Only shapes tell: equal counts of elements do not.
-  [[gnu::cold]] static at::Tensor own_part(const at::Tensor& state, std::size_t index, const NamedTensor& parameter,
-                                           const ShardMap& shards, const StateLayout& before) {
+  [[gnu::cold]] at::Tensor own_part(const at::Tensor& state, const HeldParameter& parameter,
+                                    const StateLayout& before) const {
+    const ShardMap& shards = weights_.shards();
     const at::Tensor& weight = parameter.tensor;
+    const std::size_t index = parameter.index;
     if (state.sizes() == weight.sizes()) {
-      const at::Tensor part =
-          shards.in_pieces(index) ? MasterCopies::shard_of(state.contiguous(), index, shards) : state;
+      const at::Tensor part = shards.in_pieces(index) ? shards.part_of(state.contiguous(), index) : state;
       return part.numel() < state.numel() ? part.clone() : part;
     }
     if (resized(before, weight)) refuse_shape(parameter, shape_of(state.scalar_type(), before.sizes));
@@ -168,22 +210,22 @@ class ManagedOptimizer {
     refuse_shape(parameter, shape_of(state), "to change how it is sharded, go through trainer.save() and load()");
   }
 
-  [[gnu::cold]] void refuse_resized_opaque(const Registry& registry, const std::vector<StateLayout>& before) const {
-    const NamedTensors& parameters = registry.parameters();
-    bool any = false;
-    for (const HeldParameter& each : held) any = any || resized(before[each.index], parameters[each.index].tensor);
-    if (!any) return;
-    opaque(registry).contents().visit([&](std::size_t i, const c10::IValue& value) {
+  [[gnu::cold]] void refuse_resized_opaque(const std::vector<StateLayout>& before) const {
+    const NamedTensors& parameters = registry_.parameters();
+    if (std::ranges::none_of(held, [&](const HeldParameter& each) { return resized(before[each.index], each.tensor); }))
+      return;
+    opaque().contents().visit([&](std::size_t i, const c10::IValue& value) {
       const bool stale =
           resized(before[i], parameters[i].tensor) && value.isTensor() && value.toTensor().sizes() == before[i].sizes;
       if (stale) refuse_shape(parameters[i], shape_of(value.toTensor()));
     });
   }
 
-  torch::optim::Optimizer* optimizer_;
-  FusedRule fused_;
-  AdaptiveRule adaptive_;
-  UpdateRule* own_rule_;
+  torch::optim::Optimizer& optimizer_;
+  const Registry& registry_;
+  Weights& weights_;
+  std::unique_ptr<UpdateRule> stock_rule_;
+  UpdateRule* own_rule_ = dynamic_cast<UpdateRule*>(&optimizer_);
   bool has_rate_ = true;
 };
 

@@ -15,12 +15,8 @@
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 namespace detail {
 
-struct MuonState final : torch::optim::OptimizerParamState {
-  std::unique_ptr<OptimizerParamState> clone() const override {
-    return std::unique_ptr<OptimizerParamState>(new MuonState(*this));
-  }
-  at::Tensor momentum_buffer;
-};
+/// Like SGD, it keeps only a momentum buffer.
+using MuonState = torch::optim::SGDParamState;
 
 /// Checkpoints hold the position in this list.
 inline constexpr std::array muon_adjustments{"original", "match_rms_adamw", "spectral_unclamped"};
@@ -160,7 +156,7 @@ LOCKSTEP_INLINE void Muon::visit_options(std::size_t group, c10::function_ref<vo
 LOCKSTEP_INLINE Values Muon::state_of(const at::Tensor& parameter) const {
   const auto found = state_.find(parameter.unsafeGetTensorImpl());
   if (found == state_.end()) return {};
-  return {{"momentum_buffer", static_cast<const detail::MuonState&>(*found->second).momentum_buffer}};
+  return {{"momentum_buffer", static_cast<const detail::MuonState&>(*found->second).momentum_buffer()}};
 }
 
 LOCKSTEP_INLINE void Muon::set_state(const at::Tensor& parameter, const Values& values) {
@@ -168,9 +164,9 @@ LOCKSTEP_INLINE void Muon::set_state(const at::Tensor& parameter, const Values& 
     state_.erase(parameter.unsafeGetTensorImpl());
     return;
   }
-  detail::MuonState state;
-  state.momentum_buffer = values.at("momentum_buffer").toTensor();
-  state_[parameter.unsafeGetTensorImpl()] = state.clone();
+  auto state = std::make_unique<detail::MuonState>();
+  state->momentum_buffer(values.at("momentum_buffer").toTensor());
+  state_[parameter.unsafeGetTensorImpl()] = std::move(state);
 }
 
 // As LibTorch's optimizers do, these two match state with parameters by position.

@@ -17,6 +17,8 @@
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 
+// A virtual function that is not declared inline here would make every file that includes this generate all of Muon.
+
 struct MuonOptions : torch::optim::OptimizerOptions {
   using Coefficients = std::tuple<double, double, double>;
 
@@ -33,9 +35,9 @@ struct MuonOptions : torch::optim::OptimizerOptions {
   TORCH_ARG(std::string, adjust_lr_fn) = "original";
 
  public:
-  std::unique_ptr<OptimizerOptions> clone() const override;
-  void serialize(torch::serialize::InputArchive& archive) override;
-  void serialize(torch::serialize::OutputArchive& archive) const override;
+  LOCKSTEP_INLINE std::unique_ptr<OptimizerOptions> clone() const override;
+  LOCKSTEP_INLINE void serialize(torch::serialize::InputArchive& archive) override;
+  LOCKSTEP_INLINE void serialize(torch::serialize::OutputArchive& archive) const override;
   double get_lr() const override { return lr(); }
   void set_lr(double rate) override { lr(rate); }
 };
@@ -50,16 +52,16 @@ class Muon : public torch::optim::Optimizer, public UpdateRule {
   // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method)
   void add_param_group(const torch::optim::OptimizerParamGroup& group);
 
-  at::Tensor step(LossClosure closure = nullptr) override;
-  void save(torch::serialize::OutputArchive& archive) const override;
-  void load(torch::serialize::InputArchive& archive) override;
+  LOCKSTEP_INLINE at::Tensor step(LossClosure closure = nullptr) override;
+  LOCKSTEP_INLINE void save(torch::serialize::OutputArchive& archive) const override;
+  LOCKSTEP_INLINE void load(torch::serialize::InputArchive& archive) override;
 
  private:
   bool is_elementwise() const override { return false; }
-  void apply(const std::vector<Update>& updates) override;
-  void visit_options(std::size_t group, c10::function_ref<void(const char*, double&)> visit) override;
-  Values state_of(const at::Tensor& parameter) const override;
-  void set_state(const at::Tensor& parameter, const Values& values) override;
+  LOCKSTEP_INLINE void apply(const std::vector<Update>& updates) override;
+  LOCKSTEP_INLINE void visit_options(std::size_t group, c10::function_ref<void(const char*, double&)> visit) override;
+  LOCKSTEP_INLINE Values state_of(const at::Tensor& parameter) const override;
+  LOCKSTEP_INLINE void set_state(const at::Tensor& parameter, const Values& values) override;
 
   MuonOptions& options_of(std::size_t group);
   void check_groups();

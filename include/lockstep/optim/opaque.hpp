@@ -1,4 +1,4 @@
-// What can be done with an optimizer that has no update rule: only what its own `save` and `load` allow.
+// What can be done with an optimizer that has no update rule: only what its `step`, `save` and `load` allow.
 #pragma once
 
 #include <c10/util/ScopeExit.h>
@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "lockstep/compat/archive.hpp"
+#include "lockstep/extend/update_rule.hpp"
 #include "lockstep/parameters/registry.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
@@ -28,6 +29,26 @@ struct OpaqueContents {
     }
   }
 };
+
+/// The optimizer knows only the parameters themselves, so each that has a master copy becomes that for the moment.
+inline void opaque_step(torch::optim::Optimizer& optimizer, const std::vector<Update>& updates) {
+  std::vector<std::pair<const Update*, at::Tensor>> originals;
+  const auto give_back = c10::make_scope_exit([&] {
+    for (const auto& [update, original] : originals) {
+      update->parameter.mutable_grad().reset();
+      update->weight.set_data(update->parameter.variable_data());
+      update->parameter.set_data(original);
+    }
+  });
+  for (const Update& update : updates) {
+    if (!update.weight.is_same(update.parameter)) {
+      originals.emplace_back(&update, update.parameter.variable_data());
+      update.parameter.set_data(update.weight);
+    }
+    update.parameter.mutable_grad() = update.gradient;
+  }
+  optimizer.step();
+}
 
 class OpaqueOptimizer {
  public:
@@ -107,6 +128,11 @@ class OpaqueOptimizer {
     torch::serialize::InputArchive archive;
     archive.load_from(bytes.data(), bytes.size(), registry_.result_options().device());
     optimizer_.load(archive);
+  }
+
+  void replace_state(const Values& values) const {
+    optimizer_.state().clear();
+    load(values);
   }
 
   /// Takes the tensors of a parameter's state from one device and type to another, by writing it out and reading it

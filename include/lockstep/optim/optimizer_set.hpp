@@ -1,47 +1,55 @@
-// The owner of a trainer's optimizers, of the map of their shards and of the master copies.
+// The owner of a trainer's optimizers.
 #pragma once
 
 #include <string>
 #include <vector>
 
 #include "lockstep/extend/step.hpp"
-#include "lockstep/optim/update.hpp"
-#include "lockstep/parameters/overlap.hpp"
+#include "lockstep/optim/managed_optimizer.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
+/// One option of one optimizer's group. What a visitor leaves in `value` is kept.
+struct GroupOption {
+  const ManagedOptimizer& optimizer;
+  std::size_t group;  // Counted across the optimizers.
+  const char* name;
+  double& value;
+};
+
 /// Between `refresh` and the user's next change, each trainable parameter is held by exactly one optimizer, and all
 /// state is on its parameter's device, of its type and cut to this rank's shard.
-class OptimizerSet {
+class OptimizerSet : Immovable {
  public:
-  OptimizerSet() = default;
+  OptimizerSet(const Registry& registry, Weights& weights) : registry_(registry), weights_(weights) {}
 
-  /// It leaves the state alone until the first `refresh`.
-  [[gnu::cold]] OptimizerSet(const Optimizers& optimizers, const Registry& registry, int shard, int shards,
-                             bool masters)
-      : registry_(&registry), masters_(masters, registry.parameters().size()), layouts_(registry.parameters().size()) {
+  /// Once, when the registry has been filled. It leaves the state alone until the first `refresh`.
+  [[gnu::cold]] void adopt(const Optimizers& optimizers) {
     if (optimizers.all().empty()) fail({"a trainer needs an optimizer"});
-    bool all_elementwise = true;
+    layouts_.resize(registry_.parameters().size());
     for (torch::optim::Optimizer* optimizer : optimizers.all()) {
-      ManagedOptimizer& managed = optimizers_.emplace_back(*optimizer);
-      all_elementwise = all_elementwise && managed.is_elementwise();
-      if (shards == 1 || managed.updates_each_parameter_alone()) continue;
-      fail({"the optimizer ", managed.name(),
+      const std::string prefix = optimizers.all().size() == 1 ? "" : text({optimizers_.size(), ":"});
+      optimizers_.emplace_back(*optimizer, registry_, weights_, prefix);
+    }
+    list_parameters();
+  }
+
+  /// How these optimizers can be divided among `ranks`, of which this is number `rank`.
+  [[gnu::cold]] ShardMap divide(int rank, int ranks) const {
+    for (const ManagedOptimizer& optimizer : optimizers_) {
+      if (ranks == 1 || optimizer.updates_each_parameter_alone()) continue;
+      fail({"the optimizer ", optimizer.name(),
             " cannot be sharded, since each rank would see only some gradients; if its step() treats each parameter on "
             "its own, with no norm or other sum over several, also derive it from lockstep::PerParameterStep"});
     }
-    list_parameters();
     std::vector<ShardMap::Request> requests;
     requests.reserve(holders_.size());
-    for (const int holder : holders_) {
-      requests.push_back({holder, holder < 0 ? all_elementwise : optimizers_[holder].is_elementwise()});
-    }
-    shards_ = ShardMap(shard, shards, registry.parameters(), std::move(requests));
+    for (const int holder : holders_)
+      requests.push_back({holder, holder < 0 ? all_elementwise() : optimizers_[holder].is_elementwise()});
+    return {rank, ranks, registry_.parameters(), std::move(requests)};
   }
 
   std::vector<ManagedOptimizer>& all() { return optimizers_; }
-  const ShardMap& shards() const { return shards_; }
-  MasterCopies& masters() { return masters_; }
 
   [[gnu::cold]] std::string name() const {
     std::string names;
@@ -50,13 +58,9 @@ class OptimizerSet {
     return names;
   }
 
-  /// Whether any has no rule, and is stepped by its own `step()`.
-  bool any_opaque() {
-    for (ManagedOptimizer& optimizer : optimizers_) {
-      if (!optimizer.rule()) return true;
-    }
-    return false;
-  }
+  /// Whether all have a rule, so that equal state is saved as equal bytes.
+  bool all_have_rules() const { return std::ranges::all_of(optimizers_, &ManagedOptimizer::rule); }
+  bool all_elementwise() const { return std::ranges::all_of(optimizers_, &ManagedOptimizer::is_elementwise); }
 
   /// The learning rate of the first group, if it has one.
   std::optional<double> first_rate() const {
@@ -76,12 +80,12 @@ class OptimizerSet {
     return groups_;
   }
 
-  /// Calls `visit(group, name, value)` for each option that ranks with one gradient must agree on.
-  void visit_options(c10::function_ref<void(std::size_t, const char*, double)> visit) {
+  void visit_options(c10::function_ref<void(const GroupOption&)> visit) {
     std::size_t number = 0;
     for (ManagedOptimizer& optimizer : optimizers_) {
       for (std::size_t group = 0; group < optimizer.optimizer().param_groups().size(); ++group, ++number) {
-        optimizer.visit_options(group, [&](const char* name, double& value) { visit(number, name, value); });
+        optimizer.visit_options(group,
+                                [&](const char* name, double& value) { visit({optimizer, number, name, value}); });
       }
     }
   }
@@ -90,7 +94,7 @@ class OptimizerSet {
   [[gnu::cold]] Strings facts() const {
     Strings lines{"the optimizer " + name()};
     for (std::size_t i = 0; i < holders_.size(); ++i) {
-      const NamedTensor& parameter = registry_->parameters()[i];
+      const NamedTensor& parameter = registry_.parameters()[i];
       if (parameter.tensor.requires_grad())
         lines.push_back(text({parameter.name, " in optimizer group ", group_of_[i]}));
     }
@@ -110,7 +114,6 @@ class OptimizerSet {
   /// Catches up with the user. `layout_changed` says whether the parameters or the groups are not as they were.
   void refresh(bool layout_changed) {
     if (layout_changed) list_parameters();
-    if (shards_.sharded()) refuse_new_overlaps(layout_changed);
     const bool replaced = state_identity() != identity_;
     state_replaced_ = state_replaced_ || replaced;
     if (layout_changed || replaced) align_state();
@@ -122,22 +125,22 @@ class OptimizerSet {
   [[gnu::cold]] void align_state() {
     std::vector<StateLayout> now;
     for (std::size_t i = 0; i < layouts_.size(); ++i) {
-      const at::Tensor& weight = registry_->parameters()[i].tensor;
+      const at::Tensor& weight = registry_.parameters()[i].tensor;
       now.push_back(
-          {weight.device(), masters_.covers(weight) ? at::kFloat : weight.scalar_type(), weight.sizes().vec()});
-      if (!masters_.covers(weight) || weight.sizes() != layouts_[i].sizes) masters_.kept(i).reset();
+          {weight.device(), weights_.needs_master(weight) ? at::kFloat : weight.scalar_type(), weight.sizes().vec()});
+      if (!weights_.needs_master(weight) || weight.sizes() != layouts_[i].sizes) weights_.masters()[i].reset();
     }
     const bool replaced = state_identity() != identity_;
     for (ManagedOptimizer& optimizer : optimizers_) {
-      optimizer.align_state(*registry_, shards_, layouts_, now);
-      if (replaced) optimizer.widen_opaque_state(*registry_, masters_);
+      optimizer.align_state(layouts_, now);
+      if (replaced) optimizer.widen_opaque_state();
     }
     layouts_ = std::move(now);
     identity_ = state_identity();
   }
 
   void update(const Gradients& gradients) {
-    for (ManagedOptimizer& optimizer : optimizers_) OptimizerUpdate(optimizer, shards_, masters_).run(gradients);
+    for (ManagedOptimizer& optimizer : optimizers_) optimizer.update(gradients);
     identity_ = state_identity();
   }
 
@@ -148,18 +151,9 @@ class OptimizerSet {
     return sum;
   }
 
-  /// The user may tie two parameters at any time, by giving one the other's memory.
-  void refuse_new_overlaps(bool layout_changed) {
-    Hash addresses;
-    for (const NamedTensor& each : registry_->parameters())
-      addresses.word(reinterpret_cast<std::uintptr_t>(each.tensor.const_data_ptr()));
-    if (layout_changed || addresses.value() != addresses_) refuse_overlaps(registry_->parameters());
-    addresses_ = addresses.value();
-  }
-
   /// Finds out who holds what, and throws if those are the wrong parameters.
   [[gnu::cold]] void list_parameters() {
-    const NamedTensors& parameters = registry_->parameters();
+    const NamedTensors& parameters = registry_.parameters();
     holders_.assign(parameters.size(), -1);
     group_of_.assign(parameters.size(), 0);
     groups_.clear();
@@ -181,9 +175,9 @@ class OptimizerSet {
     Tensors& tensors = optimizer.optimizer().param_groups()[group].params();
     std::string least = text({"\x7f", groups_.size()});
     for (std::size_t position = 0; position < tensors.size(); ++position) {
-      const auto index = registry_->index_of(tensors[position]);
+      const auto index = registry_.index_of(tensors[position]);
       if (!index) refuse_stranger(tensors[position], group, position);
-      const std::string& name = registry_->parameters()[*index].name;
+      const std::string& name = registry_.parameters()[*index].name;
       if (holders_[*index] >= 0) {
         if (holders_[*index] != holder) fail({"parameter ", name, " is in two optimizers; leave it out of one"});
         if (group_of_[*index] != groups_.size()) fail({"parameter ", name, " is in two of the optimizer's groups"});
@@ -191,13 +185,13 @@ class OptimizerSet {
         if (!optimizer.rule()) tensors.erase(tensors.begin() + static_cast<std::ptrdiff_t>(position--));
         continue;
       }
-      if (shards_.in_pieces(*index) && !optimizer.is_elementwise()) {
+      if (weights_.shards().in_pieces(*index) && !optimizer.is_elementwise()) {
         fail({"parameter ", name, " is sharded in pieces, which ", optimizer.name(),
               " cannot update; build a new trainer"});
       }
       holders_[*index] = holder;
       group_of_[*index] = groups_.size();
-      optimizer.held.push_back({*index, group});
+      optimizer.held.push_back({registry_.parameters()[*index], *index, group});
       least = std::min(least, name);
     }
     groups_.push_back({least});
@@ -205,7 +199,7 @@ class OptimizerSet {
 
   [[noreturn, gnu::cold]] void refuse_stranger(const at::Tensor& tensor, std::size_t group,
                                                std::size_t position) const {
-    for (const NamedTensor& frozen : registry_->frozen()) {
+    for (const NamedTensor& frozen : registry_.frozen()) {
       if (frozen.tensor.is_same(tensor))
         fail({"the optimizer holds ", frozen.name, ", which belongs to a Frozen model; leave it out"});
     }
@@ -213,18 +207,16 @@ class OptimizerSet {
           ", parameter ", position, " of group ", group, "; add its model to Wrapped<...>, or leave it out"});
   }
 
-  const Registry* registry_ = nullptr;
+  const Registry& registry_;
+  Weights& weights_;
   std::vector<ManagedOptimizer> optimizers_;
   std::vector<OptimizerGroup> groups_;
-  ShardMap shards_;
-  MasterCopies masters_;
   // By parameter.
   std::vector<int> holders_;           // The optimizer, or -1.
   std::vector<std::size_t> group_of_;  // Counted across the optimizers.
   std::vector<StateLayout> layouts_;   // As last seen.
 
   std::uint64_t identity_ = 0;
-  std::uint64_t addresses_ = 0;
   bool state_replaced_ = false;
 };
 

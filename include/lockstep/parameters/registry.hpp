@@ -1,12 +1,12 @@
 // The trainer's tensors, each once, by name.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "lockstep/parameters/model.hpp"
-#include "lockstep/support/tensors.hpp"
+#include "lockstep/parameters/tensor_lists.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -58,6 +58,24 @@ class Registry {
     return parameters_[index_of(parameter).value_or(0)].name;
   }
 
+  /// A flag for each parameter, as a checkpoint has it: the names of those for which it is set.
+  [[gnu::cold]] std::string pack_flags(const std::vector<bool>& flags) const {
+    Strings names;
+    for (std::size_t i = 0; i < flags.size(); ++i) {
+      if (flags[i]) names.push_back(parameters_[i].name);
+    }
+    return pack_strings(names);
+  }
+
+  [[gnu::cold]] std::vector<bool> unpack_flags(const c10::IValue& packed) const {
+    Strings names = unpack_strings(packed.toStringRef());
+    std::sort(names.begin(), names.end());
+    std::vector<bool> flags;
+    for (const NamedTensor& each : parameters_)
+      flags.push_back(std::binary_search(names.begin(), names.end(), each.name));
+    return flags;
+  }
+
   /// For results: the first GPU that holds a parameter, if any, and double if any parameter is.
   at::TensorOptions result_options() const {
     at::TensorOptions options = at::dtype(at::kFloat).device(at::kCPU);
@@ -86,9 +104,7 @@ class Registry {
   void add_layout(Hash& hash) const {
     for (const NamedTensor& parameter : parameters_) {
       const at::Tensor& tensor = parameter.tensor;
-      hash.word(static_cast<std::uint64_t>(tensor.scalar_type())).word(std::hash<at::Device>()(tensor.device()));
-      hash.word(tensor.dim() * 2 + (tensor.requires_grad() ? 1 : 0));
-      for (const std::int64_t length : tensor.sizes()) hash.word(length);
+      add_shape(hash, tensor).word(std::hash<at::Device>()(tensor.device())).word(tensor.requires_grad());
     }
   }
 
@@ -163,9 +179,8 @@ class Registry {
 
   [[gnu::cold]] void refuse_unmatched_local_names() const {
     for (const std::string& name : local_names_) {
-      bool found = false;
-      for (const NamedTensor& buffer : buffers_.local) found = found || is_under(buffer.name, name);
-      if (found) continue;
+      if (std::ranges::any_of(buffers_.local, [&](const NamedTensor& each) { return is_under(each.name, name); }))
+        continue;
       fail({"\"", name, "\" is listed as local, but is neither a buffer nor a module with buffers",
             roles_.size() > 1 ? "; with several models, a name starts with the model's position, as in 0.cache" : ""});
     }

@@ -7,8 +7,7 @@
 #include <tuple>
 #include <vector>
 
-#include "lockstep/parameters/model.hpp"
-#include "lockstep/support/tensors.hpp"
+#include "lockstep/parameters/tensor_lists.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -71,13 +70,19 @@ class ShardMap {
     return count / ranks_ + ((rank - first_[parameter] + ranks_) % ranks_ < count % ranks_ ? 1 : 0);
   }
 
-  Span span(std::size_t parameter, std::int64_t count, int rank) const {
-    Span span{.length = length(parameter, count, rank)};
-    for (int lower = 0; lower < rank; ++lower) span.begin += length(parameter, count, lower);
+  /// This rank's elements, of a parameter that has `count`.
+  Span own(std::size_t parameter, std::int64_t count) const {
+    Span span{.length = length(parameter, count, rank_)};
+    for (int lower = 0; lower < rank_; ++lower) span.begin += length(parameter, count, lower);
     return span;
   }
 
-  Span own(std::size_t parameter, std::int64_t count) const { return span(parameter, count, rank_); }
+  /// This rank's part of a tensor with the shape of a parameter that it owns. To be cut, that must be contiguous.
+  at::Tensor part_of(const at::Tensor& whole, std::size_t parameter) const {
+    if (!in_pieces(parameter)) return whole;
+    const Span span = own(parameter, whole.numel());
+    return alias(whole, span.begin, {span.length});
+  }
 
  private:
   int rank_ = 0;

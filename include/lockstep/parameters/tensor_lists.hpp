@@ -6,10 +6,22 @@
 #include <vector>
 
 #include "lockstep/compat/storage.hpp"
+#include "lockstep/parameters/model.hpp"
 #include "lockstep/support/tensors.hpp"
-#include "lockstep/support/values.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+inline NamedTensors dense_only(NamedTensors tensors) {
+  std::erase_if(tensors, [](const NamedTensor& each) { return each.tensor.layout() != at::kStrided; });
+  return tensors;
+}
+
+/// Adds the tensor's type and sizes.
+inline Hash& add_shape(Hash& hash, const at::Tensor& tensor) {
+  hash.word(static_cast<std::uint64_t>(tensor.scalar_type())).word(tensor.dim());
+  for (const std::int64_t length : tensor.sizes()) hash.word(length);
+  return hash;
+}
 
 /// Where the stretch of tensors that starts at `first` ends. Its tensors have one device and type, or with `widen` one
 /// widened type. It has one tensor at least, and otherwise up to `most` elements.
@@ -60,5 +72,17 @@ inline void copy_all(const Tensors& to, const Tensors& from) {
   }
   if (!dense_to.empty()) at::_foreach_copy_(dense_to, dense_from);
 }
+
+/// Copies that are made together.
+struct CopyList {
+  Tensors to, from;
+
+  /// Returns `source`.
+  at::Tensor add(const at::Tensor& target, const at::Tensor& source) {
+    to.push_back(target);
+    return from.emplace_back(source);
+  }
+  void flush() { copy_all(std::exchange(to, {}), std::exchange(from, {})); }
+};
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

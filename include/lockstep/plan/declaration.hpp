@@ -26,19 +26,21 @@ enum class Slot : std::uint8_t {
   rate,
 };
 
-/// What a policy asks of the trainer's own ops. Traits combine with `|`.
+/// Which of the trainer's abilities a policy turns on. Traits combine with `|`. A trait alone says whether: a number in
+/// `StepSettings` says only how many.
 enum class Trait : std::uint16_t {
   none = 0,
-  takes_windows = 1,       // `step` refuses a bare batch.
-  always_global = 2,       // A policy in the sync slot under which all ranks share every gradient.
-  reduces_each_batch = 4,  // Each pass reduces, and not only the window's last.
-  shards = 8,              // The optimizer's state is divided among `StepSettings::shard_ranks` ranks...
-  shards_world = 16,       // ...which are all the ranks.
+  takes_windows = 1,           // `step` refuses a bare batch.
+  always_global = 2,           // A policy in the sync slot under which all ranks share every gradient.
+  reduces_each_batch = 4,      // Each pass reduces, and not only the window's last.
+  shards = 8,                  // The optimizer's state is divided among consecutive ranks.
+  shards_world = shards | 16,  // Those are all the ranks.
   skips_non_finite = 32,  // An op skips steps that are not finite, so no Codec or perturbation should see their values.
   needs_count = 64,       // A BucketCodec is told the sum of the counts, at the price of a small collective.
   cross_rank_loss = 128,  // The sharing ranks run their i-th passes together, so the loss may exchange tensors.
-  captures_passes = 256,  // Passes are recorded as graphs and replayed, for `StepSettings::captured_shapes` shapes.
+  captures_passes = 256,  // Passes are recorded as graphs and replayed.
   replicated_state = 512,  // The tensor that it saves under a parameter's name is equal wherever that parameter is.
+  offers_weights = replicated_state | 1024,  // Those tensors are the weights that an import with `ema` takes.
 };
 
 constexpr Trait operator|(Trait a, Trait b) {

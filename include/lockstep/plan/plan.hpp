@@ -1,6 +1,7 @@
 // A plan: the ops of a trainer's step, in order.
 #pragma once
 
+#include <algorithm>
 #include <span>
 
 #include "lockstep/plan/declaration.hpp"
@@ -16,22 +17,14 @@ using Plan = FixedList<Entry, 96>;
 using Declarations = std::span<const Declaration>;
 
 constexpr bool has_trait(Declarations policies, Trait trait) {
-  for (const Declaration& policy : policies) {
-    if (includes(policy.traits, trait)) return true;
-  }
-  return false;
+  return std::ranges::any_of(policies, [&](const Declaration& policy) { return includes(policy.traits, trait); });
 }
 
 constexpr bool is_averager(const Declaration& policy) {
   return policy.slot == Slot::sync && !includes(policy.traits, Trait::always_global);
 }
 
-constexpr bool has_averager(Declarations policies) {
-  for (const Declaration& policy : policies) {
-    if (is_averager(policy)) return true;
-  }
-  return false;
-}
+constexpr bool has_averager(Declarations policies) { return std::ranges::any_of(policies, is_averager); }
 
 constexpr bool is_trainers_stage(Stage stage) {
   return stage == Stage::probe || stage == Stage::sweep || stage == Stage::measure || stage == Stage::vote ||

@@ -6,27 +6,18 @@
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-constexpr int count_in(Declarations policies, Slot slot) {
-  int count = 0;
-  for (const Declaration& policy : policies) count += policy.slot == slot ? 1 : 0;
-  return count;
+constexpr bool has_at_most_one(Declarations policies, Slot slot) {
+  return slot == Slot::any || std::ranges::count(policies, slot, &Declaration::slot) <= 1;
 }
 
-constexpr bool one_set_of_models(Declarations policies) { return count_in(policies, Slot::models) <= 1; }
+constexpr bool one_set_of_models(Declarations policies) { return has_at_most_one(policies, Slot::models); }
 
 constexpr bool one_policy_to_a_slot(Declarations policies) {
-  for (const Declaration& policy : policies) {
-    if (policy.slot != Slot::any && count_in(policies, policy.slot) > 1) return false;
-  }
-  return true;
+  return std::ranges::all_of(policies,
+                             [&](const Declaration& policy) { return has_at_most_one(policies, policy.slot); });
 }
 
-constexpr bool arguments_are_valid(Declarations policies) {
-  for (const Declaration& policy : policies) {
-    if (!policy.valid) return false;
-  }
-  return true;
-}
+constexpr bool arguments_are_valid(Declarations policies) { return std::ranges::all_of(policies, &Declaration::valid); }
 
 /// Ranks that hold the shards of one optimizer must share every gradient.
 constexpr bool shards_step_together(Declarations policies) {

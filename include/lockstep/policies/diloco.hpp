@@ -59,13 +59,15 @@ class DiLoCo : public Periodic<Settings, K> {
  public:
   using Base::Base;
 
-  static constexpr Declaration declaration{
-      .name = "DiLoCo",
-      .slot = Slot::sync,
-      .needs_settings = K == dynamic,
-      .valid = Base::valid_period,
-      .hooks = {.save = true, .load = true},
-      .ops = {{.op = "anchor", .stage = Stage::prepare, .meaning = "remember the weights that the round starts from"}}};
+  static constexpr Declaration declaration{.name = "DiLoCo",
+                                           .slot = Slot::sync,
+                                           .needs_settings = K == dynamic,
+                                           .valid = Base::valid_period,
+                                           .hooks = {.save = true, .load = true},
+                                           .ops = {{.op = "anchor",
+                                                    .stage = Stage::prepare,
+                                                    .scope = Scope::shards,
+                                                    .meaning = "remember the weights that the round starts from"}}};
 
   void fields(Fields& field) {
     Base::list_period(field);

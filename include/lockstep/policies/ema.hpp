@@ -34,7 +34,7 @@ struct Ema {
   static constexpr bool needs_settings = true;
   static constexpr Hooks hooks{.after_step = true, .save = true, .load = true, .configure = true};
   static constexpr Declaration declaration{
-      .traits = Trait::replicated_state,
+      .traits = Trait::offers_weights,
       .ops = {{.op = "list_weights", .stage = Stage::attach, .meaning = "list what Ema averages"},
               {.op = "start_averages",
                .stage = Stage::prepare,

@@ -35,6 +35,7 @@ struct HierarchicalSGD {
       .hooks = {.save = true, .load = true},
       .ops = {{.op = "begin_round",
                .stage = Stage::prepare,
+               .scope = Scope::shards,
                .when = When::local_step,
                .meaning = "if rounds are compressed, remember the weights that one starts from"},
               {.op = "average_group",

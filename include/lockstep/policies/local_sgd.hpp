@@ -21,6 +21,7 @@ class LocalSGD : public Periodic<Settings, K> {
       .hooks = {.save = true, .load = true},
       .ops = {{.op = "begin_round",
                .stage = Stage::prepare,
+               .scope = Scope::shards,
                .when = When::local_step,
                .meaning = "if rounds are compressed, remember the weights that one starts from"}}};
 

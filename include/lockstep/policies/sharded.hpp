@@ -7,8 +7,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI {
 
 /// Each rank receives the gradient of its shard, keeps the optimizer state for it, updates it and hands it out.
 struct Sharded {
-  static constexpr Declaration declaration{
-      .name = "Sharded", .slot = Slot::state, .traits = Trait::shards | Trait::shards_world};
+  static constexpr Declaration declaration{.name = "Sharded", .slot = Slot::state, .traits = Trait::shards_world};
 };
 
 /// `Sharded` within groups of consecutive ranks, and replicated across them. With a local policy, `group_size` must

@@ -4,10 +4,10 @@
 #include <ATen/ThreadLocalState.h>
 #include <ATen/autocast_mode.h>
 
+#include "lockstep/capture/forward_start.hpp"
 #include "lockstep/comm/joint_pass.hpp"
 #include "lockstep/compat/graph_slice.hpp"
 #include "lockstep/recipes/recompute.hpp"
-#include "lockstep/step/forward_start.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 

@@ -11,7 +11,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "lockstep/step/saved_modes.hpp"
+#include "lockstep/parameters/saved_modes.hpp"
 #include "lockstep/support/nested_tensors.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {

@@ -1,12 +1,26 @@
 // A trainer in words: its settings, its plan, and inside each sweep the guards and the collectives.
 #pragma once
 
+#include <array>
 #include <string>
 
-#include "lockstep/plan/describe.hpp"
 #include "lockstep/step/parts.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// One line for an entry: op, scope, when, meaning.
+[[gnu::cold]] inline std::string describe_op(const Op& op) {
+  constexpr std::array scopes{"rank", "shards", "sharing", "peers", "world"};
+  constexpr std::array whens{"always", "unless skipped", "local step", "round end", "once equal"};
+  std::string out = "  ";
+  const auto column = [&](std::string_view words, std::size_t width) {
+    out.append(words).append(words.size() < width ? width - words.size() : 1, ' ');
+  };
+  column(op.op, 17);
+  column(scopes[static_cast<std::size_t>(op.scope)], 9);
+  column(op.stage == Stage::attach ? "at the start" : whens[static_cast<std::size_t>(op.when)], 16);
+  return out.append(op.meaning).append("\n");
+}
 
 [[gnu::cold]] inline std::string describe_sweep(TrainerParts& parts, const Entry& op) {
   const PolicySet& policies = parts.policies;
@@ -22,7 +36,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
   const bool own_codec = policies.codec() && !probe;
   const bool each = policies.has(Trait::reduces_each_batch) && !probe;
-  const int shards = parts.optimizers.shards().ranks();
+  const int shards = parts.topology.shards().size();
   std::string collectives = "an all-reduce for each bucket, and for the counts if they cannot ride in the last";
   if (shards > 1 && !probe) {
     collectives = text({"a reduce-scatter for each bucket among ", shards, " ranks",
@@ -45,7 +59,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
       text({"Trainer<", parts.policies.spelling(), "> of ", elements, " weights with ", parts.optimizers.name(),
             ", on ", ranks, ranks == 1 ? " rank" : " ranks", " over ", parts.world.backend(), "\n"});
   for (const Entry& op : parts.policies.plan()) {
-    out += describe(op);
+    out += describe_op(op);
     if (op.stage == Stage::probe || op.stage == Stage::sweep) out += describe_sweep(parts, op);
   }
   return out;

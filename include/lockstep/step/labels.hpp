@@ -3,10 +3,11 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 
+#include "lockstep/compose/policy_set.hpp"
 #include "lockstep/optim/optimizer_set.hpp"
-#include "lockstep/step/policy_set.hpp"
 #include "lockstep/support/label.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
@@ -16,21 +17,17 @@ class StepClock {
   /// Steps so far, skipped ones too.
   std::int64_t steps() const { return steps_; }
   /// Of the step that is running, counted from 1, or else of the last.
-  std::int64_t number() const { return running_ ? number_ : steps_; }
-  bool running() const { return running_; }
+  std::int64_t number() const { return running_.value_or(steps_); }
+  bool running() const { return running_.has_value(); }
 
-  void begin_step() {
-    number_ = steps_ + 1;
-    running_ = true;
-  }
+  void begin_step() { running_ = steps_ + 1; }
   void tick() { ++steps_; }
-  void end_step() { running_ = false; }
+  void end_step() { running_.reset(); }
   void set(std::int64_t steps) { steps_ = steps; }
 
  private:
   std::int64_t steps_ = 0;
-  std::int64_t number_ = 0;
-  bool running_ = false;
+  std::optional<std::int64_t> running_;  // Its number.
 };
 
 /// A label covers the trainer's number, the step, the models' layout and the policies' settings.
@@ -56,7 +53,7 @@ class Labels : Immovable {
   Label of(const char* what, bool options = false) const {
     Hash hash;
     hash.word(trainer_number_).word(layout_).word(policies_.hash());
-    if (options) optimizers_.visit_options([&](std::size_t, const char*, double value) { hash.real(value); });
+    if (options) optimizers_.visit_options([&](const GroupOption& option) { hash.real(option.value); });
     return {what, clock_.number(), hash.value(), options ? explain_with_options_ : explain_};
   }
 
@@ -65,8 +62,8 @@ class Labels : Immovable {
     Strings lines{text({"trainer number ", trainer_number_}), text({"the policies <", policies_.spelling(), ">"})};
     for (std::string& line : layout_facts()) lines.push_back(std::move(line));
     if (!options) return lines;
-    optimizers_.visit_options([&](std::size_t group, const char* name, double value) {
-      lines.push_back(text({name, " ", value, " in optimizer group ", group}));
+    optimizers_.visit_options([&](const GroupOption& option) {
+      lines.push_back(text({option.name, " ", option.value, " in optimizer group ", option.group}));
     });
     return lines;
   }

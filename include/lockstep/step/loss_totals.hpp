@@ -134,50 +134,47 @@ class LossTotals {
   }
 };
 
-/// The owner of the metric names that the sharing ranks have met, and keep room for in the trailer. Those metrics cost
+/// The owner of the metric names that the sharing ranks have seen, and keep room for in the trailer. Those metrics cost
 /// no collective of their own, unless their sums are on a GPU.
 class MetricExchange {
  public:
   /// Past so many names, those that the step at hand lacks are forgotten.
   static constexpr std::size_t most_names = 256;
 
-  void describe(Trailer& trailer, LossTotals& own, bool with_sums) {
-    const auto sums = [&](const Ratio& ratio) {
-      double total = with_sums ? ratio.total.read() : 0;
-      double count = with_sums ? ratio.count.read() : 0;
-      if (with_sums) trailer.number(total);
-      if (with_sums) trailer.number(count);
-      Ratio summed;
-      summed.total.add(total);
-      summed.count.add(count);
-      return summed;
+  /// `own` are on `device`.
+  void join(Trailer& trailer, const LossTotals& own, at::Device device) {
+    const auto add = [&](Sum& sum, const Ratio& ratio) {
+      if (!device.is_cpu()) return;
+      trailer.number(sum.total = ratio.total.read());
+      trailer.number(sum.count = ratio.count.read());
     };
-    summed_ = {sums(own.loss), {}};
+    add(loss_, own.loss);
+    metrics_.assign(known_.size(), {});
     std::size_t found = 0;
-    for (const std::string& name : known_) {
-      const auto metric = own.metrics.find(name);
-      bool present = metric != own.metrics.end();
+    for (std::size_t i = 0; i < known_.size(); ++i) {
+      const bool present = metrics_[i].present = own.metrics.contains(known_[i]);
       found += present ? 1 : 0;
-      const Ratio summed = sums(present ? metric->second : Ratio{});
-      trailer.flag(present);
-      if (present && trailer.reading()) summed_.metrics[name] = summed;
+      add(metrics_[i], present ? own.metrics.at(known_[i]) : Ratio{});
+      trailer.flag(metrics_[i].present);
     }
     has_new_names_ = found < own.metrics.size();
     trailer.flag(has_new_names_);
   }
 
-  /// After the trailer has been read: turns this rank's totals into the group's.
-  void finish(LossTotals& totals, bool with_sums, Communicator& group, at::Device device, const Label& label) {
-    if (with_sums && !has_new_names_) {
-      totals = std::move(summed_);
-      return;
+  /// After the trailer has been delivered: turns this rank's totals into the group's.
+  void finish(LossTotals& totals, at::Device device, Communicator& group, const Label& label) {
+    const bool has_sums = device.is_cpu() && !has_new_names_;
+    if (has_sums) totals.loss = loss_.ratio();
+    for (std::size_t i = 0; i < known_.size(); ++i) {
+      if (!metrics_[i].present) continue;
+      Ratio& ratio = totals.metrics[known_[i]];
+      if (has_sums) ratio = metrics_[i].ratio();
     }
-    for (const auto& [name, ratio] : summed_.metrics) totals.metrics[name];
     if (has_new_names_) {
       totals.share_names(group, label);
       learn_names(totals.metrics);
     }
-    totals.all_reduce(group, device, label);
+    if (!has_sums) totals.all_reduce(group, device, label);
   }
 
   void forget() { known_.clear(); }
@@ -187,6 +184,19 @@ class MetricExchange {
   void load(const Values& values) { known_ = unpack_strings(values.at("round/metrics").toStringRef()); }
 
  private:
+  struct Sum {
+    double total = 0;
+    double count = 0;
+    bool present = false;
+
+    Ratio ratio() const {
+      Ratio made;
+      made.total.add(total);
+      made.count.add(count);
+      return made;
+    }
+  };
+
   [[gnu::cold]] void learn_names(const LossTotals::Metrics& present) {
     Strings names;
     for (const std::string& name : known_) {
@@ -198,7 +208,8 @@ class MetricExchange {
   }
 
   Strings known_;
-  LossTotals summed_;
+  Sum loss_;
+  std::vector<Sum> metrics_;  // By known name.
   bool has_new_names_ = false;
 };
 

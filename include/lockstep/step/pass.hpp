@@ -1,16 +1,62 @@
 // A pass: a forward and its backward, under one set of guards. There is no other way to either.
 #pragma once
 
+#include <ATen/autocast_mode.h>
 #include <torch/csrc/autograd/autograd.h>
 
 #include <cmath>
 #include <optional>
 
 #include "lockstep/comm/joint_pass.hpp"
-#include "lockstep/step/parts.hpp"
-#include "lockstep/step/pass_guards.hpp"
+#include "lockstep/replicas/spot_checks.hpp"
+#include "lockstep/step/labels.hpp"
+#include "lockstep/step/loss_totals.hpp"
+#include "lockstep/step/passes.hpp"
+#include "lockstep/step/timing.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// Gradients flow through frozen models, but none is computed for their weights.
+class FrozenGuard : Immovable {
+ public:
+  explicit FrozenGuard(const Registry& registry) {
+    for (const NamedTensor& frozen : registry.frozen()) {
+      if (frozen.tensor.requires_grad()) thawed_.push_back(frozen.tensor.set_requires_grad(false));
+    }
+  }
+  ~FrozenGuard() {
+    for (const at::Tensor& tensor : thawed_) tensor.set_requires_grad(true);
+  }
+
+ private:
+  Tensors thawed_;
+};
+
+/// Autocast keeps the casts of weights, which go stale when the weights change, so none outlives a forward.
+class AutocastGuard : Immovable {
+ public:
+  AutocastGuard(std::optional<at::ScalarType> type, at::DeviceType device)
+      : device_(device), active_(type.has_value()) {
+    at::autocast::clear_cache();
+    if (!type) return;
+    was_enabled_ = at::autocast::is_autocast_enabled(device);
+    was_type_ = at::autocast::get_autocast_dtype(device);
+    at::autocast::set_autocast_enabled(device, true);
+    at::autocast::set_autocast_dtype(device, *type);
+  }
+  ~AutocastGuard() {
+    at::autocast::clear_cache();
+    if (!active_) return;
+    at::autocast::set_autocast_enabled(device_, was_enabled_);
+    at::autocast::set_autocast_dtype(device_, was_type_);
+  }
+
+ private:
+  at::DeviceType device_;
+  bool active_;
+  bool was_enabled_ = false;
+  at::ScalarType was_type_ = at::kFloat;
+};
 
 /// Seeded like a mean, a large total does not overflow 16-bit paths. A power of two changes no digit.
 inline double seed_for(double count, double loss_scale) {
@@ -21,31 +67,36 @@ inline void seeded_backward(const at::Tensor& total, double seed) {
   total.backward(seed == 1 ? at::Tensor() : at::ones_like(total).mul_(seed));
 }
 
+/// Those of a trainer's parts that its passes use.
+struct PassParts {
+  const PolicySet& policies;
+  Registry& registry;
+  Gradients& gradients;
+  const Topology& topology;
+  const Labels& labels;
+  SpotChecks& spot_checks;
+  Timing& timing;
+  at::Device device;
+};
+
 class Pass : Immovable {
  public:
   /// The buckets receive the total's gradient over `unit`. The ranks in `together`, if given, run this pass jointly.
-  Pass(TrainerParts& parts, Reducer& reducer, double unit, Communicator* together)
-      : parts_(parts), reducer_(reducer), unit_(unit), frozen_(parts.registry), in_loss_(parts.job.in_loss) {
+  Pass(const PassParts& parts, const Passes& window, double unit, Communicator* together)
+      : parts_(parts), window_(window), unit_(unit), frozen_(parts.registry), in_loss_(parts.topology.job().in_loss) {
     if (together) joint_.emplace(*together, parts.labels.of("the end of the loss"));
   }
 
   /// Returns the loss's count.
   double forward(std::size_t batch) {
     const Phase phase("lockstep::forward", parts_.timing.forward);
-    const Passes& passes = parts_.step.passes;
     const auto guarded = [&](c10::function_ref<LossSum()> loss) {
       const at::AutoGradMode grad_mode(true);
-      const AutocastGuard autocast(parts_.policies.settings().autocast, parts_.layout.device().type());
+      const AutocastGuard autocast(parts_.policies.settings().autocast, parts_.device.type());
       return loss();
     };
-    const auto run = [&] {
-      loss_ = passes.capture ? passes.capture->forward(batch, guarded) : guarded([&] { return passes.forward(batch); });
-    };
-    if (batch == 0 && parts_.job.size() > 1) {
-      parts_.spot_checks.watch_forward(parts_.layout.device(), run);
-    } else {
-      run();
-    }
+    loss_ =
+        window_.capture ? window_.capture->forward(batch, guarded) : guarded([&] { return window_.forward(batch); });
     return count_ = count_of(loss_);
   }
 
@@ -55,15 +106,15 @@ class Pass : Immovable {
   void backward(bool reduces) {
     const Phase phase("lockstep::backward", parts_.timing.backward);
     Collector& collector = parts_.gradients.collector();
-    collector.gather(reducer_, 1 / unit_);  // From any backward that the loss ran itself.
+    collector.gather(1 / unit_);  // From any backward that the loss ran itself.
     if (joint_) return backward_jointly(*joint_);
     const double seed = seed_for(count_, parts_.policies.settings().loss_scale);
     const double factor = 1 / (seed * unit_);
-    const bool send_early = reduces && reducer_.sends_early(parts_.layout.device());
-    if (PassCapture* const capture = parts_.step.passes.capture) {
-      collector.collect_given(reducer_, factor, send_early, capture->backward(seed));
+    const bool send_early = reduces && parts_.gradients.reducer().sends_early(parts_.device);
+    if (window_.capture) {
+      collector.collect_given(factor, send_early, window_.capture->backward(seed));
     } else if (loss_.total.requires_grad()) {
-      collector.collect(reducer_, factor, send_early, [&] { seeded_backward(loss_.total, seed); });
+      collector.collect(factor, send_early, [&] { seeded_backward(loss_.total, seed); });
     }
   }
 
@@ -80,12 +131,12 @@ class Pass : Immovable {
       seeds.push_back(at::ones_like(root).mul_(seed));
     }
     if (roots.empty()) return;
-    parts_.gradients.collector().collect(reducer_, 1 / (seed * unit_), /*send_early=*/false,
+    parts_.gradients.collector().collect(1 / (seed * unit_), /*send_early=*/false,
                                          [&] { torch::autograd::backward(roots, seeds); });
   }
 
-  TrainerParts& parts_;
-  Reducer& reducer_;
+  const PassParts& parts_;
+  const Passes& window_;
   double unit_;
   FrozenGuard frozen_;
   FlagGuard in_loss_;

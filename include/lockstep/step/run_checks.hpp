@@ -1,23 +1,18 @@
-// What must hold before a run's state is saved or handed back.
+// Compares all that the ranks should have in common, before a run's state is saved or handed back.
 #pragma once
 
 #include "lockstep/step/parts.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-/// Throws if replayed passes may have differed from plain ones, and that fails the world.
-inline void confirm_replays(TrainerParts& parts) {
-  if (parts.capture) run_collectively(parts, "confirming the replays", [&] { parts.capture->confirm(); });
-}
-
 /// The checksums of what policies with `Trait::replicated_state` keep for each parameter.
-[[gnu::cold]] inline Strings policy_checksums(TrainerParts& parts) {
+[[gnu::cold]] inline Strings policy_checksums(const PolicySet& policies, const Step& step) {
   Strings facts;
-  for (const PolicyHandle& policy : parts.policies.all()) {
+  for (const PolicyHandle& policy : policies.all()) {
     if (!policy.save || !includes(policy.traits, Trait::replicated_state)) continue;
-    const Values state = policy.save(policy.policy, Step(parts));
+    const Values state = policy.save(policy.policy, step);
     NamedTensors kept;
-    for (const NamedTensor& parameter : parts.registry.parameters()) {
+    for (const NamedTensor& parameter : step.parameters()) {
       if (state.contains(parameter.name)) kept.push_back({parameter.name, state.at(parameter.name).toTensor()});
     }
     add_checksums(facts, text({policy.name, "'s state for "}), kept);
@@ -26,14 +21,13 @@ inline void confirm_replays(TrainerParts& parts) {
 }
 
 /// Those of this rank's shard. The state of an optimizer without a rule shows only in the weights of the next step.
-[[gnu::cold]] inline Strings optimizer_checksums(TrainerParts& parts) {
+[[gnu::cold]] inline Strings optimizer_checksums(OptimizerSet& optimizers, Weights& weights) {
   Strings facts;
-  for (ManagedOptimizer& optimizer : parts.optimizers.all()) {
+  for (const ManagedOptimizer& optimizer : optimizers.all()) {
     for (const HeldParameter& each : optimizer.held) {
-      const auto& [name, weight] = parts.registry.parameters()[each.index];
-      Values state = optimizer.rule() ? optimizer.rule()->state_of(weight) : Values{};
-      state["master"] = parts.optimizers.masters().kept(each.index);
-      facts.push_back(text({"the optimizer's state for ", name, " with checksum ", hex(digest_of(state))}));
+      Values state = optimizer.rule() ? optimizer.rule()->state_of(each.tensor) : Values{};
+      state["master"] = weights.masters()[each.index];
+      facts.push_back(text({"the optimizer's state for ", each.name, " with checksum ", hex(digest_of(state))}));
     }
   }
   return facts;
@@ -47,16 +41,16 @@ inline void confirm_replays(TrainerParts& parts) {
   const PlainMath plain;
   const Label label = parts.labels.of("comparing the replicas");
   const int sharing_ranks = parts.topology.ranks_with_equal_state();
-  Communicator& equal_weights = job.group(parts.divergence.apart() ? sharing_ranks : job.size());
-  Communicator& equal_state = parts.topology.same_shard(sharing_ranks, parts.optimizers.shards().ranks());
+  Communicator& equal_weights = job.group(parts.replicas.apart() ? sharing_ranks : job.size());
+  Communicator& equal_state = parts.topology.same_shard(sharing_ranks, parts.topology.shards().size());
   const auto compare = [&](Communicator& group, c10::function_ref<Strings()> checksums) {
     run_on_all_ranks(job.world(), label, [&] {
       if (group.size() > 1) require_equal_replicas(group, checksums(), parts.clock.steps());
     });
   };
   compare(equal_weights, [&] { return weight_checksums(parts.registry, job); });
-  compare(equal_weights, [&] { return policy_checksums(parts); });
-  compare(equal_state, [&] { return optimizer_checksums(parts); });
+  compare(equal_weights, [&] { return policy_checksums(parts.policies, Step(parts)); });
+  compare(equal_state, [&] { return optimizer_checksums(parts.optimizers, parts.weights); });
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

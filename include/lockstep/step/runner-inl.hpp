@@ -4,13 +4,11 @@
 #include <c10/core/InferenceMode.h>
 #include <c10/util/ScopeExit.h>
 
-#include "lockstep/step/assembly.hpp"
 #include "lockstep/step/description.hpp"
 #include "lockstep/step/inspection.hpp"
+#include "lockstep/step/ops-inl.hpp"
 #include "lockstep/step/run_checks.hpp"
 #include "lockstep/step/runner.hpp"
-#include "lockstep/step/saved_trainer.hpp"
-#include "lockstep/step/step_start.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -24,27 +22,36 @@ inline void change_weights(c10::function_ref<void()> work) {
   at::autocast::clear_cache();
 }
 
-inline void verify_if_asked(TrainerParts& parts) {
-  if (parts.job.preferences().verify && !parts.divergence.apart())
-    verify_replicas(parts.job.world(), parts.registry, parts.clock.steps());
+/// A throw from `work` fails the world, since the other ranks would wait for this one.
+inline void run_collectively(TrainerParts& parts, const char* what, c10::function_ref<void()> work) {
+  enter(parts, what);
+  try {
+    work();
+  } catch (...) {
+    parts.job.fail_here();
+    throw;
+  }
 }
 
-LOCKSTEP_INLINE Runner::Runner(World& world, const std::vector<Role>& roles, const Optimizers& optimizers,
-                               Blueprint blueprint)
-    : parts_(std::make_shared<TrainerParts>(world, std::move(blueprint))) {
-  assemble(*parts_, roles, optimizers);
+/// A collective. It averages if the ranks are apart, and else copies rank 0's buffers.
+inline void synchronize_ranks(TrainerParts& parts) {
+  if (parts.replicas.apart()) return parts.code.rejoin(parts);
+  parts.replicas.copy_buffers_from_rank_0(parts.labels.of("synchronize()"));
+}
+
+inline void verify_if_asked(TrainerParts& parts) {
+  if (parts.job.preferences().verify && !parts.replicas.apart()) parts.replicas.verify(parts.clock.steps());
 }
 
 LOCKSTEP_INLINE StepResult Runner::step(Passes passes) {
   TrainerParts& parts = *parts_;
   const Phase phase("lockstep::step", parts.timing.total);
   refuse_inside_evaluation(parts, "trainer.step()");
-  parts.capture = capture_.get();
   run_collectively(parts, "trainer.step()", [&] {
     change_weights([&] {
       parts.clock.begin_step();
       const auto end = c10::make_scope_exit([&] { parts.clock.end_step(); });
-      begin_step(parts, passes, std::exchange(raised_requests_, 0));
+      begin_step(parts, passes, std::exchange(raised_requests_, {}));
       run_plan(parts);
       parts.starting_values.remember();
     });
@@ -61,7 +68,7 @@ LOCKSTEP_INLINE void Runner::synchronize() {
     confirm_replays();
     change_weights([&] {
       refresh(parts);
-      if (parts.divergence.apart() && parts.policies.settings().weights_swapped)
+      if (parts.replicas.apart() && parts.policies.settings().weights_swapped)
         fail({"other weights are swapped in; synchronize before you swap"});
       synchronize_ranks(parts);
     });
@@ -97,21 +104,19 @@ LOCKSTEP_INLINE void Runner::check_replicas() {
   detail::check_replicas(*parts_);
 }
 
-LOCKSTEP_INLINE void Runner::confirm_replays() { detail::confirm_replays(*parts_); }
+LOCKSTEP_INLINE void Runner::confirm_replays() {
+  if (parts_->capture) run_collectively(*parts_, "confirming the replays", [&] { parts_->capture->confirm(); });
+}
 
 LOCKSTEP_INLINE void Runner::verify() {
   enter("trainer.verify()");
   run_on_all_ranks("verify()", [&] { parts_->registry.refuse_newcomers(); });
-  verify_replicas(parts_->job.world(), parts_->registry, steps());
-}
-
-LOCKSTEP_INLINE std::shared_ptr<Checkpointable> Runner::checkpointable() {
-  return std::make_shared<SavedTrainer>(*parts_);
+  parts_->replicas.verify(steps());
 }
 
 LOCKSTEP_INLINE World& Runner::world() const { return parts_->world; }
 LOCKSTEP_INLINE std::int64_t Runner::steps() const { return parts_->clock.steps(); }
-LOCKSTEP_INLINE bool Runner::in_sync() const { return !parts_->divergence.apart(); }
+LOCKSTEP_INLINE bool Runner::in_sync() const { return !parts_->replicas.apart(); }
 LOCKSTEP_INLINE const Timing& Runner::timing() const { return parts_->timing; }
 LOCKSTEP_INLINE std::string Runner::describe() const { return detail::describe(*parts_); }
 
@@ -131,13 +136,13 @@ LOCKSTEP_INLINE std::optional<double> Runner::learning_rate() const {
 
 LOCKSTEP_INLINE bool Runner::had_learning_rate() const {
   bool found = learning_rate() != 0;
-  parts_->optimizers.visit_options([&](std::size_t group, std::string_view name, double value) {
-    found = found || (group > 0 && name == "lr" && value != 0);
+  parts_->optimizers.visit_options([&](const GroupOption& option) {
+    found = found || (option.group > 0 && std::string_view(option.name) == "lr" && option.value != 0);
   });
   return found;
 }
 
-LOCKSTEP_INLINE at::Device Runner::device() const { return parts_->layout.device(); }
+LOCKSTEP_INLINE at::Device Runner::device() const { return parts_->weights.device(); }
 
 LOCKSTEP_INLINE void Runner::enter(const char* what) const { detail::enter(*parts_, what); }
 
@@ -169,10 +174,10 @@ LOCKSTEP_INLINE void Runner::infer(const char* what, ReadBatch read, c10::functi
   TrainerParts& parts = *parts_;
   const auto all_passes = [&] {
     const at::NoGradGuard no_grad;
-    const EvalGuard eval(parts.registry);
+    for (Role& role : parts.registry.roles()) role.model.train(false);
     const FlagGuard in_loss(parts.job.in_loss);
     const auto pass = [&] {
-      const AutocastGuard autocast(parts.policies.settings().autocast, parts.layout.device().type());
+      const AutocastGuard autocast(parts.policies.settings().autocast, parts.weights.device().type());
       forward();
     };
     if (parts.policies.has(Trait::cross_rank_loss))
@@ -198,9 +203,9 @@ LOCKSTEP_INLINE StepResult Runner::evaluate(ReadBatch read, c10::function_ref<st
   const Label label = parts_->labels.of("evaluate()");
   LossTotals& totals = parts_->job.world().any(rows_unknown, label) ? by_batches : by_rows;
   totals.share_names(parts_->job.world(), label);
-  totals.all_reduce(parts_->job.world(), parts_->layout.device(), label);
+  totals.all_reduce(parts_->job.world(), parts_->weights.device(), label);
   StepResult result;
-  totals.report(result, parts_->layout.result_options());
+  totals.report(result, parts_->weights.result_options());
   result.count = totals.loss.count.read();
   result.ranks = parts_->job.size();
   return result;
@@ -213,14 +218,18 @@ LOCKSTEP_INLINE StepResult Runner::mean_over_steps(c10::function_ref<bool(StepRe
     if (!last.skipped) totals.add(parts_->step.totals);
   }
   last.count = totals.loss.count.read();
-  totals.report(last, parts_->layout.result_options());
+  totals.report(last, parts_->weights.result_options());
   return last;
 }
 
-LOCKSTEP_INLINE void Runner::raise_requests(unsigned requests) { raised_requests_ = requests; }
+LOCKSTEP_INLINE void Runner::raise_requests(unsigned requests) {
+  for (unsigned bit = 0; bit < request_bits; ++bit) raised_requests_[bit] = (requests >> bit & 1U) != 0;
+}
 
 LOCKSTEP_INLINE std::optional<unsigned> Runner::agreed_requests() const {
-  return shared_with_all_ ? std::optional(parts_->step.requests) : std::nullopt;
+  unsigned requests = 0;
+  for (unsigned bit = 0; bit < request_bits; ++bit) requests |= parts_->step.requests[bit] ? 1U << bit : 0;
+  return shared_with_all_ ? std::optional(requests) : std::nullopt;
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

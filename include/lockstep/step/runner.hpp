@@ -3,16 +3,18 @@
 
 #include <c10/util/FunctionRef.h>
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "lockstep/compose/policy_handle.hpp"
 #include "lockstep/extend/loss.hpp"
 #include "lockstep/extend/update_rule.hpp"
+#include "lockstep/step/ops.hpp"
 #include "lockstep/step/passes.hpp"
-#include "lockstep/step/policy_handle.hpp"
 #include "lockstep/step/timing.hpp"
 #include "lockstep/support/text.hpp"
 
@@ -23,6 +25,16 @@ class World;
 namespace detail {
 
 class Checkpointable;
+
+/// All that a Trainer's type stands for.
+struct Blueprint {
+  const Plan* plan;
+  const StepCode* code;
+  std::vector<PolicyHandle> policies;  // By `Entry::owner`.
+};
+
+template <const Plan& plan>
+inline constexpr StepCode code_for{plan};
 
 class Runner {
  public:
@@ -99,6 +111,7 @@ class Runner {
 
   /// Requests are flags that one rank raises and all obey. They travel with a step's counts, at no extra collective.
   static constexpr unsigned request_bits = 5;
+  using RequestFlags = std::array<bool, request_bits>;
   /// Sets this rank's requests, for the next step only.
   void raise_requests(unsigned requests);
   /// The union of the requests that all ranks raised for the last step. It is empty, on all ranks, if they did not all
@@ -107,8 +120,7 @@ class Runner {
 
  private:
   std::shared_ptr<TrainerParts> parts_;
-  std::shared_ptr<PassCapture> capture_;
-  unsigned raised_requests_ = 0;
+  RequestFlags raised_requests_{};
   bool shared_with_all_ = false;  // The last step.
 };
 

@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
+#include "lockstep/compose/policy_set.hpp"
 #include "lockstep/optim/optimizer_set.hpp"
 #include "lockstep/parameters/registry.hpp"
-#include "lockstep/step/policy_set.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -73,11 +73,11 @@ class StartingValues : Immovable {
     values[key] = pack_strings(rows);
   }
 
-  /// `saved` is what `save` wrote under `key`. It changes nothing.
-  [[gnu::cold]] Resumed resume(const std::string& saved) {
+  /// `saved` has what `save` wrote, unless it is of format 1. This changes nothing.
+  [[gnu::cold]] Resumed resume(const Values& saved) {
     const Values live = read();
     Resumed resumed{.options = {}, .others = {}, .given = given_now(), .choice = {}};
-    for (const std::string& line : unpack_strings(saved)) {
+    for (const std::string& line : unpack_strings(saved.contains(key) ? saved.at(key).toStringRef() : "")) {
       std::string_view row = line;
       const auto next = [&] { return parse_number<double>(take_until(row, ' ')).value_or(NAN); };
       const double built = next(), first = next(), last = next();
@@ -121,24 +121,20 @@ class StartingValues : Immovable {
     if (in_fit_) visit_modes(assign);
   }
 
-  static constexpr const char* key = "settings";
-
  private:
   using Name = std::initializer_list<Piece>;
   /// What it leaves in the value is kept.
   using Visitor = c10::function_ref<void(Name, double&)>;
+  static constexpr const char* key = "settings";
   static constexpr const char* option_prefix = "the optimizer's ";
 
   void visit(Visitor visitor) {
     const std::vector<OptimizerGroup>& groups = optimizers_.groups();
-    auto group = groups.begin();
-    for (ManagedOptimizer& optimizer : optimizers_.all()) {
+    optimizers_.visit_options([&](const GroupOption& option) {
       // A group that has just been added has no name yet.
-      for (std::size_t i = 0; i < optimizer.optimizer().param_groups().size() && group != groups.end(); ++i, ++group) {
-        optimizer.visit_options(
-            i, [&](const char* name, double& value) { visitor({option_prefix, name, "#", group->name}, value); });
-      }
-    }
+      if (option.group < groups.size())
+        visitor({option_prefix, option.name, "#", groups[option.group].name}, option.value);
+    });
     policies_.visit_fields([&](const char* policy, std::size_t position, const Setting& field) {
       double value = field.value;
       visitor({policy, "'s ", field.name, "#", position}, value);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "lockstep/extend/step.hpp"
-#include "lockstep/step/ops.hpp"
+#include "lockstep/step/parts.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 
@@ -13,45 +13,27 @@ LOCKSTEP_INLINE const std::vector<OptimizerGroup>& Step::optimizer_groups() cons
 LOCKSTEP_INLINE std::int64_t Step::steps() const { return parts_.clock.steps(); }
 LOCKSTEP_INLINE std::int64_t Step::number() const { return parts_.clock.number(); }
 LOCKSTEP_INLINE const StepResult& Step::result() const { return parts_.step.result; }
-LOCKSTEP_INLINE bool Step::in_sync() const { return !parts_.divergence.apart(); }
+LOCKSTEP_INLINE bool Step::in_sync() const { return !parts_.replicas.apart(); }
 
 LOCKSTEP_INLINE const NamedTensors& Step::parameters() const { return parts_.registry.parameters(); }
 LOCKSTEP_INLINE const NamedTensors& Step::buffers() const { return parts_.registry.buffers().trained; }
 LOCKSTEP_INLINE const NamedTensors& Step::all_buffers() const { return parts_.registry.buffers().all; }
 
 LOCKSTEP_INLINE const NamedTensors& Step::weights() const {
-  detail::OptimizerSet& optimizers = parts_.optimizers;
-  NamedTensors& lent = parts_.step.lent_weights;
-  if (!lent.empty()) return lent;
-  if (!optimizers.masters().enabled() || !parts_.layout.any_narrow_parameter()) return parameters();
+  if (!parts_.weights.lends_masters()) return parameters();
   if (!parts_.step.op) detail::fail({"weights() is for a step's ops; in save and load use parameters()"});
-  const auto has_master = [&](const NamedTensor& each) {
-    return optimizers.masters().covers(each.tensor) && parts_.trained.contains(each);
-  };
-  const detail::PlainMath plain;
-  lent = parameters();
-  optimizers.masters().lend(has_master, optimizers.shards(), Group(parts_.topology.shards(), parts_.labels.of("")),
-                            lent);
-  return lent;
+  return parts_.weights.borrow(parts_.labels.of(""));
 }
 
 LOCKSTEP_INLINE NamedTensors Step::used_parameters() const {
   NamedTensors used;
   for (std::size_t i = 0; i < parameters().size(); ++i) {
-    if (parts_.gradients.used_slot(i)) used.push_back(parameters()[i]);
+    if (parts_.gradients.has(i)) used.push_back(parameters()[i]);
   }
   return used;
 }
 
-LOCKSTEP_INLINE NamedTensors Step::gradients() const {
-  NamedTensors all;
-  for (std::size_t i = 0; i < parameters().size(); ++i) {
-    const detail::GradientSlot* const slot = parts_.gradients.used_slot(i);
-    if (slot) all.push_back({parameters()[i].name, parts_.gradients.gradient_of(*slot)});
-  }
-  return all;
-}
-
+LOCKSTEP_INLINE NamedTensors Step::gradients() const { return parts_.gradients.all(); }
 LOCKSTEP_INLINE void Step::scale_gradient(const at::Tensor& factor) const { parts_.gradients.scale(factor); }
 
 LOCKSTEP_INLINE bool Step::gradient_is_finite() const {
@@ -93,10 +75,12 @@ LOCKSTEP_INLINE NamedTensors Step::meet(const Group& group) const {
   std::vector<int> members;
   members.reserve(group.size());
   for (int member = 0; member < group.size(); ++member) members.push_back(group.world_rank(member));
-  detail::meet(parts_, parts_.job.group(members));
+  parts_.replicas.meet(parts_.job.group(members), parts_.labels.of("the averaging of weights"));
+  parts_.step.result.averaged = true;
+  const NamedTensors& all = weights();
   NamedTensors updated;
-  for (std::size_t i = 0; i < weights().size(); ++i) {
-    if (parts_.divergence.updated(i)) updated.push_back(weights()[i]);
+  for (std::size_t i = 0; i < all.size(); ++i) {
+    if (parts_.replicas.divergence.updated[i]) updated.push_back(all[i]);
   }
   return updated;
 }

@@ -3,87 +3,147 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include <cmath>
-
-#include "lockstep/optim/equal_state.hpp"
+#include "lockstep/replicas/buffer_sync.hpp"
 #include "lockstep/step/pass.hpp"
 #include "lockstep/step/pass_groups.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-/// Leaves the sum of all totals' gradients over the sum of all counts in the buckets.
+/// They depend only on the step's settings and ranks, so that a resumed run adds up in the same order. The trailer has
+/// a flag for each of `tensors`.
+inline BucketOptions bucket_options(const PolicySet& policies, const Topology& topology, const Weights& weights,
+                                    std::int64_t tensors) {
+  const int ranks = topology.job().size();
+  const bool one_batch = policies.settings().batches == 1;
+  if (policies.codec()) return {};
+  if (ranks == 1 && one_batch && !policies.bucket_codec() && !weights.trains_in_16_bits()) return {.direct = true};
+
+  const bool sharded = weights.shards().sharded();
+  const Communicator& carrier = sharded ? topology.shards() : topology.sharing();
+  const bool overlaps = carrier.overlaps(weights.device());
+  const bool each = policies.has(Trait::reduces_each_batch);
+  const bool transient = sharded && (each || (one_batch && overlaps && weights.gradient_bytes() > bucket_bytes));
+  return {.several = overlaps || transient,
+          .transient = transient,
+          .shared = carrier.shares_memory() && !transient,
+          .accumulate = each,
+          .spare = carrier.communicates() && !sharded ? tensors + ranks + 1024 + riding_buffer_bytes / 2 : 0};
+}
+
+/// All of `group` get the whole sum.
+inline Route whole_route(const PolicySet& policies, Communicator& group) {
+  return {.sharing = &group,
+          .into_shard = false,
+          .codec = policies.bucket_codec(),
+          .codec_needs_count = policies.has(Trait::needs_count)};
+}
+
+/// Each of `group` gets its shard of the sum. If a Codec is to do the summing, each keeps its own term instead.
+inline Route step_route(const PolicySet& policies, const Topology& topology, Communicator& group) {
+  if (policies.codec()) return whole_route(policies, group.job().alone());
+  Route route = whole_route(policies, group);
+  route.into_shard = true;
+  if (topology.shards().size() > 1) route.shards = &topology.shards();
+  if (route.shards && topology.replicas().size() > 1) route.replicas = &topology.replicas();
+  return route;
+}
+
+/// Run or repeat the passes, and then `reduce`.
 class Sweep : Immovable {
  public:
-  /// A probe's gradient stays whole, and the loss and the buffers are its. The sweep after it gives only a gradient.
-  Sweep(TrainerParts& parts, Communicator& group, bool probe)
+  /// The gradients take `route`, and the trailer goes to `group`.
+  Sweep(const PassParts& parts, const Route& route, Communicator& group, Label label)
       : parts_(parts),
-        step_(parts.step),
+        reducer_(parts.gradients.reducer()),
         group_(group),
-        probe_(probe),
-        repeat_(step_.probed),
-        codec_(probe ? nullptr : parts.policies.codec()),
-        unit_(static_cast<double>(parts.policies.settings().batches) * group.size()),
-        label_(parts.labels.of(probe ? "the first sweep's gradient reduction" : "the gradient reduction", !probe)),
-        reducer_(parts.gradients.buckets(), route(), label_) {}
+        label_(std::move(label)),
+        sums_gradients_(route.sharing == &group),
+        unit_(static_cast<double>(parts.policies.settings().batches) * group.size()) {
+    parts.gradients.begin_sweep(route, label_);
+  }
 
-  void run() {
-    parts_.gradients.begin_sweep(probe_);
-    if (repeat_) parts_.buffers_after_probe.take(parts_.registry.buffers().all);
-    const std::size_t batches = step_.passes.count;
-    if (parts_.policies.has(Trait::cross_rank_loss)) {
-      const Phase phase("lockstep::waiting", parts_.timing.waiting);
-      pass_groups_ = {parts_.topology.sharing(), batches, parts_.labels.of("counting the ranks' batches")};
+  /// Returns this rank's loss and metrics.
+  LossTotals run_passes(const Passes& window) {
+    LossTotals totals;
+    for_each_batch(window, [&](std::size_t batch, bool reduces) { run_pass(window, batch, reduces, &totals); });
+    return totals;
+  }
+
+  /// Runs them a second time, for the gradient alone. Each leaves the buffers as the first time has left them.
+  void repeat_passes(const Passes& window) {
+    Snapshot buffers;
+    buffers.take(parts_.registry.buffers().all);
+    for_each_batch(window, [&](std::size_t batch, bool reduces) {
+      const auto leave_no_trace = c10::make_scope_exit([&] { buffers.restore(parts_.registry.buffers().all); });
+      run_pass(window, batch, reduces, nullptr);
+    });
+  }
+
+  /// False if this rank's buffers have missed what another's have seen.
+  bool has_run_every_pass() const { return has_run_ && !pass_groups_.misses_a_pass(); }
+
+  /// Sends the last buckets with a trailer, to which `join` adds, and divides the gradient. Returns the sum of the
+  /// counts. `non_finite` becomes true if it is on any rank.
+  double reduce(bool& non_finite, c10::function_ref<void(Trailer&)> join) {
+    const Phase phase("lockstep::waiting", parts_.timing.waiting);
+    Trailer& trailer = parts_.gradients.trailer();
+    if (group_.communicates()) {
+      trailer.number(count_);
+      trailer.flag(non_finite);
+      reducer_.join(trailer);
+      join(trailer);
     }
-    const bool each = !probe_ && parts_.gradients.buckets().options.accumulate;
-    const std::size_t rounds = each ? parts_.policies.settings().batches : 1;
-    for (std::size_t round = 0; round < rounds; ++round) {
-      const std::size_t first = each ? std::min(round, batches) : 0;
-      const std::size_t last = each ? std::min(round + 1, batches) : batches;
-      last_round_ = round + 1 == rounds;
-      round_count_ = 0;
-      for (std::size_t batch = first; batch < last; ++batch) pass(batch, batch + 1 == last);
-      if (first == last) reducer_.prepare_round(0, last_round_);
-      if (last_round_) break;
-      const Phase phase("lockstep::waiting", parts_.timing.waiting);
-      reducer_.finish_round(nullptr);
+    if (sums_gradients_) {
+      reducer_.finish(group_.communicates() ? &trailer : nullptr);
+    } else {
+      trailer.exchange(group_, label_);
     }
-    refuse_stray_gradients();
-    reduce();
-    if (!probe_) report();
-    for (GradientSlot& slot : parts_.gradients.buckets().slots) slot.used = slot.used && !(probe_ && count_ == 0);
-    step_.probed = true;
+    // The buckets hold the sum over `unit_`, so a full window of mean losses is normalised already.
+    if (count_ != unit_) parts_.gradients.scale(at::scalar_tensor(count_ > 0 ? unit_ / count_ : 0.0, at::kDouble));
+    return count_;
   }
 
  private:
-  /// A Codec does the summing itself, afterwards.
-  Route route() const {
-    if (codec_) return {.sharing = &parts_.job.alone()};
-    const bool scatters = parts_.optimizers.shards().sharded() && !probe_;
-    Communicator& replicas = parts_.topology.replicas();
-    return {.sharing = &group_,
-            .shards = scatters ? &parts_.topology.shards() : nullptr,
-            .replicas = scatters && replicas.size() > 1 ? &replicas : nullptr,
-            .into_shard = !probe_,
-            .codec = parts_.policies.bucket_codec(),
-            .codec_needs_count = parts_.policies.has(Trait::needs_count)};
+  /// Calls `pass(batch, whether a reduction ends with it)`, and finishes all reductions but the one for `reduce`.
+  void for_each_batch(const Passes& window, c10::function_ref<void(std::size_t, bool)> pass) {
+    has_run_ = window.count > 0;
+    if (parts_.policies.has(Trait::cross_rank_loss)) {
+      const Phase phase("lockstep::waiting", parts_.timing.waiting);
+      pass_groups_ = {parts_.topology.sharing(), window.count, parts_.labels.of("counting the ranks' batches")};
+    }
+    // Every rank takes part in as many reductions, however few batches it has.
+    const std::size_t capacity = parts_.policies.settings().batches;
+    const std::size_t stride = reducer_.reduces_each_pass() ? 1 : capacity;
+    parts_.spot_checks.watch_generator(parts_.device, [&] {
+      for (std::size_t first = 0; first < capacity; first += stride) {
+        const std::size_t end = std::min(first + stride, window.count);
+        in_last_reduction_ = first + stride == capacity;
+        count_in_reduction_ = 0;
+        for (std::size_t batch = first; batch < end; ++batch) pass(batch, batch + 1 == end);
+        if (first >= end) announce_count();
+        if (in_last_reduction_ && sums_gradients_) break;
+        const Phase phase("lockstep::waiting", parts_.timing.waiting);
+        reducer_.finish();
+      }
+    });
+    refuse_stray_gradients();
   }
 
-  void pass(std::size_t batch, bool reduces) {
-    const auto repeat_leaves_no_trace = c10::make_scope_exit([&] {
-      if (repeat_) parts_.buffers_after_probe.restore(parts_.registry.buffers().all);
-    });
-    Pass pass(parts_, reducer_, unit_, pass_groups_.of(batch));
+  void run_pass(const Passes& window, std::size_t batch, bool reduces, LossTotals* totals) {
+    Pass pass(parts_, window, unit_, pass_groups_.of(batch));
     const double count = pass.forward(batch);
     count_ += count;
-    round_count_ += count;
-    if (!repeat_) step_.totals.add(pass.loss(), count);
-    // Preparing may start a collective, which must not come between those of a joint pass.
-    if (reduces && !pass_groups_.joint()) reducer_.prepare_round(round_count_ / unit_, last_round_);
+    count_in_reduction_ += count;
+    if (totals) totals->add(pass.loss(), count);
+    // Announcing may start a collective, which must not come between those of a joint pass.
+    if (reduces && !pass_groups_.joint()) announce_count();
     pass.backward(reduces);
-    if (reduces && pass_groups_.joint()) reducer_.prepare_round(round_count_ / unit_, last_round_);
+    if (reduces && pass_groups_.joint()) announce_count();
   }
 
-  /// Only trainable parameters have a slot, and those are fixed for the step.
+  void announce_count() { reducer_.announce(count_in_reduction_ / unit_, in_last_reduction_); }
+
+  /// Only trainable parameters have a place in the buckets, and those are fixed for the step.
   void refuse_stray_gradients() const {
     for (const NamedTensor& parameter : parts_.registry.parameters()) {
       if (parameter.tensor.grad().defined())
@@ -91,140 +151,17 @@ class Sweep : Immovable {
     }
   }
 
-  void reduce() {
-    if (codec_) {
-      reducer_.finish_round(nullptr);
-      // A lossy code could hide a NaN.
-      if (parts_.policies.has(Trait::skips_non_finite) && !std::isfinite(parts_.gradients.sum_of_squares(true).read()))
-        step_.non_finite = true;
-    }
-    const Phase phase("lockstep::waiting", parts_.timing.waiting);
-    if (group_.communicates()) {
-      exchange();
-    } else if (!codec_) {
-      reducer_.finish_round(nullptr);
-    }
-    // The buckets hold the sum over `unit_`, so a full window of mean losses is normalised already.
-    const at::Tensor factor =
-        count_ == unit_ ? at::Tensor() : at::scalar_tensor(count_ > 0 ? unit_ / count_ : 0.0, at::kDouble);
-    if (factor.defined()) parts_.gradients.scale(factor, /*whole=*/probe_ || codec_);
-    if (codec_ && count_ > 0) run_codec();
-  }
-
-  /// Sends the last buckets with the trailer, and does what the trailer calls for.
-  void exchange() {
-    Trailer& trailer = parts_.trailer;
-    trailer.start_writing();
-    describe(trailer);
-    if (codec_) {
-      group_.all_reduce(trailer.cells(), label_);
-    } else {
-      reducer_.finish_round(&trailer);
-    }
-    trailer.start_reading();
-    describe(trailer);
-
-    if (late_) reducer_.reduce_late();
-    if (probe_) return;
-    parts_.buffer_sync.finish(parts_.registry.buffers(), group_, label_);
-    if (group_.size() > 1) parts_.record->copied_buffers.note(parts_.registry.buffers().replicated);
-    const at::Device device = parts_.layout.device();
-    parts_.metrics.finish(step_.totals, device.is_cpu(), group_, device, label_);
-    parts_.spot_checks.judge_sweep(group_, parts_.job);
-    if (step_.state_replaced) refuse_unequal_state();
-  }
-
-  /// The trailer's format, for writing and for reading.
-  void describe(Trailer& trailer) {
-    late_ = reducer_.has_late();
-    trailer.number(count_);
-    trailer.flag(late_);
-    trailer.flag(step_.non_finite);
-    for (GradientSlot& slot : parts_.gradients.buckets().slots) trailer.flag(slot.used);
-    if (probe_) return;
-
-    trailer.flag(step_.state_replaced);
-    for (unsigned bit = 1; bit < 1U << Runner::request_bits; bit <<= 1U) {
-      bool raised = (step_.requests & bit) != 0;
-      trailer.flag(raised);
-      step_.requests |= raised ? bit : 0;
-    }
-    parts_.spot_checks.describe_sweep(trailer);
-    parts_.buffer_sync.describe(trailer, parts_.registry.buffers(), group_,
-                                step_.passes.count > 0 && !pass_groups_.misses_a_pass());
-    parts_.metrics.describe(trailer, step_.totals, parts_.layout.device().is_cpu());
-  }
-
-  [[gnu::cold]] void refuse_unequal_state() const {
-    Communicator& replicas = parts_.topology.replicas();
-    for (ManagedOptimizer& optimizer : parts_.optimizers.all()) {
-      if (!StateComparison(optimizer, parts_.registry, parts_.optimizers.shards(), replicas, replicas, label_)
-               .differs())
-        continue;
-      fail({"the state of the optimizer ", optimizer.name(),
-            " was loaded or erased between steps, and now differs between ranks; do that alike on all ranks"});
-    }
-  }
-
-  void run_codec() {
-    const PlainMath plain;
-    if (step_.non_finite) return parts_.gradients.scale(at::scalar_tensor(NAN, at::kDouble), /*whole=*/true);
-    const NamedTensors& parameters = parts_.registry.parameters();
-    NamedTensors terms;
-    for (std::size_t i = 0; i < parameters.size(); ++i) {
-      const GradientSlot* const slot = parts_.gradients.used_slot(i);
-      if (slot) terms.push_back({parameters[i].name, parts_.gradients.buckets().whole(*slot)});
-    }
-    step_.codec_ran = true;
-    codec_->reduce(codec_->policy, Step(parts_), terms);
-
-    TransferQueue own_pieces;
-    for (std::size_t i = 0, next = 0; i < parameters.size(); ++i) {
-      const GradientSlot* const slot = parts_.gradients.used_slot(i);
-      if (!slot) continue;
-      const at::Tensor own = alias(terms[next++].tensor, slot->span.begin, slot->gradient.sizes());
-      if (!own.is_alias_of(slot->gradient)) own_pieces.push(slot->gradient, own);
-    }
-    own_pieces.flush();
-  }
-
-  void report() const {
-    step_.totals.report(step_.result, parts_.layout.result_options());
-    step_.result.count = count_;
-    step_.result.ranks = group_.size();
-    step_.result.skipped = count_ == 0;
-    if (count_ > 0) look_into_unused();
-  }
-
-  /// A parameter that falls out of use may have been replaced.
-  void look_into_unused() const {
-    bool any_used = false;
-    bool newly_unused = false;
-    for (GradientSlot& slot : parts_.gradients.buckets().slots) {
-      any_used = any_used || slot.used;
-      if (!slot.used && !std::exchange(slot.ever_unused, true)) newly_unused = true;
-    }
-    if (newly_unused) parts_.registry.refuse_newcomers();
-    if (any_used) return;
-    fail({"the loss of step ", parts_.clock.number(),
-          " depends on no parameter that requires a gradient, so it would train nothing; look for a detach(), a "
-          "NoGradGuard or another copy of the model. To pass over a batch, return a LossSum with a count of 0"});
-  }
-
-  TrainerParts& parts_;
-  StepRecord& step_;
+  PassParts parts_;
+  Reducer& reducer_;
   Communicator& group_;
-  bool probe_;
-  bool repeat_;
-  const PolicyHandle* codec_;
-  double unit_;
   Label label_;
-  Reducer reducer_;
+  bool sums_gradients_;  // Over the group, and does not leave that to a Codec.
+  double unit_;
   PassGroups pass_groups_;
-  double count_ = 0;  // This rank's, and after `exchange` the group's.
-  double round_count_ = 0;
-  bool last_round_ = false;
-  bool late_ = false;
+  bool has_run_ = false;
+  double count_ = 0;  // This rank's, and after `reduce` the group's.
+  double count_in_reduction_ = 0;
+  bool in_last_reduction_ = false;
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

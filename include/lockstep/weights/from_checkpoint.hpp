@@ -46,11 +46,20 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::weights {
   return mean;
 }
 
+/// Where the tensors of the policy with `Trait::offers_weights` are. Checkpoints that do not say had only Ema's.
+[[gnu::cold]] inline std::string offered_prefix(const CheckpointReader& reader, std::size_t member) {
+  std::string prefix = "3:Ema/";
+  reader.read(0, member, policies_section, [&](SavedValues& saved) {
+    if (saved.has("offered")) prefix = saved.read("offered").toStringRef();
+  });
+  return prefix;
+}
+
 /// The tensors of one member. Local buffers are rank 0's.
 [[gnu::cold]] inline Values read_saved_model(const CheckpointReader& reader, std::size_t member, bool ema) {
   reader.verify(0);
-  Values model = ema ? read_mean(reader, member, policies_section, "3:Ema/") : Values{};
-  if (ema && model.empty()) fail({"it holds no averages; the trainer had no Ema, or had not yet taken a step"});
+  Values model = ema ? read_mean(reader, member, policies_section, offered_prefix(reader, member)) : Values{};
+  if (ema && model.empty()) fail({"it holds no averages; no policy such as Ema offered any, or no step was taken"});
   model.merge(read_mean(reader, member, model_section, ""));
   reader.read(0, member, local_buffers_section, [&](SavedValues& saved) { model.merge(saved.read_all()); });
   return model;

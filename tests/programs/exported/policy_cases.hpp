@@ -1,7 +1,7 @@
 // An exported model under each policy and recipe, against its twin under the same.
 #pragma once
 
-#include <lockstep/step/forward_start.hpp>
+#include <lockstep/capture/forward_start.hpp>
 
 #include "twin.hpp"
 

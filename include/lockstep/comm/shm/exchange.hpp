@@ -60,13 +60,13 @@ class Exchange {
       char* const data = request.data + begin * request.element_bytes;
       const std::size_t staged = request.segment ? 0 : std::min(chunk, request.count - begin) * request.element_bytes;
       if (staged > 0) std::memcpy(own.staging, data, staged);
-      meet(observer);
+      wait_for_all(observer);
       if (begin == 0 && check_seats(request, observer)) chunk = request.count;
 
       const std::size_t end = std::min(begin + chunk, request.count);
       for (int rank = 0; rank < ranks_; ++rank) chunks_[rank] = locate(rank, begin * request.element_bytes, request);
       work(request, begin, end);
-      meet(observer);
+      wait_for_all(observer);
       if (staged > 0) std::memcpy(data, own.staging, staged);
       begin = end;
     } while (begin < request.count);
@@ -83,7 +83,7 @@ class Exchange {
   Barrier& barrier() const { return *reinterpret_cast<Barrier*>(control_->data()); }
   Seat& seat(int rank) const { return reinterpret_cast<Seat*>(control_->data() + sizeof(Barrier))[rank]; }
 
-  void meet(Observer& observer) {
+  void wait_for_all(Observer& observer) {
     const std::uint32_t ticket = barrier().arrive(ranks_);
     if (spin_) barrier().spin(ticket);
     while (!barrier().passed(ticket)) {

@@ -2,11 +2,11 @@
 #pragma once
 
 #include <algorithm>
-#include <mutex>
 #include <vector>
 
 #include "lockstep/compat/custom_node.hpp"
 #include "lockstep/compat/operator_watch.hpp"
+#include "lockstep/support/generators.hpp"
 #include "lockstep/support/tensors.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
@@ -28,7 +28,7 @@ class ForwardStart final : public OperatorWatch::Listener {
     for (const Read& known : reads_) {
       if (known.tensor.is_alias_of(tensor)) return;
     }
-    reads_.push_back({tensor.detach(), change_count(tensor)});
+    reads_.push_back({tensor.detach(), write_count(tensor)});
   }
 
   void before_draw(const at::Generator& generator) override {
@@ -43,7 +43,7 @@ class ForwardStart final : public OperatorWatch::Listener {
   /// A tensor that the forward read, that has been changed in place since, and that `restore` cannot put back.
   at::Tensor lost_input() const {
     for (const Read& read : reads_) {
-      if (change_count(read.tensor) == read.changes) continue;
+      if (write_count(read.tensor) == read.changes) continue;
       const auto saves_it = [&](const Buffer& buffer) { return buffer.tensor.is_alias_of(read.tensor); };
       if (std::none_of(buffers_.begin(), buffers_.end(), saves_it)) return read.tensor;
     }
@@ -60,9 +60,7 @@ class ForwardStart final : public OperatorWatch::Listener {
   std::uint64_t host_generators_hash() const {
     Hash hash;
     for (const Draw& draw : draws_) {
-      if (!draw.generator.device().is_cpu()) continue;
-      const at::Tensor state = state_of(draw.generator);
-      hash.bytes({static_cast<const char*>(state.const_data_ptr()), state.nbytes()});
+      if (draw.generator.device().is_cpu()) hash.bytes(bytes_of(state_of(draw.generator)));
     }
     return hash.value();
   }
@@ -82,10 +80,7 @@ class ForwardStart final : public OperatorWatch::Listener {
   /// Last to first, since two of them may be one thing under two names. Autograd does not count it as a change.
   void restore() const {
     const PlainMath plain;
-    for (Draw draw : draws_) {
-      const std::scoped_lock lock(draw.generator.mutex());
-      draw.generator.set_state(draw.state);
-    }
+    for (const Draw& draw : draws_) set_state(draw.generator, draw.state);
     for (std::size_t i = buffers_.size(); i-- > 0;) {
       const auto& [tensor, value] = buffers_[i];
       if (tensor.sizes() == value.sizes()) overwrite(tensor.variable_data(), value);
@@ -108,11 +103,6 @@ class ForwardStart final : public OperatorWatch::Listener {
     at::Tensor tensor;
     std::int64_t changes = 0;
   };
-
-  static at::Tensor state_of(at::Generator generator) {
-    const std::scoped_lock lock(generator.mutex());
-    return generator.get_state();
-  }
 
   std::vector<Draw> draws_;
   std::vector<Buffer> buffers_;

@@ -1,4 +1,4 @@
-// The state of Torch's default random generators.
+// The state of Torch's random generators.
 #pragma once
 
 #include <ATen/Context.h>
@@ -10,16 +10,21 @@
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-inline at::Tensor generator_state(at::Device device) {
-  at::Generator generator = at::globalContext().defaultGenerator(device);
+inline at::Generator default_generator(at::Device device) { return at::globalContext().defaultGenerator(device); }
+
+inline at::Tensor state_of(at::Generator generator) {
   const std::scoped_lock lock(generator.mutex());
   return generator.get_state();
 }
 
-inline void set_generator_state(at::Device device, const at::Tensor& state) {
-  at::Generator generator = at::globalContext().defaultGenerator(device);
+inline void set_state(at::Generator generator, const at::Tensor& state) {
   const std::scoped_lock lock(generator.mutex());
   generator.set_state(state);
+}
+
+inline at::Tensor generator_state(at::Device device) { return state_of(default_generator(device)); }
+inline void set_generator_state(at::Device device, const at::Tensor& state) {
+  set_state(default_generator(device), state);
 }
 
 /// The CPU's, and that of the models' GPU if they are on one.

@@ -7,12 +7,13 @@
 #include <memory>
 #include <vector>
 
+#include "lockstep/capture/forward_start.hpp"
+#include "lockstep/capture/recorded_pass.hpp"
+#include "lockstep/capture/replay_check.hpp"
 #include "lockstep/compat/autograd_history.hpp"
-#include "lockstep/step/forward_start.hpp"
+#include "lockstep/parameters/saved_modes.hpp"
+#include "lockstep/step/parts.hpp"
 #include "lockstep/step/pass.hpp"
-#include "lockstep/step/recorded_pass.hpp"
-#include "lockstep/step/replay_check.hpp"
-#include "lockstep/step/saved_modes.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -20,15 +21,16 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 /// do not depend on which passes are replays, and a resumed run, which warms up anew, equals an unbroken one.
 class CapturedPasses final : public PassCapture, Immovable {
  public:
-  explicit CapturedPasses(TrainerParts& parts) : parts_(parts) {}
+  CapturedPasses(Job& job, const PolicySet& policies, Registry& registry, const Weights& weights, Collector& collector)
+      : job_(job), settings_(policies.settings()), registry_(registry), weights_(weights), collector_(collector) {}
 
   /// It is borrowed for the next step.
   void set_window(const BatchAccess& access) { access_ = &access; }
 
   bool begin_step() override {
-    if (steps_++ == 0 || device_ != parts_.layout.device()) move_to(parts_.layout.device());
+    if (steps_++ == 0 || device_ != weights_.device()) move_to(weights_.device());
     // A hook would keep an autograd node of the default stream alive, which spoils a recording.
-    parts_.gradients.collector().use_hooks(!recorder_);
+    collector_.use_hooks(!recorder_);
     return recorder_ != nullptr;
   }
 
@@ -50,7 +52,7 @@ class CapturedPasses final : public PassCapture, Immovable {
       return checked_forward(batch.tensors, loss, start);
     }
     shape_->unchecked = access_->keep(index);
-    return shape_->recorded->forward(batch.tensors, parts_.registry.parameters());
+    return shape_->recorded->forward(batch.tensors);
   }
 
   Tensors backward(double seed) override {
@@ -65,8 +67,8 @@ class CapturedPasses final : public PassCapture, Immovable {
   [[gnu::cold]] void confirm() override {
     if (!failure_.empty()) fail({failure_});
     const c10::InferenceMode tracked(false);
-    const FrozenGuard frozen(parts_.registry);
-    const FlagGuard in_loss(parts_.job.in_loss);
+    const FrozenGuard frozen(registry_);
+    const FlagGuard in_loss(job_.in_loss);
     if (hash_of_tensors() != tensors_) return;  // The graphs refer to memory that is gone.
     for (Shape& shape : shapes_) {
       shape_ = &shape;
@@ -101,7 +103,7 @@ class CapturedPasses final : public PassCapture, Immovable {
     drop_graphs();
     device_ = device;
     recorder_ = make_recorder(device);
-    if (!recorder_ && !device.is_cpu() && parts_.job.rank() == 0)
+    if (!recorder_ && !device.is_cpu() && job_.rank() == 0)
       warn({"Capture does nothing on ", device.str(), ": it needs a GPU of NVIDIA's, and a build with NCCL"});
   }
 
@@ -113,8 +115,7 @@ class CapturedPasses final : public PassCapture, Immovable {
   }
 
   static void add_layout(Hash& hash, const at::Tensor& tensor) {
-    hash.word(static_cast<std::uint64_t>(tensor.scalar_type())).word(tensor.dim());
-    for (const std::int64_t length : tensor.sizes()) hash.word(length);
+    add_shape(hash, tensor);
     for (const std::int64_t stride : tensor.strides()) hash.word(stride);
   }
 
@@ -126,17 +127,16 @@ class CapturedPasses final : public PassCapture, Immovable {
     const std::optional<at::ScalarType> autocast = autocast_type();
     Hash hash;
     hash.word(reinterpret_cast<std::uintptr_t>(access_->loss.types)).word(access_->loss.function);
-    hash.bytes(access_->loss.bytes).word(parts_.policies.settings().captured_shapes).word(tensors);
+    hash.bytes(access_->loss.bytes).word(settings_.captured_shapes).word(tensors);
     hash.word(static_cast<std::uint64_t>(autocast.value_or(at::ScalarType::Undefined)));
-    for (const Role& role : parts_.registry.roles()) {
+    for (const Role& role : registry_.roles()) {
       for (const bool training : role.model.modes()) hash.word(training ? 1 : 0);
     }
     if (std::exchange(circumstances_, hash.value()) != hash.value()) {
       drop_graphs();
       tensors_ = tensors;
       autocast_ = autocast;
-      modes_ = {};
-      for (const Role& role : parts_.registry.roles()) modes_.add(role.model);
+      modes_ = SavedModes(registry_.roles());
     }
     return tensors != 0;
   }
@@ -157,12 +157,12 @@ class CapturedPasses final : public PassCapture, Immovable {
   }
 
   std::array<const NamedTensors*, 3> state_lists() const {
-    return {&parts_.registry.parameters(), &parts_.registry.frozen(), &parts_.registry.buffers().all};
+    return {&registry_.parameters(), &registry_.frozen(), &registry_.buffers().all};
   }
 
   /// The trainer's, or else the caller's.
   std::optional<at::ScalarType> autocast_type() const {
-    if (parts_.policies.settings().autocast) return parts_.policies.settings().autocast;
+    if (settings_.autocast) return settings_.autocast;
     if (!at::autocast::is_autocast_enabled(device_.type())) return std::nullopt;
     return at::autocast::get_autocast_dtype(device_.type());
   }
@@ -183,7 +183,7 @@ class CapturedPasses final : public PassCapture, Immovable {
       hash.word(tensor.defined() ? 1 : 0);
       if (tensor.defined()) add_layout(hash, tensor);
     }
-    const bool full = obstacle_ != nullptr || recorded_shapes_ >= parts_.policies.settings().captured_shapes;
+    const bool full = obstacle_ != nullptr || recorded_shapes_ >= settings_.captured_shapes;
     for (Shape& shape : shapes_) {
       if (shape.key == hash.value()) return shape.recorded || !full ? &shape : nullptr;
     }
@@ -202,7 +202,8 @@ class CapturedPasses final : public PassCapture, Immovable {
     for (const NamedTensors* list : state_lists()) state.insert(state.end(), list->begin(), list->end());
     const RecordedPass* neighbour = nullptr;
     for (const Shape& shape : shapes_) neighbour = shape.recorded ? shape.recorded.get() : neighbour;
-    shape_->recorded = std::make_shared<RecordedPass>(parts_, *recorder_, neighbour, state, batch, loss);
+    shape_->recorded =
+        std::make_shared<RecordedPass>(registry_.parameters(), device_, *recorder_, neighbour, state, batch, loss);
     shape_->checks = CheckCalendar(steps_);
     ++recorded_shapes_;
     drop_stale_graphs();
@@ -231,7 +232,7 @@ class CapturedPasses final : public PassCapture, Immovable {
 
   OperatorWatch::Summary watch(ForwardStart& start, c10::function_ref<void()> forward) const {
     // A compiled model's kernels may reach the GPU's generator without an operator.
-    if (!device_.is_cpu()) start.before_draw(at::globalContext().defaultGenerator(device_));
+    if (!device_.is_cpu()) start.before_draw(default_generator(device_));
     return OperatorWatch::run(start, forward);
   }
 
@@ -240,12 +241,12 @@ class CapturedPasses final : public PassCapture, Immovable {
     Tensors gradients;
     recorder_->run([&] {
       if (total_.requires_grad()) seeded_backward(total_, seed);
-      gradients = take_gradients(parts_);
+      gradients = take_gradients(registry_.parameters());
     });
     total_.reset();
     // A graph would add to the `.grad` that another's leaf has now, even once its owner has freed that.
     for (const at::Tensor& leaf : leaves) {
-      if (leaf.use_count() > 1 && !parts_.registry.index_of(leaf))
+      if (leaf.use_count() > 1 && !registry_.index_of(leaf))
         obstacle_ = "the loss gives a gradient to a tensor that is not the trainer's; detach or freeze that";
     }
     return gradients;
@@ -258,14 +259,14 @@ class CapturedPasses final : public PassCapture, Immovable {
     const Tensors copies = batch_on(device_, batch);
     const std::uint64_t fingerprint = watch(start.seen, [&] { plain = plain_forward(copies, loss); }).fingerprint;
     start.seen.forget_buffers_off(device_);
-    const double seed = seed_for(count_of(plain), parts_.policies.settings().loss_scale);
-    const Values expected = figures_of_forward(plain, parts_.registry.buffers().all);
-    take_gradients(parts_);
+    const double seed = seed_for(count_of(plain), settings_.loss_scale);
+    const Values expected = figures_of_forward(plain, registry_.buffers().all);
+    take_gradients(registry_.parameters());
     expected_backward_ = figures_of_backward(plain_backward(seed), seed);
     go_back_to(start);
 
-    const LossSum& result = shape_->recorded->forward(batch, parts_.registry.parameters());
-    compare(figures_of_forward(result, parts_.registry.buffers().all), expected, allowance());
+    const LossSum& result = shape_->recorded->forward(batch);
+    compare(figures_of_forward(result, registry_.buffers().all), expected, allowance());
     // This finds a change that is too small to tell from rounding.
     if (!shape_->fingerprint) shape_->fingerprint = fingerprint;
     if (shape_->fingerprint != fingerprint)
@@ -281,21 +282,21 @@ class CapturedPasses final : public PassCapture, Immovable {
       const AutocastGuard autocast(autocast_, device_.type());
       return kept(tensors);
     };
-    const GradientsAside aside(parts_.registry.parameters());
+    const GradientsAside aside(registry_.parameters());
     const NamedTensors changing = changing_tensors();
-    std::vector<std::int64_t> change_counts;
-    for (const NamedTensor& each : changing) change_counts.push_back(change_count(each.tensor));
+    std::vector<std::int64_t> write_counts;
+    for (const NamedTensor& each : changing) write_counts.push_back(write_count(each.tensor));
 
     Start start;
-    const LossSum result = checked_forward(shape_->recorded->last_batch(device_), loss, start);
-    backward(seed_for(count_of(result), parts_.policies.settings().loss_scale));
+    const LossSum result = checked_forward(shape_->recorded->last_batch(), loss, start);
+    backward(seed_for(count_of(result), settings_.loss_scale));
     go_back_to(start);
-    for (std::size_t i = 0; i < changing.size(); ++i) set_change_count(changing[i].tensor, change_counts[i]);
+    for (std::size_t i = 0; i < changing.size(); ++i) set_write_count(changing[i].tensor, write_counts[i]);
   }
 
   /// Batch norm's kernels write to their buffers without counting it.
   NamedTensors changing_tensors() const {
-    NamedTensors tensors = parts_.registry.buffers().all;
+    NamedTensors tensors = registry_.buffers().all;
     tensors.insert(tensors.end(), shape_->recorded->written().begin(), shape_->recorded->written().end());
     return tensors;
   }
@@ -321,7 +322,7 @@ class CapturedPasses final : public PassCapture, Immovable {
   /// By the narrowest type that is known to be in use.
   double allowance() const {
     double most = autocast_ ? rounding_allowance(*autocast_) : 0;
-    for (const NamedTensor& parameter : parts_.registry.parameters()) {
+    for (const NamedTensor& parameter : registry_.parameters()) {
       if (parameter.tensor.is_floating_point())
         most = std::max(most, rounding_allowance(parameter.tensor.scalar_type()));
     }
@@ -329,7 +330,7 @@ class CapturedPasses final : public PassCapture, Immovable {
   }
 
   [[gnu::cold]] void warn_of_no_replays() {
-    if (std::exchange(warned_, true) || parts_.job.rank() != 0) return;
+    if (std::exchange(warned_, true) || job_.rank() != 0) return;
     warn({"Capture has replayed none of the last ", patience, " passes, because ",
           obstacle_ != nullptr
               ? obstacle_
@@ -337,7 +338,11 @@ class CapturedPasses final : public PassCapture, Immovable {
                 "is sparse or needs a gradient, or the models are on several devices"});
   }
 
-  TrainerParts& parts_;
+  Job& job_;
+  const StepSettings& settings_;
+  Registry& registry_;
+  const Weights& weights_;
+  Collector& collector_;
   const BatchAccess* access_ = nullptr;
   std::int64_t steps_ = 0;
   std::string failure_;  // Of a check.
@@ -362,9 +367,12 @@ class CapturedPasses final : public PassCapture, Immovable {
 
 LOCKSTEP_INLINE StepResult Runner::step(Passes passes, const BatchAccess& access) {
   enter("trainer.step()");
-  if (!capture_) capture_ = std::make_shared<CapturedPasses>(*parts_);
-  static_cast<CapturedPasses&>(*capture_).set_window(access);
-  passes.capture = capture_.get();
+  TrainerParts& parts = *parts_;
+  if (!parts.capture)
+    parts.capture = std::make_shared<CapturedPasses>(parts.job, parts.policies, parts.registry, parts.weights,
+                                                     parts.gradients.collector());
+  static_cast<CapturedPasses&>(*parts.capture).set_window(access);
+  passes.capture = parts.capture.get();
   return step(passes);
 }
 

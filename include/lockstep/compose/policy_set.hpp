@@ -1,11 +1,12 @@
-// The owner of a trainer's policies at run time: their settings, and their part in checkpoints.
+// The owner of a trainer's policies at run time: their plan, their settings, and the calls to them.
 #pragma once
 
 #include <string>
 #include <vector>
 
+#include "lockstep/compose/policy_handle.hpp"
 #include "lockstep/extend/averager.hpp"
-#include "lockstep/step/policy_handle.hpp"
+#include "lockstep/support/guards.hpp"
 #include "lockstep/support/hash.hpp"
 #include "lockstep/support/text.hpp"
 
@@ -14,17 +15,20 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 /// `settings()` and `hash()` are as of the last `read_settings`.
 class PolicySet {
  public:
-  PolicySet(Blueprint blueprint, int ranks) : blueprint_(std::move(blueprint)), ranks_(ranks) {
-    for (const PolicyHandle& policy : blueprint_.policies) {
+  /// `policies` are by `Entry::owner`.
+  PolicySet(const Plan& plan, std::vector<PolicyHandle> policies, int ranks)
+      : plan_(plan), policies_(std::move(policies)), ranks_(ranks) {
+    for (const PolicyHandle& policy : policies_) {
+      traits_ = traits_ | policy.traits;
       if (policy.sharing) averager_ = &policy;
       if (policy.reduce) codec_ = &policy;
       if (policy.bucket_codec) bucket_codec_ = policy.bucket_codec;
     }
   }
 
-  const Plan& plan() const { return *blueprint_.plan; }
-  bool has(Trait trait) const { return includes(blueprint_.traits, trait); }
-  const std::vector<PolicyHandle>& all() const { return blueprint_.policies; }
+  const Plan& plan() const { return plan_; }
+  bool has(Trait trait) const { return includes(traits_, trait); }
+  const std::vector<PolicyHandle>& all() const { return policies_; }
   /// Null if there is none.
   const PolicyHandle* averager() const { return averager_; }
   const PolicyHandle* codec() const { return codec_; }
@@ -57,6 +61,34 @@ class PolicySet {
     if (fixed.value() != fixed_) {
       fail({"settings such as group_size and warmup cannot change once the trainer is built: it began with ",
             first_spelling_, ", and now has <", spelling(), ">"});
+    }
+  }
+
+  /// How many consecutive ranks share one optimizer state.
+  int shard_size() const {
+    if (!has(Trait::shards)) return 1;
+    const std::int64_t asked = settings_.shard_ranks;
+    if (asked < 0 || (asked > 0 && ranks_ % asked != 0))
+      fail({"shards of ", asked, " ranks do not divide the ", ranks_, " ranks"});
+    return asked == 0 ? ranks_ : static_cast<int>(asked);
+  }
+
+  void run_codec(const Step& step, const NamedTensors& terms) {
+    codec_awaits_outcome_ = true;
+    codec_->reduce(codec_->policy, step, terms);
+  }
+
+  /// Tells the Codec, if it has run, whether the update was applied.
+  void conclude(bool applied) {
+    const PlainMath plain;
+    if (std::exchange(codec_awaits_outcome_, false)) codec_->conclude(codec_->policy, applied);
+  }
+
+  /// The step has thrown, and the policies undo what they had begun.
+  void unwind() {
+    conclude(/*applied=*/false);
+    for (const PolicyHandle& policy : policies_) {
+      if (policy.unwind) policy.unwind(policy.policy);
     }
   }
 
@@ -104,33 +136,6 @@ class PolicySet {
     return out;
   }
 
-  /// Names may hold any character, so their length goes first.
-  static std::string prefix(const PolicyHandle& policy) {
-    return text({std::string_view(policy.name).size(), ":", policy.name, "/"});
-  }
-
-  /// What belongs to this rank alone goes to `own`, so that it never makes replicas differ.
-  [[gnu::cold]] void save(const Step& step, Values& common, Values& own) const {
-    Strings titles;
-    for (const PolicyHandle& policy : all()) {
-      if (!policy.save) continue;
-      if (std::find(titles.begin(), titles.end(), policy.name) != titles.end())
-        fail({"two policies have the name ", policy.name});
-      titles.emplace_back(policy.name);
-      for (const auto& [name, value] : policy.save(policy.policy, step)) {
-        if (name.starts_with(mean_prefix) && value.isTensor()) {
-          own[text({own_prefix, prefix(policy), name})] = value;
-        } else {
-          common[prefix(policy) + name] = value;
-        }
-      }
-    }
-    common["titles"] = pack_strings(titles);
-  }
-
-  static constexpr const char* mean_prefix = "mean/";
-  static constexpr const char* own_prefix = "policies/";
-
  private:
   /// No policy sees another's settings, so their order does not matter.
   void add_settings_of(const PolicyHandle& policy) {
@@ -159,11 +164,14 @@ class PolicySet {
       fail({policy.name, " sets StepSettings::captured_shapes, so its declaration needs Trait::captures_passes"});
   }
 
-  Blueprint blueprint_;
+  const Plan& plan_;
+  std::vector<PolicyHandle> policies_;
   int ranks_;
+  Trait traits_ = Trait::none;
   const PolicyHandle* averager_ = nullptr;
   const PolicyHandle* codec_ = nullptr;
   BucketCodecHandle bucket_codec_;
+  bool codec_awaits_outcome_ = false;
 
   StepSettings settings_;
   std::vector<Setting> fields_;

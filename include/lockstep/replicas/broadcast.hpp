@@ -1,23 +1,16 @@
-// Making the ranks' tensors equal, and checking that they are.
+// Giving all ranks the tensors of one.
 #pragma once
 
 #include <algorithm>
 #include <vector>
 
 #include "lockstep/comm/agree.hpp"
-#include "lockstep/comm/job.hpp"
 #include "lockstep/gradients/buckets.hpp"
 #include "lockstep/gradients/trailer.hpp"
-#include "lockstep/parameters/registry.hpp"
 #include "lockstep/parameters/tensor_lists.hpp"
 #include "lockstep/support/guards.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
-
-inline NamedTensors dense_only(NamedTensors tensors) {
-  std::erase_if(tensors, [](const NamedTensor& each) { return each.tensor.layout() != at::kStrided; });
-  return tensors;
-}
 
 /// Copies the tensors of rank `root` to all, bit for bit. They have the same shapes everywhere.
 /// Autograd counts no write, so that its counts stay the same on the root and the others.
@@ -60,10 +53,7 @@ inline void broadcast_tensors(Communicator& group, const NamedTensors& named, in
 
 inline std::uint64_t hash_of_shapes(const NamedTensors& named) {
   Hash hash;
-  for (const NamedTensor& each : named) {
-    hash.word(static_cast<std::uint64_t>(each.tensor.scalar_type())).word(each.tensor.dim());
-    for (const std::int64_t length : each.tensor.sizes()) hash.word(length);
-  }
+  for (const NamedTensor& each : named) add_shape(hash, each.tensor);
   return hash.value();
 }
 
@@ -90,60 +80,23 @@ inline std::uint64_t hash_of_shapes(const NamedTensors& named) {
   }
 }
 
-/// Finds out through a trailer whether the ranks that have a value have the same.
-class EqualityCheck {
+/// Finds out through a trailer which is the lowest member that has run a batch, and so has the buffers to copy.
+class LowestActiveRank {
  public:
-  void offer(std::uint64_t value) { own_ = 1 + static_cast<double>(scramble(value) >> 34U); }
-  void withdraw() { own_ = 0; }
-
-  void describe(Trailer& trailer) {
-    sum_ = own_;
-    takers_ = own_ > 0 ? 1 : 0;
-    trailer.number(sum_);
-    trailer.number(takers_);
+  void join(Trailer& trailer, const Communicator& group, bool has_run) {
+    have_run_.assign(group.size(), false);
+    have_run_[group.rank()] = has_run;
+    trailer.flags(have_run_);
   }
 
-  /// After the trailer has been read. A rank that offered nothing learns nothing.
-  bool found_equal() const { return own_ > 0 && takers_ > 1 && sum_ == own_ * takers_; }
-  bool found_different() const { return own_ > 0 && sum_ != own_ * takers_; }
+  /// It is 0 if none has.
+  int get() const {
+    const auto found = std::find(have_run_.begin(), have_run_.end(), true);
+    return found == have_run_.end() ? 0 : static_cast<int>(found - have_run_.begin());
+  }
 
  private:
-  double own_ = 0;  // 30 bits, so that sums are exact.
-  double sum_ = 0;
-  double takers_ = 0;
+  std::vector<bool> have_run_;
 };
-
-[[gnu::cold]] inline void add_checksums(Strings& facts, std::string_view kind, const NamedTensors& tensors) {
-  for (const NamedTensor& each : tensors)
-    facts.push_back(text({kind, each.name, " with checksum ", hex(checksum(each.tensor))}));
-}
-
-/// Where some trainer's ranks step apart, a Frozen model may be that trainer's model or follow it, and is left out.
-[[gnu::cold]] inline Strings weight_checksums(const Registry& registry, const Job& job) {
-  Strings facts;
-  add_checksums(facts, "parameter ", registry.parameters());
-  if (std::ranges::none_of(job.trainers(), &TrainerRecord::has_local_policy))
-    add_checksums(facts, "frozen parameter ", registry.frozen());
-  return facts;
-}
-
-inline constexpr const char* causes_of_drift =
-    ", as they do when code changes them on some ranks only or by each rank's own data or random numbers, or when the "
-    "ranks' machines round differently";
-
-/// Throws on every member, naming the first checksum that differs.
-[[gnu::cold]] inline void require_equal_replicas(Communicator& group, const Strings& checksums, std::int64_t step,
-                                                 const char* causes = causes_of_drift) {
-  agree(group, checksums, {"comparing the replicas", step},
-        text({"the replicas differ after step ", step, causes}).c_str());
-}
-
-[[gnu::cold]] inline void verify_replicas(Communicator& group, Registry& registry, std::int64_t step) {
-  Strings facts;
-  add_checksums(facts, "parameter ", registry.parameters());
-  add_checksums(facts, "frozen parameter ", registry.frozen());
-  add_checksums(facts, "buffer ", registry.buffers().replicated);
-  require_equal_replicas(group, facts, step, /*causes=*/"");
-}
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

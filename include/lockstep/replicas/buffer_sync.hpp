@@ -1,10 +1,12 @@
 // Keeps the sharing ranks' buffers equal, and sends only those that have changed.
 #pragma once
 
+#include <cstring>
 #include <string>
 #include <vector>
 
-#include "lockstep/step/replicas.hpp"
+#include "lockstep/parameters/registry.hpp"
+#include "lockstep/replicas/broadcast.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -17,49 +19,49 @@ inline constexpr std::int64_t riding_buffer_bytes = 32768;
 /// copies of those ride in the trailer, and only a surprise costs a collective.
 class BufferSync {
  public:
+  explicit BufferSync(Registry& registry) : registry_(registry) {}
+
   /// Forgets all: every buffer counts as changed.
-  void reset(const Registry::Buffers& buffers) {
-    records_.assign(buffers.replicated.size(), {});
-    choose_riders(buffers.replicated);
+  void reset() {
+    records_.assign(registry_.buffers().replicated.size(), {});
+    choose_riders(registry_.buffers().replicated);
   }
 
   std::int64_t size() const { return std::ssize(records_); }
 
-  void describe(Trailer& trailer, const Registry::Buffers& buffers, const Communicator& group, bool ran) {
+  void join(Trailer& trailer, const Communicator& group, bool has_run) {
+    const Registry::Buffers& buffers = registry_.buffers();
     const NamedTensors& all = buffers.replicated;
     if (all.empty()) return;
-    if (records_.size() != all.size()) reset(buffers);  // A script has tied or untied two of them.
-    if (!trailer.reading()) look_for_changes(buffers);
-
-    root_ = -1;
-    for (int rank = 0; rank < group.size(); ++rank) {
-      bool has_run = ran && rank == group.rank();
-      trailer.flag(has_run);
-      if (has_run && root_ < 0) root_ = rank;
-    }
-    root_ = std::max(root_, 0);
+    if (records_.size() != all.size()) reset();  // A script has tied or untied two of them.
+    look_for_changes(buffers);
+    root_.join(trailer, group, has_run);
     trailer.flag(irregular_);
     for (std::size_t i = 0; i < all.size(); ++i) {
       Record& record = records_[i];
+      record.cargo.assign(record.riding_bytes + record.riding_bytes % 2, 0);
+      if (group.rank() == 0 && !irregular_ && record.riding_bytes > 0)
+        std::memcpy(record.cargo.data(), all[i].tensor.const_data_ptr(), record.riding_bytes);
       trailer.flag(record.changed);
-      const bool wanted =
-          trailer.reading() ? group.rank() != 0 && arrives_by_trailer(record) : group.rank() == 0 && !irregular_;
-      char* const memory =
-          wanted && record.riding_bytes > 0 ? static_cast<char*>(all[i].tensor.mutable_data_ptr()) : nullptr;
-      trailer.bytes(memory, record.riding_bytes, wanted);
+      trailer.bytes(record.cargo);
     }
   }
 
-  /// After the trailer has been read.
-  void finish(const Registry::Buffers& buffers, Communicator& group, const Label& label) {
-    const NamedTensors& all = buffers.replicated;
+  /// After the trailer has been delivered.
+  void finish(Communicator& group, const Label& label) {
+    const NamedTensors& all = registry_.buffers().replicated;
     if (all.empty()) return;
+    const int root = root_.get();
     NamedTensors rest;
     for (std::size_t i = 0; i < all.size(); ++i) {
-      if ((records_[i].changed || i < unsaved_) && !arrives_by_trailer(records_[i])) rest.push_back(all[i]);
+      const Record& record = records_[i];
+      const bool has_ridden = record.changed && record.riding_bytes > 0 && root == 0 && !irregular_;
+      if (has_ridden && group.rank() != 0)
+        std::memcpy(all[i].tensor.mutable_data_ptr(), record.cargo.data(), record.riding_bytes);
+      if (!has_ridden && (record.changed || i < unsaved_)) rest.push_back(all[i]);
     }
-    if (irregular_) broadcast_shapes(group, rest, root_, label);
-    broadcast_tensors(group, rest, root_, label);
+    if (irregular_) broadcast_shapes(group, rest, root, label);
+    broadcast_tensors(group, rest, root, label);
     for (std::size_t i = 0; i < all.size(); ++i) {
       if (records_[i].changed || i < unsaved_) records_[i].fingerprint = fingerprint(all[i].tensor);
     }
@@ -68,19 +70,21 @@ class BufferSync {
   }
 
   /// Which buffers ride sets the trailer's length, and with it the order in which Gloo adds up.
-  [[gnu::cold]] void save(Values& values, const Registry::Buffers& buffers) const {
-    if (records_.size() != buffers.replicated.size()) return;
+  [[gnu::cold]] void save(Values& values) const {
+    const NamedTensors& all = registry_.buffers().replicated;
+    if (records_.size() != all.size()) return;
     Strings rows;
-    for (std::size_t i = 0; i < records_.size(); ++i) {
-      const bool changed = records_[i].fingerprint != fingerprint(buffers.replicated[i].tensor);
-      rows.push_back(text({records_[i].riding_bytes, " ", changed ? 1 : 0, " ", buffers.replicated[i].name}));
+    for (std::size_t i = 0; i < all.size(); ++i) {
+      const bool changed = records_[i].fingerprint != fingerprint(all[i].tensor);
+      rows.push_back(text({records_[i].riding_bytes, " ", changed ? 1 : 0, " ", all[i].name}));
     }
     values["round/buffers"] = pack_strings(rows);
   }
 
   /// Once the buffers have their saved values.
-  [[gnu::cold]] void load(const Values& values, const Registry::Buffers& buffers) {
-    reset(buffers);
+  [[gnu::cold]] void load(const Values& values) {
+    reset();
+    const Registry::Buffers& buffers = registry_.buffers();
     const NamedTensors& all = buffers.replicated;
     const Strings rows =
         values.contains("round/buffers") ? unpack_strings(values.at("round/buffers").toStringRef()) : Strings{};
@@ -90,7 +94,7 @@ class BufferSync {
       std::string_view row = rows[i];
       const std::int64_t bytes = take_number(row);
       const bool changed = take_number(row) != 0;
-      if (row != all[i].name || bytes < 0 || bytes > riding_buffer_bytes) return reset(buffers);
+      if (row != all[i].name || bytes < 0 || bytes > riding_buffer_bytes) return reset();
       records_[i] = {changed ? 0 : fingerprint(all[i].tensor), static_cast<std::size_t>(bytes)};
     }
   }
@@ -99,15 +103,15 @@ class BufferSync {
   struct Record {
     std::uint64_t fingerprint = 0;  // When the ranks last agreed on it.
     std::size_t riding_bytes = 0;
-    bool changed = true;  // On this rank, and once the trailer has been read, on any.
+    bool changed = true;  // On this rank, and once the trailer has been delivered, on any.
+    std::string cargo = {};
   };
 
   /// On the CPU, the contents. Reading a GPU's would stall the host, so there it is autograd's count of writes.
   static std::uint64_t fingerprint(const at::Tensor& buffer) {
     Hash hash;
     if (buffer.layout() != at::kStrided) return 0;
-    hash.word(static_cast<std::uint64_t>(buffer.scalar_type()));
-    for (const std::int64_t length : buffer.sizes()) hash.word(length);
+    add_shape(hash, buffer);
     if (buffer.is_cpu()) return hash.bytes(bytes_of(can_ride(buffer) ? buffer : on_host(buffer))).value();
     hash.word(reinterpret_cast<std::uintptr_t>(buffer.const_data_ptr()));
     return hash.word(write_count(buffer)).value();
@@ -116,10 +120,6 @@ class BufferSync {
   static bool can_ride(const at::Tensor& buffer) {
     return buffer.is_cpu() && buffer.layout() == at::kStrided && buffer.is_contiguous() && !buffer.is_conj() &&
            !buffer.is_neg();
-  }
-
-  bool arrives_by_trailer(const Record& record) const {
-    return record.changed && record.riding_bytes > 0 && root_ == 0 && !irregular_;
   }
 
   void look_for_changes(const Registry::Buffers& buffers) {
@@ -156,11 +156,12 @@ class BufferSync {
     shapes_ = hash_of_shapes(all);
   }
 
+  Registry& registry_;
   std::vector<Record> records_;
   std::uint64_t shapes_ = 0;
-  std::size_t unsaved_ =
-      0;  // After a load, so many are frozen models'. They are sent once, without counting as changed.
-  int root_ = 0;
+  /// After a load, so many are frozen models'. They are sent once, without counting as changed.
+  std::size_t unsaved_ = 0;
+  LowestActiveRank root_;
   bool irregular_ = false;  // Some rank's buffers are not shaped or placed as the trailer expects.
 };
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
 
 #include "lockstep/extend/fields.hpp"
 #include "lockstep/extend/step.hpp"
@@ -33,13 +32,6 @@ struct PolicyHandle {
   std::int64_t (*next_meeting)(const void*, std::int64_t) = nullptr;
   bool (*average)(void*, const Step&) = nullptr;
   void (*synchronize)(void*, const Step&) = nullptr;
-};
-
-/// All that a Trainer's type stands for.
-struct Blueprint {
-  const Plan* plan = nullptr;
-  Trait traits = Trait::none;
-  std::vector<PolicyHandle> policies = {};  // By `Entry::owner`.
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

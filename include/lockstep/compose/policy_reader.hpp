@@ -7,9 +7,9 @@
 #include <type_traits>
 #include <utility>
 
+#include "lockstep/compose/policy_handle.hpp"
 #include "lockstep/extend/policy.hpp"
 #include "lockstep/plan/fault.hpp"
-#include "lockstep/step/policy_handle.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 

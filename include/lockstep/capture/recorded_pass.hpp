@@ -6,7 +6,8 @@
 
 #include "lockstep/compat/custom_node.hpp"
 #include "lockstep/compat/device_graph.hpp"
-#include "lockstep/step/parts.hpp"
+#include "lockstep/extend/loss.hpp"
+#include "lockstep/gradients/collector.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -14,13 +15,11 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 using LossOfTensors = c10::function_ref<LossSum(const Tensors&)>;
 
 inline void copy_batch(const Tensors& to, const Tensors& from) {
-  Tensors targets, sources;
+  CopyList copies;
   for (std::size_t i = 0; i < to.size(); ++i) {
-    if (!to[i].defined()) continue;
-    targets.push_back(to[i]);
-    sources.push_back(from[i]);
+    if (to[i].defined()) copies.add(to[i], from[i]);
   }
-  copy_all(targets, sources);
+  copies.flush();
 }
 
 inline Tensors batch_on(at::Device device, const Tensors& batch) {
@@ -45,10 +44,10 @@ inline LossSum without_history(LossSum loss) {
 }
 
 /// Empties each trainable parameter's `.grad` into a list by parameter. The tensors are dense, and nobody else's.
-inline Tensors take_gradients(TrainerParts& parts) {
+inline Tensors take_gradients(const NamedTensors& parameters) {
   const PlainMath plain;
   Tensors gradients;
-  for (const NamedTensor& each : parts.registry.parameters())
+  for (const NamedTensor& each : parameters)
     gradients.push_back(each.tensor.grad().defined() ? owned(take_gradient(each.tensor)) : at::Tensor());
   return gradients;
 }
@@ -57,13 +56,14 @@ inline Tensors take_gradients(TrainerParts& parts) {
 class RecordedPass : Immovable {
  public:
   /// `state` is all of the models' tensors. A `neighbour` is another pass of the same recorder, if there is one.
-  [[gnu::cold]] RecordedPass(TrainerParts& parts, GraphRecorder& recorder, const RecordedPass* neighbour,
-                             const NamedTensors& state, const Tensors& batch, LossOfTensors loss)
-      : inputs_(batch_on(parts.layout.device(), batch)) {
-    std::vector<std::int64_t> change_counts;
-    for (const NamedTensor& each : state) change_counts.push_back(change_count(each.tensor));
+  [[gnu::cold]] RecordedPass(const NamedTensors& parameters, at::Device device, GraphRecorder& recorder,
+                             const RecordedPass* neighbour, const NamedTensors& state, const Tensors& batch,
+                             LossOfTensors loss)
+      : parameters_(parameters), device_(device), inputs_(batch_on(device, batch)) {
+    std::vector<std::int64_t> write_counts;
+    for (const NamedTensor& each : state) write_counts.push_back(write_count(each.tensor));
     try {
-      record(parts, recorder, neighbour != nullptr ? neighbour->forward_.get() : nullptr, loss);
+      record(recorder, neighbour != nullptr ? neighbour->forward_.get() : nullptr, loss);
     } catch (const std::exception&) {
       fail(
           {"Capture cannot record this pass. A loss must not read a GPU value on the host, as item() and indexing by "
@@ -71,23 +71,23 @@ class RecordedPass : Immovable {
            current_cause()});
     }
     for (std::size_t i = 0; i < state.size(); ++i) {
-      if (change_count(state[i].tensor) != change_counts[i]) written_.push_back(state[i]);
+      if (write_count(state[i].tensor) != write_counts[i]) written_.push_back(state[i]);
     }
   }
 
   /// The models' tensors that autograd has seen the pass change.
   const NamedTensors& written() const { return written_; }
   /// A copy of the last forward's batch, as it was given.
-  Tensors last_batch(at::Device device) const { return batch_on(device, changes_batch_ ? spare_inputs_ : inputs_); }
+  Tensors last_batch() const { return batch_on(device_, changes_batch_ ? spare_inputs_ : inputs_); }
 
-  const LossSum& forward(const Tensors& batch, const NamedTensors& parameters) {
+  const LossSum& forward(const Tensors& batch) {
     copy_batch(inputs_, batch);
     if (changes_batch_) copy_batch(spare_inputs_, inputs_);
     forward_->replay();
     // On a GPU, that is how a buffer is known to have changed.
     for (const NamedTensor& each : written_) mark_changed(each.tensor);
-    for (std::size_t i = 0; i < parameters.size(); ++i) {
-      if (forward_gradients_[i].defined()) parameters[i].tensor.mutable_grad() = forward_gradients_[i];
+    for (std::size_t i = 0; i < parameters_.size(); ++i) {
+      if (forward_gradients_[i].defined()) parameters_[i].tensor.mutable_grad() = forward_gradients_[i];
     }
     return loss_;
   }
@@ -103,11 +103,11 @@ class RecordedPass : Immovable {
  private:
   static std::int64_t changes_in(const Tensors& batch) {
     std::int64_t sum = 0;
-    for (const at::Tensor& tensor : batch) sum += tensor.defined() ? change_count(tensor) : 0;
+    for (const at::Tensor& tensor : batch) sum += tensor.defined() ? write_count(tensor) : 0;
     return sum;
   }
 
-  [[gnu::cold]] void record(TrainerParts& parts, GraphRecorder& recorder, DeviceGraph* neighbour, LossOfTensors loss) {
+  [[gnu::cold]] void record(GraphRecorder& recorder, DeviceGraph* neighbour, LossOfTensors loss) {
     // The loss may reshape its batch in place, or ask for its gradient.
     Tensors given;
     for (const at::Tensor& input : inputs_)
@@ -117,11 +117,11 @@ class RecordedPass : Immovable {
     LossSum result;
     const auto forward = [&] {
       result = loss(given);
-      forward_gradients_ = take_gradients(parts);
+      forward_gradients_ = take_gradients(parameters_);
     };
     forward_ = recorder.record(forward, neighbour);
     changes_batch_ = changes_in(given) != changes_before;
-    if (changes_batch_) spare_inputs_ = batch_on(parts.layout.device(), inputs_);
+    if (changes_batch_) spare_inputs_ = batch_on(device_, inputs_);
     loss_ = without_history(result);
     gradients_.resize(forward_gradients_.size());
     if (!result.total.defined() || !result.total.requires_grad()) return;
@@ -129,10 +129,13 @@ class RecordedPass : Immovable {
     seed_ = at::ones_like(loss_.total);
     const auto backward = [&] {
       result.total.backward(seed_);
-      gradients_ = take_gradients(parts);
+      gradients_ = take_gradients(parameters_);
     };
     backward_ = recorder.record(backward, forward_.get());
   }
+
+  const NamedTensors& parameters_;
+  at::Device device_;
 
   // What the graphs read.
   Tensors inputs_;

@@ -6,9 +6,9 @@
 #include <tuple>
 #include <type_traits>
 
+#include "lockstep/compose/model_handles.hpp"
+#include "lockstep/compose/policy_reader.hpp"
 #include "lockstep/plan/rules.hpp"
-#include "lockstep/step/model_handles.hpp"
-#include "lockstep/step/policy_reader.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 namespace detail {
@@ -128,10 +128,9 @@ class PolicyObjects {
     }
   }
 
-  Blueprint blueprint(const Plan& plan) {
-    return {
-        &plan, (Trait::none | ... | declaration_of<Ps>().traits),
-        std::apply([](auto&... policy) { return std::vector<PolicyHandle>{handle_of(policy.body())...}; }, policies_)};
+  std::vector<PolicyHandle> handles() {
+    return std::apply([](auto&... policy) { return std::vector<PolicyHandle>{handle_of(policy.body())...}; },
+                      policies_);
   }
 
  private:

@@ -4,7 +4,6 @@
 #include <vector>
 
 #include "lockstep/comm/job.hpp"
-#include "lockstep/step/policy_set.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -17,15 +16,6 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 class Topology {
  public:
   explicit Topology(Job& job) : job_(job) {}
-
-  /// How many consecutive ranks share one optimizer state under these policies.
-  static int shard_ranks(const PolicySet& policies, int world_size) {
-    if (!policies.has(Trait::shards)) return 1;
-    const std::int64_t asked = policies.settings().shard_ranks;
-    if (asked < 0 || (asked > 0 && world_size % asked != 0))
-      fail({"shards of ", asked, " ranks do not divide the ", world_size, " ranks"});
-    return asked == 0 ? world_size : static_cast<int>(asked);
-  }
 
   static void refuse_split_shards(int shard_ranks, int sharing_ranks) {
     if (sharing_ranks % shard_ranks == 0) return;
@@ -54,6 +44,7 @@ class Topology {
   int ranks_with_equal_state() const { return ranks_with_equal_state_; }
   void note_equal_state(int ranks) { ranks_with_equal_state_ = ranks; }
 
+  Job& job() const { return job_; }
   Communicator& sharing() const { return *sharing_; }
   Communicator& shards() const { return *shards_; }
   /// The sharing ranks that hold this rank's shard. Without sharding, that is all of them.

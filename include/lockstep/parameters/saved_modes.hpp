@@ -13,6 +13,11 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 class SavedModes {
  public:
+  SavedModes() = default;
+  explicit SavedModes(const std::vector<Role>& roles) {
+    for (const Role& role : roles) add(role.model);
+  }
+
   void add(const Model& model) {
     if (!model.empty()) models_.emplace_back(model, model.modes());
   }

@@ -1,0 +1,190 @@
+// The owner of the weights: which rank updates which of them, their 32-bit master copies, and the all-gather.
+#pragma once
+
+#include <vector>
+
+#include "lockstep/gradients/gradients.hpp"
+#include "lockstep/gradients/topology.hpp"
+#include "lockstep/parameters/overlap.hpp"
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// Between steps every rank holds all parameters. It updates only its own shard of them, and a 16-bit one through a
+/// master copy of that shard, in which small changes add up. A master copy rounds to its parameter. Where it does not,
+/// the user has changed the weight, and the weight wins.
+class Weights : Immovable {
+ public:
+  Weights(const Registry& registry, const Topology& topology) : registry_(registry), topology_(topology) {}
+
+  /// Once, when the registry has been filled.
+  [[gnu::cold]] void start(bool uses_masters) {
+    uses_masters_ = uses_masters;
+    masters_.resize(parameters().size());
+    trained_.resize(parameters().size());
+  }
+
+  /// Until this is called, this rank's shard is everything.
+  [[gnu::cold]] void shard(ShardMap shards) {
+    refuse_overlaps(parameters());
+    shards_ = std::move(shards);
+    if (shards_.sharded()) check_shards_ = &Weights::refuse_new_overlaps;
+  }
+
+  /// Catches up with the user.
+  void refresh(bool layout_changed) {
+    if (layout_changed) survey();
+    if (check_shards_) (this->*check_shards_)(layout_changed);
+  }
+
+  const NamedTensors& parameters() const { return registry_.parameters(); }
+  const ShardMap& shards() const { return shards_; }
+  /// The device and type of a step's results.
+  const at::TensorOptions& result_options() const { return result_options_; }
+  at::Device device() const { return result_options_.device(); }
+  std::int64_t gradient_bytes() const { return gradient_bytes_; }
+  bool trains_in_16_bits() const { return trains_in_16_bits_; }
+
+  bool uses_masters() const { return uses_masters_; }
+  bool needs_master(const at::Tensor& parameter) const { return uses_masters_ && is_narrow(parameter); }
+  /// By parameter. Each is undefined until it is first used.
+  Tensors& masters() { return masters_; }
+
+  /// Whether it has ever required a gradient in a step, or does now. A checkpoint may leave out only the others.
+  bool has_trained(std::size_t parameter) const {
+    return trained_[parameter] || parameters()[parameter].tensor.requires_grad();
+  }
+  void note_step() {
+    for (std::size_t i = 0; i < trained_.size(); ++i) trained_[i] = has_trained(i);
+  }
+
+  void save(Values& values) const { values["round/trained"] = registry_.pack_flags(trained_); }
+  /// Format 1 does not say, so there any may have trained.
+  void load(const Values& values) {
+    trained_.assign(trained_.size(), true);
+    if (values.contains("round/trained")) trained_ = registry_.unpack_flags(values.at("round/trained"));
+  }
+
+  /// The tensor that an optimizer is to change for a parameter that this rank owns. A dense parameter is updated in
+  /// place whatever its order in memory, but pieces are cut in logical order.
+  at::Tensor open_shard(std::size_t parameter, bool must_be_dense) {
+    at::Tensor weight = parameters()[parameter].tensor;
+    const bool fits = shards_.in_pieces(parameter) ? weight.is_contiguous() : weight.is_non_overlapping_and_dense();
+    if (must_be_dense && !fits) weight = from_dense_copies_.add(weight, weight.contiguous());
+    weight = shards_.part_of(weight, parameter);
+    return needs_master(weight) ? from_masters_.add(weight, master_of(parameter, weight)) : weight;
+  }
+
+  /// Carries the changes in the opened shards over to this rank's parameters.
+  void close_shards() {
+    from_masters_.flush();
+    from_dense_copies_.flush();
+  }
+
+  /// A collective among the shards' ranks, after which each has the others' updates.
+  void all_gather(Gradients& spent, const Label& label) const {
+    if (shards_.sharded()) spent.carry_weights(topology_.shards(), label);
+  }
+
+  /// Whether `borrow` gives anything but the parameters.
+  bool lends_masters() const { return any_needs_master_; }
+
+  /// The parameters, with a whole master copy in place of each that has one. Until `take_back` it gives the same ones
+  /// again. Otherwise it is a collective among the shards' ranks.
+  const NamedTensors& borrow(const Label& label) {
+    if (!lent_.empty()) return lent_;
+    const PlainMath plain;
+    lent_ = parameters();
+    Tensors gathered;
+    for (std::size_t i = 0; i < lent_.size(); ++i) {
+      at::Tensor& weight = lent_[i].tensor;
+      if (!needs_master(weight) || !has_trained(i)) continue;
+      weight = shards_.sharded() ? gathered.emplace_back(master_among_zeros(i)) : master_of(i, weight);
+    }
+    sum_in_place(Group(topology_.shards(), label), gathered, "gathering the master weights");
+    return lent_;
+  }
+
+  /// Carries the borrower's changes over to the parameters and the master copies.
+  void take_back() {
+    if (lent_.empty()) return;
+    const PlainMath plain;
+    const NamedTensors lent = std::exchange(lent_, {});
+    for (std::size_t i = 0; i < lent.size(); ++i) {
+      if (lent[i].tensor.is_same(parameters()[i].tensor)) continue;
+      overwrite(parameters()[i].tensor, lent[i].tensor);
+      if (shards_.sharded() && shards_.owns(i)) masters_[i].copy_(shards_.part_of(lent[i].tensor, i));
+    }
+  }
+
+  /// After a throw: what is open or lent never reaches the parameters.
+  void write_off() {
+    from_masters_ = from_dense_copies_ = {};
+    lent_.clear();
+  }
+
+ private:
+  static bool is_narrow(const at::Tensor& tensor) { return tensor.is_floating_point() && tensor.element_size() < 4; }
+
+  [[gnu::cold]] void survey() {
+    result_options_ = registry_.result_options();
+    gradient_bytes_ = 0;
+    any_needs_master_ = trains_in_16_bits_ = false;
+    for (const auto& [name, weight] : parameters()) {
+      any_needs_master_ = any_needs_master_ || needs_master(weight);
+      if (!weight.requires_grad()) continue;
+      gradient_bytes_ += detail::gradient_bytes(weight);
+      trains_in_16_bits_ = trains_in_16_bits_ || is_narrow(weight);
+    }
+  }
+
+  /// The user may tie two parameters at any time, by giving one the other's memory.
+  void refuse_new_overlaps(bool layout_changed) {
+    Hash addresses;
+    for (const NamedTensor& each : parameters())
+      addresses.word(reinterpret_cast<std::uintptr_t>(each.tensor.const_data_ptr()));
+    if (layout_changed || addresses.value() != addresses_) refuse_overlaps(parameters());
+    addresses_ = addresses.value();
+  }
+
+  /// The copy of `shard`, which is this rank's part of the parameter, up to date.
+  const at::Tensor& master_of(std::size_t parameter, const at::Tensor& shard) {
+    at::Tensor& copy = masters_[parameter];
+    if (!copy.defined() || copy.sizes() != shard.sizes()) {
+      copy = shard.to(at::kFloat, /*non_blocking=*/false, /*copy=*/true, at::MemoryFormat::Contiguous);
+    } else {
+      copy = copy.to(shard.device());
+      at::where_out(copy, copy.to(shard.scalar_type()).eq(shard), copy, shard.to(at::kFloat));
+    }
+    return copy;
+  }
+
+  /// The sum of these over the shards is the whole master copy.
+  at::Tensor master_among_zeros(std::size_t i) {
+    const at::Tensor& weight = parameters()[i].tensor;
+    at::Tensor whole = at::zeros(weight.sizes(), at::dtype(at::kFloat).device(weight.device()));
+    if (shards_.owns(i)) shards_.part_of(whole, i).copy_(master_of(i, shards_.part_of(weight.contiguous(), i)));
+    return whole;
+  }
+
+  const Registry& registry_;
+  const Topology& topology_;
+  ShardMap shards_;
+  void (Weights::*check_shards_)(bool) = nullptr;  // Only a program that shards generates its code.
+  bool uses_masters_ = false;
+  Tensors masters_;
+  std::vector<bool> trained_;  // By parameter.
+
+  // As of the last `refresh`.
+  at::TensorOptions result_options_;
+  std::int64_t gradient_bytes_ = 0;
+  bool any_needs_master_ = false;
+  bool trains_in_16_bits_ = false;
+  std::uint64_t addresses_ = 0;
+
+  // What is yet to reach the parameters.
+  CopyList from_masters_;
+  CopyList from_dense_copies_;
+  NamedTensors lent_;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail

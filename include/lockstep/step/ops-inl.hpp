@@ -1,0 +1,193 @@
+// One step, from top to bottom. With no policies it is DDP's:
+//
+//     begin_step   catch up with what the user has changed, and clear the gradients
+//     run_sweep    forward and backward on each batch, with the all-reduce; divide by the summed counts
+//     update       step the optimizer
+//     tick         count the step
+//
+// Policies put ops of their own between these, and may call for the others below. `describe()` prints the whole list.
+#pragma once
+
+#include "lockstep/optim/equal_state.hpp"
+#include "lockstep/step/ops.hpp"
+#include "lockstep/step/parts.hpp"
+#include "lockstep/step/sweep.hpp"
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+inline void begin_step(TrainerParts& parts, Passes window, Runner::RequestFlags requests) {
+  const PolicySet& policies = parts.policies;
+  refresh(parts);
+  refuse_swapped_weights(policies);
+  if (std::cmp_greater(window.count, policies.settings().batches))
+    fail({"the window has ", window.count, " batches, but Accumulate allows ", policies.settings().batches});
+  if (policies.averager()) parts.code.regroup(parts);
+
+  const bool local = policies.is_local(parts.clock.number());
+  const bool round_end = local && policies.steps_to_meeting(parts.clock.number()) == 1;
+  if (window.capture && !window.capture->begin_step()) window.capture = nullptr;
+  parts.step = {.passes = window, .regime = {.local = local, .round_end = round_end}, .requests = requests};
+  parts.starting_values.begin_step();
+  parts.replicas.spot_checks.begin_step(parts.registry, parts.job, parts.labels.layout(), parts.clock.steps(),
+                                        parts.topology.sharing().size(),
+                                        /*starts_round=*/local && !parts.replicas.apart());
+
+  for (const NamedTensor& parameter : parts.registry.parameters()) {
+    if (parameter.tensor.grad().defined()) parameter.tensor.mutable_grad().reset();
+  }
+  const BucketOptions buckets = bucket_options(policies, parts.topology, parts.weights,
+                                               std::ssize(parts.registry.parameters()) + parts.replicas.buffers.size());
+  if (parts.gradients.fit(buckets)) return;
+  parts.registry.refuse_newcomers();
+  parts.weights.note_step();
+  parts.gradients.build(parts.weights.shards(), buckets);
+}
+
+/// The ranks that share this step's gradient. One that adopts autograd's tensors has nothing to send them through.
+inline Communicator& sharing_ranks(const TrainerParts& parts) {
+  return parts.gradients.options().direct ? parts.job.alone() : parts.topology.sharing();
+}
+
+inline PassParts pass_parts(TrainerParts& parts) {
+  return {parts.policies, parts.registry,        parts.gradients,
+          parts.topology, parts.labels,          parts.replicas.spot_checks,
+          parts.timing,   parts.weights.device()};
+}
+
+/// An extra sweep, whose gradient stays whole. The step's loss and buffers are its.
+LOCKSTEP_INLINE void run_probe(TrainerParts& parts) {
+  const Generators before = Generators::read(parts.weights.device());
+  Communicator& group = parts.step.op->scope == Scope::rank ? parts.job.alone() : sharing_ranks(parts);
+  Sweep sweep(pass_parts(parts), whole_route(parts.policies, group), group,
+              parts.labels.of("the first sweep's gradient reduction"));
+  parts.step.totals = sweep.run_passes(parts.step.passes);
+  if (sweep.reduce(parts.step.non_finite, [](Trailer&) {}) == 0) parts.gradients.drop();
+  before.write(parts.weights.device());
+}
+
+/// A Codec gets each rank's whole term of the gradient, and does the summing itself.
+inline void run_codec(TrainerParts& parts) {
+  const PlainMath plain;
+  const Phase phase("lockstep::waiting", parts.timing.waiting);
+  NamedTensors terms;
+  if (parts.step.result.count > 0 && parts.step.non_finite) {
+    parts.gradients.scale(at::scalar_tensor(NAN, at::kDouble));
+  } else if (parts.step.result.count > 0) {
+    terms = parts.gradients.all();
+    parts.policies.run_codec(Step(parts), terms);
+  }
+  parts.gradients.keep_shard(terms);
+}
+
+/// Leaves the sum of all totals' gradients over the sum of all counts, and makes the sharing ranks' buffers equal.
+LOCKSTEP_INLINE void run_sweep(TrainerParts& parts) {
+  StepRecord& step = parts.step;
+  const PolicySet& policies = parts.policies;
+  const at::Device device = parts.weights.device();
+  Communicator& group = sharing_ranks(parts);
+  const Label label = parts.labels.of("the gradient reduction", /*options=*/true);
+  if (step.regime.local) parts.replicas.divergence.note_local_step(/*ran_a_batch=*/step.passes.count > 0);
+
+  // Forward and backward. Full buckets leave during the last backward.
+  Sweep sweep(pass_parts(parts), step_route(policies, parts.topology, group), group, label);
+  if (parts.code.at(Stage::probe)) {
+    sweep.repeat_passes(step.passes);
+  } else {
+    step.totals = sweep.run_passes(step.passes);
+  }
+  // A lossy code could hide a NaN.
+  if (policies.codec() && policies.has(Trait::skips_non_finite))
+    step.non_finite = step.non_finite || !std::isfinite(parts.gradients.sum_of_squares().read());
+
+  // The last bucket leaves with the trailer, in which the ranks tell each other all the rest.
+  bool state_replaced = parts.optimizers.take_state_replaced();
+  step.result.count = sweep.reduce(step.non_finite, [&](Trailer& trailer) {
+    trailer.flag(state_replaced);
+    for (bool& request : step.requests) trailer.flag(request);
+    parts.replicas.join(trailer, group, sweep.has_run_every_pass());
+    parts.metrics.join(trailer, step.totals, device);
+  });
+  if (group.communicates()) {
+    const Phase phase("lockstep::waiting", parts.timing.waiting);
+    parts.replicas.finish(group, label);
+    parts.metrics.finish(step.totals, device, group, label);
+    if (state_replaced) refuse_unequal_state(parts.optimizers, parts.topology, label);
+  }
+  if (policies.codec()) run_codec(parts);
+
+  step.totals.report(step.result, parts.weights.result_options());
+  step.result.ranks = group.size();
+  step.result.skipped = step.result.count == 0;
+  if (!step.result.skipped) parts.gradients.look_into_unused(parts.clock.number());
+}
+
+LOCKSTEP_INLINE void measure_norm(TrainerParts& parts) {
+  const PlainMath plain;
+  const at::Tensor total = parts.gradients.sum_of_squares().tensor(parts.weights.device());
+  if (parts.topology.shards().communicates()) {
+    const Phase phase("lockstep::waiting", parts.timing.waiting);
+    parts.topology.shards().all_reduce(total.view({1}), parts.labels.of("the gradient's norm"));
+  }
+  parts.step.result.grad_norm = total.sqrt().to(parts.weights.result_options());
+}
+
+LOCKSTEP_INLINE void vote(TrainerParts& parts) {
+  const Phase phase("lockstep::waiting", parts.timing.waiting);
+  parts.step.result.skipped = sharing_ranks(parts).any(parts.step.vetoed, parts.labels.of("the vote on the update"));
+}
+
+LOCKSTEP_INLINE void update(TrainerParts& parts) {
+  const Phase phase("lockstep::update", parts.timing.update);
+  const PlainMath plain;
+  parts.step.rate = parts.optimizers.first_rate();
+  parts.optimizers.update(parts.gradients);
+  parts.gradients.show();
+  if (parts.step.regime.local) parts.replicas.divergence.note_update(parts.gradients);
+}
+
+LOCKSTEP_INLINE void all_gather_shards(TrainerParts& parts) {
+  const Phase phase("lockstep::waiting", parts.timing.waiting);
+  parts.weights.all_gather(parts.gradients, parts.labels.of("the exchange of updated shards"));
+}
+
+LOCKSTEP_INLINE void tick(TrainerParts& parts) {
+  parts.policies.conclude(/*applied=*/!parts.step.result.skipped);
+  if (parts.step.result.skipped) parts.step.rate = parts.optimizers.first_rate();
+  parts.clock.tick();
+}
+
+inline void run_policys_op(const PolicyHandle& policy, const Entry& op, const Step& step, Timing& timing) {
+  // The two hooks run as the caller left autocast.
+  std::optional<PlainMath> plain;
+  std::optional<Phase> waiting;
+  if (op.stage != Stage::before_update && op.stage != Stage::after_step) plain.emplace();
+  if (op.scope != Scope::rank) waiting.emplace("lockstep::waiting", timing.waiting);
+  policy.run(policy.policy, op.stage, step);
+}
+
+LOCKSTEP_INLINE void run_op(TrainerParts& parts, const Entry& op) {
+  parts.step.op = &op;
+  if (op.owner == Entry::trainer) {
+    parts.code.at(op.stage)(parts);
+  } else {
+    run_policys_op(parts.policies.all()[op.owner], op, Step(parts), parts.timing);
+  }
+  parts.step.op = nullptr;
+  parts.step.regime.skipped = parts.step.result.skipped;
+  parts.weights.take_back();
+}
+
+LOCKSTEP_INLINE void run_plan(TrainerParts& parts) {
+  try {
+    for (const Entry& op : parts.policies.plan()) {
+      if (parts.step.regime.runs(op)) run_op(parts, op);
+    }
+  } catch (...) {
+    parts.step.op = nullptr;
+    parts.weights.write_off();
+    parts.policies.unwind();
+    throw;
+  }
+}
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
