@@ -48,7 +48,7 @@ def test_learns_its_own_source_by_default(gpt):
 
 
 def test_every_mix_on_offer_learns(run, gpt, text):
-    for_a_short_run = ("--period=4", "--local-after=8", "--outer-momentum=0.3", "--decay=0.8")
+    for_a_short_run = ("--lr=6e-3", "--period=4", "--local-after=8", "--outer-momentum=0.3", "--decay=0.8")
     offered = mixes(run)
     assert ["--sync", "diloco"] in offered
     for mix in offered:
@@ -63,7 +63,7 @@ def test_recomputing_changes_no_digit(gpt, text):
 
 @pytest.mark.parametrize("flags", ["--muon", "--master-weights", "--muon --master-weights --recompute --sharded"])
 def test_muon_and_master_weights_learn(gpt, text, flags):
-    done = gpt(text, "--steps=60", "--accumulate=2", *flags.split())
+    done = gpt(text, "--steps=60", "--lr=6e-3", "--accumulate=2", *flags.split())
     loss, baseline = losses(done.stdout)
     assert loss < 0.85 * baseline
     assert ("AdamW and Muon" in done.stdout) == ("--muon" in flags)

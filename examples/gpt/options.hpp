@@ -26,7 +26,7 @@ struct Options {
   bool master_weights = false;
   bool recompute = false;
   Shape shape;
-  examples::Recipe recipe{.lr = 6e-3};
+  examples::Recipe recipe{.lr = 2e-3};
 };
 
 /// Returns nothing if help was asked for.
