@@ -137,7 +137,8 @@ inline void create_empty(const std::string& path) { const File file(path, O_WRON
   std::vector<std::string> names;
   for (const auto& entry : std::filesystem::directory_iterator(folder, error))
     names.push_back(entry.path().filename().string());
-  if (error && error != std::errc::no_such_file_or_directory) fail({"cannot list ", folder, ": ", error.message()});
+  const bool absent = error == std::errc::no_such_file_or_directory || error == std::errc::not_a_directory;
+  if (error && !absent) fail({"cannot list ", folder, ": ", error.message()});
   return names;
 }
 
