@@ -64,6 +64,60 @@ TEST_CASE("a finished run on other data is not taken for this one") {
   Start<> first, second;
   train_on_files(first, folder.path, {1}, -1);
   CHECK_ERROR(train_on_files(second, folder.path, {2}, -1), "has finished, on other data");
+
+  Start<> longer, other_first, other_last;
+  CHECK(train_on_files(longer, folder.path, {1, 2}, -1) == 6);
+  CHECK_ERROR(train_on_files(other_first, folder.path, {3, 2}, -1), "call 1 in");
+  CHECK_ERROR(train_on_files(other_last, folder.path, {1, 3}, -1), "call 2 in");
+}
+
+TEST_CASE("a finished call is neither shortened, nor lengthened under a later call in another folder") {
+  using namespace fit_calls;
+  const SharedFolder folder;
+  const auto program = [&](std::int64_t first, std::int64_t second) {
+    Start<> run;
+    run.fit({.epochs = first, .checkpoint = folder.path / "first"});
+    run.fit({.epochs = second, .checkpoint = folder.path / "second"});
+    return run.trainer.steps();
+  };
+  CHECK(program(1, 3) == 18);
+  CHECK_ERROR(program(2, 3), "call 1 was for 1 epochs");
+  CHECK_ERROR(program(1, 2), "call 1 was for 3 epochs");
+  CHECK(program(1, 4) == 24);
+}
+
+TEST_CASE("a call that is cut down to where it died has returned there") {
+  using namespace fit_calls;
+  const SharedFolder folder;
+  const auto program = [&](const std::string& checkpoint, std::int64_t last) {
+    Start<> run;
+    run.fit({.checkpoint = checkpoint, .steps = 3});
+    const double between = run.applied();
+    run.fit({.checkpoint = checkpoint, .save_every = last > 0, .steps = 8, .on_step = dying_at(last)});
+    return run.applied() + 1000 * between;
+  };
+  CHECK_ERROR(Start<>().fit({.checkpoint = folder.path, .save_every = 1, .steps = 9, .on_step = dying_at(4)}), "died");
+  CHECK_ERROR(program(folder.path, 6), "died");
+  CHECK(program(folder.path, -1) == program("", -1));
+}
+
+TEST_CASE("a program that now loads its first stage resumes the second at the rate that it had reached") {
+  using namespace fit_calls;
+  const SharedFolder folder;
+  const auto program = [&](const std::filesystem::path& root, bool loads, std::int64_t last) {
+    Start<> run;
+    auto& options = run.optimizer.param_groups()[0].options();
+    const auto decay = [&](ls::FitStep& step) {
+      options.set_lr(options.get_lr() / 2);
+      dying_at(last)(step);
+    };
+    if (loads) run.trainer.load(root / "first");
+    if (!loads) run.fit({.checkpoint = root / "first", .on_step = decay});
+    run.fit({.epochs = 2, .checkpoint = root / "second", .save_every = 1, .on_step = decay});
+    return run.applied();
+  };
+  CHECK_ERROR(program(folder.path / "broken", false, 9), "died");
+  CHECK(program(folder.path / "broken", true, -1) == program(folder.path / "unbroken", false, -1));
 }
 
 TEST_CASE("a call whose checkpoint has been removed is passed over, and the rate is the saved one") {
@@ -80,7 +134,7 @@ TEST_CASE("a call whose checkpoint has been removed is passed over, and the rate
   };
   CHECK_ERROR(program(folder.path, 15), "died");
   on_rank_0([&] { std::filesystem::remove_all(folder.path / "fit-1"); });
-  warnings::check_warns("fit-1 has been removed", [&] { CHECK(program(folder.path, -1) == program("", -1)); });
+  warnings::check_warns("fit-1 is missing", [&] { CHECK(program(folder.path, -1) == program("", -1)); });
 }
 
 TEST_CASE("what a program loads before its first call is where it goes on from") {

@@ -149,12 +149,14 @@ TEST_CASE("the weights of a checkpoint from the middle of a round are the mean o
 }
 
 TEST_CASE("an import with `ema` takes the weights that a user's policy offers, whatever the order of the policies") {
-  const auto imported_from = [](auto&& probe) {
-    const SharedFolder folder;
+  const SharedFolder folder;
+  int saves = 0;
+  const auto imported_from = [&](auto&& probe) {
+    const std::filesystem::path checkpoint = folder.path / std::to_string(++saves);
     probe.trainer.step(2.0, linear_loss);
-    probe.trainer.save(folder.path);
+    probe.trainer.save(checkpoint);
     Pair imported;
-    ls::import_weights(imported, folder.path, {.ema = true});
+    ls::import_weights(imported, checkpoint, {.ema = true});
     return imported->w.item<double>();
   };
   using inspection::Doubled;

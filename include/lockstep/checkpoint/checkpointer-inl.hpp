@@ -142,13 +142,13 @@ LOCKSTEP_INLINE void Checkpointer::save(const std::string& path, const Values& e
   const CheckpointMembers members = impl_->enter_save(Impl::saving, options);
   const std::string folder = FitHistories::of_process().as_it_was(path);
   run_on_all_ranks(impl_->job.world(), {Impl::saving}, [&] {
+    if (!impl_->finite.has_start()) impl_->finite.note_start(members);
     // A diverged run may be saved to a new folder, to be examined.
     if (has_checkpoint(folder)) impl_->refuse_non_finite(members);
     if (impl_->job.rank() == 0 && has_checkpoint(folder) && (folder != path || impl_->fits_in(path))) {
       if (folder == path) Impl::make_room_beside_fit(folder);
       claim(folder);
     }
-    if (!impl_->finite.has_start()) impl_->finite.note_start(members);
   });
   impl_->save(members, {folder}, extra, options);
 }
@@ -175,7 +175,7 @@ LOCKSTEP_INLINE std::optional<Values> Checkpointer::resume(const std::string& fo
       std::optional<Values> extra = load.run(folder);
       for (const CheckpointMember& member : members) member.state->note_start();
       impl_->finite.note_start(members);
-      if (extra) impl_->loaded = {load.manifest().generation, load.manifest().members[0].summary.steps, *extra};
+      if (extra) impl_->loaded = {folder, load.manifest().generation, load.manifest().members[0].summary.steps};
       return extra;
     } catch (const Error&) {
       if (attempt == CheckpointReader::most_attempts || !load.overtaken()) throw;
@@ -195,6 +195,20 @@ LOCKSTEP_INLINE void Checkpointer::wait_for_save() {
 
 LOCKSTEP_INLINE std::optional<Checkpointer::Loaded> Checkpointer::take_loaded() {
   return std::exchange(impl_->loaded, std::nullopt);
+}
+
+LOCKSTEP_INLINE Values Checkpointer::load_for_fit(const std::string& folder, const std::optional<Loaded>& loaded) {
+  PendingTensors as_they_are;
+  const CheckpointMembers members = impl_->enter("trainer.fit()", {});
+  const at::NoGradGuard no_grad;
+  run_on_all_ranks(impl_->job.world(), {"trainer.fit()"}, [&] {
+    if (!loaded || Folder(folder).manifest().value_or(Manifest{}).generation != loaded->generation) return;
+    for (const CheckpointMember& member : members) as_they_are.keep(member.state->tensors());
+  });
+  Values extra = load(folder);
+  as_they_are.install();
+  impl_->loaded.reset();
+  return extra;
 }
 
 LOCKSTEP_INLINE Tensors Checkpointer::model() const { return identity_of({{"", &impl_->trainer}}); }

@@ -47,13 +47,15 @@ class Checkpointer {
 
   /// A checkpoint that the program has loaded itself.
   struct Loaded {
+    std::string folder;
     std::string generation;
     std::int64_t steps = 0;
-    Values extra;
   };
 
   /// The last, unless `fit` has been called since.
   std::optional<Loaded> take_loaded();
+  /// A collective. If `folder` holds what the program has `loaded`, the models keep what it has made of them since.
+  Values load_for_fit(const std::string& folder, const std::optional<Loaded>& loaded);
   /// The tensors by which the trainer's own models are known.
   Tensors model() const;
   /// Lets the trainer replace the checkpoint in `folder`, which another of this process may have saved.

@@ -20,9 +20,9 @@ struct FitHistory {
   };
 
   std::map<std::string, FolderUse> folders;  // By `key_of`.
-  std::string stopped_in;                    // The folder of the last call, if its callback stopped it.
+  std::string open_folder;                   // Of the last call that had one, until that call has its subfolder there.
   std::string interrupted;                   // What the last call was, if a signal ended it.
-  bool passed_over = false;                  // The last call's checkpoint had been removed.
+  bool passed_over = false;                  // That call has had to load a later one's checkpoint.
 
   static std::string key_of(const std::string& folder) {
     return (std::filesystem::absolute(folder) / "").lexically_normal().string();

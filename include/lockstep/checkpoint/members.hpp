@@ -80,6 +80,16 @@ class PendingTensors {
     if (!saved.empty()) fail({"it is for another model: this one has no ", saved.begin()->first});
   }
 
+  /// Takes copies of the weights and buffers that train, as they are now.
+  [[gnu::cold]] void keep(const ModelTensors& model) {
+    for (const NamedTensors* list : {&model.parameters, &model.buffers}) {
+      for (const NamedTensor& named : *list) {
+        live_.push_back(named.tensor);
+        saved_.push_back(on_host(named.tensor).clone());
+      }
+    }
+  }
+
   [[gnu::cold]] void install() {
     for (std::size_t i = 0; i < live_.size(); ++i) {
       if (live_[i].sizes() != saved_[i].sizes()) {

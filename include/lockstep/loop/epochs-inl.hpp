@@ -30,6 +30,7 @@ class FitLoop {
   StepResult run() {
     state_ = call_.begin(folder_, calls_.sum_of_data);
     in_mid_epoch_ = runner_.any(state_.position.sample > 0, "the start of fit()");
+    state_.pass.over = !runner_.any(!state_.pass.over, "the start of fit()");
     if (call_.is_behind_folder()) return end();
     if (finished()) {
       revisit_finished_run();
@@ -68,12 +69,9 @@ class FitLoop {
   /// The logs stay as they are, since other runs may have gone on in them.
   void revisit_finished_run() {
     if (call_.kind() == CallStart::Kind::afresh) refuse_finished_call(runner_.steps(), state_.position, options_);
-    if (call_.data_has_changed() && state_.call == 1) {
-      fail({"fit() has nothing to do, since the run in ", options_.checkpoint, " has finished, on other data or in ",
-            "another order than this call's. Give this call another folder, or more epochs or steps"});
-    }
+    call_.require_same_data();
     state_.trained = true;
-    if (options_.evaluate && !state_.evaluated) {
+    if (call_.needs_last_save() || (options_.evaluate && !state_.evaluated)) {
       prepare();
       return conclude();
     }
@@ -83,7 +81,7 @@ class FitLoop {
     reporter_.evaluation(state_.result, state_.position);
     // The checkpoint has what the evaluation does to the run, such as `ReduceOnPlateau::observe`, already.
     if (call_.kind() != CallStart::Kind::resumed) return;
-    call_.load();
+    call_.load_again();
     if (!runner_.in_sync()) runner_.synchronize();
   }
 
@@ -102,15 +100,13 @@ class FitLoop {
     }
     reporter_.finish();
     runner_.run_on_all_ranks("the end of fit()", [&] { reporter_.throw_failure(); });
-    call_.end(ending(), state_);
+    call_.end(interrupted());
     if (requests_.has(signal_requests)) end_on_signal();
     return state_.result;
   }
 
-  ProgramCall::Ending ending() const {
-    if (finished() || call_.is_behind_folder()) return ProgramCall::Ending::finished;
-    return requests_.has(signal_requests | failure_request) ? ProgramCall::Ending::interrupted
-                                                            : ProgramCall::Ending::stopped;
+  bool interrupted() const {
+    return requests_.has(signal_requests | failure_request) && !finished() && !call_.is_behind_folder();
   }
 
   /// Unless the program has been written to tell, what follows `fit` would take the run for finished.
@@ -322,8 +318,9 @@ class FitLoop {
   void save_to(const Strings& folders) {
     has_trained();
     state_.pass.follows_sampler = !runner_.any(!state_.pass.follows_sampler, "a save of fit()");
-    state_.returned = finished() || (requests_.stop_the_run() && ending() == ProgramCall::Ending::stopped);
-    checkpointer_.save_all(folders, call_.extra_of(state_), options_.save);
+    state_.pass.over = !runner_.any(!state_.pass.over, "a save of fit()");
+    state_.returned = finished() || (requests_.stop_the_run() && !interrupted());
+    checkpointer_.save_all(folders, state_.save(), options_.save);
     has_saved_ = true;
   }
 

@@ -28,20 +28,22 @@ class FitFolder {
   ~FitFolder() { wait_for_pruning(); }
 
   /// A collective. It keeps other jobs out before anything is touched, and then answers as `SavedCalls::find`.
-  CallStart open(std::int64_t number, const CallFacts& facts, const std::string& loaded) {
+  CallStart open(std::int64_t number, const CallFacts& facts, bool follows_passed_over) {
     const std::string answer = runner_.from_rank_0(purpose, [&] {
       lock();
       mark_copied_steps();
       const std::string newest = series_.newest(series_.marked_steps());
-      const SavedCalls saved(root_, newest.empty() ? root_ : newest);
+      const SavedCalls saved(root_, newest.empty() ? root_ : newest, follows_passed_over ? number : 1);
       open_call_ = saved.open_call();
-      const CallStart start = saved.find(number, facts, loaded);
-      return text({static_cast<int>(start.kind), " ", start.number, " ", start.checkpoint});
+      const CallStart start = saved.find(number, facts);
+      return text(
+          {static_cast<int>(start.kind), " ", start.number, " ", start.folder_has_gone_on, " ", start.checkpoint});
     });
     std::string_view rest = answer;
     const auto kind = static_cast<CallStart::Kind>(take_number(rest));
     call_ = take_number(rest);
-    return {kind, call_, std::string(rest)};
+    const bool has_gone_on = take_number(rest) == 1;
+    return {kind, call_, std::string(rest), has_gone_on};
   }
 
   /// For rank 0 of a call that starts afresh. The call before it gets a folder of its own, and the series loses what
@@ -58,10 +60,10 @@ class FitFolder {
   double value_of_best(const std::string& goal) {
     constexpr double none = std::numeric_limits<double>::infinity();
     try {
-      const auto best = SavedCall::in(series_.best());
+      const auto best = fit_state_in(series_.best());
       checkpointer_.claim(series_.best());
-      if (!best || !best->state || best->state->goal != goal) return none;
-      return monitored_value(best->state->result, options_.monitor, options_.maximize);
+      if (!best || best->goal != goal) return none;
+      return monitored_value(best->result, options_.monitor, options_.maximize);
     } catch (const Error&) {
       warn({"the run goes on, but its best checkpoint is of no use: ", current_cause()});
       return none;
@@ -130,8 +132,8 @@ class FitFolder {
   void mark_copied_steps() const {
     for (const std::int64_t steps : series_.all_steps()) {
       if (path_exists(series_.mark_of(steps))) continue;
-      const auto saved = SavedCall::in(series_.folder_of(steps));
-      if (saved && saved->state && !saved->state->facts.order.empty()) series_.mark(steps);
+      const auto saved = fit_state_in(series_.folder_of(steps));
+      if (saved && !saved->facts.order.empty()) series_.mark(steps);
     }
   }
 

@@ -13,11 +13,12 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// What a call of `fit` starts with, by which a restarted program recognizes it.
 struct CallFacts {
-  std::string limit;               // As in "3 epochs". Empty if the checkpoint does not say.
-  std::string order;               // The sampler's `order_facts`, packed.
-  double data = 0;                 // The sum of a few samples, or 0 if `fit` cannot see them.
-  std::int64_t settings = 0;       // A checksum.
-  std::int64_t loaded_steps = -1;  // Of the checkpoint that the program has just loaded, if it has.
+  std::string limit;          // As in "3 epochs". Empty if the checkpoint does not say.
+  std::string order;          // The sampler's `order_facts`, packed.
+  double data = 0;            // The sum of a few samples, or 0 if `fit` cannot see them.
+  std::int64_t settings = 0;  // A checksum.
+  /// The checkpoint that the program has just loaded, if any: its name in the call's folder, or else its steps.
+  std::string loaded;
 
   /// Another machine may round the data differently.
   bool same_data(const CallFacts& other) const {
@@ -91,7 +92,7 @@ struct FitState {
     field("fit/order", facts.order);
     field("fit/data", facts.data);
     field("fit/settings", facts.settings);
-    field("fit/loaded_steps", facts.loaded_steps);
+    field("fit/loaded", facts.loaded);
     field("fit/returned", returned);
     field("fit/trained", trained);
     field("fit/pass/start", pass.start);

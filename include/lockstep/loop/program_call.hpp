@@ -1,13 +1,14 @@
 // Where a call of `fit` starts: from the trainer as it is, or from the checkpoint that belongs to this call.
 #pragma once
 
+#include <unistd.h>
+
 #include <optional>
 #include <string>
 
 #include "lockstep/checkpoint/fit_history.hpp"
 #include "lockstep/loop/fit_checks.hpp"
 #include "lockstep/loop/fit_folder.hpp"
-#include "lockstep/support/generators.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -32,7 +33,7 @@ class ProgramCall : Immovable {
     if (loaded && loaded->steps != runner_.steps()) loaded.reset();
     FitState state = state_of_program();
     runner_.run_on_all_ranks("the start of fit()", [&] { state.facts.data = sum_of_data(); });
-    state.facts.loaded_steps = loaded ? loaded->steps : -1;
+    if (loaded) state.facts.loaded = name_of(*loaded);
     state.facts.settings = static_cast<std::int64_t>(checkpointer_.begin_fit(history_.passed_over));
     call_ = state.facts.call();
     if (!history_.interrupted.empty() && history_.interrupted != call_)
@@ -41,58 +42,58 @@ class ProgramCall : Immovable {
 
     FitHistory::FolderUse& use = history_.folders[FitHistory::key_of(options_.checkpoint)];
     use.as_it_was.clear();
+    close_last_folder();
     publish_history();
-    keep_stopped_call();
-    start_ = folder.open(use.last_call + 1, state.facts, loaded ? loaded->generation : "");
+    start_ = folder.open(use.last_call + 1, state.facts, history_.passed_over);
     state.call = start_.number;
     if (start_.kind == Kind::afresh) {
       checkpointer_.note_start();
       return state;
     }
-    const Values extra = start_.kind == Kind::resumed_by_hand ? take_generators(loaded->extra) : load();
-    return resumed(FitState::load(extra, runner_.world().device()), state);
+    const FitState saved =
+        FitState::load(checkpointer_.load_for_fit(start_.checkpoint, loaded), runner_.world().device());
+    compare_with(saved, state);
+    return resumed(saved, state);
   }
 
   Kind kind() const { return start_.kind; }
   bool is_behind_folder() const { return kind() == Kind::earlier || kind() == Kind::passed_over; }
-  /// Whether the checkpoint was trained on other data, as far as that shows.
-  bool data_has_changed() const { return data_has_changed_; }
+  /// Whether the checkpoint does not say yet that this call, as it is now, has returned.
+  bool needs_last_save() const { return needs_last_save_; }
 
-  Values load() {
-    Values extra = checkpointer_.load(start_.checkpoint);
-    checkpointer_.take_loaded();
-    return extra;
+  /// For a call that has nothing left to train.
+  void require_same_data() const {
+    if (!data_has_changed_) return;
+    fail({"fit() has nothing to do, since call ", start_.number, " in ", options_.checkpoint, " has finished, on ",
+          "other data or in another order than this call's. Give this call another folder"});
   }
 
-  /// The generators go with it, since a program may seed them between its own load and `fit`.
-  Values extra_of(FitState& state) const {
-    Values extra = state.save();
-    add_with_prefix(extra, generators_prefix, Generators::read(runner_.device()).save());
-    return extra;
-  }
+  void load_again() { checkpointer_.load_for_fit(start_.checkpoint, std::nullopt); }
 
-  enum class Ending : std::uint8_t { finished, stopped, interrupted };
-
-  void end(Ending ending, const FitState& state) {
-    has_returned_ = ending != Ending::interrupted;
-    history_.interrupted = has_returned_ ? "" : call_;
+  void end(bool interrupted) {
+    has_returned_ = !interrupted;
+    history_.interrupted = interrupted ? call_ : "";
     if (has_returned_ && !options_.checkpoint.empty()) {
       const std::string key = FitHistory::key_of(options_.checkpoint);
       FitHistory::FolderUse& use = history_.folders[key];
-      // A checkpoint that names no call, and lies beyond this one's end, belongs to a later call too.
-      if (!(names_no_call_ && overshoots(state))) use.last_call = start_.number;
-      if (kind() == Kind::earlier)
-        use.as_it_was = Series(std::filesystem::absolute(options_.checkpoint)).folder_of_call(start_.number);
-      history_.stopped_in = ending == Ending::stopped ? key : "";
+      use.last_call = start_.number;
+      if (start_.folder_has_gone_on) use.as_it_was = Series(key).folder_of_call(start_.number);
+      history_.open_folder = is_behind_folder() ? "" : key;
       history_.passed_over = kind() == Kind::passed_over;
     }
     publish_history();
   }
 
  private:
-  static constexpr const char* generators_prefix = "fit/random/";
-
   void publish_history() { FitHistories::of_process().set(checkpointer_.model(), history_); }
+
+  /// The folder's newest checkpoint has no name, since the call would load that anyway.
+  std::string name_of(const Checkpointer::Loaded& loaded) const {
+    const std::string root = FitHistory::key_of(options_.checkpoint.empty() ? "." : options_.checkpoint);
+    const std::string folder = FitHistory::key_of(loaded.folder);
+    if (folder == root || folder == root + "last/") return "";
+    return folder == root + "best/" ? "best" : text({loaded.steps, " steps"});
+  }
 
   FitState state_of_program() {
     const SamplerState& sampler = state_of(sampler_);
@@ -110,22 +111,14 @@ class ProgramCall : Immovable {
     return state;
   }
 
-  /// A restart takes a stopped call up again, unless the program has gone on from it, as it now does.
-  void keep_stopped_call() {
-    const std::string root = std::exchange(history_.stopped_in, {});
+  /// The program goes on from its last call, so a restart may not take that call further.
+  void close_last_folder() {
+    const std::string root = std::exchange(history_.open_folder, {});
     if (root.empty() || root == FitHistory::key_of(options_.checkpoint)) return;
     runner_.run_on_all_ranks("the start of fit()", [&] {
-      const std::int64_t number = history_.folders[root].last_call;
-      if (runner_.world().rank() == 0 && path_exists(root) && !path_exists(Series(root).folder_of_call(number)))
-        Series(root).keep_as_call(number);
+      if (runner_.world().rank() == 0 && ::access(root.c_str(), W_OK) == 0)
+        Series(root).keep_as_call(history_.folders[root].last_call);
     });
-  }
-
-  Values take_generators(const Values& extra) {
-    const Values generators = under_prefix(extra, generators_prefix);
-    if (!generators.empty() && extra.at("fit/ranks").toInt() == runner_.world().size())
-      Generators::load(generators).write(runner_.device());
-    return extra;
   }
 
   bool overshoots(const FitState& state) const {
@@ -133,13 +126,28 @@ class ProgramCall : Immovable {
     return state.position.epoch >= options_.epochs && state.position != Position{options_.epochs, 0};
   }
 
+  /// A call that has returned cannot be undone, nor taken further once another rests on its end.
+  void compare_with(const FitState& saved, const FitState& own) {
+    const bool is_beyond = runner_.any(saved.returned && overshoots(saved), "the start of fit()");
+    // A checkpoint that names no call, and lies beyond this one's end, belongs to a later call.
+    if (saved.facts.limit.empty() && is_beyond) start_.kind = Kind::passed_over;
+    if (saved.facts.limit.empty() || kind() == Kind::passed_over) return;
+    const bool other_limit = saved.facts.limit != own.facts.limit;
+    if (other_limit && (kind() == Kind::earlier || is_beyond)) {
+      fail({"this fit() is for ", own.facts.limit, ", but in the program that wrote ", options_.checkpoint, " call ",
+            start_.number, " was for ", saved.facts.limit, ", and the run has gone on from there. To go on with the ",
+            "changed program, load() a checkpoint and give fit() another folder"});
+    }
+    needs_last_save_ = other_limit || !saved.returned;
+    data_has_changed_ =
+        runner_.any(saved.ranks == own.ranks && !saved.facts.same_data(own.facts), "the start of fit()");
+    if (kind() == Kind::earlier) require_same_data();
+  }
+
   /// The saved progress, under what the program says now.
   FitState resumed(const FitState& saved, FitState state) {
-    names_no_call_ = saved.facts.limit.empty();
-    const bool comparable = !names_no_call_ && saved.ranks == state.ranks;
-    data_has_changed_ = runner_.any(comparable && !saved.facts.same_data(state.facts), "the start of fit()");
-    state.facts.loaded_steps = saved.facts.loaded_steps;
-    state.trained = saved.trained && (names_no_call_ || saved.facts.limit == state.facts.limit);
+    state.facts.loaded = saved.facts.loaded;
+    state.trained = saved.trained && (saved.facts.limit.empty() || saved.facts.limit == state.facts.limit);
     state.position = saved.position;
     state.pass = saved.pass;
     state.result = saved.result;
@@ -192,7 +200,7 @@ class ProgramCall : Immovable {
   FitHistory history_;
   std::string call_;
   CallStart start_;
-  bool names_no_call_ = false;
+  bool needs_last_save_ = false;
   bool data_has_changed_ = false;
   bool has_returned_ = false;
 };

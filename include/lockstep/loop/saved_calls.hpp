@@ -7,91 +7,91 @@
 
 #include <optional>
 #include <string>
+#include <tuple>
 
 #include "lockstep/checkpoint/reader.hpp"
 #include "lockstep/loop/fit_state.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-/// What a checkpoint says of the call that saved it.
-struct SavedCall {
-  std::string generation;
-  std::optional<FitState> state;  // Empty if it was saved by hand.
-
-  /// Nothing if there is no checkpoint.
-  [[gnu::cold]] static std::optional<SavedCall> in(const std::string& folder) {
-    CheckpointReader reader;
-    if (!reader.open(folder)) return std::nullopt;
-    Values extra;
-    reader.read(0, 0, extra_section, [&](SavedValues& saved) { extra = saved.read_all(); });
-    SavedCall call{reader.manifest().generation, std::nullopt};
-    if (FitState::is_in(extra)) call.state = FitState::load(extra, at::kCPU);
-    return call;
-  }
-};
+/// Nothing if there is no checkpoint in `folder`, or if it was saved by hand.
+[[gnu::cold]] inline std::optional<FitState> fit_state_in(const std::string& folder) {
+  CheckpointReader reader;
+  if (!reader.open(folder)) return std::nullopt;
+  Values extra;
+  reader.read(0, 0, extra_section, [&](SavedValues& saved) { extra = saved.read_all(); });
+  return FitState::is_in(extra) ? std::optional(FitState::load(extra, at::kCPU)) : std::nullopt;
+}
 
 struct CallStart {
   enum class Kind : std::uint8_t {
-    afresh,           // It goes on from the trainer as it is.
-    resumed,          // It goes on from the newest checkpoint...
-    resumed_by_hand,  // ...which the program has loaded already.
-    earlier,          // It had returned, and a later call has begun.
-    passed_over,      // The same, but its checkpoint has been removed, and a later one stands in.
+    afresh,       // It goes on from the trainer as it is.
+    resumed,      // It goes on from the newest checkpoint.
+    earlier,      // It had returned, and a later call has begun.
+    passed_over,  // The same, but its checkpoint is gone, and a later one stands in.
   };
 
   Kind kind = Kind::afresh;
   std::int64_t number = 1;
-  std::string checkpoint = {};  // The folder to load.
+  std::string checkpoint = {};      // The folder to load.
+  bool folder_has_gone_on = false;  // The later call has saved there too.
 };
 
 class SavedCalls {
  public:
-  /// `newest` is the folder of the last checkpoint that `fit` wrote under `root`, if there is any.
-  [[gnu::cold]] SavedCalls(const std::string& root, std::string newest)
-      : root_(root), series_(root), newest_folder_(std::move(newest)), newest_(SavedCall::in(newest_folder_)) {
+  /// `newest` is the folder of the last checkpoint that `fit` wrote under `root`, if there is any. If that does not
+  /// name its call, it counts as that of `unnamed_call`.
+  [[gnu::cold]] SavedCalls(const std::string& root, std::string newest, std::int64_t unnamed_call)
+      : root_(root), series_(root), newest_folder_(std::move(newest)), newest_(fit_state_in(newest_folder_)) {
     const std::vector<std::int64_t> earlier = series_.earlier_calls();
     last_earlier_ = earlier.empty() ? 0 : earlier.back();
+    if (newest_ && newest_->facts.limit.empty() && earlier.empty()) newest_->call = unnamed_call;
   }
 
   /// The number of the newest checkpoint's call, unless that has its folder among the earlier ones by now.
   std::optional<std::int64_t> open_call() const {
-    const bool open = newest_ && newest_->state && newest_->state->call > last_earlier_;
-    return open ? std::optional(newest_->state->call) : std::nullopt;
+    return newest_ && newest_->call > last_earlier_ ? std::optional(newest_->call) : std::nullopt;
   }
 
-  /// For the program's call with this number. It takes the first saved call from there on that started as it does, and
-  /// so may have lost some before it. Failing that it takes the first that started from the same checkpoint, or from
-  /// none: the program has been edited. `loaded` is the generation that the program has just loaded, if any.
-  [[gnu::cold]] CallStart find(std::int64_t number, const CallFacts& own, const std::string& loaded) const {
-    const std::int64_t last = open_call().value_or(last_earlier_);
-    if (newest_ && !newest_->state && number == 1 && last == 0)
+  /// For the program's call with this number. The program may have been edited, or have lost calls before this one. So
+  /// it takes the first saved call from that number on that is most like it.
+  [[gnu::cold]] CallStart find(std::int64_t number, const CallFacts& own) const {
+    if (number == 1 && last_call() == 0 && has_checkpoint(root_))
       fail({"the checkpoint in ", root_, " was not written by fit(), and has no position in the data"});
-    const bool has_newest = newest_ && newest_->generation == loaded;
-    std::optional<FitState> edited;
-    for (std::int64_t each = number; each <= last; ++each) {
-      const std::optional<FitState> saved = state_of_call(each);
-      if (!saved && each == number) return pass_over(number);
-      if (!saved || (each <= last_earlier_ && !saved->returned)) continue;
-      const CallFacts& facts = saved->facts;
-      if (own.loaded_steps >= 0 && own.loaded_steps != facts.loaded_steps && !has_newest) continue;
-      if (facts.limit == own.limit && facts.same_data(own) && facts.settings == own.settings)
-        return start_from(each, has_newest);
-      if (!edited) edited = saved;
+    if (number <= last_call() && !state_of_call(number)) return pass_over(number);
+    std::int64_t found = 0;
+    Likeness best = Likeness::none;
+    for (std::int64_t each = number; each <= last_call() && best != Likeness::same; ++each) {
+      const Likeness now = likeness(each, own);
+      if (now > best) std::tie(found, best) = std::pair(each, now);
     }
-    if (edited && edited->call <= last_earlier_) check_earlier(*edited, own);
-    if (edited) return start_from(edited->call, has_newest);
-    if (number <= last) {
-      warn({"fit() goes on from the checkpoint of step ", own.loaded_steps, " that the program has loaded, and keeps ",
-            "the run that is in ", root_, " as ", series_.folder_of_call(last)});
+    if (found > last_earlier_) return {CallStart::Kind::resumed, found, newest_folder_};
+    if (found > 0) return {CallStart::Kind::earlier, found, end_of_call(found), found < last_call()};
+    if (number <= last_call()) {
+      warn({"fit() goes on from the checkpoint that the program has loaded, and keeps the run that is in ", root_,
+            " as ", series_.folder_of_call(last_call())});
     }
-    return {.number = std::max(number, last + 1)};
+    return {.number = std::max(number, last_call() + 1)};
   }
 
  private:
+  enum class Likeness : std::uint8_t { none, same_origin, same_work, same };
+
+  std::int64_t last_call() const { return open_call().value_or(last_earlier_); }
+
+  /// A call that never returned, and that the program has left behind, is like none.
+  Likeness likeness(std::int64_t number, const CallFacts& own) const {
+    const std::optional<FitState> saved = state_of_call(number);
+    if (!saved || (number <= last_earlier_ && !saved->returned)) return Likeness::none;
+    const CallFacts& facts = saved->facts;
+    if (!own.loaded.empty() && !facts.limit.empty() && own.loaded != facts.loaded) return Likeness::none;
+    if (facts.limit != own.limit || !facts.same_data(own)) return Likeness::same_origin;
+    return facts.settings == own.settings ? Likeness::same : Likeness::same_work;
+  }
+
   std::optional<FitState> state_of_call(std::int64_t number) const {
-    if (number > last_earlier_) return number == open_call() ? newest_->state : std::nullopt;
-    const auto saved = SavedCall::in(end_of_call(number));
-    return saved ? saved->state : std::nullopt;
+    if (number <= last_earlier_) return fit_state_in(end_of_call(number));
+    return number == open_call() ? newest_ : std::nullopt;
   }
 
   /// A save by hand may lie beside the series.
@@ -100,36 +100,19 @@ class SavedCalls {
     return newest.empty() ? series_.folder_of_call(number) : newest;
   }
 
-  CallStart start_from(std::int64_t number, bool has_newest) const {
-    if (number <= last_earlier_) return {CallStart::Kind::earlier, number, end_of_call(number)};
-    return {has_newest ? CallStart::Kind::resumed_by_hand : CallStart::Kind::resumed, number, newest_folder_};
-  }
-
   CallStart pass_over(std::int64_t number) const {
     std::int64_t later = number + 1;
     while (later <= last_earlier_ && !state_of_call(later)) ++later;
     const std::string checkpoint = later <= last_earlier_ ? end_of_call(later) : newest_folder_;
-    warn({series_.folder_of_call(number), " has been removed, so the code after this fit() gets the later state in ",
+    warn({series_.folder_of_call(number), " is missing, so the code after this fit() gets the later state in ",
           checkpoint});
     return {CallStart::Kind::passed_over, number, checkpoint};
-  }
-
-  /// An earlier call cannot train any more, since what came after it rests on its end.
-  void check_earlier(const FitState& saved, const CallFacts& own) const {
-    if (saved.facts.limit.empty()) return;
-    if (saved.facts.limit != own.limit) {
-      fail({"this fit() is for ", own.limit, ", but in the program that wrote ", root_, " call ", saved.call,
-            " was for ", saved.facts.limit, ", and later calls have gone on from it. To go on with the changed ",
-            "program, load() a checkpoint and give fit() another folder"});
-    }
-    if (!saved.facts.same_data(own))
-      warn({"call ", saved.call, " of fit() in ", root_, " had finished, on other data than it has now"});
   }
 
   std::string root_;
   Series series_;
   std::string newest_folder_;
-  std::optional<SavedCall> newest_;
+  std::optional<FitState> newest_;
   std::int64_t last_earlier_ = 0;
 };
 

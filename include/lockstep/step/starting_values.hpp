@@ -83,7 +83,7 @@ class StartingValues : Immovable {
       const double built = next(), first = next(), last = next();
       const std::string name(row);
       if (!live.contains(name) || !resumed.given.contains(name)) continue;
-      if (takes_saved_) resumed.given[name] = first;
+      if (takes_saved_ || (in_fit_ && live.at(name).toDouble() == first)) resumed.given[name] = first;
       const double given = resumed.given[name].toDouble();
       const bool same_start = (given == first || (given == built && !in_fit_)) && std::abs(last) < 0x1p63;
       const double value = same_start ? last : live.at(name).toDouble();
