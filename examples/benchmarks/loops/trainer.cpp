@@ -15,6 +15,6 @@ int main(int argc, char** argv) {
     const auto loss = [](torch::nn::Sequential& model, const torch::Tensor& batch) {
       return torch::mse_loss(model->forward(batch), batch);
     };
-    for (auto&& window : trainer.windows(batches)) std::cout << trainer.step(window, loss).loss.item<double>() << '\n';
+    std::cout << trainer.fit(batches, loss).loss.item<double>() << '\n';
   });
 }

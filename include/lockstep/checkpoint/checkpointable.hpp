@@ -66,7 +66,7 @@ class SavedValues {
 };
 
 /// A saved `CollectedState`, as one rank is to take it up. Whatever a reader throws gets the name of the file. Format 1
-/// looks the same, with the names that docs/checkpoints.md lists for it.
+/// looks the same, with the names that docs/checkpoint-format.md lists for it.
 class SavedState {
  public:
   using Reader = c10::function_ref<void(SavedValues&)>;

@@ -1,4 +1,4 @@
-// The index of a part, which names and shapes its records. docs/checkpoints.md has the layout.
+// The index of a part, which names and shapes its records. docs/checkpoint-format.md has the layout.
 #pragma once
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// The manifest, which says what files make up a checkpoint. docs/checkpoints.md has the layout.
+// The manifest, which says what files make up a checkpoint. docs/checkpoint-format.md has the layout.
 #pragma once
 
 #include <algorithm>
