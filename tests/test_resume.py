@@ -140,7 +140,7 @@ def test_python_and_cpp_open_a_checkpoint_alike(run, tmp_path):
     printed = run("tests/soak", "sharded", joined / "step-00000004", 4, "joined", ranks=2).stdout
     (joined / "last").symlink_to("step-00000004")  # As fit() keeps a series.
     cases = [(folder, ema) for folder in (joined, KEPT / "v1/sharded") for ema in (False, True)]
-    lines = [f'"{tmp_path}/net.pt" "{folder}" "" 1 0 {ema:d}\n' for folder, ema in cases]
+    lines = [f'"{tmp_path}/net.pt" "{folder}" "" 1 0 {ema:d} 0\n' for folder, ema in cases]
     (tmp_path / "list").write_text("".join(lines))
     assert run("tests/weights", "import", tmp_path / "list").stdout == "missing\nextra\n=====\n" * len(cases)
 

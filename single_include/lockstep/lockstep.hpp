@@ -22150,6 +22150,14 @@ struct CallFacts {
   std::int64_t settings = 0;  // A checksum.
   /// The checkpoint that the program has just loaded, if any: its name in the call's folder, or else its steps.
   std::string loaded;
+  std::int64_t steps = 0;  // The trainer's.
+
+  static std::string name_elsewhere(std::int64_t steps) { return text({steps, " steps in another folder"}); }
+
+  /// An edited program may load the earlier stage that it used to train.
+  bool may_continue(const CallFacts& saved) const {
+    return loaded.empty() || loaded == (saved.loaded.empty() ? name_elsewhere(saved.steps) : saved.loaded);
+  }
 
   /// Another machine may round the data differently.
   bool same_data(const CallFacts& other) const {
@@ -22224,6 +22232,7 @@ struct FitState {
     field("fit/data", facts.data);
     field("fit/settings", facts.settings);
     field("fit/loaded", facts.loaded);
+    field("fit/first_step", facts.steps);
     field("fit/returned", returned);
     field("fit/trained", trained);
     field("fit/pass/start", pass.start);
@@ -22332,7 +22341,7 @@ class SavedCalls {
     const std::optional<FitState> saved = state_of_call(number);
     if (!saved || (number <= last_earlier_ && !saved->returned)) return Likeness::none;
     const CallFacts& facts = saved->facts;
-    if (!own.loaded.empty() && !facts.limit.empty() && own.loaded != facts.loaded) return Likeness::none;
+    if (!facts.limit.empty() && !own.may_continue(facts)) return Likeness::none;
     if (facts.limit != own.limit || !facts.same_data(own)) return Likeness::same_origin;
     return facts.settings == own.settings ? Likeness::same : Likeness::same_work;
   }
@@ -22639,6 +22648,7 @@ class ProgramCall : Immovable {
     const std::string root = FitHistory::key_of(options_.checkpoint.empty() ? "." : options_.checkpoint);
     const std::string folder = FitHistory::key_of(loaded.folder);
     if (folder == root || folder == root + "last/") return "";
+    if (!folder.starts_with(root)) return CallFacts::name_elsewhere(loaded.steps);
     return folder == root + "best/" ? "best" : text({loaded.steps, " steps"});
   }
 
@@ -22647,6 +22657,7 @@ class ProgramCall : Immovable {
     FitState state;
     state.facts.limit = options_.steps > 0 ? text({options_.steps, " steps"}) : text({options_.epochs, " epochs"});
     state.facts.order = pack_strings(order_facts(sampler));
+    state.facts.steps = runner_.steps();
     state.trained = false;
     state.evaluated = true;  // There is nothing new to evaluate before the first step.
     state.position = sampler.cursor.sought;
@@ -22694,6 +22705,7 @@ class ProgramCall : Immovable {
   /// The saved progress, under what the program says now.
   FitState resumed(const FitState& saved, FitState state) {
     state.facts.loaded = saved.facts.loaded;
+    state.facts.steps = saved.facts.steps;
     state.trained = saved.trained && (saved.facts.limit.empty() || saved.facts.limit == state.facts.limit);
     state.position = saved.position;
     state.pass = saved.pass;

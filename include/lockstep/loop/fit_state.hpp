@@ -19,6 +19,14 @@ struct CallFacts {
   std::int64_t settings = 0;  // A checksum.
   /// The checkpoint that the program has just loaded, if any: its name in the call's folder, or else its steps.
   std::string loaded;
+  std::int64_t steps = 0;  // The trainer's.
+
+  static std::string name_elsewhere(std::int64_t steps) { return text({steps, " steps in another folder"}); }
+
+  /// An edited program may load the earlier stage that it used to train.
+  bool may_continue(const CallFacts& saved) const {
+    return loaded.empty() || loaded == (saved.loaded.empty() ? name_elsewhere(saved.steps) : saved.loaded);
+  }
 
   /// Another machine may round the data differently.
   bool same_data(const CallFacts& other) const {
@@ -93,6 +101,7 @@ struct FitState {
     field("fit/data", facts.data);
     field("fit/settings", facts.settings);
     field("fit/loaded", facts.loaded);
+    field("fit/first_step", facts.steps);
     field("fit/returned", returned);
     field("fit/trained", trained);
     field("fit/pass/start", pass.start);

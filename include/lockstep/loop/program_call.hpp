@@ -92,6 +92,7 @@ class ProgramCall : Immovable {
     const std::string root = FitHistory::key_of(options_.checkpoint.empty() ? "." : options_.checkpoint);
     const std::string folder = FitHistory::key_of(loaded.folder);
     if (folder == root || folder == root + "last/") return "";
+    if (!folder.starts_with(root)) return CallFacts::name_elsewhere(loaded.steps);
     return folder == root + "best/" ? "best" : text({loaded.steps, " steps"});
   }
 
@@ -100,6 +101,7 @@ class ProgramCall : Immovable {
     FitState state;
     state.facts.limit = options_.steps > 0 ? text({options_.steps, " steps"}) : text({options_.epochs, " epochs"});
     state.facts.order = pack_strings(order_facts(sampler));
+    state.facts.steps = runner_.steps();
     state.trained = false;
     state.evaluated = true;  // There is nothing new to evaluate before the first step.
     state.position = sampler.cursor.sought;
@@ -147,6 +149,7 @@ class ProgramCall : Immovable {
   /// The saved progress, under what the program says now.
   FitState resumed(const FitState& saved, FitState state) {
     state.facts.loaded = saved.facts.loaded;
+    state.facts.steps = saved.facts.steps;
     state.trained = saved.trained && (saved.facts.limit.empty() || saved.facts.limit == state.facts.limit);
     state.position = saved.position;
     state.pass = saved.pass;

@@ -84,7 +84,7 @@ class SavedCalls {
     const std::optional<FitState> saved = state_of_call(number);
     if (!saved || (number <= last_earlier_ && !saved->returned)) return Likeness::none;
     const CallFacts& facts = saved->facts;
-    if (!own.loaded.empty() && !facts.limit.empty() && own.loaded != facts.loaded) return Likeness::none;
+    if (!facts.limit.empty() && !own.may_continue(facts)) return Likeness::none;
     if (facts.limit != own.limit || !facts.same_data(own)) return Likeness::same_origin;
     return facts.settings == own.settings ? Likeness::same : Likeness::same_work;
   }
