@@ -9,7 +9,7 @@ LIBRARY = Path(__file__).resolve().parent.parent / "include/lockstep"
 HEADERS = sorted(LIBRARY.rglob("*.hpp"))
 # A header includes only from its own layer and from earlier ones.
 LAYERS = [
-    *("config", "support", "compat", "plan", "parameters", "extend", "comm", "launch", "data", "checkpoint", "weights"),
+    *("config", "support", "compat", "plan", "parameters", "extend", "comm", "launch", "checkpoint", "weights", "data"),
     *("exported", "gradients", "optim", "compose", "replicas", "step", "capture", "saving", "recipes", "policies"),
     *("loop", "trainer", "definitions", "lockstep"),
 ]

@@ -8,6 +8,7 @@
 #include "lockstep/comm/job-inl.hpp"
 #include "lockstep/comm/joint_pass-inl.hpp"
 #include "lockstep/comm/world-inl.hpp"
+#include "lockstep/data/dataset-inl.hpp"
 #include "lockstep/data/prefetch-inl.hpp"
 #include "lockstep/data/sampler-inl.hpp"
 #include "lockstep/data/token_file-inl.hpp"

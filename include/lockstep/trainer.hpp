@@ -75,7 +75,8 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
     return detail::fit_pass(runner_, batches, [&](auto& window) { return step(window, loss); });
   }
 
-  /// Several epochs over `data`: an array of tensors, a loader built on `sampler`, or a function that returns a pass.
+  /// Several epochs over `data`: what `sampler` makes batches of, a loader built on it, or a function that returns a
+  /// pass.
   template <class Data, class Loss>
   StepResult fit(Sampler& sampler, Data&& data, Loss&& loss, const FitOptions& options = {}) {
     return detail::fit_epochs(*this, runner_, checkpointer(), sampler, data, loss, options);

@@ -63,6 +63,19 @@ TEST_CASE("token files give inputs and targets, as nanoGPT and llm.c write them"
   CHECK(probe.trainer.predict(order, dense, last_target).equal(tokens.slice(0, 4)));
 }
 
+TEST_CASE("several token files give their samples in turn, and none that spans two") {
+  using namespace token_data;
+  const Files files, more;
+  files.open(llm_c_header(20240520, 1, 11) + bytes_as(torch::arange(11), torch::kUInt16));
+  more.open(llm_c_header(20240801, 7, 5) + bytes_as(torch::arange(70000, 70005), torch::kUInt32), {.context = 4});
+  const ls::TokenFile both({files.own().c_str(), more.own().c_str()}, {.context = 4});
+  CHECK(both.tokens() == 16);
+  REQUIRE(both.samples() == 3);
+  CHECK(both.batch({2, 1})[1].equal(torch::stack({torch::arange(70001, 70005), torch::arange(5, 9)})));
+  CHECK_ERROR(ls::TokenFile({files.own(), more.own()}, {.context = 5}), more.own().string() + ": it has 5 tokens");
+  CHECK_ERROR(ls::TokenFile(std::vector<std::filesystem::path>(), {.context = 4}), "the list is empty");
+}
+
 TEST_CASE("a token file of the wrong type or length is named") {
   using namespace token_data;
   const Files files;

@@ -17,32 +17,40 @@
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 namespace detail {
 
-LOCKSTEP_INLINE std::int64_t SamplerState::shard_size(int shard, Position start) const {
-  const std::int64_t left = samples - start.sample;
-  if (options.drop_last) return left / ranks / options.batch_size * options.batch_size;
-  return divide_up(left - shard, ranks);
+LOCKSTEP_INLINE std::int64_t SamplerState::batches(int shard, Position start) const {
+  const std::int64_t left =
+      grouping ? grouping->batches(start.epoch) - grouping->batch_at(start) : samples - start.sample;
+  const std::int64_t in_batch = grouping ? 1 : options.batch_size;
+  return options.drop_last ? left / ranks / in_batch : divide_up(divide_up(left - shard, ranks), in_batch);
 }
 
-LOCKSTEP_INLINE std::vector<std::int64_t> SamplerState::indices(int shard, Position start, std::int64_t from,
-                                                                std::int64_t most) const {
+LOCKSTEP_INLINE BatchSamples SamplerState::batch(int shard, Position start, std::int64_t number) const {
+  if (grouping) return grouping->batch(start.epoch, grouping->batch_at(start) + number * ranks + shard).second;
   const Order order(samples, options.seed, start.epoch, options.shuffle);
   const double* const cumulative = cumulative_weights.defined() ? cumulative_weights.const_data_ptr<double>() : nullptr;
-  const std::int64_t size = shard_size(shard, start);
-  std::vector<std::int64_t> found;
-  for (std::int64_t i = from; i < size && i - from < most; ++i) {
+  const std::int64_t first = number * options.batch_size, size = divide_up(samples - start.sample - shard, ranks);
+  BatchSamples found;
+  for (std::int64_t i = first; i < size && i - first < options.batch_size; ++i) {
     const std::int64_t position = start.sample + shard + i * ranks;
-    found.push_back(cumulative ? order.draw(position, cumulative) : order[position]);
+    found.samples.push_back(cumulative ? order.draw(position, cumulative) : order[position]);
   }
   return found;
+}
+
+LOCKSTEP_INLINE std::vector<std::int64_t> SamplerState::indices(int shard, std::int64_t epoch) const {
+  std::vector<std::int64_t> all;
+  for (std::int64_t number = 0; number < batches(shard, {epoch, 0}); ++number) {
+    for (const std::int64_t sample : batch(shard, {epoch, 0}, number).samples) all.push_back(sample);
+  }
+  return all;
 }
 
 LOCKSTEP_INLINE void SamplerState::check_rows(std::int64_t rows) const {
   if (rows != samples) fail({"the sampler has ", samples, " samples, but the data has ", rows});
 }
 
-LOCKSTEP_INLINE bool SamplerState::has_given(std::int64_t batches, SourceTraits source) const {
-  const std::int64_t all = divide_up(shard_size(rank, cursor.pass), options.batch_size);
-  return *cursor.made == std::min(batches + source.reads_ahead, all);
+LOCKSTEP_INLINE bool SamplerState::has_given(std::int64_t given, SourceTraits source) const {
+  return *cursor.made == std::min(given + source.reads_ahead, batches(rank, cursor.pass));
 }
 
 }  // namespace detail
@@ -89,7 +97,7 @@ LOCKSTEP_INLINE Sampler Sampler::weighted(const World& world, const at::Tensor& 
 
 LOCKSTEP_INLINE std::vector<std::int64_t> Sampler::shard(std::int64_t epoch) const {
   state_->shard_was_listed = true;
-  return state_->indices(state_->rank, {epoch, 0}, 0, samples());
+  return state_->indices(state_->rank, epoch);
 }
 
 LOCKSTEP_INLINE void Sampler::seek(Position position) {
@@ -106,14 +114,18 @@ LOCKSTEP_INLINE void Sampler::seek(Position position) {
 LOCKSTEP_INLINE Position Sampler::position_after(std::int64_t batches) const {
   if (batches < 0) detail::fail({"position_after() needs 0 batches or more, not ", batches});
   const Position start = state_->cursor.pass;
+  if (const auto& grouping = state_->grouping) {
+    const std::int64_t first = grouping->batch_at(start);
+    if (batches >= detail::divide_up(grouping->batches(start.epoch) - first, state_->ranks))
+      return {start.epoch, samples()};
+    return {start.epoch, grouping->batch(start.epoch, first + batches * state_->ranks).first};
+  }
   const std::int64_t full_batches = (samples() - start.sample) / state_->ranks / options().batch_size;
   if (batches > full_batches) return {start.epoch, samples()};
   return {start.epoch, start.sample + batches * options().batch_size * state_->ranks};
 }
 
-LOCKSTEP_INLINE std::int64_t Sampler::batches_left() const {
-  return detail::divide_up(state_->shard_size(state_->rank, position()), options().batch_size);
-}
+LOCKSTEP_INLINE std::int64_t Sampler::batches_left() const { return state_->batches(state_->rank, position()); }
 
 LOCKSTEP_INLINE at::Generator Sampler::generator(std::size_t sample) const {
   const detail::Order order(samples(), options().seed, state_->generator_epoch, options().shuffle);
@@ -137,9 +149,9 @@ LOCKSTEP_INLINE std::optional<std::vector<std::size_t>> Sampler::next(std::size_
     detail::fail({"the loader's batch_size is ", batch_size, ", but the sampler's is ", options().batch_size,
                   "; give both the same"});
   }
-  const auto indices = state_->indices(state_->rank, state_->cursor.pass, state_->cursor.taken, options().batch_size);
-  if (indices.empty()) return std::nullopt;
-  state_->cursor.taken += std::ssize(indices);
+  detail::SamplerState::Cursor& cursor = state_->cursor;
+  if (cursor.taken >= state_->batches(state_->rank, cursor.pass)) return std::nullopt;
+  const auto indices = state_->batch(state_->rank, cursor.pass, cursor.taken++).samples;
   return std::vector<std::size_t>(indices.begin(), indices.end());
 }
 

@@ -11,6 +11,7 @@
 #include <range/v3/view/transform.hpp>
 #include <vector>
 
+#include "lockstep/data/dataset.hpp"
 #include "lockstep/data/reader.hpp"
 #include "lockstep/data/token_file.hpp"
 #include "lockstep/data/window.hpp"
@@ -24,6 +25,13 @@ struct SamplerOptions {
   std::uint64_t seed = 0;
   bool shuffle = true;
   bool drop_last = false;  // Ends a pass once the rest cannot give every rank a full batch.
+};
+
+/// How a sampler of a `Dataset` uses the rows' lengths.
+struct LengthOptions {
+  bool group = false;       // A batch has rows of similar length.
+  std::int64_t tokens = 0;  // If given, a batch has as many sequences as fit in so many elements, padding included.
+  std::int64_t pack = 0;    // If given, rows lie end to end in sequences of at most this length.
 };
 
 /// How far all ranks together have come. It means the same at any world size.
@@ -51,6 +59,25 @@ struct PassProgress {
   bool follows_sampler = true;  // Each of its batches so far was made of the sampler's batch of that number.
 };
 
+/// The samples of one batch.
+struct BatchSamples {
+  std::vector<std::int64_t> samples;
+  std::vector<std::int64_t> packs = {};  // As `Dataset::batch` takes them.
+};
+
+/// Each epoch as a list of batches, which the ranks take in turn. Any thread may ask.
+class Grouping {
+ public:
+  virtual ~Grouping() = default;
+  virtual std::int64_t batches(std::int64_t epoch) = 0;
+  /// The number of the batch that holds the position.
+  virtual std::int64_t batch_at(Position position) = 0;
+  /// How many samples come before a batch, and the batch.
+  virtual std::pair<std::int64_t, BatchSamples> batch(std::int64_t epoch, std::int64_t number) = 0;
+
+  std::string facts;  // All that decides the batches, but for the order of the samples.
+};
+
 /// What the copies of a sampler share.
 struct SamplerState {
   struct Cursor {
@@ -58,25 +85,27 @@ struct SamplerState {
     Position pass;           // Where the latest one started.
     Position sought;         // Where `seek` or `fit` has left it. Passes that others make do not count for `fit`.
     PassProgress fit_pass;   // What goes with `sought`, if `fit` has left it there.
-    std::int64_t taken = 0;  // How many of its samples a loader has asked for.
+    std::int64_t taken = 0;  // How many of its batches a loader has asked for.
     std::int64_t passes_since_seek = 0;
     /// How many batches of the latest pass have been made, or -1 once one was made out of turn.
     std::shared_ptr<std::atomic<std::int64_t>> made = std::make_shared<std::atomic<std::int64_t>>(0);
   };
 
-  /// How many samples `shard` has in a pass from `start`.
-  std::int64_t shard_size(int shard, Position start) const;
-  /// Up to `most` of those samples, from the one numbered `from` on.
-  std::vector<std::int64_t> indices(int shard, Position start, std::int64_t from, std::int64_t most) const;
+  /// How many batches `shard` has in a pass from `start`.
+  std::int64_t batches(int shard, Position start) const;
+  BatchSamples batch(int shard, Position start, std::int64_t number) const;
+  /// All of a shard's samples in an epoch.
+  std::vector<std::int64_t> indices(int shard, std::int64_t epoch) const;
   void check_rows(std::int64_t rows) const;
-  /// Whether the latest pass has made just its first `batches`, and those that `source` reads ahead, in turn.
-  bool has_given(std::int64_t batches, SourceTraits source) const;
+  /// Whether the latest pass has made just its first `given` batches, and those that `source` reads ahead, in turn.
+  bool has_given(std::int64_t given, SourceTraits source) const;
 
   int rank = 0;
   int ranks = 1;
   std::int64_t samples = 0;
   SamplerOptions options;
-  at::Tensor cumulative_weights;  // Undefined unless the sampler is weighted.
+  at::Tensor cumulative_weights;       // Undefined unless the sampler is weighted.
+  std::shared_ptr<Grouping> grouping;  // Null unless it goes by length.
 
   Cursor cursor;
   std::atomic<std::int64_t> generator_epoch{0};  // A loader's workers read it.
@@ -128,8 +157,7 @@ struct BatchMaker {
   auto operator()(std::int64_t number) const {
     // A filter looks at a batch twice.
     if (number != *made - 1) *made = number == *made ? number + 1 : -1;
-    const std::int64_t size = state->options.batch_size;
-    return fetch(state->indices(state->rank, start, number * size, size));
+    return fetch(state->batch(state->rank, start, number));
   }
 
   Fetch fetch;
@@ -151,6 +179,8 @@ class Sampler : public torch::data::samplers::Sampler<> {
  public:
   Sampler(const World& world, std::int64_t samples, SamplerOptions options = {});
   Sampler(int rank, int ranks, std::int64_t samples, SamplerOptions options = {});
+  /// By length, the batches are the same at any world size, and rank r of R takes every R-th of them.
+  Sampler(const World& world, const Dataset& data, SamplerOptions options = {}, LengthOptions by_length = {});
   // A move copies, so a sampler that was moved into a loader still steers it.
   Sampler(const Sampler&) = default;
   Sampler& operator=(const Sampler&) = default;
@@ -189,8 +219,8 @@ class Sampler : public torch::data::samplers::Sampler<> {
   auto batches(const std::array<at::Tensor, N>& tensors) {
     for (const at::Tensor& tensor : tensors)
       state_->check_rows(tensor.defined() && tensor.dim() > 0 ? tensor.size(0) : 0);
-    return next_pass([tensors](const std::vector<std::int64_t>& indices) {
-      const at::Tensor rows = at::tensor(indices, at::kLong);
+    return next_pass([tensors](const detail::BatchSamples& batch) {
+      const at::Tensor rows = at::tensor(batch.samples, at::kLong);
       std::array<at::Tensor, N> chosen;
       for (std::size_t i = 0; i < N; ++i) chosen[i] = tensors[i].index_select(0, rows.to(tensors[i].device()));
       return chosen;
@@ -201,7 +231,14 @@ class Sampler : public torch::data::samplers::Sampler<> {
   template <std::same_as<TokenFile> Tokens>
   auto batches(const Tokens& tokens) {
     state_->check_rows(tokens.samples());
-    return next_pass([tokens](const std::vector<std::int64_t>& indices) { return tokens.batch(indices); });
+    return next_pass([tokens](const detail::BatchSamples& batch) { return tokens.batch(batch.samples); });
+  }
+
+  /// The next pass over a data set, as `Rows`.
+  template <std::same_as<Dataset> Data>
+  auto batches(const Data& data) {
+    state_->check_rows(data.samples());
+    return next_pass([data](const detail::BatchSamples& batch) { return data.batch(batch.samples, batch.packs); });
   }
 
   // What a torch::data loader calls.
@@ -230,10 +267,11 @@ namespace detail {
 
 /// What a sampler makes batches of by itself.
 template <class Data>
-concept SampledData = requires { std::tuple_size<std::remove_cv_t<Data>>::value; } ||
-                      std::convertible_to<Data&, at::Tensor> || std::same_as<std::remove_cv_t<Data>, TokenFile>;
+concept SampledData =
+    requires { std::tuple_size<std::remove_cv_t<Data>>::value; } || std::convertible_to<Data&, at::Tensor> ||
+    std::same_as<std::remove_cv_t<Data>, TokenFile> || std::same_as<std::remove_cv_t<Data>, Dataset>;
 
-/// One pass over `data`: an array of tensors, a token file, a function that returns batches, or a loader.
+/// One pass over `data`: tensors, a token file, a data set, a function that returns batches, or a loader.
 template <class Data>
 decltype(auto) pass_over(Sampler& sampler, Data& data) {
   if constexpr (SampledData<Data>) {

@@ -3,8 +3,6 @@
 #pragma once
 
 #include <ATen/ATen.h>
-#include <fcntl.h>
-#include <sys/stat.h>
 
 #include "lockstep/data/token_file.hpp"
 #include "lockstep/data/token_format.hpp"
@@ -22,16 +20,8 @@ class TokenFile::Source {
   std::int64_t tokens() const { return layout_.tokens; }
   std::int64_t samples() const { return (tokens() - options_.context - 1) / options_.stride + 1; }
 
-  std::array<at::Tensor, 2> batch(at::IntArrayRef wanted) const {
-    const std::int64_t context = options_.context;
-    const at::Tensor rows = at::empty({std::ssize(wanted), context + 1}, at::kLong);
-    naming_the_file([&] {
-      for (std::int64_t row = 0; row < std::ssize(wanted); ++row)
-        read_sample(wanted[row], rows.mutable_data_ptr<std::int64_t>() + row * (context + 1));
-    });
-    // Copies, so that masking the targets in place leaves the inputs alone.
-    return {rows.narrow(1, 0, context).clone(at::MemoryFormat::Contiguous),
-            rows.narrow(1, 1, context).clone(at::MemoryFormat::Contiguous)};
+  void copy_sample(std::int64_t sample, std::int64_t* into) const {
+    naming_the_file([&] { read_sample(sample, into); });
   }
 
  private:
@@ -51,12 +41,9 @@ class TokenFile::Source {
     if (options_.stride < 0 || options_.vocabulary < 0) fail({"stride and vocabulary cannot be negative"});
     if (options_.stride == 0) options_.stride = options_.context;
 
-    // Without O_NONBLOCK, opening a pipe would wait for its writer.
-    const struct stat status = file_.emplace(path_, O_RDONLY | O_NONBLOCK).status();
-    if (!S_ISREG(status.st_mode)) fail({"it is not a regular file"});
     if (options_.type && !c10::isIntegralType(*options_.type, /*includeBool=*/false))
       fail({"tokens are integers, not ", c10::toString(*options_.type)});
-    const std::int64_t bytes = status.st_size;
+    const auto bytes = static_cast<std::int64_t>(file_.emplace(detail::open_regular_file(path_)).size());
     if (const auto layout = detail::layout_in_header(read(0, std::min(bytes, block_bytes)))) {
       layout_ = *layout;
       check_header(bytes);
@@ -99,7 +86,6 @@ class TokenFile::Source {
   }
 
   void read_sample(std::int64_t sample, std::int64_t* into) const {
-    if (sample < 0 || sample >= samples()) detail::fail({"it has ", samples(), " samples, and so no sample ", sample});
     const std::int64_t first = sample * options_.stride, bits = 8 * layout_.width;
     const std::string bytes = read_tokens(first, options_.context + 1);
     for (std::int64_t i = 0; i <= options_.context; ++i) {
@@ -121,8 +107,7 @@ class TokenFile::Source {
 
   std::string read(std::int64_t offset, std::int64_t count) const {
     std::string bytes(count, '\0');
-    if (file_->read_at(offset, bytes.data(), bytes.size()) < bytes.size())
-      detail::fail({"it has become shorter since it was opened"});
+    file_->read_all(offset, bytes.data(), bytes.size());
     return bytes;
   }
 
@@ -132,15 +117,28 @@ class TokenFile::Source {
   detail::TokenLayout layout_;
 };
 
-LOCKSTEP_INLINE TokenFile::TokenFile(const std::filesystem::path& path, TokenFileOptions options)
-    : source_(std::make_shared<Source>(path.string(), options)) {}
-
-LOCKSTEP_INLINE std::int64_t TokenFile::tokens() const { return source_->tokens(); }
-
-LOCKSTEP_INLINE std::int64_t TokenFile::samples() const { return source_->samples(); }
+LOCKSTEP_INLINE TokenFile::TokenFile(const std::vector<std::filesystem::path>& paths, TokenFileOptions options)
+    : context_(options.context) {
+  if (paths.empty()) detail::fail({"a TokenFile needs a file, but the list is empty"});
+  for (const std::filesystem::path& path : paths) {
+    const Source& file = *files_.emplace_back(std::make_shared<Source>(path.string(), options));
+    first_samples_.push_back(samples() + file.samples());
+    tokens_ += file.tokens();
+  }
+}
 
 LOCKSTEP_INLINE std::array<at::Tensor, 2> TokenFile::batch(at::IntArrayRef samples) const {
-  return source_->batch(samples);
+  const at::Tensor rows = at::empty({std::ssize(samples), context_ + 1}, at::kLong);
+  auto* into = rows.mutable_data_ptr<std::int64_t>();
+  for (const std::int64_t sample : samples) {
+    if (sample < 0 || sample >= first_samples_.back())
+      detail::fail({"the token file has ", first_samples_.back(), " samples, and so no sample ", sample});
+    const auto first = std::upper_bound(first_samples_.begin(), first_samples_.end(), sample) - 1;
+    files_[first - first_samples_.begin()]->copy_sample(sample - *first, std::exchange(into, into + context_ + 1));
+  }
+  // Copies, so that masking the targets in place leaves the inputs alone.
+  return {rows.narrow(1, 0, context_).clone(at::MemoryFormat::Contiguous),
+          rows.narrow(1, 1, context_).clone(at::MemoryFormat::Contiguous)};
 }
 
 }}  // namespace lockstep::LOCKSTEP_ABI

@@ -8,6 +8,7 @@
 #include <filesystem>
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "lockstep/config.hpp"
 
@@ -24,17 +25,24 @@ struct TokenFileOptions {
 /// tokens from i * stride on, and its targets lie one token later. Copies share the open file.
 class TokenFile {
  public:
-  TokenFile(const std::filesystem::path& path, TokenFileOptions options);
+  TokenFile(const std::filesystem::path& path, TokenFileOptions options) : TokenFile(std::vector{path}, options) {}
+  /// The samples of each file in turn. None reaches from one file into the next.
+  TokenFile(const std::vector<std::filesystem::path>& paths, TokenFileOptions options);
+  TokenFile(std::initializer_list<std::filesystem::path> paths, TokenFileOptions options)
+      : TokenFile(std::vector(paths), options) {}
 
-  std::int64_t tokens() const;
-  std::int64_t samples() const;
+  std::int64_t tokens() const { return tokens_; }
+  std::int64_t samples() const { return first_samples_.back(); }
 
   /// The inputs and the targets of those samples, each int64 of [samples, context]. Any thread may call this.
   std::array<at::Tensor, 2> batch(at::IntArrayRef samples) const;
 
  private:
   class Source;
-  std::shared_ptr<const Source> source_;
+  std::vector<std::shared_ptr<const Source>> files_;
+  std::vector<std::int64_t> first_samples_{0};  // Of each file, and then the count of all.
+  std::int64_t tokens_ = 0;
+  std::int64_t context_;
 };
 
 }}  // namespace lockstep::LOCKSTEP_ABI

@@ -174,7 +174,8 @@ class FitLoop {
     const std::int64_t batches = pass.end.longest().value_or(0);
     const bool whole = start.sample == 0;
     reporter_.plan(batches - state_.pass.count.batches,
-                   whole ? batches : expected_length(sampler_, {}, pass.source).batches.value_or(0), start.epoch);
+                   whole ? batches : expected_length(sampler_, {start.epoch, 0}, pass.source).batches.value_or(0),
+                   start.epoch);
   }
 
   /// A loader refuses another pass while its workers hold batches of this one.
@@ -367,17 +368,15 @@ LOCKSTEP_INLINE StepResult run_fit(Runner& runner, Checkpointer& checkpointer, S
 
 LOCKSTEP_INLINE PassLength expected_length(const Sampler& sampler, Position start, SourceTraits source) {
   const SamplerState& state = state_of(sampler);
-  const std::int64_t samples = state.shard_size(state.rank, start), size = state.options.batch_size;
-  return {source.drop_last ? samples / size : divide_up(samples, size), source.is_loader || source.endless};
+  std::int64_t batches = state.batches(state.rank, start);
+  const auto is_short = [&](const BatchSamples& last) { return std::ssize(last.samples) < state.options.batch_size; };
+  if (source.drop_last && batches > 0 && is_short(state.batch(state.rank, start, batches - 1))) --batches;
+  return {batches, source.is_loader || source.endless};
 }
 
-LOCKSTEP_INLINE double sum_of_magnitudes(c10::ArrayRef<at::Tensor> tensors) {
-  double sum = 0;
-  for (const at::Tensor& tensor : tensors) {
-    if (tensor.layout() != at::kStrided || tensor.is_complex()) continue;
-    sum += tensor.detach().to(at::kCPU, at::kDouble).abs().nan_to_num(0, 0, 0).sum().item<double>();
-  }
-  return sum;
+LOCKSTEP_INLINE double sum_of_magnitudes(const at::Tensor& tensor) {
+  if (!tensor.defined() || tensor.layout() != at::kStrided || tensor.is_complex()) return 0;
+  return tensor.detach().to(at::kCPU, at::kDouble).abs().nan_to_num(0, 0, 0).sum().item<double>();
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

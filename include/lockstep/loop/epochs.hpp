@@ -10,6 +10,7 @@
 #include "lockstep/loop/progress.hpp"
 #include "lockstep/loop/tensorboard.hpp"
 #include "lockstep/loop/windows.hpp"
+#include "lockstep/support/nested_tensors.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -26,7 +27,7 @@ struct DataPass {
 struct FitCalls {
   /// Makes the sampler's next pass over the data, and hands it to the function.
   c10::function_ref<void(c10::function_ref<void(const DataPass&)>)> open_pass;
-  /// Of a few samples, or 0 unless the data is tensors or tokens.
+  /// Of a few samples, or 0 unless the sampler makes the batches.
   c10::function_ref<double()> sum_of_data;
 };
 
@@ -36,7 +37,7 @@ struct FitCalls {
 /// How many batches this rank has in a pass from `start`, for a source that does not say.
 PassLength expected_length(const Sampler& sampler, Position start, SourceTraits source);
 
-[[gnu::cold]] double sum_of_magnitudes(c10::ArrayRef<at::Tensor> tensors);
+[[gnu::cold]] double sum_of_magnitudes(const at::Tensor& tensor);
 
 /// Returns the last evaluation, or else the last step's result.
 template <class Data>
@@ -51,11 +52,14 @@ StepResult fit_epochs(auto& trainer, Runner& runner, Checkpointer& checkpointer,
            [&] { return trainer.step(windows.window(), loss); }});
   };
   const auto sum_of_data = [&] {
+    double sum = 0;
     if constexpr (SampledData<Data>) {
       Sampler few(0, 1, sampler.samples(), {.batch_size = 16});
-      if (few.samples() > 0) return sum_of_magnitudes(*few.batches(data).begin());
+      if (few.samples() == 0) return sum;
+      auto batch = *few.batches(data).begin();
+      visit_tensors(batch, [&](const at::Tensor& tensor) { sum += sum_of_magnitudes(tensor); });
     }
-    return 0.0;
+    return sum;
   };
   return run_fit(runner, checkpointer, sampler, options, {open_pass, sum_of_data});
 }

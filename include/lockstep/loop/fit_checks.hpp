@@ -14,10 +14,11 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 /// All that decides an epoch's order.
 inline Strings order_facts(const SamplerState& sampler) {
   const at::Tensor& weights = sampler.cumulative_weights;
-  return {
-      text({sampler.samples, " samples"}),
-      sampler.options.shuffle ? "seed " + std::to_string(sampler.options.seed) : "no shuffling",
-      weights.defined() ? "weights with the checksum " + hex(Hash().bytes(bytes_of(weights)).value()) : "no weights"};
+  return {text({sampler.samples, " samples"}),
+          sampler.options.shuffle ? "seed " + std::to_string(sampler.options.seed) : "no shuffling",
+          weights.defined()  ? "weights with the checksum " + hex(Hash().bytes(bytes_of(weights)).value())
+          : sampler.grouping ? sampler.grouping->facts
+                             : "no weights"};
 }
 
 inline std::int64_t hash_of_facts(const Strings& facts) {

@@ -36,7 +36,7 @@ LOCKSTEP_INLINE at::Tensor gather_in_order(Runner& runner, const Sampler& sample
       fail({"predict()'s data does not draw from its sampler; build the loader or the batches with it"});
     if (!loader.ordered) fail({"predict() cannot tell the rows of a loader without enforce_ordering apart"});
     if (!outputs.empty()) own = at::cat(outputs).cpu();
-    const std::int64_t wanted = state.shard_size(state.rank, {epoch, 0});
+    const std::int64_t wanted = std::ssize(state.indices(state.rank, epoch));
     if (own.size(0) != wanted) {
       fail({"predict() got ", own.size(0), " rows for ", wanted, " samples; ",
             loader.drop_last ? "give it a loader without drop_last" : "return one row for each sample"});
@@ -46,8 +46,9 @@ LOCKSTEP_INLINE at::Tensor gather_in_order(Runner& runner, const Sampler& sample
   std::vector<std::int64_t> sizes = parts[0].sizes().vec();
   sizes[0] = state.samples;
   at::Tensor all = at::empty(sizes, parts[0].options());
-  for (int rank = 0; rank < world.size() && rank < state.samples; ++rank)
-    all.index_copy_(0, at::tensor(state.indices(rank, {epoch, 0}, 0, state.samples), at::kLong), parts[rank]);
+  for (int rank = 0; rank < world.size(); ++rank) {
+    if (parts[rank].size(0) > 0) all.index_copy_(0, at::tensor(state.indices(rank, epoch), at::kLong), parts[rank]);
+  }
   return all;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -74,6 +75,11 @@ class File {
     return done;
   }
 
+  /// For a part that the file is known to have had.
+  void read_all(std::size_t offset, void* into, std::size_t bytes) const {
+    if (read_at(offset, static_cast<char*>(into), bytes) < bytes) fail({"it has become shorter since it was opened"});
+  }
+
   /// The whole file, or its first `most` bytes.
   std::string contents(std::size_t most) const {
     std::string bytes(size() < most ? size() : most, '\0');
@@ -116,6 +122,32 @@ class File {
 
   std::string path_;
   Descriptor file_;
+};
+
+/// Opening a pipe would wait for its writer. The caller's message names the path.
+[[gnu::cold]] inline File open_regular_file(const std::string& path) {
+  struct stat status{};
+  if (::stat(path.c_str(), &status) != 0) fail({last_system_error()});
+  if (!S_ISREG(status.st_mode)) fail({"it is not a regular file"});
+  return {path, O_RDONLY};
+}
+
+/// A file's bytes, of which only those that are touched take memory.
+class MappedFile {
+ public:
+  explicit MappedFile(const File& file) : size_(file.size()) {
+    if (size_ > 0) start_ = ::mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, file.descriptor(), 0);
+    if (start_ == MAP_FAILED) fail({last_system_error()});
+  }
+  MappedFile(const MappedFile&) = delete;
+  MappedFile& operator=(const MappedFile&) = delete;
+  ~MappedFile() { ::munmap(start_, size_); }
+
+  std::string_view bytes() const { return {static_cast<const char*>(start_), size_}; }
+
+ private:
+  std::size_t size_;
+  void* start_ = nullptr;
 };
 
 inline bool path_exists(const std::string& path) { return ::access(path.c_str(), F_OK) == 0; }

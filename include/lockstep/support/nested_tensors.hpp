@@ -98,6 +98,13 @@ auto parts_of(std::tuple<Parts...>& whole) {
   return std::apply([](auto&... part) { return std::tie(part...); }, whole);
 }
 
+/// A class of ours names what varies from batch to batch.
+template <class T>
+  requires requires(T& whole) { varying_parts(whole); }
+auto parts_of(T& whole) {
+  return varying_parts(whole);
+}
+
 /// Has `Element` if `T` is an array or a vector.
 template <class T>
 struct SequenceOf {};

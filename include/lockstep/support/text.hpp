@@ -57,6 +57,14 @@ inline std::int64_t take_number(std::string_view& rest, char separator = ' ') {
   return lines;
 }
 
+/// The first names, between commas.
+[[gnu::cold]] inline std::string listed(const Strings& names) {
+  constexpr std::size_t shown = 20;
+  std::string out;
+  for (std::size_t i = 0; i < names.size() && i < shown; ++i) out += text({i == 0 ? "" : ", ", names[i]});
+  return names.size() > shown ? text({out, " and ", names.size() - shown, " more"}) : out;
+}
+
 [[gnu::cold]] inline std::string hex(std::uint64_t number) {
   std::string digits(16, '0');
   for (std::size_t i = 16; i-- > 0; number >>= 4U) digits[i] = "0123456789abcdef"[number & 15U];

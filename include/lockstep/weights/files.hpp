@@ -20,13 +20,6 @@ struct StoredWeights {
   bool lone_shard = false;         // The rest of the model is in files that were not read.
 };
 
-[[gnu::cold]] inline File open_regular_file(const std::string& path) {
-  struct stat status{};
-  if (::stat(path.c_str(), &status) != 0) fail({last_system_error()});
-  if (!S_ISREG(status.st_mode)) fail({"it is not a regular file"});
-  return {path, O_RDONLY};
-}
-
 [[gnu::cold]] inline std::vector<StoredTensor> read_tensor_file(const File& file, std::vector<at::Tensor>& memory) {
   const std::string start = file.contents(512);
   if (!is_torch_file(start) && !is_safetensors(start)) {

@@ -16,14 +16,6 @@
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::weights {
 
-/// The first few, for a message.
-inline std::string listed(const std::vector<std::string>& names) {
-  constexpr std::size_t shown = 20;
-  std::string out;
-  for (std::size_t i = 0; i < names.size() && i < shown; ++i) out += text({i == 0 ? "" : ", ", names[i]});
-  return names.size() > shown ? text({out, " and ", names.size() - shown, " more"}) : out;
-}
-
 struct Matches {
   std::vector<const StoredTensor*> sources;  // For each of the model's tensors; null if the file lacks it.
   std::vector<std::string> extra;            // The other tensors of the dictionaries that those came from.

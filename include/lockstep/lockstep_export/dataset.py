@@ -1,0 +1,117 @@
+"""Writes rows into a safetensors file, which `ls::Dataset` reads.
+
+A column of one shape is the tensor `name`, of [rows, ...]. One whose first dimension varies has its rows end to end in
+`name`, and row i goes from `name.offsets[i]` to `name.offsets[i + 1]`.
+"""
+
+import contextlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+_OFFSETS = ".offsets"
+_Tensor = tuple[Any, list[int], IO[bytes]]  # Its type, its shape, and the file that has its bytes.
+
+
+class _Column:
+    """Collects a column's values and offsets on the disk."""
+
+    def __init__(self, values: IO[bytes], offsets: IO[bytes]) -> None:
+        self.values, self.offsets = values, offsets
+        self.first: Any = None  # The first row that is not empty. It decides the type and the shape.
+        self.are_lists: set[bool] = set()
+        self.total = self.longest = 0
+        offsets.write(bytes(8))
+
+    def append(self, value: Any) -> None:
+        row = np.asarray(value)
+        if row.dtype.kind not in "biuf":
+            raise ValueError(f"{value!r:.40} is not a number or an array of numbers")
+        if row.dtype == np.float64 and not hasattr(value, "dtype"):
+            row = row.astype(np.float32)  # As torch.tensor does with Python's floats.
+        length = len(row) if row.ndim else 1
+        self.are_lists.add(row.ndim > 0)
+        if len(self.are_lists) > 1:
+            raise ValueError("some rows are lists and some are numbers; only the first dimension may vary")
+        if length > 0:
+            self.first = row if self.first is None else self.first
+            self.values.write(self.like_first(row).tobytes())
+        self.total, self.longest = self.total + length, max(self.longest, length)
+        self.offsets.write(self.total.to_bytes(8, "little"))
+
+    def like_first(self, row: Any) -> Any:
+        if row.ndim != self.first.ndim or row.shape[1:] != self.first.shape[1:]:
+            raise ValueError(f"its shape is {row.shape}, after {self.first.shape}; only the first dimension may vary")
+        cast = row.astype(self.first.dtype.newbyteorder("<"), copy=False)
+        if cast is not row and not np.array_equal(cast, row, equal_nan=True):
+            raise ValueError(f"it is {row.dtype}, and does not fit the {self.first.dtype} of the rows before it")
+        return cast
+
+    def tensors(self, name: str, rows: int) -> dict[str, _Tensor]:
+        first = np.zeros(0, np.int64) if self.first is None else self.first
+        if self.total == rows * self.longest:
+            return {name: (first.dtype, [rows, *first.shape], self.values)}
+        return {
+            name: (first.dtype, [self.total, *first.shape[1:]], self.values),
+            name + _OFFSETS: (np.dtype(np.int64), [rows + 1], self.offsets),
+        }
+
+
+def write_dataset(rows: Iterable[Mapping[str, Any]], path: str | os.PathLike[str]) -> int:
+    """Writes dicts of numbers, lists, arrays or tensors, and returns how many. The file appears atomically."""
+    target = Path(path).resolve()
+    if target.is_dir() or not target.parent.is_dir():
+        raise ValueError(f"lockstep: cannot write {path}: it is a folder, or its folder does not exist")
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="lockstep-data-", dir=target.parent)))
+
+        def scratch() -> IO[bytes]:
+            return stack.enter_context(tempfile.TemporaryFile(dir=folder))
+
+        columns: dict[str, _Column] = {}
+        count = 0
+        for row in rows:
+            if not isinstance(row, Mapping):
+                raise TypeError(f"lockstep: row {count} is a {type(row).__name__}, not a dict")
+            columns = columns if count else {name: _Column(scratch(), scratch()) for name in row}
+            _append(columns, row, count)
+            count += 1
+        if not columns or any(name.endswith(_OFFSETS) for name in columns):
+            raise ValueError(f"lockstep: {path} needs a row and a column, and no column's name may end in {_OFFSETS}")
+        tensors = {key: each for name, column in columns.items() for key, each in column.tensors(name, count).items()}
+        _write_safetensors(tensors, folder / "draft")
+        os.replace(folder / "draft", target)
+    return count
+
+
+def _append(columns: Mapping[str, _Column], row: Mapping[str, Any], number: int) -> None:
+    if row.keys() != columns.keys():
+        raise ValueError(f"lockstep: row {number} has the columns {list(row)}, but row 0 has {list(columns)}")
+    for name, column in columns.items():
+        try:
+            column.append(row[name])
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"lockstep: cannot write the column {name} of row {number}: {error}") from None
+
+
+def _write_safetensors(tensors: Mapping[str, _Tensor], path: Path) -> None:
+    """The safetensors package cannot do this, since it writes only what is in memory."""
+    header, end = {}, 0
+    # With wider elements first, every tensor is aligned.
+    for name, (dtype, shape, source) in sorted(tensors.items(), key=lambda item: -item[1][0].itemsize):
+        kind = "BOOL" if dtype.kind == "b" else f"{dtype.kind.upper()}{8 * dtype.itemsize}"
+        header[name] = {"dtype": kind, "shape": shape, "data_offsets": [end, end + source.tell()]}
+        end += source.tell()
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for _, _, source in map(tensors.__getitem__, header):
+            source.seek(0)
+            shutil.copyfileobj(source, file)
