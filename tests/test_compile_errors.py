@@ -42,6 +42,8 @@ def used(policies, models="net", settings=""):
 
 
 MISUSES = {
+    "reads all parameters and cannot be sharded": "torch::optim::LBFGS lbfgs(net->parameters()); "
+    "ls::Trainer<Net, ls::Sharded> t(world, net, lbfgs);",
     "two policies take the same slot": used("Net, ls::SyncEvery, ls::LocalSGD<2>"),
     "neither a model nor a policy": used("Net, int"),
     "(Net, not NetImpl)": used("NetImpl"),

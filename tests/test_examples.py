@@ -4,10 +4,13 @@ import json
 import os
 import pty
 import re
+import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
+from exported_packages import python_with
 
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
 
@@ -123,3 +126,62 @@ def test_gossip(lines):
     assert 0 < gossiping[0] < 0.05
     assert synchronized[0] == 0
     assert synchronized[1] < 0.05
+
+
+def test_splatting_grows_prunes_resumes_and_writes_its_picture(lines, tmp_path):
+    *edits, quality = (line for line in lines("splatting", tmp_path / "whole") if "pruned" in line or "PSNR" in line)
+    assert sum(numbers(line)[1] for line in edits) > 0
+    assert numbers(edits[-1])[2] > 100
+    assert numbers(quality)[0] > 25
+    lines("splatting", tmp_path / "parts", 170)
+    lines("splatting", tmp_path / "parts")
+    picture = (tmp_path / "whole/learnt.ppm").read_bytes()
+    assert len(picture) == len("P6 64 64 255\n") + 3 * 64 * 64
+    assert picture == (tmp_path / "parts/learnt.ppm").read_bytes()
+
+
+def test_self_play_beats_a_random_player_and_its_buffers_survive_a_kill(lines, build, tmp_path):
+    command = [build / "examples/self_play", tmp_path, "1000000"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, start_new_session=True) as job:
+        while job.poll() is None and not (tmp_path / "checkpoint.lockstep").exists():
+            time.sleep(0.02)
+        os.killpg(job.pid, signal.SIGKILL)
+    printed = lines("self_play", tmp_path, ranks=3)
+    restored = [numbers(line)[0] for line in printed if line.startswith("restored")]
+    assert len(restored) == 2  # The third rank starts a buffer of its own.
+    assert min(restored) > 1000
+    assert numbers(printed[-1])[0] > 0.9  # A random first player wins 58% of its games.
+
+
+def test_pinn_on_several_ranks_is_as_on_one(lines):
+    (adam, lbfgs), (adam_alone, _) = ([numbers(line)[0] for line in lines("pinn", ranks=ranks)] for ranks in (3, 1))
+    assert adam == pytest.approx(adam_alone, rel=1e-9)
+    assert lbfgs < 1e-3 * adam
+
+
+AUTHORS = """
+import sys, torch, prodigyopt, schedulefree
+rows = torch.arange(300, dtype=torch.float64).square().sin().view(100, 3)
+for name, make in {
+    "schedule-free": lambda weights: schedulefree.AdamWScheduleFree(weights, 0.05, weight_decay=0.01, warmup_steps=10),
+    "prodigy": lambda weights: prodigyopt.Prodigy(weights, weight_decay=0.01),
+}.items():
+    net = torch.nn.Sequential(torch.nn.Linear(3, 15), torch.nn.Tanh(), torch.nn.Linear(15, 1)).double()
+    net.load_state_dict(torch.load(sys.argv[1] + "/start.pt"))
+    optimizer = make(net.parameters())
+    getattr(optimizer, "train", list)()
+    for _ in range(100):
+        optimizer.zero_grad()
+        (net(rows) - rows.prod(1, True)).square().mean().backward()
+        optimizer.step()
+    getattr(optimizer, "eval", list)()
+    for suffix in ("", "-sharded"):
+        torch.testing.assert_close(torch.load(f"{sys.argv[1]}/{name}{suffix}.pt"), net.state_dict(), atol=1e-9, rtol=0)
+        print("equal")
+"""
+
+
+@pytest.mark.ci
+def test_own_optimizers_equal_their_authors_packages(lines, run, tmp_path):
+    lines("own_optimizers", tmp_path, ranks=3)
+    assert run(python_with("schedulefree", "prodigyopt"), "-c", AUTHORS, tmp_path).stdout.count("equal") == 4

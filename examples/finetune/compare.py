@@ -32,7 +32,8 @@ TUNED = {"gradient_checkpointing": False, "ddp_find_unused_parameters": False, "
 PEERS = {
     "TRL's defaults": {},
     "TRL, grouped": TUNED | {"train_sampling_strategy": "group_by_length", "per_device_train_batch_size": 10},
-    "TRL, rebalanced": TUNED | {"train_sampling_strategy": "batch_rebalance", "per_device_train_batch_size": 10},
+    "TRL, rebalanced": TUNED
+    | {"train_sampling_strategy": "batch_rebalance", "accelerator_config": {"even_batches": False}},
     "TRL, packed": TUNED | {"packing": True, "max_length": 512, "per_device_train_batch_size": 2},
 }
 OURS = {"lockstep": [], "lockstep, packed": ["--pack", "512"]}
@@ -107,6 +108,7 @@ def main() -> None:
         for _, name in itertools.product(range(args.rounds), runs):
             job_of_name = ours(args.program, job, OURS[name]) if name in OURS else peer(model, data, PEERS[name])
             runs[name].append(steps_of(job_of_name))
+            print(f"{name}: {runs[name][-1][-1][0]:.0f} s", file=sys.stderr, flush=True)
 
     print("| | steps | tokens a second | seconds to the first step's end | padding |\n|---|--:|--:|--:|--:|")
     for name, rounds in runs.items():

@@ -30,6 +30,7 @@
 #include "lockstep/step/assembly-inl.hpp"
 #include "lockstep/step/averaging-inl.hpp"
 #include "lockstep/step/ops-inl.hpp"
+#include "lockstep/step/row_edit-inl.hpp"
 #include "lockstep/step/runner-inl.hpp"
 #include "lockstep/step/step-inl.hpp"
 #include "lockstep/weights/weights-inl.hpp"

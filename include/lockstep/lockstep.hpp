@@ -23,6 +23,7 @@
 #include "lockstep/policies/master_weights.hpp"
 #include "lockstep/policies/post_local_sgd.hpp"
 #include "lockstep/policies/power_sgd.hpp"
+#include "lockstep/policies/publish.hpp"
 #include "lockstep/policies/reduce_on_plateau.hpp"
 #include "lockstep/policies/sam.hpp"
 #include "lockstep/policies/schedule.hpp"

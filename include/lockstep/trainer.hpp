@@ -1,6 +1,8 @@
 // The trainer: it holds the policies, and runs their plan.
 #pragma once
 
+#include <torch/optim/lbfgs.h>
+
 #include <filesystem>
 #include <optional>
 #include <string>
@@ -17,8 +19,8 @@
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 
 /// Trains models under the policies `Ps`, given in any order. It borrows the world and the optimizer, and does not
-/// move. Every method that takes batches or a folder is a collective, as are the constructor, `synchronize` and
-/// `verify`.
+/// move. Every method that takes batches or a folder is a collective, as are the constructor, `synchronize`, `verify`,
+/// `edit_rows` and `with_offered_weights`.
 template <class... Ps>
 class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
   using Composition = detail::Composition<Ps...>;
@@ -34,6 +36,13 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
   template <class... Settings>
   Trainer(World& world, Models models, torch::optim::Optimizer& optimizer, Settings... settings)
       : Trainer(world, std::move(models), Optimizers(optimizer), std::move(settings)...) {}
+
+  template <class Optimizer, class... Settings>
+    requires std::derived_from<Optimizer, torch::optim::LBFGS> || std::derived_from<Optimizer, ClosureStep>
+  Trainer(World& world, Models models, Optimizer& optimizer, Settings... settings)
+      : Trainer(world, std::move(models), Optimizers(optimizer), std::move(settings)...) {
+    refuse<detail::code_for<Composition::plan>.shards ? Fault::sharded_closure : Fault::none>();
+  }
 
   template <class... Settings>
   Trainer(World& world, Models models, const Optimizers& optimizers, Settings... settings)
@@ -82,16 +91,30 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
     return detail::fit_epochs(*this, runner_, checkpointer(), sampler, data, loss, options);
   }
 
-  /// The loss and the metrics over all ranks' batches, in eval mode and without gradients.
+  /// The same on this rank's own batches: a range, a loader, or a function that returns the next batch.
+  template <class Stream, class Loss>
+  StepResult fit(Stream&& stream, Loss&& loss, const FitOptions& options) {
+    return detail::fit_stream(*this, runner_, checkpointer(), stream, loss, options);
+  }
+
+  /// The loss and the metrics over all ranks' batches, in eval mode.
   template <class Batches, class Loss>
-  StepResult evaluate(Batches&& batches, Loss&& loss) {
-    return detail::evaluate(runner_, batches, [&](auto& batch) { return call(loss, batch); });
+  StepResult evaluate(Batches&& batches, Loss&& loss, EvaluateOptions options = {}) {
+    return detail::evaluate(runner_, batches, [&](auto& batch) { return call(loss, batch); }, options);
   }
 
   /// `function(models..., batch)` for every sample of `data`, once each, in the samples' order, on every rank's CPU.
   template <class Data, class Function>
-  at::Tensor predict(Sampler& sampler, Data&& data, Function&& function) {
-    return detail::predict(runner_, sampler, data, [&](auto& batch) { return call(function, batch).total; });
+  at::Tensor predict(Sampler& sampler, Data&& data, Function&& function, EvaluateOptions options = {}) {
+    return detail::predict(runner_, sampler, data, [&](auto& batch) { return call(function, batch).total; }, options);
+  }
+
+  /// `work` sees the weights that `evaluate` does: those that the optimizer offers, if any, and synchronized.
+  void with_offered_weights(c10::function_ref<void()> work) { runner_.with_offered_weights(work); }
+
+  /// The parameter becomes its rows `keep`, and then `appended`, as rank 0 gives them. All state for it follows.
+  void edit_rows(const at::Tensor& parameter, const at::Tensor& keep, const at::Tensor& appended = {}) {
+    runner_.edit_rows(parameter, keep, appended);
   }
 
   /// Averages now if ranks have stepped apart, and else copies rank 0's buffers. The cadence stays as it is.
@@ -123,6 +146,11 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
   /// The same for one of LibTorch's schedulers, such as `StepLR`, which is borrowed.
   void checkpoint_with(const std::string& name, torch::optim::LRScheduler& scheduler) {
     checkpointer().add(name, scheduler);
+  }
+
+  /// The same for an object with `Values save()` and `load(const Values&)`, which is borrowed, and kept rank by rank.
+  void checkpoint_with(const std::string& name, detail::RankState auto& state) {
+    checkpointer().add(name, detail::RankStateHandle::of(state));
   }
 
   /// The same for another trainer, which is borrowed.

@@ -24,7 +24,8 @@ TEST_CASE("the optimizer must hold the trained parameters, and no others") {
               "none of the trainer's models: Float[7]");
 
   torch::optim::LBFGS closure(pair->parameters());
-  CHECK_ERROR((ls::Trainer<Pair>(world(), pair, closure)), "LBFGS needs a closure");
+  torch::optim::SGD beside(std::vector<Tensor>{}, 1);
+  CHECK_ERROR((ls::Trainer<Pair>(world(), pair, ls::optimizers(beside, closure))), "must be the trainer's only one");
   torch::optim::SGD optimizer(pair->parameters(), 1.0);
   CHECK_ERROR((ls::Trainer<Pair>(world(), Pair(nullptr), optimizer)), "model 0 is an empty handle");
 }

@@ -159,3 +159,40 @@ TEST_CASE("a group holds no descriptor for shared memory that its owner has free
   world().barrier();
   CHECK(descriptors() <= before + 2);  // Each of Gloo's two threads may still hold its last tensor.
 }
+
+TEST_CASE("all_to_all transposes the members' parts, and 8-bit integers add up") {
+  const ls::Group group = world().group();
+  const std::int64_t ranks = world().size();
+  for (const std::int64_t part : {0, 3, 70'001}) {
+    const Tensor sent = torch::arange(ranks * ranks * part, torch::kInt).view({ranks, ranks, part});
+    const Tensor own = sent[rank()].clone();
+    group.all_to_all(own, "parts").wait();
+    CHECK(own.equal(sent.select(1, rank())));
+  }
+  if (ranks > 1) CHECK_ERROR(group.all_to_all(torch::ones(ranks + 1), "parts").wait(), "equal parts");
+
+  for (const torch::Dtype type : {torch::kInt8, torch::kUInt8}) {
+    const Tensor code = torch::arange(100 * ranks) % 11 - (type == torch::kInt8 ? 5 : 0);
+    const Tensor summed = (code + rank()).to(type), scattered = summed.clone();
+    group.all_reduce(summed, "codes").wait();
+    group.reduce_scatter(scattered, "codes").wait();
+    CHECK(summed.equal((ranks * code + ranks * (ranks - 1) / 2).to(type)));
+    CHECK(scattered.view({ranks, -1})[rank()].equal(summed.view({ranks, -1})[rank()]));
+  }
+}
+
+namespace group_tests {
+
+struct Counting {
+  static constexpr ls::Hooks hooks{.after_step = true};
+  void after_step(const ls::Step& step) { own = step.own_count(); }
+  double own = 0;
+};
+
+}  // namespace group_tests
+
+TEST_CASE("a policy sees this rank's own count") {
+  Probe<group_tests::Counting> probe;
+  probe.trainer.step(std::vector<double>(2 + rank()), token_loss);
+  CHECK(probe.trainer.policy<group_tests::Counting>().own == 2 + rank());
+}

@@ -14,10 +14,10 @@ using namespace lives;
 using Event = std::string (*)(Life&);
 
 /// Each is listed as often as it should happen.
-constexpr std::array<Event, 17> events_between_steps{
-    evaluate,    predict,         synchronize, freeze_or_thaw,   freeze_or_thaw, move,   edit_weight,
-    change_rate, change_settings, observe,     swap_in_averages, new_trainer,    resume, change_settings,
-    resume,      resume,          resize};
+constexpr std::array<Event, 20> events_between_steps{
+    evaluate,    predict,         synchronize, freeze_or_thaw,   freeze_or_thaw, move,          edit_weight,
+    change_rate, change_settings, observe,     swap_in_averages, new_trainer,    resume,        change_settings,
+    resume,      resume,          resize,      edit_rows,        edit_rows,      read_published};
 
 std::uint64_t from_environment(const char* name, std::uint64_t otherwise) {
   const char* const value = std::getenv(name);

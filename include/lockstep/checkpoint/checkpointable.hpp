@@ -26,6 +26,8 @@ struct ModelTensors {
   std::vector<NamedTensor> buffers = {};
   /// Buffers that belong to their rank, and so do not make replicas differ. A new rank keeps its own.
   std::vector<NamedTensor> local_buffers = {};
+  /// The parameters that take the saved number of rows too.
+  Strings edited = {};
 };
 
 /// The rest of the state, on one rank. Names within a section are free. Tensors may be the live ones, on any device:
@@ -104,7 +106,9 @@ class PendingLoad {
   virtual void install() = 0;
 };
 
-/// A trainer, a module or a scheduler. Only `check_replicas` communicates, and but for `enter`, a throw on one rank
+struct RankStateHandle;
+
+/// A trainer, or what has joined it. Only `check_replicas` communicates, and but for `enter`, a throw on one rank
 /// becomes an error on all.
 ///
 ///   save: enter, refresh, tensors, collect
@@ -128,6 +132,9 @@ class Checkpointable {
   virtual std::unique_ptr<PendingLoad> read(SavedState& /*saved*/) { return nullptr; }
   /// The run starts from here, whether or not there was a checkpoint to load.
   virtual void note_start() {}
+
+  /// Null unless it is state of the user's own.
+  virtual const RankStateHandle* rank_state() const { return nullptr; }
 
   // These frame a call of `fit`, as `StartingValues` describes.
   virtual std::uint64_t begin_fit(bool /*takes_saved*/) { return 0; }

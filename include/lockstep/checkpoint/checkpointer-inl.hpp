@@ -11,7 +11,7 @@
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 struct Checkpointer::Impl {
-  /// A module or a scheduler, or else another trainer.
+  /// `module` is for all but another trainer.
   struct Companion {
     std::string name;
     std::shared_ptr<Checkpointable> module;
@@ -136,6 +136,18 @@ LOCKSTEP_INLINE void Checkpointer::add(const std::string& name, Checkpointer& tr
 
 LOCKSTEP_INLINE void Checkpointer::add(const std::string& name, torch::optim::LRScheduler& scheduler) {
   impl_->add({name, std::make_shared<SavedScheduler>(scheduler), {}});
+}
+
+LOCKSTEP_INLINE void Checkpointer::add(const std::string& name, RankStateHandle state) {
+  impl_->add({name, std::make_shared<SavedRankState>(std::move(state), impl_->job.rank(), impl_->job.size()), {}});
+}
+
+LOCKSTEP_INLINE std::vector<const RankStateHandle*> Checkpointer::rank_states() const {
+  std::vector<const RankStateHandle*> all;
+  for (const Impl::Companion& each : impl_->companions) {
+    if (each.module && each.module->rank_state()) all.push_back(each.module->rank_state());
+  }
+  return all;
 }
 
 LOCKSTEP_INLINE void Checkpointer::save(const std::string& path, const Values& extra, const SaveOptions& options) {

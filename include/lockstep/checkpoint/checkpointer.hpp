@@ -7,7 +7,7 @@
 #include <optional>
 #include <string>
 
-#include "lockstep/checkpoint/checkpointable.hpp"
+#include "lockstep/checkpoint/rank_state.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 
@@ -34,6 +34,7 @@ class Checkpointer {
   void add(const std::string& name, const Model& module);
   void add(const std::string& name, Checkpointer& trainer);
   void add(const std::string& name, torch::optim::LRScheduler& scheduler);
+  void add(const std::string& name, RankStateHandle state);
 
   // These are collectives. Each first waits for a background save, and throws if that failed.
 
@@ -58,6 +59,8 @@ class Checkpointer {
   Values load_for_fit(const std::string& folder, const std::optional<Loaded>& loaded);
   /// The tensors by which the trainer's own models are known.
   Tensors model() const;
+  /// What the user has joined of that kind.
+  std::vector<const RankStateHandle*> rank_states() const;
   /// Lets the trainer replace the checkpoint in `folder`, which another of this process may have saved.
   void claim(const std::string& folder);
 

@@ -34,7 +34,12 @@ class SavedMember final : public SavedState {
   void read_rank(int rank, Reader reader) override { reader_.read(rank, position_, rank_section, reader); }
 
   /// A buffer may have become local since it was saved, or have ceased to be, and is then rank 0's.
-  [[gnu::cold]] void read_model(const ModelTensors& model, PendingTensors& into) const {
+  [[gnu::cold]] void read_model(ModelTensors model, PendingTensors& into) const {
+    reader_.read(0, position_, rank_section, [&](SavedValues& saved) {
+      if (!saved.has("round/edited")) return;
+      for (const std::string& name : unpack_strings(saved.read("round/edited").toStringRef()))
+        model.edited.push_back(name);
+    });
     Values local;
     reader_.read(0, position_, local_buffers_section, [&](SavedValues& saved) { local = saved.read_all(); });
     if (rank_ >= ranks()) {
@@ -140,9 +145,34 @@ class Load {
         fail({current_cause(), " (in '", name, "')"});
       }
     }
-    const bool same_size = std::ssize(manifest.parts) == world_.size();
-    reader_.read(same_size ? world_.rank() : 0, 0, extra_section,
-                 [&](SavedValues& saved) { extra_ = saved.read_all(); });
+    read_extra(static_cast<int>(manifest.parts.size()));
+  }
+
+  Values extra_of(int rank) const {
+    Values extra;
+    reader_.read(rank, 0, extra_section, [&](SavedValues& saved) { extra = saved.read_all(); });
+    return extra;
+  }
+
+  /// On another number of ranks, a value that differed between them is nobody's, so each goes by its rank's number.
+  [[gnu::cold]] void read_extra(int saved_ranks) {
+    extra_ = extra_of(saved_ranks == world_.size() ? world_.rank() : 0);
+    if (saved_ranks == world_.size()) return;
+    std::map<std::string, std::vector<std::pair<int, c10::IValue>>> by_key;
+    for (int rank = 0; rank < saved_ranks; ++rank) {
+      for (const auto& [key, value] : extra_of(rank)) by_key[key].emplace_back(rank, value);
+    }
+    for (const auto& [key, values] : by_key) {
+      const auto is_like_first = [first = fingerprint(to_record(values[0].second))](const auto& each) {
+        return fingerprint(to_record(each.second)) == first;
+      };
+      const bool is_position = key == "epoch" || key == "sample" || key.starts_with("fit/");
+      if (is_position || (std::ssize(values) == saved_ranks && std::ranges::all_of(values, is_like_first))) continue;
+      extra_.erase(key);
+      for (const auto& [rank, value] : values) extra_[text({"rank ", rank, "/", key})] = value;
+      if (world_.rank() == 0)
+        warn({"the extra value ", key, " differs between the saved ranks, and is now \"rank N/", key, "\""});
+    }
   }
 
   Communicator& world_;

@@ -6,7 +6,9 @@
 
 #include "lockstep/checkpoint/checkpointable.hpp"
 #include "lockstep/checkpoint/record.hpp"
+#include "lockstep/compat/autograd_history.hpp"
 #include "lockstep/compat/scheduler.hpp"
+#include "lockstep/support/guards.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -65,13 +67,21 @@ class SavedScheduler final : public Checkpointable {
 };
 
 /// Saved tensors that are known to fit their models.
-class PendingTensors {
+class PendingTensors : Immovable {
  public:
-  /// Throws unless `saved` has all of the model, and no more. A local buffer may be missing.
+  ~PendingTensors() {
+    for (const auto& [parameter, data] : resized_) replace_data(parameter, data);
+  }
+
+  /// Throws unless `saved` has all of the model, and no more. A local buffer may be missing. An edited parameter takes
+  /// its saved shape now, since the optimizer's state is read by that, and loses it again unless `install` follows.
   [[gnu::cold]] void add(const ModelTensors& model, Values saved) {
     Values parameters;  // By name, so that the error does not depend on the order of registration.
     for (const auto& [name, tensor] : model.parameters) parameters[name] = tensor;
     for (const auto& [name, tensor] : model.frozen) parameters[name] = tensor;
+    for (const std::string& name : model.edited) {
+      if (parameters.contains(name) && saved.contains(name)) resize(parameters[name].toTensor(), saved[name]);
+    }
     for (const auto& [name, tensor] : parameters) take({name, tensor.toTensor()}, saved, /*reshapes=*/false);
     for (const NamedTensor& named : model.buffers) take(named, saved, /*reshapes=*/true);
     for (const NamedTensor& named : model.local_buffers) {
@@ -91,10 +101,11 @@ class PendingTensors {
   }
 
   [[gnu::cold]] void install() {
+    resized_.clear();
     for (std::size_t i = 0; i < live_.size(); ++i) {
       if (live_[i].sizes() != saved_[i].sizes()) {
         const c10::InferenceMode as_it_was_made(live_[i].is_inference());
-        live_[i].set_data(at::empty(saved_[i].sizes(), live_[i].options()));
+        replace_data(live_[i], at::empty(saved_[i].sizes(), live_[i].options()));
       }
       overwrite(live_[i], saved_[i]);
     }
@@ -102,6 +113,14 @@ class PendingTensors {
   }
 
  private:
+  [[gnu::cold]] void resize(const at::Tensor& parameter, const c10::IValue& saved) {
+    const at::IntArrayRef sizes = saved.isTensor() ? saved.toTensor().sizes() : parameter.sizes();
+    if (sizes == parameter.sizes() || sizes.empty() || parameter.dim() == 0) return;
+    if (sizes.slice(1) != parameter.sizes().slice(1)) return;
+    resized_.emplace_back(parameter, parameter.variable_data());
+    replace_data(parameter, at::empty(sizes, parameter.options().memory_format(parameter.suggest_memory_format())));
+  }
+
   [[gnu::cold]] void take(const NamedTensor& named, Values& saved, bool reshapes) {
     const auto& [name, tensor] = named;
     if (!saved.contains(name)) fail({"it is for another model: it lacks ", name});
@@ -121,6 +140,7 @@ class PendingTensors {
 
   std::vector<at::Tensor> live_;
   std::vector<at::Tensor> saved_;
+  std::vector<std::pair<at::Tensor, at::Tensor>> resized_;  // Each with the data that it had.
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

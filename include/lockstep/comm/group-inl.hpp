@@ -20,13 +20,13 @@ inline void require_contiguous(const at::Tensor& tensor, const char* method) {
 /// The types that every transport can add.
 inline bool summable(at::ScalarType type) {
   return type == at::kFloat || type == at::kDouble || type == at::kHalf || type == at::kBFloat16 || type == at::kInt ||
-         type == at::kLong;
+         type == at::kLong || type == at::kChar || type == at::kByte;
 }
 
 inline void require_summable(const at::Tensor& tensor, const char* method) {
   require_contiguous(tensor, method);
   if (summable(tensor.scalar_type())) return;
-  fail({method, " adds floats of 16 to 64 bits and integers of 32 or 64, but got ", shape_of(tensor)});
+  fail({method, " adds floats of 16 to 64 bits and integers of 8, 32 or 64, but got ", shape_of(tensor)});
 }
 
 inline void require_bounds(const at::Tensor& flat, at::IntArrayRef bounds, int members, const char* method) {
@@ -66,7 +66,7 @@ inline Work submit_dense(Communicator& communicator, Collective::Kind kind, cons
                          at::IntArrayRef bounds, const Label& label) {
   if (!communicator.communicates()) return {};
   if (dense.numel() == 0) return communicator.barrier(label, shape_hash(dense));
-  const at::Tensor flat = flat_view(dense);
+  const at::Tensor flat = kind == Collective::Kind::all_to_all ? as_bytes(dense.detach()) : flat_view(dense);
   std::vector<std::int64_t> scaled = bounds.vec();
   for (std::int64_t& bound : scaled) bound *= flat.numel() / dense.numel();
   return communicator.submit({kind, flat, label, scaled, shape_hash(dense)});
@@ -122,6 +122,13 @@ LOCKSTEP_INLINE Work Group::all_gather(const at::Tensor& flat, at::IntArrayRef b
 
 LOCKSTEP_INLINE Work Group::all_gather(const at::Tensor& flat, const char* purpose) const {
   return all_gather(flat, detail::equal_bounds(flat, size(), "group.all_gather()"), purpose);
+}
+
+LOCKSTEP_INLINE Work Group::all_to_all(const at::Tensor& flat, const char* purpose) const {
+  const char* const method = "group.all_to_all()";
+  const detail::Label label = label_for(method, purpose);
+  detail::equal_bounds(flat, size(), method);
+  return submit_dense(*communicator_, detail::Collective::Kind::all_to_all, flat, {}, label);
 }
 
 LOCKSTEP_INLINE Work Group::broadcast(const at::Tensor& dense, int root, const char* purpose) const {

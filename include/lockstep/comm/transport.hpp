@@ -17,6 +17,7 @@ struct Collective {
     all_reduce,      // Every rank gets the same sum, bit for bit.
     reduce_scatter,  // Every rank gets the sum of its own part; the other parts become unspecified.
     all_gather,      // Every rank gets the others' parts. If one part is everything, that is a broadcast.
+    all_to_all,      // Rank r's part m changes places with rank m's part r. The parts are equal, and of bytes.
   };
 
   Kind kind = Kind::all_reduce;

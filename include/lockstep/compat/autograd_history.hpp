@@ -32,6 +32,14 @@ struct History {
   return history;
 }
 
+/// Gives a leaf other memory, of any shape. A graph that is still alive would keep its old accumulator in use, which
+/// knows the old shape.
+[[gnu::cold]] inline void replace_data(const at::Tensor& leaf, const at::Tensor& data) {
+  if (leaf.grad().defined()) leaf.mutable_grad().reset();
+  if (auto* const meta = torch::autograd::impl::get_autograd_meta(leaf)) meta->grad_accumulator_.reset();
+  leaf.set_data(data);
+}
+
 /// For a tensor that holds again what it held at that count of writes.
 inline void set_write_count(const at::Tensor& tensor, std::int64_t count) {
   c10::VariableVersion counter = tensor.unsafeGetTensorImpl()->version_counter();

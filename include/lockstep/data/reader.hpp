@@ -1,4 +1,4 @@
-// Reading batches one by one, from a range or a torch::data loader.
+// Reading batches one by one, from a range, a torch::data loader or a function.
 #pragma once
 
 #include <functional>
@@ -13,6 +13,7 @@
 #include <utility>
 
 #include "lockstep/support/error.hpp"
+#include "lockstep/support/nested_tensors.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -55,6 +56,10 @@ struct SourceTraits {
 template <class Range>
 inline constexpr bool is_samplers_pass = false;
 
+/// A function that returns the next batch, or an optional that is empty at the end.
+template <class Source>
+concept BatchFunction = !ranges::range<Source&> && std::invocable<Source&>;
+
 template <class Source>
 SourceTraits traits_of(Source& source) {
   using Range = std::remove_cv_t<Iterable<Source>>;
@@ -66,6 +71,8 @@ SourceTraits traits_of(Source& source) {
             .drop_last = options.drop_last,
             .ordered = options.enforce_ordering || options.workers < 2,
             .seekable = true};
+  } else if constexpr (BatchFunction<Range>) {
+    return {.endless = !Optional<std::remove_cvref_t<std::invoke_result_t<Range&>>>};
   } else if constexpr (requires { range.source_traits(); }) {
     return range.source_traits();
   } else {
@@ -139,6 +146,24 @@ class Reader {
   Iterator next_;
   decltype(end_of(std::declval<Range&>())) end_;
   bool spent_ = false;
+};
+
+template <BatchFunction Function>
+class Reader<Function> {
+ public:
+  using Batch = typename decltype(std::optional(std::declval<Function&>()()))::value_type;
+
+  explicit Reader(Function& function) : function_(function) {}
+
+  std::optional<Batch> read() {
+    std::optional<Batch> batch = ended_ ? std::nullopt : std::optional<Batch>(function_());
+    ended_ = !batch;
+    return batch;
+  }
+
+ private:
+  Function& function_;
+  bool ended_ = false;
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -58,6 +58,9 @@ class Group {
   /// The same, with equal parts.
   [[nodiscard]] Work all_gather(const at::Tensor& flat, const char* purpose) const;
 
+  /// Of equal parts, the m-th goes to member m, and what that member sends takes its place.
+  [[nodiscard]] Work all_to_all(const at::Tensor& flat, const char* purpose) const;
+
   /// Every member gets the tensor of member `root`.
   [[nodiscard]] Work broadcast(const at::Tensor& dense, int root, const char* purpose) const;
 

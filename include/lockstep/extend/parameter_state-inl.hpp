@@ -1,6 +1,7 @@
 // Keeps per-parameter tensors beside their parameters.
 #pragma once
 
+#include "lockstep/compat/autograd_history.hpp"
 #include "lockstep/extend/parameter_state.hpp"
 #include "lockstep/extend/reductions.hpp"
 #include "lockstep/parameters/tensor_lists.hpp"
@@ -22,7 +23,8 @@ LOCKSTEP_INLINE void copy_into(const NamedTensors& to, const Tensors& from) {
   detail::copy_all(tensors_of(to), from);
 }
 
-LOCKSTEP_INLINE void copy_by_name(const NamedTensors& to, const NamedTensors& from, const std::string& prefix) {
+LOCKSTEP_INLINE void copy_by_name(const NamedTensors& to, const NamedTensors& from, const std::string& prefix,
+                                  bool takes_rows) {
   Values sources;
   for (const NamedTensor& each : from) sources[each.name] = each.tensor;
   NamedTensors targets;
@@ -34,12 +36,19 @@ LOCKSTEP_INLINE void copy_by_name(const NamedTensors& to, const NamedTensors& fr
     }
     if (source == sources.end()) detail::fail({"there is nothing named ", prefix, target.name, " to copy from"});
     const at::Tensor& value = source->second.toTensor();
-    if (value.sizes() != target.tensor.sizes()) {
+    const at::IntArrayRef sizes = target.tensor.sizes();
+    const std::size_t free = takes_rows && !sizes.empty() ? 1 : 0;
+    if (value.dim() != std::ssize(sizes) || value.sizes().slice(free) != sizes.slice(free)) {
       detail::fail({"cannot copy ", source->first, ", which is ", detail::shape_of(value), ", into ",
                     detail::shape_of(target.tensor)});
     }
     targets.push_back(target);
     values.push_back(value);
+  }
+  for (std::size_t i = 0; i < targets.size(); ++i) {
+    const at::Tensor& target = targets[i].tensor;
+    if (target.sizes() != values[i].sizes())
+      detail::replace_data(target, at::empty(values[i].sizes(), target.options()));
   }
   copy_into(targets, values);
 }
@@ -69,7 +78,7 @@ LOCKSTEP_INLINE const at::Tensor& follow(at::Tensor& state, const NamedTensor& p
   const at::Tensor& weight = parameter.tensor;
   if (state.sizes() != weight.sizes()) {
     detail::fail({parameter.name, " is ", detail::shape_of(weight), ", but a policy's state for it is ",
-                  detail::shape_of(state), "; after resizing a parameter, build a new trainer"});
+                  detail::shape_of(state), "; resize it with trainer.edit_rows(), or build a new trainer"});
   }
   const at::ScalarType type = detail::widened(weight.scalar_type());
   // The order in memory decides which elements a vectorised kernel rounds how, so a loaded tensor takes it up too.
@@ -93,15 +102,19 @@ LOCKSTEP_INLINE Tensors ParameterState::of(const NamedTensors& parameters) {
 }
 
 LOCKSTEP_INLINE void ParameterState::set(const NamedTensors& parameters, const Tensors& tensors) {
+  holds_copies_ = true;
   for (std::size_t i = 0; i < parameters.size(); ++i) tensors_[parameters[i].name] = tensors.at(i);
 }
 
 LOCKSTEP_INLINE void ParameterState::save(Values& values, const std::string& prefix) const {
   detail::add_with_prefix(values, prefix, tensors_);
+  if (holds_copies_ && !empty()) values[copies_key(prefix)] = true;
 }
 
 LOCKSTEP_INLINE void ParameterState::load(const Values& values, const std::string& prefix) {
   tensors_ = detail::under_prefix(values, prefix);
+  holds_copies_ = holds_copies_ || values.contains(copies_key(prefix));
+  std::erase_if(tensors_, [](const auto& entry) { return entry.first.starts_with(copies_key("")); });
   for (const auto& [name, value] : tensors_) {
     if (!value.isTensor()) detail::fail({"the saved ", prefix, name, " is no tensor"});
   }

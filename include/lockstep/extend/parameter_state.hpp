@@ -15,8 +15,10 @@ Tensors wide_copies(const NamedTensors& tensors);
 void copy_into(const NamedTensors& to, const Tensors& from);
 
 /// Copies into each of `to` the tensor of `from` that has `prefix` and its name. A tied one needs only one of its names
-/// there. If one is missing or has another shape, it throws, and copies nothing.
-void copy_by_name(const NamedTensors& to, const NamedTensors& from, const std::string& prefix = "");
+/// there. If one is missing or has another shape, it throws, and copies nothing. With `takes_rows`, a tensor takes its
+/// source's first dimension.
+void copy_by_name(const NamedTensors& to, const NamedTensors& from, const std::string& prefix = "",
+                  bool takes_rows = false);
 
 /// A model's parameters and buffers, a tied one under each of its names.
 NamedTensors named_tensors(const detail::ModelHandle auto& model) {
@@ -35,17 +37,22 @@ void scale_in_place(const Tensors& tensors, const at::Tensor& factor);
 /// parameter has another shape by now, it throws, and names both.
 const at::Tensor& follow(at::Tensor& state, const NamedTensor& parameter);
 
+/// A policy saves `true` under this key to say that its tensors under `prefix` are copies of the weights. Rows that
+/// `edit_rows` appends then start as the new weights, and not as zeros.
+inline std::string copies_key(const std::string& prefix) { return "copies:" + prefix; }
+
 /// A tensor for each of some parameters, of the parameter's shape. It follows them as `follow` does.
 class ParameterState {
  public:
   ParameterState() = default;
   /// A copy has tensors of its own, so two trainers never change each other's.
-  ParameterState(const ParameterState& other) : tensors_(other.tensors_) {
+  ParameterState(const ParameterState& other) : tensors_(other.tensors_), holds_copies_(other.holds_copies_) {
     for (auto& [name, value] : tensors_) value = value.toTensor().clone();
   }
   ParameterState(ParameterState&&) noexcept = default;
   ParameterState& operator=(ParameterState other) noexcept {
     tensors_.swap(other.tensors_);
+    holds_copies_ = other.holds_copies_;
     return *this;
   }
 
@@ -55,6 +62,7 @@ class ParameterState {
 
   /// The tensors of these parameters, to be changed in place. One that is new starts as zeros.
   Tensors of(const NamedTensors& parameters);
+  /// For copies of the weights.
   void set(const NamedTensors& parameters, const Tensors& tensors);
 
   /// Each tensor goes by `prefix` and its parameter's name.
@@ -63,6 +71,7 @@ class ParameterState {
 
  private:
   Values tensors_;
+  bool holds_copies_ = false;
 };
 
 /// Tensors as they were, to be put back: their values, and their memory, shape, type and device if those have changed.

@@ -58,6 +58,8 @@ class Step {
   /// Which step this is, counted from 1. Outside a step, the last one.
   std::int64_t number() const;
   const StepResult& result() const;
+  /// After the sweep, this rank's part of `result().count`.
+  double own_count() const;
   /// Whether the ranks' weights are equal. A local step's sweep ends that.
   bool in_sync() const;
 

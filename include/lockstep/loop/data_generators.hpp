@@ -13,7 +13,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// While data is read, Torch's default generators are in a state of the data's own. So the batches of a pass depend on
 /// its seed alone, and not on the dropout between them or on how far they are read ahead, and a resume can read them
-/// again.
+/// again. With a seed of 0, the data draws from the defaults as they are.
 class DataGenerators : Immovable {
  public:
   DataGenerators(std::int64_t seed, at::Device device) : seed_(seed), device_(device) {}
@@ -28,6 +28,7 @@ class DataGenerators : Immovable {
   }
 
   void enter() {
+    if (seed_ == 0) return;
     outside_ = Generators::read(device_);
     if (own_) return own_->write(device_);
     for (const at::Device device : {at::Device(at::kCPU), device_}) {

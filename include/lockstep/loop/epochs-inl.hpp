@@ -10,6 +10,7 @@
 #include "lockstep/loop/program_call.hpp"
 #include "lockstep/loop/reporter.hpp"
 #include "lockstep/loop/requests.hpp"
+#include "lockstep/loop/stream_replay.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -25,12 +26,15 @@ class FitLoop {
         requests_(runner, options),
         folder_(runner, checkpointer, options),
         call_(runner, checkpointer, sampler, options),
-        reporter_(runner, options) {}
+        reporter_(runner, options, state_of(sampler).stream == StreamKind::none ? "samples" : "batches"),
+        replay_(runner, checkpointer, state_of(sampler).stream) {}
 
   StepResult run() {
     state_ = call_.begin(folder_, calls_.sum_of_data);
     in_mid_epoch_ = runner_.any(state_.position.sample > 0, "the start of fit()");
     state_.pass.over = !runner_.any(!state_.pass.over, "the start of fit()");
+    if (call_.kind() != CallStart::Kind::afresh)
+      replay_.skip_ended_passes(calls_, state_, call_.is_behind_folder() || finished());
     if (call_.is_behind_folder()) return end();
     if (finished()) {
       revisit_finished_run();
@@ -127,10 +131,11 @@ class FitLoop {
     if (!state_.pass.over) train_on_pass();
     if (finished()) return conclude();
     if (requests_.stop_the_run()) return;
-    if (!in_mid_epoch_) refuse_empty_pass(state_of(sampler_));
+    if (!in_mid_epoch_ && steps_taken_ > 0) save();
+    if (!in_mid_epoch_) refuse_empty_pass(state_of(sampler_), runner_.steps());
 
     state_.position = {state_.position.epoch + 1, 0};
-    state_.pass = {};
+    state_.earlier_batches += std::exchange(state_.pass, {}).count.batches;
     in_mid_epoch_ = false;
     if (finished()) return conclude();
     if (options_.evaluate && options_.evaluate_every == 0 && !state_.evaluated) evaluate();
@@ -149,11 +154,11 @@ class FitLoop {
     const Position start{state_.position.epoch, progress.start};
     move_sampler(start);
 
-    DataGenerators generators(progress.seed, runner_.device());
+    DataGenerators generators(replay_.is_generator() ? 0 : progress.seed, runner_.device());
     generators.enter();
     calls_.open_pass([&](const DataPass& pass) {
       begin_pass(pass, start);
-      for (std::int64_t left = progress.count.batches; left > 0 && pass.read_batch();) --left;
+      replay_.skip(pass, progress.count.batches, generators);
       pass.end.resume(progress.count);
       // A loader without `prefetch` draws between the steps, so the checkpoint's generators are right for it.
       if (!progress.replays) generators.leave();
@@ -342,6 +347,7 @@ class FitLoop {
   FitFolder folder_;
   ProgramCall call_;
   Reporter reporter_;
+  StreamReplay replay_;
   FitState state_;
 
   std::int64_t steps_taken_ = 0;

@@ -64,4 +64,27 @@ StepResult fit_epochs(auto& trainer, Runner& runner, Checkpointer& checkpointer,
   return run_fit(runner, checkpointer, sampler, options, {open_pass, sum_of_data});
 }
 
+/// The same with a sampler of its own, which never runs out.
+template <class Stream>
+StepResult fit_stream(auto& trainer, Runner& runner, Checkpointer& checkpointer, Stream& stream, auto& loss,
+                      const FitOptions& options) {
+  constexpr std::int64_t no_end = std::int64_t{1} << 60;
+  using Range = std::remove_cv_t<Iterable<Stream>>;
+  Sampler counter(runner.world(), no_end, {.shuffle = false});
+  state_of(counter).stream = BatchFunction<Range> || generates<Range> ? StreamKind::generator
+                             : ranges::forward_range<Range&>          ? StreamKind::multi_pass
+                                                                      : StreamKind::single_pass;
+  const auto open_pass = [&](c10::function_ref<void(const DataPass&)> train) {
+    counter.reset();
+    const SourceTraits source = traits_of(stream);
+    WindowReader<Stream&> windows(runner, stream, source.endless ? PassLength{no_end, true} : PassLength{});
+    train({{.ordered = source.ordered},
+           windows.pass_end(),
+           [&] { return windows.drop_batch(); },
+           [&] { return windows.read(); },
+           [&] { return trainer.step(windows.window(), loss); }});
+  };
+  return run_fit(runner, checkpointer, counter, options, {open_pass, [] { return 0.0; }});
+}
+
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

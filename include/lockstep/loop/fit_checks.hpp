@@ -118,7 +118,8 @@ inline void check_fit_options(Runner& runner, const FitOptions& options, const S
         ", which counts earlier calls too. Raise it, or call seek({}) on the sampler"});
 }
 
-[[noreturn]] inline void refuse_empty_pass(const SamplerState& sampler) {
+[[noreturn]] inline void refuse_empty_pass(const SamplerState& sampler, std::int64_t steps) {
+  if (sampler.stream != StreamKind::none) fail({"fit()'s stream has no batches left after step ", steps});
   const std::int64_t global_batch = sampler.options.batch_size * sampler.ranks;
   const bool too_few = sampler.samples < global_batch;
   fail({"fit()'s data has no batches, so it trains nothing",

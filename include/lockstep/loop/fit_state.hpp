@@ -43,8 +43,9 @@ struct FitState {
 
   Position position;
   PassProgress pass;
-  StepResult result;       // Of the last step, or of an evaluation after it.
-  bool evaluated = false;  // Since the last step.
+  std::int64_t earlier_batches = 0;  // That the passes before it had room for.
+  StepResult result;                 // Of the last step, or of an evaluation after it.
+  bool evaluated = false;            // Since the last step.
 
   // The job that saved. A position in mid-epoch holds only for `bound_to_ranks` ranks, unless that is 0.
   std::int64_t ranks = 0;
@@ -111,6 +112,7 @@ struct FitState {
     field("fit/pass/over", pass.over);
     field("fit/pass/replays", pass.replays);
     field("fit/pass/follows_sampler", pass.follows_sampler);
+    field("fit/earlier_batches", earlier_batches);
     field("fit/evaluated", evaluated);
     field("fit/ranks", ranks);
     field("fit/batch_size", batch_size);

@@ -30,9 +30,10 @@ class BatchCursor {
   std::optional<typename Reader<Iterable<Batches>>::Batch> batch_;
 };
 
-StepResult evaluate(Runner& runner, auto& batches, const auto& loss) {
+StepResult evaluate(Runner& runner, auto& batches, const auto& loss, EvaluateOptions options) {
   BatchCursor cursor(batches);
-  return runner.evaluate(cursor, [&] { return BatchRows::of(cursor.batch()); }, [&] { return loss(cursor.batch()); });
+  return runner.evaluate(
+      options, cursor, [&] { return BatchRows::of(cursor.batch()); }, [&] { return loss(cursor.batch()); });
 }
 
 /// Throws on every rank unless the ranks' shards are disjoint and complete.
@@ -43,7 +44,7 @@ StepResult evaluate(Runner& runner, auto& batches, const auto& loss) {
                                          SourceTraits loader, const std::vector<at::Tensor>& outputs);
 
 /// One whole pass, which leaves the sampler as it was, even in the middle of another.
-at::Tensor predict(Runner& runner, Sampler& sampler, auto& data, const auto& forward) {
+at::Tensor predict(Runner& runner, Sampler& sampler, auto& data, const auto& forward, EvaluateOptions options) {
   check_sampler_for_predict(runner, sampler);
   const SamplerLoan loan(state_of(sampler));
   const std::int64_t epoch = sampler.position().epoch;
@@ -51,7 +52,7 @@ at::Tensor predict(Runner& runner, Sampler& sampler, auto& data, const auto& for
   std::vector<at::Tensor> outputs;
   auto&& batches = pass_over(sampler, data);
   BatchCursor cursor(batches);
-  runner.infer("trainer.predict()", cursor, [&] { outputs.push_back(forward(cursor.batch())); });
+  runner.infer("trainer.predict()", options, cursor, [&] { outputs.push_back(forward(cursor.batch()).detach()); });
   return gather_in_order(runner, sampler, epoch, traits_of(batches), outputs);
 }
 

@@ -153,6 +153,7 @@ class ProgramCall : Immovable {
     state.trained = saved.trained && (saved.facts.limit.empty() || saved.facts.limit == state.facts.limit);
     state.position = saved.position;
     state.pass = saved.pass;
+    state.earlier_batches = saved.earlier_batches;
     state.result = saved.result;
     state.evaluated = saved.evaluated;
     if (saved.goal == state.goal) {
@@ -171,6 +172,9 @@ class ProgramCall : Immovable {
     const auto [was, is] = std::mismatch(before.begin(), before.end(), now.begin(), now.end());
     const bool reordered = was != before.end() && is != now.end();
     const bool unbound = saved.bound_to_ranks == 0 || saved.bound_to_ranks == state.ranks;
+    // A generator has no samples to divide anew, so each rank's goes on after as many batches as before.
+    const StreamKind stream = state_of(sampler_).stream;
+    regrouped = regrouped && stream != StreamKind::generator;
     if (regrouped) state.pass = {.seed = saved.ranks == state.ranks ? saved.pass.seed : 0, .over = saved.pass.over};
     if (saved.position.sample == 0) return;
 
@@ -188,6 +192,8 @@ class ProgramCall : Immovable {
         fail({middle, "in which its ", saved.bound_to_ranks,
               " ranks had samplers or batch sizes of their own, so it resumes only on that many"});
       }
+      if (regrouped && stream != StreamKind::none)
+        fail({middle, "of each rank's own range, so it resumes only on ", saved.ranks, " ranks"});
       if (regrouped && !saved.pass.follows_sampler) {
         fail({middle, "whose data regroups the sampler's batches, so it resumes only on ", saved.ranks,
               " ranks with batches of ", saved.batch_size});

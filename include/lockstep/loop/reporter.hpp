@@ -16,7 +16,8 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 class Reporter {
  public:
-  Reporter(Runner& runner, const FitOptions& options) : runner_(runner), options_(options) {}
+  Reporter(Runner& runner, const FitOptions& options, const char* unit)
+      : runner_(runner), options_(options), unit_(unit) {}
 
   /// For rank 0. What an earlier start logged beyond this step will be logged again, and is dropped; in the JSON log,
   /// only from byte `log_start` on. `evaluated` says whether this step's evaluation is behind us.
@@ -41,7 +42,7 @@ class Reporter {
     const double last = static_cast<double>(runner_.steps()) + steps_in(batches) +
                         static_cast<double>(options_.epochs - epoch - 1) * steps_in(later_batches);
     const std::int64_t by_epochs = last < 1e15 ? static_cast<std::int64_t>(last) : 0;
-    progress_.emplace(runner_.world(), options_.steps > 0 ? options_.steps : by_epochs);
+    progress_.emplace(runner_.world(), options_.steps > 0 ? options_.steps : by_epochs, unit_);
   }
 
   /// A mean loss counts 1 for a whole batch, so throughput goes by the sampler.
@@ -98,6 +99,7 @@ class Reporter {
 
   Runner& runner_;
   const FitOptions& options_;
+  const char* unit_;
   std::string failure_;
   std::optional<Progress> progress_;
   std::optional<MetricsLog> log_;

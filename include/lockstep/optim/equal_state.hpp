@@ -50,12 +50,14 @@ class StateComparison {
   [[gnu::cold]] void read() {
     contents_ = optimizer_.rule() ? OpaqueContents{.leaves = {}, .from_save = true} : optimizer_.opaque().contents();
     if (!optimizer_.rule()) return;
+    add_with_prefix(contents_.leaves, "shared/", optimizer_.rule()->shared_state());
     for (const HeldParameter& each : optimizer_.held)
       add_with_prefix(contents_.leaves, prefix_of(each), optimizer_.rule()->state_of(each.tensor));
   }
 
   [[gnu::cold]] void install(const Values& values) {
     if (!optimizer_.rule()) return optimizer_.opaque().replace_state(values);
+    optimizer_.rule()->set_shared_state(under_prefix(values, "shared/"));
     for (const HeldParameter& each : optimizer_.held) {
       Values state = under_prefix(values, prefix_of(each));
       for (auto& [field, value] : state) {

@@ -40,11 +40,6 @@ class ManagedOptimizer {
         registry_(registry),
         weights_(weights),
         stock_rule_(stock_rule(optimizer)) {
-    if (dynamic_cast<torch::optim::LBFGS*>(&optimizer)) {
-      fail(
-          {"LBFGS needs a closure, which it would call a different number of times on each rank; use another "
-           "optimizer"});
-    }
     refuse_overwritten_groups(optimizer);
     try {
       for (auto& group : optimizer.param_groups()) group.options().get_lr();
@@ -61,8 +56,11 @@ class ManagedOptimizer {
   /// Null if it is stepped by its own `step()`.
   UpdateRule* rule() const { return stock_rule_ ? stock_rule_.get() : own_rule_; }
   bool is_elementwise() const { return rule() != nullptr && rule()->is_elementwise(); }
+  bool needs_closure() const { return needs_closure_; }
   /// Whether it is known that no parameter's update reads another parameter or its gradient.
-  bool updates_each_parameter_alone() const { return rule() || dynamic_cast<PerParameterStep*>(&optimizer_); }
+  bool updates_each_parameter_alone() const {
+    return rule() ? !rule()->reads_all_parameters() : dynamic_cast<PerParameterStep*>(&optimizer_) != nullptr;
+  }
   bool has_rate() const { return has_rate_; }
   OpaqueOptimizer opaque() const { return {optimizer_, registry_, name()}; }
 
@@ -90,21 +88,32 @@ class ManagedOptimizer {
   }
 
   /// Updates this rank's shard of the parameters that have a gradient.
-  void update(const Gradients& gradients) {
+  void update(const Gradients& gradients, const Label& label) {
     std::vector<Update> updates;
     updates.reserve(held.size());
     for (const HeldParameter& each : held) {
       if (!gradients.has(each.index) || !weights_.shards().owns(each.index)) continue;
-      const at::Tensor shard = weights_.open_shard(each.index, /*must_be_dense=*/rule() != nullptr);
-      updates.push_back({each.tensor, each.group, shard, gradients.of(each.index)});
+      updates.push_back(open(each));
+      updates.back().gradient = gradients.of(each.index);
     }
     convert_gradients(updates);
     if (rule()) {
+      const auto sum = [&](const at::Tensor& own) { return weights_.sum_over_shards(own, label); };
+      rule()->sum_ = sum;
+      const auto forget = c10::make_scope_exit([&] { rule()->sum_ = {}; });
       rule()->apply(updates);
     } else {
       opaque_step(optimizer_, updates);
     }
     weights_.close_shards();
+  }
+
+  /// A collective among the shards' ranks: the whole weight that the rule offers in place of a parameter.
+  [[gnu::cold]] at::Tensor offered_weight(const HeldParameter& each, const Label& label) {
+    at::Tensor own = at::empty({0}, each.tensor.options());
+    if (weights_.shards().owns(each.index)) own = rule()->offered_weight(open(each)).to(each.tensor.scalar_type());
+    weights_.write_off();
+    return weights_.whole_of(each.index, own, label);
   }
 
   /// Brings existing state from the layouts `before` to those of `now`, and cuts it down to this rank's shard.
@@ -167,6 +176,11 @@ class ManagedOptimizer {
     return std::make_unique<AdaptiveRule>(optimizer);
   }
 
+  Update open(const HeldParameter& each) const {
+    const at::Tensor shard = weights_.open_shard(each.index, /*must_be_dense=*/rule() != nullptr);
+    return {each.tensor, each.group, shard, {}, weights_.shards().own(each.index, each.tensor.numel()).begin};
+  }
+
   /// Gives each gradient its weight's type, and for a rule its order in memory too.
   void convert_gradients(std::vector<Update>& updates) const {
     std::vector<Update*> misfits;
@@ -188,8 +202,9 @@ class ManagedOptimizer {
     return seen(before) && parameter.sizes() != before.sizes;
   }
 
-  [[noreturn, gnu::cold]] static void refuse_shape(const NamedTensor& parameter, const std::string& state_shape,
-                                                   const char* advice = "after resizing a parameter, erase its state") {
+  [[noreturn, gnu::cold]] static void refuse_shape(
+      const NamedTensor& parameter, const std::string& state_shape,
+      const char* advice = "resize it with trainer.edit_rows(), or erase its state") {
     fail({"parameter ", parameter.name, " is ", shape_of(parameter.tensor), ", but the optimizer's state for it is ",
           state_shape, "; ", advice});
   }
@@ -226,6 +241,7 @@ class ManagedOptimizer {
   Weights& weights_;
   std::unique_ptr<UpdateRule> stock_rule_;
   UpdateRule* own_rule_ = dynamic_cast<UpdateRule*>(&optimizer_);
+  bool needs_closure_ = dynamic_cast<torch::optim::LBFGS*>(&optimizer_) || dynamic_cast<ClosureStep*>(&optimizer_);
   bool has_rate_ = true;
 };
 

@@ -135,9 +135,25 @@ class OpaqueOptimizer {
     load(values);
   }
 
-  /// Takes the tensors of a parameter's state from one device and type to another, by writing it out and reading it
-  /// back. Returns false if that state has no `serialize`.
+  /// Takes the tensors of a parameter's state from one device and type to another, as `rewrite_state` does.
   [[gnu::cold]] bool move_state(const at::Tensor& parameter, at::TensorOptions from, at::TensorOptions to) const {
+    return rewrite_state(parameter, [&](const at::Tensor& tensor) {
+      if (tensor.device() != from.device()) return tensor;
+      return tensor.to(to.device(), tensor.dtype() == from.dtype() ? to.dtype() : tensor.dtype());
+    });
+  }
+
+  /// Whether it has state for the parameter, but not in `state()`, as one that forwards to another has.
+  [[gnu::cold]] bool hides_state_of(std::size_t parameter) const {
+    bool has_any = false;
+    contents().visit([&](std::size_t each, const c10::IValue&) { has_any = has_any || each == parameter; });
+    return has_any && !state_of(registry_.parameters()[parameter].tensor);
+  }
+
+  /// Changes each tensor of a parameter's state, by writing it out and reading it back. Returns false if that state has
+  /// no `serialize`.
+  [[gnu::cold]] bool rewrite_state(const at::Tensor& parameter,
+                                   c10::function_ref<at::Tensor(const at::Tensor&)> change) const {
     torch::optim::OptimizerParamState* const state = state_of(parameter);
     if (!state) return true;
     torch::serialize::OutputArchive original;
@@ -148,9 +164,7 @@ class OpaqueOptimizer {
     }
     Values values = archive_values(archive_bytes(original));
     for (auto& [key, value] : values) {
-      if (!value.isTensor() || value.toTensor().device() != from.device()) continue;
-      const at::Tensor tensor = value.toTensor();
-      value = tensor.to(to.device(), tensor.dtype() == from.dtype() ? to.dtype() : tensor.dtype());
+      if (value.isTensor()) value = change(value.toTensor());
     }
     const std::string bytes = archive_bytes(values);
     torch::serialize::InputArchive moved;

@@ -30,6 +30,8 @@ class OptimizerSet : Immovable {
     for (torch::optim::Optimizer* optimizer : optimizers.all()) {
       const std::string prefix = optimizers.all().size() == 1 ? "" : text({optimizers_.size(), ":"});
       optimizers_.emplace_back(*optimizer, registry_, weights_, prefix);
+      if (optimizers_.back().needs_closure() && !prefix.empty())
+        fail({"the optimizer ", optimizers_.back().name(), " needs a closure, and so must be the trainer's only one"});
     }
     list_parameters();
   }
@@ -38,6 +40,7 @@ class OptimizerSet : Immovable {
   [[gnu::cold]] ShardMap divide(int rank, int ranks) const {
     for (const ManagedOptimizer& optimizer : optimizers_) {
       if (ranks == 1 || optimizer.updates_each_parameter_alone()) continue;
+      if (optimizer.rule()) fail({"the optimizer ", optimizer.name(), " reads all parameters, and cannot be sharded"});
       fail({"the optimizer ", optimizer.name(),
             " cannot be sharded, since each rank would see only some gradients; if its step() treats each parameter on "
             "its own, with no norm or other sum over several, also derive it from lockstep::PerParameterStep"});
@@ -139,8 +142,27 @@ class OptimizerSet : Immovable {
     identity_ = state_identity();
   }
 
-  void update(const Gradients& gradients) {
-    for (ManagedOptimizer& optimizer : optimizers_) optimizer.update(gradients);
+  /// The parameters' shapes are now those of their state, which the caller is about to set or has edited.
+  void accept_shapes() {
+    for (std::size_t i = 0; i < layouts_.size(); ++i)
+      layouts_[i].sizes = registry_.parameters()[i].tensor.sizes().vec();
+  }
+
+  void update(const Gradients& gradients, const Label& label) {
+    for (ManagedOptimizer& optimizer : optimizers_) optimizer.update(gradients, label);
+    identity_ = state_identity();
+  }
+
+  bool needs_closure() const { return optimizers_[0].needs_closure(); }
+
+  void update_with_closure(const torch::optim::Optimizer::LossClosure& closure) {
+    if (weights_.trains_in_16_bits())
+      fail({"the optimizer ", name(), " needs weights of 32 bits or more; add Autocast"});
+    optimizers_[0].optimizer().step(closure);
+    // LBFGS keeps scratch room of undefined tensors, which its own `save` cannot write.
+    for (const auto& entry : optimizers_[0].optimizer().state()) {
+      if (auto* const state = dynamic_cast<torch::optim::LBFGSParamState*>(entry.second.get())) state->al().reset();
+    }
     identity_ = state_identity();
   }
 

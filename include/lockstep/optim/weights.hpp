@@ -21,6 +21,7 @@ class Weights : Immovable {
     uses_masters_ = uses_masters;
     masters_.resize(parameters().size());
     trained_.resize(parameters().size());
+    edited_.resize(parameters().size());
   }
 
   /// Until this is called, this rank's shard is everything.
@@ -57,11 +58,21 @@ class Weights : Immovable {
     for (std::size_t i = 0; i < trained_.size(); ++i) trained_[i] = has_trained(i);
   }
 
-  void save(Values& values) const { values["round/trained"] = registry_.pack_flags(trained_); }
+  /// Whether its rows have ever been edited. Only then does it take a checkpoint's number of rows.
+  bool was_edited(std::size_t parameter) const { return edited_[parameter]; }
+  void note_edit(std::size_t parameter) { trained_[parameter] = edited_[parameter] = true; }
+
+  void save(Values& values) const {
+    values["round/trained"] = registry_.pack_flags(trained_);
+    values["round/edited"] = registry_.pack_flags(edited_);
+  }
   /// Format 1 does not say, so there any may have trained.
   void load(const Values& values) {
     trained_.assign(trained_.size(), true);
     if (values.contains("round/trained")) trained_ = registry_.unpack_flags(values.at("round/trained"));
+    const std::vector<bool> edited =
+        registry_.unpack_flags(values.contains("round/edited") ? values.at("round/edited") : "");
+    for (std::size_t i = 0; i < edited.size(); ++i) edited_[i] = edited_[i] || edited[i];
   }
 
   /// The tensor that an optimizer is to change for a parameter that this rank owns. A dense parameter is updated in
@@ -83,6 +94,24 @@ class Weights : Immovable {
   /// A collective among the shards' ranks, after which each has the others' updates.
   void all_gather(Gradients& spent, const Label& label) const {
     if (shards_.sharded()) spent.carry_weights(topology_.shards(), label);
+  }
+
+  /// A collective among them too: the tensor of the parameter's shape, of which each has its `own` part.
+  [[gnu::cold]] at::Tensor whole_of(std::size_t parameter, const at::Tensor& own, const Label& label) const {
+    if (!shards_.sharded()) return own;
+    const at::Tensor whole = at::empty(parameters()[parameter].tensor.sizes(), own.options());
+    std::vector<std::int64_t> bounds{0};
+    for (int rank = 0; rank < shards_.ranks(); ++rank)
+      bounds.push_back(bounds.back() + shards_.length(parameter, whole.numel(), rank));
+    if (shards_.owns(parameter)) shards_.part_of(whole, parameter).copy_(own);
+    Group(topology_.shards(), label).all_gather(whole.view(-1), bounds, label.what).wait();
+    return whole;
+  }
+
+  at::Tensor sum_over_shards(const at::Tensor& own, const Label& label) const {
+    at::Tensor sum = own.clone(at::MemoryFormat::Contiguous);
+    Group(topology_.shards(), label).all_reduce(sum, label.what).wait();
+    return sum;
   }
 
   /// Whether `borrow` gives anything but the parameters.
@@ -116,7 +145,7 @@ class Weights : Immovable {
     }
   }
 
-  /// After a throw: what is open or lent never reaches the parameters.
+  /// What is open or lent never reaches the parameters.
   void write_off() {
     from_masters_ = from_dense_copies_ = {};
     lent_.clear();
@@ -172,7 +201,7 @@ class Weights : Immovable {
   void (Weights::*check_shards_)(bool) = nullptr;  // Only a program that shards generates its code.
   bool uses_masters_ = false;
   Tensors masters_;
-  std::vector<bool> trained_;  // By parameter.
+  std::vector<bool> trained_, edited_;  // By parameter.
 
   // As of the last `refresh`.
   at::TensorOptions result_options_;

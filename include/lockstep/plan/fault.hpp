@@ -41,6 +41,7 @@ enum class Fault : std::uint8_t {
   stray_setting,
   setting_repeated,
   setting_missing,
+  sharded_closure,
   loss_signature,
   batch_for_window,
   batch_not_tensors,
@@ -123,6 +124,9 @@ struct Report {
   static_assert(F != Fault::setting_missing,
                 "lockstep: a policy has a setting with no default. Pass it after the optimizer, as in "
                 "ClipNorm{.max_norm = 1.0} or Accumulate<dynamic>{4}.");
+  static_assert(F != Fault::sharded_closure,
+                "lockstep: an optimizer with a closure, such as LBFGS, reads all parameters and cannot be sharded. "
+                "Write the trainer without Sharded or HybridSharded.");
   static_assert(F != Fault::loss_signature,
                 "lockstep: the loss has the wrong signature. Write a function of the models, then one batch, that "
                 "returns a torch::Tensor or a lockstep::LossSum.");

@@ -46,6 +46,7 @@ struct OuterOptimizer {
   }
 
   void load(const Values& values) {
+    anchors.set({}, {});  // A checkpoint need not say that they are copies.
     anchors.load(values, "anchor/");
     velocities.load(values, "velocity/");
   }

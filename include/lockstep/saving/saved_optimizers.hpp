@@ -10,6 +10,7 @@
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 inline constexpr const char* master_prefix = "master:";
+inline constexpr const char* shared_prefix = "shared:";
 
 /// Calls `visit(key, value)` for each option of the optimizers, and keeps what it leaves there.
 [[gnu::cold]] inline void visit_saved_options(OptimizerSet& optimizers,
@@ -38,6 +39,8 @@ inline constexpr const char* master_prefix = "master:";
     if (!optimizer.rule()) {
       add_with_prefix(values, optimizer.prefix, optimizer.opaque().save());
       values[optimizer.prefix + "owned"] = owned_names(optimizer, weights.shards());
+    } else {
+      add_with_prefix(values, optimizer.prefix + shared_prefix, optimizer.rule()->shared_state());
     }
     for (const HeldParameter& each : optimizer.held) {
       const Span own = weights.shards().own(each.index, each.tensor.numel());
@@ -96,7 +99,9 @@ class PendingOptimizers {
   }
 
   [[gnu::cold]] void install() {
+    optimizers_.accept_shapes();
     for (const Pending& each : pending_) {
+      if (!each.archived) each.optimizer.rule()->set_shared_state(each.shared);
       for (const HeldParameter& held : each.optimizer.held) {
         if (!each.archived) each.optimizer.rule()->set_state(held.tensor, each.pieces.state(held.index));
         const Values& master = masters_.state(held.index);
@@ -112,7 +117,8 @@ class PendingOptimizers {
     ManagedOptimizer& optimizer;
     PieceAssembly pieces;
     bool archived = false;  // Whether its own `save` wrote its state, in place of the pieces.
-    Values before = {};     // Its archive as it was, once that is being replaced.
+    Values shared = {};
+    Values before = {};  // Its archive as it was, once that is being replaced.
   };
 
   [[gnu::cold]] void read_options(SavedValues& part) {
@@ -120,6 +126,7 @@ class PendingOptimizers {
       const std::size_t saved = part.names(each.optimizer.prefix + "lr/").size();
       const std::size_t own = each.optimizer.optimizer().param_groups().size();
       each.archived = !each.optimizer.rule() || part.has(each.optimizer.prefix + "archive");
+      each.shared = part.read_all(each.optimizer.prefix + shared_prefix);
       if (!each.archived && saved != own)
         fail({"it is for an optimizer with other parameter groups: it has ", saved, ", and this one has ", own});
     }

@@ -127,6 +127,7 @@ class SavedTrainer final : public Checkpointable {
     const PlainMath plain;
     detail::refresh(parts_);
     refuse_swapped_weights(parts_.policies);
+    if (parts_.shows_offered_weights) fail({"a trainer cannot save inside with_offered_weights(); save outside it"});
     parts_.registry.refuse_newcomers();
   }
 
@@ -134,8 +135,10 @@ class SavedTrainer final : public Checkpointable {
     const Registry::Buffers& buffers = parts_.registry.buffers();
     ModelTensors model{.buffers = buffers.trained, .local_buffers = buffers.local};
     const NamedTensors& parameters = parts_.registry.parameters();
-    for (std::size_t i = 0; i < parameters.size(); ++i)
+    for (std::size_t i = 0; i < parameters.size(); ++i) {
       (parts_.weights.has_trained(i) ? model.parameters : model.frozen).push_back(parameters[i]);
+      if (parts_.weights.was_edited(i)) model.edited.push_back(parameters[i].name);
+    }
     return model;
   }
 

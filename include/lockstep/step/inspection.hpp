@@ -61,4 +61,39 @@ class RunSnapshot : Immovable {
   PolicySnapshot policies_;
 };
 
+/// Puts the weights that the optimizers offer, if any, into the models. That is a collective.
+class OfferedWeights : Immovable {
+ public:
+  explicit OfferedWeights(TrainerParts& parts) : parts_(parts) {
+    const PlainMath plain;
+    const Label label = parts.labels.of("gathering the optimizer's offered weights");
+    Tensors offered;
+    for (ManagedOptimizer& optimizer : parts.optimizers.all()) {
+      if (!optimizer.rule() || !optimizer.rule()->offers_weights()) continue;
+      for (const HeldParameter& each : optimizer.held) {
+        if (!parts.weights.has_trained(each.index)) continue;
+        replaced_.push_back(each);
+        offered.push_back(optimizer.offered_weight(each, label).clone());
+      }
+    }
+    if (replaced_.empty()) return;
+    // Ranks that have stepped apart have optimizers of their own, even once their weights are equal.
+    if (parts.topology.ranks_with_equal_state() < parts.job.size())
+      mean_in_place(Group(parts.job.world(), label), offered, label.what);
+    trained_.take(replaced_);
+    copy_into(replaced_, offered);
+    parts.shows_offered_weights = true;
+  }
+
+  void restore() const {
+    trained_.restore(replaced_);
+    parts_.shows_offered_weights = false;
+  }
+
+ private:
+  TrainerParts& parts_;
+  NamedTensors replaced_;
+  Snapshot trained_;
+};
+
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -9,6 +9,7 @@
 #pragma once
 
 #include "lockstep/optim/equal_state.hpp"
+#include "lockstep/step/closure.hpp"
 #include "lockstep/step/ops.hpp"
 #include "lockstep/step/parts.hpp"
 #include "lockstep/step/sweep.hpp"
@@ -27,6 +28,7 @@ inline void begin_step(TrainerParts& parts, Passes window, Runner::RequestFlags 
   const bool round_end = local && policies.steps_to_meeting(parts.clock.number()) == 1;
   if (window.capture && !window.capture->begin_step()) window.capture = nullptr;
   parts.step = {.passes = window, .regime = {.local = local, .round_end = round_end}, .requests = requests};
+  if (parts.optimizers.needs_closure()) parts.step.generators_at_start = Generators::read(parts.weights.device());
   parts.starting_values.begin_step();
   parts.replicas.spot_checks.begin_step(parts.registry, parts.job, parts.labels.layout(), parts.clock.steps(),
                                         parts.topology.sharing().size(),
@@ -95,6 +97,7 @@ LOCKSTEP_INLINE void run_sweep(TrainerParts& parts) {
   } else {
     step.totals = sweep.run_passes(step.passes);
   }
+  step.own_count = step.totals.loss.count.read();
   // A lossy code could hide a NaN.
   if (policies.codec() && policies.has(Trait::skips_non_finite))
     step.non_finite = step.non_finite || !std::isfinite(parts.gradients.sum_of_squares().read());
@@ -137,10 +140,11 @@ LOCKSTEP_INLINE void vote(TrainerParts& parts) {
 }
 
 LOCKSTEP_INLINE void update(TrainerParts& parts) {
+  parts.step.rate = parts.optimizers.first_rate();
+  if (parts.optimizers.needs_closure()) return update_with_closure(parts);
   const Phase phase("lockstep::update", parts.timing.update);
   const PlainMath plain;
-  parts.step.rate = parts.optimizers.first_rate();
-  parts.optimizers.update(parts.gradients);
+  parts.optimizers.update(parts.gradients, parts.labels.of("the optimizer's sum over its shards"));
   parts.gradients.show();
   if (parts.step.regime.local) parts.replicas.divergence.note_update(parts.gradients);
 }

@@ -19,8 +19,10 @@ struct StepRecord {
   Runner::RequestFlags requests = {};  // This rank's; after the sweep, those of all sharing ranks.
   const Entry* op = nullptr;           // The one that is running.
   StepResult result = {};
-  LossTotals totals = {};           // From which the result's loss and metrics are divided.
-  std::optional<double> rate = {};  // The first group's, as the update found it or would have.
+  LossTotals totals = {};  // From which the result's loss and metrics are divided.
+  double own_count = 0;
+  Generators generators_at_start = {};  // Only for an optimizer that needs a closure.
+  std::optional<double> rate = {};      // The first group's, as the update found it or would have.
 
   // What policies have said through `Step`.
   bool non_finite = false;  // A NaN or inf was seen that the final gradient may not show, as in a probe's.
@@ -53,6 +55,7 @@ struct TrainerParts : Immovable {
 
   std::uint64_t layout = 0;  // A hash of the parameters and the optimizers' groups, as of the last `refresh`.
   bool inspected = false;    // Inside `Runner::with_synchronized_weights`.
+  bool shows_offered_weights = false;
 };
 
 /// The start of every collective method of a trainer.

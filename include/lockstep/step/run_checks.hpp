@@ -24,6 +24,8 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 [[gnu::cold]] inline Strings optimizer_checksums(OptimizerSet& optimizers, Weights& weights) {
   Strings facts;
   for (const ManagedOptimizer& optimizer : optimizers.all()) {
+    if (optimizer.rule())
+      facts.push_back("the optimizer's shared state with checksum " + hex(digest_of(optimizer.rule()->shared_state())));
     for (const HeldParameter& each : optimizer.held) {
       Values state = optimizer.rule() ? optimizer.rule()->state_of(each.tensor) : Values{};
       state["master"] = weights.masters()[each.index];

@@ -98,6 +98,17 @@ LOCKSTEP_INLINE void Runner::with_synchronized_weights(c10::function_ref<void()>
   if (error) std::rethrow_exception(error);
 }
 
+LOCKSTEP_INLINE void Runner::with_offered_weights(c10::function_ref<void()> work) {
+  TrainerParts& parts = *parts_;
+  with_synchronized_weights([&] {
+    if (parts.shows_offered_weights || parts.policies.settings().weights_swapped) return work();
+    std::optional<OfferedWeights> offered;
+    run_collectively(parts, "an evaluation", [&] { change_weights([&] { offered.emplace(parts); }); });
+    const auto put_back = c10::make_scope_exit([&] { change_weights([&] { offered->restore(); }); });
+    work();
+  });
+}
+
 LOCKSTEP_INLINE void Runner::check_replicas() {
   enter("comparing the replicas");
   run_on_all_ranks("comparing the replicas", [&] { parts_->registry.refuse_newcomers(); });
@@ -170,10 +181,11 @@ LOCKSTEP_INLINE std::string Runner::from_rank_0(const char* purpose, c10::functi
   return gather_text(parts_->job.world(), result, parts_->labels.of(purpose))[0];
 }
 
-LOCKSTEP_INLINE void Runner::infer(const char* what, ReadBatch read, c10::function_ref<void()> forward) {
+LOCKSTEP_INLINE void Runner::infer(const char* what, EvaluateOptions options, ReadBatch read,
+                                   c10::function_ref<void()> forward) {
   TrainerParts& parts = *parts_;
   const auto all_passes = [&] {
-    const at::NoGradGuard no_grad;
+    const at::AutoGradMode grad_mode(options.gradients);
     for (Role& role : parts.registry.roles()) role.model.train(false);
     const FlagGuard in_loss(parts.job.in_loss);
     const auto pass = [&] {
@@ -184,16 +196,18 @@ LOCKSTEP_INLINE void Runner::infer(const char* what, ReadBatch read, c10::functi
       return infer_jointly(parts.job.world(), parts.labels.of(what), read, pass);
     while (read()) pass();
   };
-  run_collectively(parts, what, [&] { with_synchronized_weights(all_passes); });
+  run_collectively(parts, what, [&] { with_offered_weights(all_passes); });
 }
 
-LOCKSTEP_INLINE StepResult Runner::evaluate(ReadBatch read, c10::function_ref<std::optional<std::int64_t>()> rows,
+LOCKSTEP_INLINE StepResult Runner::evaluate(EvaluateOptions options, ReadBatch read,
+                                            c10::function_ref<std::optional<std::int64_t>()> rows,
                                             c10::function_ref<LossSum()> loss) {
   LossTotals by_rows, by_batches;
   bool rows_unknown = false;
-  infer("trainer.evaluate()", read, [&] {
+  infer("trainer.evaluate()", options, read, [&] {
     const std::optional<std::int64_t> batch_rows = rows();
     const LossSum sum = loss();
+    const at::NoGradGuard no_grad;
     by_batches.add(sum, count_of(sum));
     rows_unknown = rows_unknown || !batch_rows;
     if (rows_unknown) return;

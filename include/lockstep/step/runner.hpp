@@ -22,6 +22,11 @@ namespace lockstep { inline namespace LOCKSTEP_ABI {
 
 class World;
 
+struct EvaluateOptions {
+  /// Whether autograd is on, for a loss that takes derivatives itself.
+  bool gradients = false;
+};
+
 namespace detail {
 
 class Checkpointable;
@@ -52,6 +57,8 @@ class Runner {
   StepResult step(Passes passes, const BatchAccess& access);  // With `Trait::captures_passes`.
   void synchronize();
   void verify();
+  void edit_rows(const at::Tensor& tensor, const at::Tensor& keep, const at::Tensor& appended);
+  void with_offered_weights(c10::function_ref<void()> work);
   bool in_sync() const;
   const Timing& timing() const;
   std::string describe() const;
@@ -98,12 +105,12 @@ class Runner {
   /// The same for work that only rank 0 does. All get its result.
   std::string from_rank_0(const char* purpose, c10::function_ref<std::string()> work);
 
-  /// Calls `forward` after each successful `read`: with synchronized weights, in eval mode, without gradients and under
-  /// the trainer's autocast. Ranks may have different numbers of batches.
-  void infer(const char* what, ReadBatch read, c10::function_ref<void()> forward);
+  /// Calls `forward` after each successful `read`: with synchronized or offered weights, in eval mode and under the
+  /// trainer's autocast. Ranks may have different numbers of batches.
+  void infer(const char* what, EvaluateOptions options, ReadBatch read, c10::function_ref<void()> forward);
   /// As `infer`, and returns the means over all ranks' batches. Bare means weigh by their batches' `rows` if every
   /// batch has those, and else alike.
-  StepResult evaluate(ReadBatch read, c10::function_ref<std::optional<std::int64_t>()> rows,
+  StepResult evaluate(EvaluateOptions options, ReadBatch read, c10::function_ref<std::optional<std::int64_t>()> rows,
                       c10::function_ref<LossSum()> loss);
   /// Calls `step`, which takes one step and fills in its result, until it returns false. Returns the last result, with
   /// the loss, the metrics and the count of all steps that were not skipped.

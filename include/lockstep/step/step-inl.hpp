@@ -13,6 +13,7 @@ LOCKSTEP_INLINE const std::vector<OptimizerGroup>& Step::optimizer_groups() cons
 LOCKSTEP_INLINE std::int64_t Step::steps() const { return parts_.clock.steps(); }
 LOCKSTEP_INLINE std::int64_t Step::number() const { return parts_.clock.number(); }
 LOCKSTEP_INLINE const StepResult& Step::result() const { return parts_.step.result; }
+LOCKSTEP_INLINE double Step::own_count() const { return parts_.step.own_count; }
 LOCKSTEP_INLINE bool Step::in_sync() const { return !parts_.replicas.apart(); }
 
 LOCKSTEP_INLINE const NamedTensors& Step::parameters() const { return parts_.registry.parameters(); }

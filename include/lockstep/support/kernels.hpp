@@ -6,6 +6,7 @@
 #include <cstring>
 #include <span>
 #include <type_traits>
+#include <utility>
 
 #include "lockstep/config.hpp"
 
@@ -42,6 +43,17 @@ void sum_into(std::span<char* const> inputs, std::span<char* const> outputs, std
     auto sum = static_cast<Wide>(reinterpret_cast<const T*>(inputs[0])[i]);
     for (char* input : inputs.subspan(1)) sum += static_cast<Wide>(reinterpret_cast<const T*>(input)[i]);
     for (char* output : outputs) reinterpret_cast<T*>(output)[i] = static_cast<T>(sum);
+  }
+}
+
+/// An element has a byte for each of the `lists`. In those from `begin` to `end`, list a's byte b changes places with
+/// list b's byte a.
+inline void transpose_bytes(std::span<char* const> lists, std::span<char* const>, std::size_t begin, std::size_t end) {
+  const std::size_t count = lists.size();
+  for (std::size_t a = 0; a < count; ++a) {
+    for (std::size_t b = 0; b < a; ++b) {
+      for (std::size_t i = begin; i < end; ++i) std::swap(lists[a][i * count + b], lists[b][i * count + a]);
+    }
   }
 }
 

@@ -133,6 +133,34 @@ inline std::string edit_weight(Life& life) {
   return std::string("halve ") + reference::weight_names[i];
 }
 
+/// The table keeps a row for each token, at least.
+inline std::string edit_rows(Life& life) {
+  if (life.tiny || life.optimizers.hide_state()) return "";
+  constexpr std::size_t table = reference::table_weight;
+  const std::int64_t added = life.dice.between(0, 2);
+  std::vector<std::int64_t> kept(life.dice.between(reference::vocabulary - added, 4));
+  for (std::int64_t& row : kept) row = life.dice.between(0, life.programs[0]->net->model.weights[table].size(0) - 1);
+  const Tensor keep = torch::tensor(kept).to(world().device());
+  // These have few bits, so that every type holds them.
+  const Tensor appended = (torch::arange(6 * added, torch::kFloat64) % 5 / 4 - 0.5).view({added, 6}).to(keep.device());
+  for (const auto& program : life.programs)
+    program->trainer->edit_rows(program->net->model.weights[table], keep, appended);
+  if (life.loop) life.loop->edit_rows(table, keep, appended);
+  life.has_edited = true;
+  return "keep " + std::to_string(kept.size()) + " rows of the table, and add " + std::to_string(added);
+}
+
+/// The resumed run's must be the unbroken one's.
+inline std::string read_published(Life& life) {
+  if (!life.trainer().publish) return "";
+  life.ask([&](Program& program) {
+    const Net actor(reference::Model::draw(life.tiny, 0));
+    program.trainer->publish->subscribe().update(actor);
+    return flat(actor->model.weights);
+  });
+  return "read the published weights";
+}
+
 inline std::string change_rate(Life& life) {
   const std::int64_t group = life.dice.between(0, 1);
   const bool grows = life.programs[0]->options(group).get_lr() < 0.015;

@@ -42,8 +42,8 @@ struct Life {
 
   /// Each rank of a job starts from other weights.
   std::unique_ptr<Program> build(const Setup& with, std::int64_t seed) {
-    auto program =
-        std::make_unique<Program>(reference::Model::draw(tiny, seed + current_world().rank()), optimizers, with);
+    auto program = std::make_unique<Program>(reference::Model::draw(tiny, seed + current_world().rank(), first_rows),
+                                             optimizers, with);
     program->random_state = at::make_generator<at::CPUGeneratorImpl>(seed + current_world().rank()).get_state();
     program->trainer = mix->make(current_world(), program->net, program->optimizers, with.settings);
     return program;
@@ -89,6 +89,8 @@ struct Life {
   std::optional<Setup> first_setup;  // The newest trainer's, at its first step or when it loaded a checkpoint.
   std::optional<reference::Rates> starting_rates;  // Of a trainer that has taken over the optimizers.
   int checkpoints = 0;
+  std::int64_t first_rows = reference::vocabulary;  // The table's, when the newest trainer was built.
+  bool has_edited = false;
 
   /// While `alone`, each rank lives the same life in a world of its own.
   bool alone = false;
@@ -111,6 +113,7 @@ struct Life {
     const reference::Model& model = program.net->model;
     Tensor averages = flat({});
     if (seen.ema && seen.steps() > 0) {
+      const Net target(reference::Model::draw(tiny, 0, model.table_rows()));
       seen.ema->copy_to(target);
       averages = averaged_part(target->model, setup.settings);
     }
@@ -156,9 +159,8 @@ struct Life {
     if (replica.model.type() != torch::kBFloat16) replica.forget_low_bits();
   }
 
-  Net target{reference::Model::draw(tiny, 0)};  // For Ema's averages.
-  std::vector<Tensor> answers;                  // By program.
-  std::vector<Expected> expected;               // By rank, or one for all.
+  std::vector<Tensor> answers;     // By program.
+  std::vector<Expected> expected;  // By rank, or one for all.
 };
 
 }  // namespace lives

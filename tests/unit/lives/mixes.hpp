@@ -18,7 +18,7 @@ Mix mix() {
 /// These round nothing, so they can join any mix without blunting the comparison.
 template <class... Ps>
 Mix mix_with_extras() {
-  return mix<ls::ClipNorm, ls::SkipNonFinite, ls::Schedule, ls::Ema, ls::ReduceOnPlateau, Ps...>();
+  return mix<ls::ClipNorm, ls::SkipNonFinite, ls::Schedule, ls::Ema, ls::ReduceOnPlateau, ls::Publish, Ps...>();
 }
 
 /// Every sync policy is here once without 16-bit numbers, where it must match to 1e-9.

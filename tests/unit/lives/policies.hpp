@@ -27,6 +27,7 @@ struct Veto {
 };
 
 inline void declare(Policies&, const ls::SyncEveryBatch&) {}
+inline void declare(Policies&, const ls::Publish&) {}
 inline void declare(Policies& p, const ls::Capture&) { p.capture = true; }
 inline void declare(Policies& p, const Local&) { p.sync = Sync::local; }
 inline void declare(Policies& p, const PostLocal&) { p.sync = Sync::post_local; }
@@ -60,6 +61,7 @@ inline void configure(Accumulate& p, const Settings& s, Sync) { p.batches = s.ba
 inline void configure(ls::HybridSharded& p, const Settings& s, Sync) { p.group_size = s.shard_group_size; }
 inline void configure(ls::ClipNorm& p, const Settings& s, Sync) { p.max_norm = s.max_norm; }
 inline void configure(ls::SkipNonFinite& p, const Settings&, Sync) { p.max_in_a_row = 1000; }
+inline void configure(ls::Publish& p, const Settings&, Sync) { p.every = 3; }
 inline void configure(ls::LocalBuffers& p, const Settings&, Sync) { p.names = {"cache"}; }
 
 inline void configure(Local& p, const Settings& s, Sync) {

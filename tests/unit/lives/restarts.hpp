@@ -7,6 +7,8 @@ namespace lives {
 
 /// The same model and optimizers get a new trainer, perhaps of other policies, and perhaps in the middle of a round.
 inline std::string new_trainer(Life& life) {
+  // A new trainer cuts by the new sizes.
+  if (life.has_edited && life.policies.sharding != Sharding::none) return "";
   const Mix* next = &mixes()[life.dice.between(0, std::ssize(mixes()) - 1)];
   // Only whole state that the trainer can see may be cut anew, and a 16-bit model keeps needing master weights.
   const bool may_cut = life.policies.sharding == Sharding::none && !life.optimizers.hide_state();
@@ -15,6 +17,7 @@ inline std::string new_trainer(Life& life) {
   std::string words = life.dice.one_in(2) ? synchronize(life) + ", then " : "";
 
   life.first_setup.reset();
+  life.first_rows = life.programs[0]->net->model.table_rows();
   life.mix = next;
   life.policies = next->policies;
   // The new trainer's schedule starts from the rates that the optimizers show.

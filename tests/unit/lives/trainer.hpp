@@ -76,6 +76,7 @@ struct AnyTrainer {
   virtual Tensor predict(ls::Sampler& sampler, const Sample& rows) = 0;
   virtual void synchronize() = 0;
   virtual void verify() = 0;
+  virtual void edit_rows(const Tensor& parameter, const Tensor& keep, const Tensor& appended) = 0;
   virtual void save(const std::filesystem::path& folder) = 0;
   virtual void load(const std::filesystem::path& folder) = 0;
   virtual std::int64_t steps() const = 0;
@@ -87,6 +88,7 @@ struct AnyTrainer {
 
   // Each is null if the trainer does not have that policy.
   ls::Ema* ema = nullptr;
+  ls::Publish* publish = nullptr;
   ls::ReduceOnPlateau* plateau = nullptr;
   AutocastFp16* fp16 = nullptr;
 };
@@ -128,6 +130,9 @@ class TrainerOf final : public AnyTrainer {
   }
   void synchronize() override { trainer_.synchronize(); }
   void verify() override { trainer_.verify(); }
+  void edit_rows(const Tensor& parameter, const Tensor& keep, const Tensor& appended) override {
+    trainer_.edit_rows(parameter, keep, appended);
+  }
   void save(const std::filesystem::path& folder) override { trainer_.save(folder); }
   void load(const std::filesystem::path& folder) override { trainer_.load(folder); }
   std::int64_t steps() const override { return trainer_.steps(); }
@@ -149,6 +154,7 @@ class TrainerOf final : public AnyTrainer {
     net->model.sparse = !captures && on.device().is_cpu();
     if (policies().cross_rank) loss_.together = &on;
     find(ema);
+    find(publish);
     find(plateau);
     find(fp16);
   }

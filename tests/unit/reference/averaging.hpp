@@ -37,6 +37,12 @@ class Averaging {
 
   void note_local_update(std::size_t weight) { weights_[weight].travels = true; }
 
+  void edit_rows(std::size_t i, const Tensor& keep, const Tensor& appended) {
+    if (weights_.empty()) return;
+    edit(weights_[i].anchor, keep, appended);
+    for (Tensor* kept : {&weights_[i].velocity, &weights_[i].in_flight}) edit(*kept, keep, 0 * appended);
+  }
+
   /// `steps` includes the step.
   void after_local_step(Group all, std::int64_t steps) {
     if (is(Sync::streaming)) return stream(all, steps);

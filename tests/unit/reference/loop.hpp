@@ -78,6 +78,20 @@ class Loop {
     share(&Replica::averages);
   }
 
+  void edit_rows(std::size_t i, const Tensor& keep, const Tensor& appended) {
+    averaging_.edit_rows(i, keep, appended);
+    for (Replica& replica : replicas) {
+      const bool trains = replica.model.weights[i].requires_grad();
+      edit(replica.model.weights[i], keep, appended);
+      replica.model.weights[i].requires_grad_(trains);
+      edit(replica.exact[i], keep, appended);
+      if (!replica.averages.empty()) edit(replica.averages[i], keep, appended);
+      Moments& moments = replica.moments[i];
+      for (Tensor* kept : {&moments.first, &moments.second, &moments.largest_second, &replica.residuals[i]})
+        edit(*kept, keep, 0 * appended);
+    }
+  }
+
   void observe(double value) {
     if (!plateau_.reduces(value, settings_)) return;
     for (double& rate : rates) rate *= plateau_factor;

@@ -26,6 +26,7 @@ inline constexpr std::int64_t vocabulary = 3;
 inline constexpr double norm_epsilon = 0.5;
 inline constexpr std::array weight_names{"gain", "offset", "strided", "table", "rare", "unused", "empty"};
 inline constexpr std::array buffer_names{"mean", "variance", "shift", "batches_seen", "cache"};
+inline constexpr std::size_t table_weight = 3;
 inline constexpr std::size_t cache_buffer = 4;  // The one that LocalBuffers names.
 
 struct Model {
@@ -33,13 +34,13 @@ struct Model {
   bool sparse = false;  // Whether the table's gradient is.
 
   /// The tiny model has fewer elements than most jobs have ranks.
-  static Model draw(bool tiny, std::uint64_t seed) {
+  static Model draw(bool tiny, std::uint64_t seed, std::int64_t table_rows = vocabulary) {
     const at::Generator generator = at::make_generator<at::CPUGeneratorImpl>(seed);
     const auto normal = [&](at::IntArrayRef sizes) { return 0.5 * torch::randn(sizes, generator, torch::kFloat64); };
     Model model;
     model.weights = {1 + 0.2 * normal({1}), normal({})};
     if (!tiny) {
-      model.weights.insert(model.weights.end(), {normal({6, features}).t(), normal({vocabulary, 6}), normal({3, 2, 3}),
+      model.weights.insert(model.weights.end(), {normal({6, features}).t(), normal({table_rows, 6}), normal({3, 2, 3}),
                                                  normal({2}), normal({0})});
     }
     model.buffers = {normal({6}), 1 + normal({6}).square(), 0.2 * normal({6}), torch::zeros({}, torch::kInt64),
@@ -64,6 +65,7 @@ struct Model {
   }
 
   bool tiny() const { return weights.size() == 2; }
+  std::int64_t table_rows() const { return tiny() ? 0 : weights[table_weight].size(0); }
   torch::Dtype type() const { return weights[0].scalar_type(); }
 
   /// What is normalised. The tiny model has no such layer.
@@ -111,6 +113,11 @@ struct Model {
     return sample.noise * sum;
   }
 };
+
+/// `kept` becomes its rows `keep` and then `appended`, unless it is undefined.
+inline void edit(Tensor& kept, const Tensor& keep, const Tensor& appended) {
+  if (kept.defined()) kept = torch::cat({kept.detach().index({keep}), appended.to(kept.scalar_type())});
+}
 
 inline Tensor in_double(const Tensor& tensor) { return tensor.detach().to(torch::kFloat64, false, /*copy=*/true); }
 

@@ -111,6 +111,11 @@ class C10dTransport final : public Transport {
       operation->works.push_back(tagged(*operation).allreduce(tensors));
     } else if (collective.kind == Collective::Kind::reduce_scatter) {
       reduce_scatter(*operation, collective.bounds);
+    } else if (collective.kind == Collective::Kind::all_to_all) {
+      std::vector<std::int64_t> equal_parts;
+      operation->own = std::exchange(operation->flat, at::empty_like(operation->flat));
+      operation->works.push_back(
+          tagged(*operation).alltoall_base(operation->flat, operation->own, equal_parts, equal_parts));
     } else {
       all_gather(*operation, collective.bounds);
     }

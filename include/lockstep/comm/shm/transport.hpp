@@ -62,19 +62,24 @@ class ShmTransport final : public Transport {
       : monitor_(monitor), log_(log), exchange_(std::move(exchange)) {}
 
   std::unique_ptr<Pending> submit(const Collective& collective) override {
-    const at::Tensor host = collective.flat.is_cpu() ? collective.flat : collective.flat.cpu();
+    at::Tensor host = collective.flat.is_cpu() ? collective.flat : collective.flat.cpu();
+    // With the parts interleaved, the bytes that change places lie in one element, and so in one chunk.
+    const bool swaps = collective.kind == Collective::Kind::all_to_all;
+    const std::int64_t interleaved = swaps ? log_.size() : 1;
+    if (swaps) host = host.view({interleaved, -1}).t().contiguous();
     const Exchange::Request request{
         .signature = collective.signature(),
         .data = static_cast<char*>(host.mutable_data_ptr()),
-        .count = static_cast<std::size_t>(host.numel()),
-        .element_bytes = host.itemsize(),
+        .count = static_cast<std::size_t>(host.numel() / interleaved),
+        .element_bytes = host.itemsize() * interleaved,
         .segment = host.numel() > 0 ? host.storage().data_ptr().cast_context<Segment>(delete_segment) : nullptr,
-        .sum = collective.kind == Collective::Kind::all_gather ? nullptr : sum_for(host.scalar_type()),
+        .sum = kernel_for(collective.kind, host.scalar_type()),
         .bounds = {collective.bounds.data(), collective.bounds.size()}};
     const LoggedCall call(log_, collective.label, request.signature, host);
     Observer observer(monitor_, call);
     exchange_.run(request, observer);
-    if (!collective.flat.is_cpu()) collective.flat.copy_(host);
+    if (swaps) collective.flat.view({interleaved, -1}).copy_(host.t());
+    if (!swaps && !collective.flat.is_cpu()) collective.flat.copy_(host);
     return nullptr;
   }
 
@@ -93,11 +98,14 @@ class ShmTransport final : public Transport {
     Wait wait;
   };
 
-  static Exchange::Sum sum_for(at::ScalarType type) {
+  static Exchange::Sum kernel_for(Collective::Kind kind, at::ScalarType type) {
+    if (kind == Collective::Kind::all_gather) return nullptr;
+    if (kind == Collective::Kind::all_to_all) return transpose_bytes;
     if (type == at::kFloat) return sum_into<float>;
     if (type == at::kDouble) return sum_into<double>;
     if (type == at::kLong) return sum_into<std::uint64_t>;  // The same bits, and it may wrap.
     if (type == at::kInt) return sum_into<std::uint32_t>;
+    if (type == at::kChar || type == at::kByte) return sum_into<std::uint8_t>;
     if (type == at::kBFloat16) return sum_into<at::BFloat16>;
     if (type == at::kHalf) return sum_into<at::Half>;
     fail({"cannot add tensors of ", c10::toString(type)});

@@ -1,0 +1,1 @@
+lockstep_program(splatting main.cpp)

@@ -1,0 +1,62 @@
+// Bringing data that cannot seek to where a checkpoint stands, by reading it again.
+#pragma once
+
+#include "lockstep/loop/data_generators.hpp"
+#include "lockstep/loop/epochs.hpp"
+#include "lockstep/loop/fit_state.hpp"
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// A generator is not read again if state of the user's own has joined the checkpoint: it goes on from that.
+class StreamReplay {
+ public:
+  StreamReplay(Runner& runner, const Checkpointer& checkpointer, StreamKind kind)
+      : runner_(runner), states_(checkpointer.rank_states()), kind_(kind) {}
+
+  bool is_generator() const { return kind_ == StreamKind::generator; }
+
+  /// A collective. `generators` are in place before and after.
+  void skip(const DataPass& pass, std::int64_t batches, DataGenerators& generators) const {
+    if (batches == 0) return;
+    generators.leave();
+    without_trace([&] {
+      generators.enter();
+      drop(pass, batches);
+      generators.leave();
+    });
+    generators.enter();
+  }
+
+  /// A collective, for a stream that remembers its earlier passes. The last is among them if the call trains no more.
+  void skip_ended_passes(const FitCalls& calls, const FitState& state, bool call_has_ended) const {
+    if (kind_ != StreamKind::single_pass && !is_generator()) return;
+    const auto skip_pass = [&](std::int64_t& left) {
+      calls.open_pass([&](const DataPass& pass) { without_trace([&] { left = drop(pass, left); }); });
+    };
+    std::int64_t earlier = state.earlier_batches, last = state.pass.count.batches;
+    for (std::int64_t epoch = 0; epoch < state.position.epoch; ++epoch) skip_pass(earlier);
+    if (call_has_ended || state.pass.over) skip_pass(last);
+  }
+
+ private:
+  /// Returns how many of them the pass has lacked.
+  static std::int64_t drop(const DataPass& pass, std::int64_t batches) {
+    while (batches > 0 && pass.read_batch()) --batches;
+    return batches;
+  }
+
+  void without_trace(c10::function_ref<void()> read) const {
+    if (is_generator() && !states_.empty()) return;
+    std::vector<Values> before;
+    before.reserve(states_.size());
+    for (const RankStateHandle* state : states_) before.push_back(state->copy());
+    kind_ == StreamKind::none ? read() : runner_.with_synchronized_weights(read);
+    for (std::size_t i = 0; i < states_.size(); ++i) states_[i]->load(before[i]);
+  }
+
+  Runner& runner_;
+  std::vector<const RankStateHandle*> states_;
+  StreamKind kind_;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
