@@ -42,6 +42,7 @@ def used(policies, models="net", settings=""):
 
 
 MISUSES = {
+    "FullySharded cannot be combined": used("Net, ls::FullySharded, ls::Capture"),
     "reads all parameters and cannot be sharded": "torch::optim::LBFGS lbfgs(net->parameters()); "
     "ls::Trainer<Net, ls::Sharded> t(world, net, lbfgs);",
     "two policies take the same slot": used("Net, ls::SyncEvery, ls::LocalSGD<2>"),

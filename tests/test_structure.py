@@ -10,12 +10,24 @@ HEADERS = sorted(LIBRARY.rglob("*.hpp"))
 # A header includes only from its own layer and from earlier ones.
 LAYERS = [
     *("config", "support", "compat", "plan", "parameters", "extend", "comm", "launch", "checkpoint", "weights", "data"),
-    *("exported", "gradients", "optim", "compose", "replicas", "step", "capture", "saving", "recipes", "policies"),
+    *(
+        "exported",
+        "gradients",
+        "optim",
+        "compose",
+        "replicas",
+        "step",
+        "sharding",
+        "capture",
+        "saving",
+        "recipes",
+        "policies",
+    ),
     *("loop", "trainer", "definitions", "lockstep"),
 ]
 # What a user's policy can include too.
 PUBLIC = ("extend/", "policies/")
-CORE = ("plan", "gradients", "optim", "compose", "replicas", "step", "capture", "saving")
+CORE = ("plan", "gradients", "optim", "compose", "replicas", "step", "sharding", "capture", "saving")
 # What marks a name of LibTorch's as not meant for us.
 UNDOCUMENTED = (
     r"\b(?:at|c10|torch)::(?:\w+::)*(?:impl|detail)::\w+|\b(?:ska|caffe2)\b|(?:\b::|\.|->)(?:_[a-z]|unsafe)\w+"
@@ -23,7 +35,14 @@ UNDOCUMENTED = (
 # Those that may be used outside compat/, since they are the same in every LibTorch that we support.
 PLAIN_USES = (
     *("::_foreach_", "::_fused_", ".unsafeGetTensorImpl", "ska", "caffe2", "c10::impl::ExcludeDispatchKeyGuard"),
-    *("c10::impl::VirtualGuardImpl", "torch::detail::ModuleHolderIndicator", "._is_zerotensor", "->_ivalue"),
+    *(
+        "c10::impl::IncludeDispatchKeyGuard",
+        ".unsafeGetStorageImpl",
+        "c10::impl::VirtualGuardImpl",
+        "torch::detail::ModuleHolderIndicator",
+        "._is_zerotensor",
+        "->_ivalue",
+    ),
     *("._unsafe_get_target", "._reduce_scatter_base", "._allgather_base"),
 )
 ALGORITHMS = (

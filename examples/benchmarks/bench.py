@@ -16,6 +16,7 @@ import memory
 import network
 import recipes
 import save
+import sharding
 import speed
 import streaming
 from catalogue import CONTENDERS, WORKS, Work
@@ -84,6 +85,11 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     recipe = add("recipes", "Muon's update with and without sharding, and a GPT's step with and without recompute")
     recipe.add_argument("--width", type=count, default=128, help="the GPT's, a multiple of 32 [%(default)s]")
     recipe.add_argument("--rounds", type=count, default=9, help="[%(default)s]")
+
+    sharded = add("sharding", "FullySharded beside Sharded and PyTorch's fully_shard, on GPTs of 97 and 961 MiB")
+    sharded.add_argument("--size", nargs="+", choices=sharding.SIZES, default=list(sharding.SIZES), help="[all]")
+    sharded.add_argument("--ranks", nargs="+", type=count, default=[2, 4], help="[2 4]")
+    sharded.add_argument("--rounds", type=count, default=3, help="[%(default)s]")
 
     saved = add("save", "how long a background save stops training, beside a blocking one; writes to the --out folder")
     saved.add_argument("--ranks", nargs="+", type=count, default=[1, 2], help="[1 2]")
@@ -174,6 +180,8 @@ def run(options: argparse.Namespace) -> None:
             report = growth.run(built(options), options.ranks, Pace(options.rounds, options.seconds))
         case "recipes":
             report = recipes.run(built(options, "bench_recipes"), options.width, options.rounds)
+        case "sharding":
+            report = sharding.run(built(options, "bench_sharding"), options.size, options.ranks, options.rounds)
         case "save":
             report = save.run(built(options, "bench_save"), out, options.ranks, options.layers, options.rounds)
         case "compile":

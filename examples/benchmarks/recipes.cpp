@@ -1,4 +1,4 @@
-// Measures Muon's update with and without sharding, or a GPT's step with and without recomputation, for
+// Measures Muon's update with and without sharding, or a GPT's step with and without recomputation, or Publish, for
 // `bench.py recipes`. The two take turns, and rank 0 prints a line of JSON for each turn.
 #include <lockstep/lockstep.hpp>
 
@@ -106,13 +106,34 @@ void measure_recompute(ls::World& world, const Options& options) {
   }
 }
 
+/// A plain copy of the weights, beside all of a step under Publish that is not a pass or the update.
+void measure_publish(ls::World& world, const Options& options) {
+  gpt::Gpt model(options.shape);
+  torch::optim::SGD sgd(model->parameters(), 0.1);
+  ls::Trainer<gpt::Gpt, ls::Publish> trainer(world, model, sgd);
+  const ls::NamedTensors weights = ls::named_tensors(model);
+  const ls::Tensors copies = ls::wide_copies(weights);
+  const auto rest = [&timing = trainer.timing()] {
+    return timing.total - timing.forward - timing.backward - timing.update;
+  };
+  for (int round = -2; round < options.rounds; ++round) {
+    const double before = rest();
+    trainer.step(0, [](gpt::Gpt& net, int) { return net(torch::zeros({1, 8}, torch::kLong)).mean(); });
+    const torch::NoGradGuard no_grad;
+    const auto start = std::chrono::steady_clock::now();
+    at::_foreach_copy_(copies, ls::tensors_of(weights));
+    const std::chrono::duration<double> copy = std::chrono::steady_clock::now() - start;
+    if (round >= 0) examples::say(world, R"({"seconds": [)", copy.count(), ", ", rest() - before, "]}");
+  }
+}
+
 }}  // namespace bench
 
 int main(int argc, char** argv) {
   return examples::report_errors("bench_recipes", [&] {
     bench::Options options;
     examples::Flags flags("Measures Muon or recomputation. Run examples/benchmarks/bench.py recipes instead.");
-    flags.choice("--measure", options.measure, {"muon", "recompute"}, "what to measure");
+    flags.choice("--measure", options.measure, {"muon", "recompute", "publish"}, "what to measure");
     flags.number("--layers", options.shape.layers, 1, "transformer blocks");
     flags.number("--width", options.shape.width, gpt::head_width, "the model's width, a multiple of 32");
     flags.number("--context", options.shape.context, 1, "tokens in a sequence");
@@ -125,6 +146,7 @@ int main(int argc, char** argv) {
     torch::set_num_threads(1);
     return lockstep::launch(argc, argv, [&](lockstep::World& world) {
       lockstep::seed(world, 0);
+      if (options.measure == "publish") return bench::measure_publish(world, options);
       (options.measure == "muon" ? bench::measure_muon : bench::measure_recompute)(world, options);
     });
   });

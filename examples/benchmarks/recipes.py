@@ -41,15 +41,17 @@ def run(program: Path, width: int, rounds: int) -> Report:
     recompute = turns(
         program, 1, measure="recompute", layers=BLOCKS, width=width, context=CONTEXT, batch=BATCH, rounds=rounds
     )
+    publish = turns(program, 1, measure="publish", layers=8, width=4 * width, rounds=rounds)
     rows = [
         row("`Sharded`: Muon's update, ms", muon, "seconds"),
         row("`recompute`: the step, ms", recompute, "seconds"),
         row("`recompute`: peak memory, MB", recompute, "bytes"),
+        row("`Publish`: a plain copy of the weights, and a step's overhead, ms", publish, "seconds"),
     ]
     return Report(
         "### Recipes\n\n"
         f"Muon updates the matrices of 4 GPT blocks of width {2 * width}, on two ranks. `recompute` wraps each of\n"
         f"{BLOCKS} blocks of width {width}, for {BATCH} sequences of {CONTEXT} tokens on one rank. Its peak is all\n"
         f"that the step allocates, gradients included.\n\n{table(rows)}",
-        {"muon": muon, "recompute": recompute},
+        {"muon": muon, "recompute": recompute, "publish": publish},
     )

@@ -27,6 +27,8 @@
 #include "lockstep/recipes/recompute-inl.hpp"
 #include "lockstep/recipes/sync_batch_norm-inl.hpp"
 #include "lockstep/saving/saved_trainer-inl.hpp"
+#include "lockstep/sharding/gathering-inl.hpp"
+#include "lockstep/sharding/paging-inl.hpp"
 #include "lockstep/step/assembly-inl.hpp"
 #include "lockstep/step/averaging-inl.hpp"
 #include "lockstep/step/ops-inl.hpp"

@@ -33,6 +33,7 @@
 #include "lockstep/policies/sync_every.hpp"
 #include "lockstep/recipes/recompute.hpp"
 #include "lockstep/recipes/sync_batch_norm.hpp"
+#include "lockstep/sharding/paging.hpp"
 #include "lockstep/trainer.hpp"
 #include "lockstep/weights/weights.hpp"
 

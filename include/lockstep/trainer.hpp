@@ -20,7 +20,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI {
 
 /// Trains models under the policies `Ps`, given in any order. It borrows the world and the optimizer, and does not
 /// move. Every method that takes batches or a folder is a collective, as are the constructor, `synchronize`, `verify`,
-/// `edit_rows` and `with_offered_weights`.
+/// `unshard`, `edit_rows` and `with_offered_weights`.
 template <class... Ps>
 class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
   using Composition = detail::Composition<Ps...>;
@@ -114,11 +114,15 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
 
   /// The parameter becomes its rows `keep`, and then `appended`, as rank 0 gives them. All state for it follows.
   void edit_rows(const at::Tensor& parameter, const at::Tensor& keep, const at::Tensor& appended = {}) {
+    refuse<detail::code_for<Composition::plan>.shards_weights ? Fault::sharded_weights : Fault::none>();
     runner_.edit_rows(parameter, keep, appended);
   }
 
   /// Averages now if ranks have stepped apart, and else copies rank 0's buffers. The cadence stays as it is.
   void synchronize() { runner_.synchronize(); }
+
+  /// Under `FullySharded`, gives every rank all the weights until the next step, which keeps what has become of them.
+  void unshard() { runner_.unshard(); }
 
   /// Throws on every rank, naming the first parameter or buffer whose replicas differ.
   void verify() { runner_.verify(); }

@@ -19,7 +19,7 @@
 #include <tuple>
 
 // ---- lockstep/data/reader.hpp
-// Reading batches one by one, from a range or a torch::data loader.
+// Reading batches one by one, from a range, a torch::data loader or a function.
 
 #include <functional>
 #include <memory>
@@ -151,6 +151,185 @@ class Piece {
 }  // namespace detail
 }}  // namespace lockstep::LOCKSTEP_ABI
 
+// ---- lockstep/support/nested_tensors.hpp
+// Finds the tensors in a struct, a tuple or a container, however these are nested.
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
+#include <torch/data/example.h>
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <tuple>
+#include <type_traits>
+#include <vector>
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+template <class T>
+struct AnyBaseOf {
+  template <class Base>
+    requires std::is_base_of_v<Base, T> && (!std::is_same_v<Base, T>)
+  operator Base() const;
+};
+
+template <class T>
+concept PlainStruct =
+    std::is_class_v<T> && std::is_aggregate_v<T> && !std::is_empty_v<T> && !requires { T{AnyBaseOf<T>{}}; };
+
+/// Each pair of braces initialises one field, even if that is an array or a struct.
+template <PlainStruct T>
+constexpr int field_count() {
+  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 0;  // Too many.
+  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 16;
+  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 15;
+  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 14;
+  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 13;
+  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 12;
+  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 11;
+  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 10;
+  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 9;
+  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}}; }) return 8;
+  if (requires { T{{}, {}, {}, {}, {}, {}, {}}; }) return 7;
+  if (requires { T{{}, {}, {}, {}, {}, {}}; }) return 6;
+  if (requires { T{{}, {}, {}, {}, {}}; }) return 5;
+  if (requires { T{{}, {}, {}, {}}; }) return 4;
+  if (requires { T{{}, {}, {}}; }) return 3;
+  if (requires { T{{}, {}}; }) return 2;
+  if (requires { T{{}}; }) return 1;
+  return 0;
+}
+
+/// A tuple of references to the parts of a struct, an example, a pair or a tuple.
+template <PlainStruct T>
+  requires(field_count<T>() > 0)
+auto parts_of(T& whole) {
+#define LOCKSTEP_TIE_FIELDS(count, ...)        \
+  if constexpr (field_count<T>() == (count)) { \
+    auto& [__VA_ARGS__] = whole;               \
+    return std::tie(__VA_ARGS__);              \
+  }
+  LOCKSTEP_TIE_FIELDS(1, a)
+  LOCKSTEP_TIE_FIELDS(2, a, b)
+  LOCKSTEP_TIE_FIELDS(3, a, b, c)
+  LOCKSTEP_TIE_FIELDS(4, a, b, c, d)
+  LOCKSTEP_TIE_FIELDS(5, a, b, c, d, e)
+  LOCKSTEP_TIE_FIELDS(6, a, b, c, d, e, f)
+  LOCKSTEP_TIE_FIELDS(7, a, b, c, d, e, f, g)
+  LOCKSTEP_TIE_FIELDS(8, a, b, c, d, e, f, g, h)
+  LOCKSTEP_TIE_FIELDS(9, a, b, c, d, e, f, g, h, i)
+  LOCKSTEP_TIE_FIELDS(10, a, b, c, d, e, f, g, h, i, j)
+  LOCKSTEP_TIE_FIELDS(11, a, b, c, d, e, f, g, h, i, j, k)
+  LOCKSTEP_TIE_FIELDS(12, a, b, c, d, e, f, g, h, i, j, k, l)
+  LOCKSTEP_TIE_FIELDS(13, a, b, c, d, e, f, g, h, i, j, k, l, m)
+  LOCKSTEP_TIE_FIELDS(14, a, b, c, d, e, f, g, h, i, j, k, l, m, n)
+  LOCKSTEP_TIE_FIELDS(15, a, b, c, d, e, f, g, h, i, j, k, l, m, n, o)
+  LOCKSTEP_TIE_FIELDS(16, a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p)
+#undef LOCKSTEP_TIE_FIELDS
+}
+
+template <class Data, class Target>
+auto parts_of(torch::data::Example<Data, Target>& whole) {
+  if constexpr (requires { whole.target; }) {
+    return std::tie(whole.data, whole.target);
+  } else {
+    return std::tie(whole.data);
+  }
+}
+
+template <class First, class Second>
+auto parts_of(std::pair<First, Second>& whole) {
+  return std::tie(whole.first, whole.second);
+}
+
+template <class... Parts>
+  requires(!std::is_reference_v<Parts> && ...)
+auto parts_of(std::tuple<Parts...>& whole) {
+  return std::apply([](auto&... part) { return std::tie(part...); }, whole);
+}
+
+/// A class of ours names what varies from batch to batch.
+template <class T>
+  requires requires(T& whole) { varying_parts(whole); }
+auto parts_of(T& whole) {
+  return varying_parts(whole);
+}
+
+/// Has `Element` if `T` is an array or a vector.
+template <class T>
+struct SequenceOf {};
+template <class T, class Allocator>
+struct SequenceOf<std::vector<T, Allocator>> {
+  using Element = T;
+};
+template <class T, std::size_t N>
+struct SequenceOf<std::array<T, N>> {
+  using Element = T;
+};
+template <class T, std::size_t N>
+struct SequenceOf<T[N]> {
+  using Element = T;
+};
+
+template <class T>
+concept Sequence = requires { typename SequenceOf<T>::Element; };
+
+template <class T>
+concept Optional = std::is_same_v<T, std::optional<typename T::value_type>>;
+
+template <class T>
+concept HasParts = requires(T& whole) { detail::parts_of(whole); };
+
+/// Whether all that `T` holds is tensors, or with `OrNumbers` tensors and numbers.
+template <class T, bool OrNumbers = false>
+constexpr bool holds_only_tensors() {
+  if constexpr (std::is_const_v<T>) {
+    return false;
+  } else if constexpr (Sequence<T>) {
+    return holds_only_tensors<typename SequenceOf<T>::Element, OrNumbers>();
+  } else if constexpr (Optional<T>) {
+    return holds_only_tensors<typename T::value_type, OrNumbers>();
+  } else if constexpr (HasParts<T>) {
+    return []<class... Parts>(std::tuple<Parts&...>*) {
+      return (holds_only_tensors<Parts, OrNumbers>() && ...);
+    }(static_cast<decltype(detail::parts_of(std::declval<T&>()))*>(nullptr));
+  } else {
+    return std::is_same_v<T, at::Tensor> || (OrNumbers && std::is_arithmetic_v<T>);
+  }
+}
+
+/// Calls `visit` on each tensor in order, and appends the length of each sequence and optional to `lengths`, if given.
+template <class T>
+void visit_tensors(T& whole, c10::function_ref<void(at::Tensor&)> visit, std::vector<std::int64_t>* lengths = nullptr) {
+  if constexpr (std::is_same_v<T, at::Tensor>) {
+    visit(whole);
+  } else if constexpr (Sequence<T>) {
+    if (lengths) lengths->push_back(std::ssize(whole));
+    for (auto&& element : whole) detail::visit_tensors(element, visit, lengths);
+  } else if constexpr (Optional<T>) {
+    if (lengths) lengths->push_back(whole.has_value() ? 1 : 0);
+    if (whole.has_value()) detail::visit_tensors(*whole, visit, lengths);
+  } else if constexpr (HasParts<T>) {
+    std::apply([&](auto&... part) { (detail::visit_tensors(part, visit, lengths), ...); }, detail::parts_of(whole));
+  }
+}
+
+template <class T>
+T with_tensors(T whole, const std::vector<at::Tensor>& tensors) {
+  std::size_t next = 0;
+  detail::visit_tensors(whole, [&](at::Tensor& tensor) { tensor = tensors[next++]; });
+  return whole;
+}
+
+template <class T>
+T without_tensors(T whole) {
+  detail::visit_tensors(whole, [](at::Tensor& tensor) { tensor.reset(); });
+  return whole;
+}
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// A loader is no range, though it has `begin` and `end`, and it usually comes in a `unique_ptr`.
@@ -192,6 +371,10 @@ struct SourceTraits {
 template <class Range>
 inline constexpr bool is_samplers_pass = false;
 
+/// A function that returns the next batch, or an optional that is empty at the end.
+template <class Source>
+concept BatchFunction = !ranges::range<Source&> && std::invocable<Source&>;
+
 template <class Source>
 SourceTraits traits_of(Source& source) {
   using Range = std::remove_cv_t<Iterable<Source>>;
@@ -203,6 +386,8 @@ SourceTraits traits_of(Source& source) {
             .drop_last = options.drop_last,
             .ordered = options.enforce_ordering || options.workers < 2,
             .seekable = true};
+  } else if constexpr (BatchFunction<Range>) {
+    return {.endless = !Optional<std::remove_cvref_t<std::invoke_result_t<Range&>>>};
   } else if constexpr (requires { range.source_traits(); }) {
     return range.source_traits();
   } else {
@@ -276,6 +461,24 @@ class Reader {
   Iterator next_;
   decltype(end_of(std::declval<Range&>())) end_;
   bool spent_ = false;
+};
+
+template <BatchFunction Function>
+class Reader<Function> {
+ public:
+  using Batch = typename decltype(std::optional(std::declval<Function&>()()))::value_type;
+
+  explicit Reader(Function& function) : function_(function) {}
+
+  std::optional<Batch> read() {
+    std::optional<Batch> batch = ended_ ? std::nullopt : std::optional<Batch>(function_());
+    ended_ = !batch;
+    return batch;
+  }
+
+ private:
+  Function& function_;
+  bool ended_ = false;
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
@@ -579,6 +782,14 @@ inline std::int64_t take_number(std::string_view& rest, char separator = ' ') {
   return lines;
 }
 
+/// The first names, between commas.
+[[gnu::cold]] inline std::string listed(const Strings& names) {
+  constexpr std::size_t shown = 20;
+  std::string out;
+  for (std::size_t i = 0; i < names.size() && i < shown; ++i) out += text({i == 0 ? "" : ", ", names[i]});
+  return names.size() > shown ? text({out, " and ", names.size() - shown, " more"}) : out;
+}
+
 [[gnu::cold]] inline std::string hex(std::uint64_t number) {
   std::string digits(16, '0');
   for (std::size_t i = 16; i-- > 0; number >>= 4U) digits[i] = "0123456789abcdef"[number & 15U];
@@ -663,6 +874,9 @@ class Group {
   [[nodiscard]] Work all_gather(const at::Tensor& flat, at::IntArrayRef bounds, const char* purpose) const;
   /// The same, with equal parts.
   [[nodiscard]] Work all_gather(const at::Tensor& flat, const char* purpose) const;
+
+  /// Of equal parts, the m-th goes to member m, and what that member sends takes its place.
+  [[nodiscard]] Work all_to_all(const at::Tensor& flat, const char* purpose) const;
 
   /// Every member gets the tensor of member `root`.
   [[nodiscard]] Work broadcast(const at::Tensor& dense, int root, const char* purpose) const;
@@ -1302,6 +1516,9 @@ std::vector<at::Tensor> parameters(const detail::ModelHandle auto&... models) {
 }}  // namespace lockstep::LOCKSTEP_ABI
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
+namespace detail {
+class ManagedOptimizer;
+}
 
 /// One parameter's part in an update. `weight` and `gradient` are dense, and alike in shape, type and order in memory.
 struct Update {
@@ -1309,6 +1526,7 @@ struct Update {
   std::size_t group = 0;
   at::Tensor weight;  // To be changed in place: the parameter, its 32-bit copy, or this rank's flat piece of either.
   at::Tensor gradient;
+  std::int64_t offset = 0;  // Where a piece starts among the parameter's elements.
 };
 
 /// LibTorch's optimizers have a rule, and so has an optimizer that also derives from this class. The trainer then
@@ -1321,6 +1539,8 @@ class UpdateRule {
   /// Whether each element's update is independent of the others', so that a parameter may be cut into flat pieces.
   /// If not, it may read the rest of its own parameter, but no other.
   virtual bool is_elementwise() const = 0;
+  /// One that needs more of the other parameters than `sum_over_shards` gives cannot be sharded.
+  virtual bool reads_all_parameters() const { return false; }
 
   /// `updates` are sorted by group.
   virtual void apply(const std::vector<Update>& updates) = 0;
@@ -1332,11 +1552,34 @@ class UpdateRule {
   virtual Values state_of(const at::Tensor& parameter) const = 0;
   /// Replaces that state. With no values, it forgets it.
   virtual void set_state(const at::Tensor& parameter, const Values& state) = 0;
+  /// Whether that tensor of state starts as the weights do, and not at zero, in rows that `edit_rows` appends.
+  virtual bool is_copy_of_weights(const std::string& /*name*/) const { return false; }
+
+  /// Numbers that belong to no parameter, and are the same in all shards.
+  virtual Values shared_state() const { return {}; }
+  virtual void set_shared_state(const Values& /*state*/) {}
+
+  /// Whether other weights than the trained ones are to be evaluated and exported.
+  virtual bool offers_weights() const { return false; }
+  /// Those, in place of `piece.weight`. It has no gradient.
+  virtual at::Tensor offered_weight(const Update& piece) const { return piece.weight; }
+
+ protected:
+  /// In `apply`, a collective among the ranks that share this optimizer. Each has its `apply` called, even with no
+  /// updates.
+  at::Tensor sum_over_shards(const at::Tensor& own) const { return sum_ ? sum_(own) : own; }
+
+ private:
+  friend class detail::ManagedOptimizer;
+  c10::function_ref<at::Tensor(const at::Tensor&)> sum_;
 };
 
 /// An optimizer without a rule derives from this too, to declare that its `step()` treats each parameter on its own. It
 /// can then be sharded, by whole parameters.
 struct PerParameterStep {};
+
+/// One whose `step` needs a closure, as LBFGS's does, derives from this too.
+struct ClosureStep {};
 
 /// One optimizer or several, which together hold each trained parameter once. It borrows them.
 class Optimizers {
@@ -1438,8 +1681,10 @@ Tensors wide_copies(const NamedTensors& tensors);
 void copy_into(const NamedTensors& to, const Tensors& from);
 
 /// Copies into each of `to` the tensor of `from` that has `prefix` and its name. A tied one needs only one of its names
-/// there. If one is missing or has another shape, it throws, and copies nothing.
-void copy_by_name(const NamedTensors& to, const NamedTensors& from, const std::string& prefix = "");
+/// there. If one is missing or has another shape, it throws, and copies nothing. With `takes_rows`, a tensor takes its
+/// source's first dimension.
+void copy_by_name(const NamedTensors& to, const NamedTensors& from, const std::string& prefix = "",
+                  bool takes_rows = false);
 
 /// A model's parameters and buffers, a tied one under each of its names.
 NamedTensors named_tensors(const detail::ModelHandle auto& model) {
@@ -1458,17 +1703,22 @@ void scale_in_place(const Tensors& tensors, const at::Tensor& factor);
 /// parameter has another shape by now, it throws, and names both.
 const at::Tensor& follow(at::Tensor& state, const NamedTensor& parameter);
 
+/// A policy saves `true` under this key to say that its tensors under `prefix` are copies of the weights. Rows that
+/// `edit_rows` appends then start as the new weights, and not as zeros.
+inline std::string copies_key(const std::string& prefix) { return "copies:" + prefix; }
+
 /// A tensor for each of some parameters, of the parameter's shape. It follows them as `follow` does.
 class ParameterState {
  public:
   ParameterState() = default;
   /// A copy has tensors of its own, so two trainers never change each other's.
-  ParameterState(const ParameterState& other) : tensors_(other.tensors_) {
+  ParameterState(const ParameterState& other) : tensors_(other.tensors_), holds_copies_(other.holds_copies_) {
     for (auto& [name, value] : tensors_) value = value.toTensor().clone();
   }
   ParameterState(ParameterState&&) noexcept = default;
   ParameterState& operator=(ParameterState other) noexcept {
     tensors_.swap(other.tensors_);
+    holds_copies_ = other.holds_copies_;
     return *this;
   }
 
@@ -1478,6 +1728,7 @@ class ParameterState {
 
   /// The tensors of these parameters, to be changed in place. One that is new starts as zeros.
   Tensors of(const NamedTensors& parameters);
+  /// For copies of the weights.
   void set(const NamedTensors& parameters, const Tensors& tensors);
 
   /// Each tensor goes by `prefix` and its parameter's name.
@@ -1486,6 +1737,7 @@ class ParameterState {
 
  private:
   Values tensors_;
+  bool holds_copies_ = false;
 };
 
 /// Tensors as they were, to be put back: their values, and their memory, shape, type and device if those have changed.
@@ -1509,6 +1761,7 @@ class Snapshot {
 #include <torch/optim/optimizer.h>
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -1653,6 +1906,7 @@ struct StepSettings {
   std::vector<std::string> local_buffers = {};  // Read once, when the trainer is built.
   bool master_weights = true;                   // Likewise. 16-bit parameters are updated through 32-bit copies.
   std::int64_t captured_shapes = 0;             // With `Trait::captures_passes`, how many shapes of batch are recorded.
+  std::int64_t unit_bytes = 0, min_sharded_bytes = 0;  // With `Trait::shards_weights`, as `FullySharded` has them.
 };
 
 /// One of an optimizer's parameter groups. Its `name` is the least of its parameters', so it is the same after a
@@ -1678,11 +1932,18 @@ class Step {
   /// Which step this is, counted from 1. Outside a step, the last one.
   std::int64_t number() const;
   const StepResult& result() const;
+  /// After the sweep, this rank's part of `result().count`.
+  double own_count() const;
   /// Whether the ranks' weights are equal. A local step's sweep ends that.
   bool in_sync() const;
 
   /// Those of the trained models, a tied one once.
   const NamedTensors& parameters() const;
+  /// The same, with this rank's flat piece in place of each whose weights are sharded.
+  NamedTensors local_parameters() const;
+  /// Null unless weights are sharded. Call it with true before you swap other values into the pieces, and with false
+  /// before you swap them back. It lasts as long as the trainer, and does not communicate.
+  std::function<void(bool)> swap_notice() const;
   /// The trained models' buffers that all ranks have in common.
   const NamedTensors& buffers() const;
   /// With those of frozen models, and the local ones.
@@ -1794,7 +2055,10 @@ class Round {
 
   void clear() { anchors_.clear(); }
   void save(Values& values, const std::string& prefix) const { anchors_.save(values, prefix); }
-  void load(const Values& values, const std::string& prefix) { anchors_.load(values, prefix); }
+  void load(const Values& values, const std::string& prefix) {
+    anchors_.set({}, {});  // A checkpoint need not say that they are copies.
+    anchors_.load(values, prefix);
+  }
 
  private:
   ParameterState anchors_;
@@ -2156,6 +2420,9 @@ enum class Trait : std::uint16_t {
   captures_passes = 256,  // Passes are recorded as graphs and replayed.
   replicated_state = 512,  // The tensor that it saves under a parameter's name is equal wherever that parameter is.
   offers_weights = replicated_state | 1024,  // Those tensors are the weights that an import with `ema` takes.
+  shards_weights = shards | reduces_each_batch | 2048,  // A rank holds only a piece of each large parameter.
+  keeps_pieces = 4096,         // What it saves under a parameter's name is like that of `Step::local_parameters()`.
+  reads_whole_weights = 8192,  // In its ops, so they cannot be sharded.
 };
 
 constexpr Trait operator|(Trait a, Trait b) {
@@ -2497,6 +2764,7 @@ struct OuterOptimizer {
   }
 
   void load(const Values& values) {
+    anchors.set({}, {});  // A checkpoint need not say that they are copies.
     anchors.load(values, "anchor/");
     velocities.load(values, "velocity/");
   }
@@ -2582,6 +2850,7 @@ struct DiLoCo<dynamic> {
 #include <ATen/autocast_mode.h>
 
 #include <algorithm>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -2599,6 +2868,7 @@ struct Ema {
     NamedTensors weights = {};  // The floating-point parameters, and then the buffers that are averaged.
     Tensors averages = {};      // Empty until the first step.
     bool swapped = false;
+    std::function<void(bool)> swap_notice = nullptr;                        // If `weights` are pieces.
     NamedTensors others = {};                                               // The other parameters and buffers.
     std::shared_ptr<const bool> lifetime = std::make_shared<const bool>();  // Tells a guard whether this still exists.
   };
@@ -2608,7 +2878,7 @@ struct Ema {
   static constexpr bool needs_settings = true;
   static constexpr Hooks hooks{.after_step = true, .save = true, .load = true, .configure = true};
   static constexpr Declaration declaration{
-      .traits = Trait::offers_weights,
+      .traits = Trait::offers_weights | Trait::keeps_pieces,
       .ops = {{.op = "list_weights", .stage = Stage::attach, .meaning = "list what Ema averages"},
               {.op = "start_averages",
                .stage = Stage::prepare,
@@ -2625,6 +2895,7 @@ struct Ema {
    public:
     explicit Guard(State& state) : state_(state), lifetime_(state.lifetime), tensors_(state.weights) {
       if (state.swapped) throw Error("Ema's averages are already swapped in");
+      if (state.swap_notice) state.swap_notice(true);
       follow_weights(state);
       tensors_.insert(tensors_.end(), state.others.begin(), state.others.end());
       trained_.take(tensors_);
@@ -2636,6 +2907,7 @@ struct Ema {
     Guard& operator=(const Guard&) = delete;
 
     ~Guard() {
+      if (!lifetime_.expired() && state_.swap_notice) state_.swap_notice(false);
       trained_.restore(tensors_);
       if (!lifetime_.expired()) state_.swapped = false;
       at::autocast::clear_cache();
@@ -2654,6 +2926,7 @@ struct Ema {
   /// `Wrapped`, `position` says which of the models it mirrors.
   template <class Module>
   void copy_to(const Module& module, int position = -1) const {
+    if (state.swap_notice) throw Error("Ema's averages are sharded; use swap_in(), and then trainer.unshard()");
     NamedTensors sources = state.weights;
     for (std::size_t i = 0; i < state.averages.size(); ++i) sources[i].tensor = state.averages[i];
     sources.insert(sources.end(), state.others.begin(), state.others.end());
@@ -2736,7 +3009,8 @@ struct Ema {
   void list_weights(const Step& step) {
     state.weights.clear();
     state.others.clear();
-    for (const NamedTensor& each : step.parameters())
+    state.swap_notice = step.swap_notice();
+    for (const NamedTensor& each : step.local_parameters())
       (each.tensor.is_floating_point() ? state.weights : state.others).push_back(each);
     const NamedTensors& all = step.all_buffers();
     const NamedTensors& common = step.buffers();  // They stand among all buffers in the same order.
@@ -3249,6 +3523,165 @@ struct PowerSGD {
 
 }}  // namespace lockstep::LOCKSTEP_ABI
 
+// ---- lockstep/policies/publish.hpp
+// Copies of the model for other threads, such as the actors of reinforcement learning.
+
+#include <algorithm>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <string>
+
+namespace lockstep { inline namespace LOCKSTEP_ABI {
+namespace algorithms {
+
+/// One thread posts, and any number read. A copy is never written while it is the latest or has a reader, so the lock
+/// is held only to pick one.
+class PostedWeights {
+ public:
+  struct Copy {
+    NamedTensors tensors;
+    std::int64_t steps = 0;   // The trainer's.
+    std::int64_t number = 0;  // Counts the posts.
+    int readers = 0;
+  };
+
+  void post(const NamedTensors& tensors, std::int64_t steps) {
+    Copy& copy = spare();
+    copy.tensors.resize(tensors.size());
+    for (std::size_t i = 0; i < tensors.size(); ++i) {
+      const at::Tensor &kept = copy.tensors[i].tensor, &now = tensors[i].tensor;
+      const bool fits = kept.defined() && kept.sizes() == now.sizes() && kept.options().type_equal(now.options());
+      if (!fits || copy.tensors[i].name != tensors[i].name) copy.tensors[i] = {tensors[i].name, at::empty_like(now)};
+    }
+    copy_into(copy.tensors, tensors_of(tensors));
+    copy.steps = steps;
+    copy.number = ++posts_;
+    const std::scoped_lock lock(mutex_);
+    latest_ = &copy;
+  }
+
+  /// It stays as it is for as long as the pointer lives.
+  std::shared_ptr<const Copy> latest() {
+    std::unique_lock lock(mutex_);
+    Copy* const copy = latest_;
+    ++copy->readers;
+    lock.unlock();
+    return {copy, [this](Copy* read) {
+              const std::scoped_lock again(mutex_);
+              --read->readers;
+            }};
+  }
+
+ private:
+  Copy& spare() {
+    const std::scoped_lock lock(mutex_);
+    const auto idle = std::ranges::find_if(copies_, [&](Copy& each) { return &each != latest_ && each.readers == 0; });
+    return idle == copies_.end() ? copies_.emplace_back() : *idle;
+  }
+
+  std::mutex mutex_;
+  std::list<Copy> copies_;
+  Copy* latest_ = nullptr;
+  std::int64_t posts_ = 0;
+};
+
+}  // namespace algorithms
+
+/// Copies the parameters and buffers at the start, and then after every so many steps.
+struct Publish {
+  std::int64_t every = 1;
+
+  struct State {
+    std::shared_ptr<algorithms::PostedWeights> posted = nullptr;
+  };
+  RunState<State> state = {};
+
+  /// For one thread, and one module. It may outlive the trainer.
+  class Subscription {
+   public:
+    explicit Subscription(std::shared_ptr<algorithms::PostedWeights> posted) : posted_(std::move(posted)) {}
+
+    /// Copies the latest weights into a module with the same names, and returns whether they are new. With `Wrapped`,
+    /// `position` says which of the models it mirrors.
+    template <class Module>
+    bool update(const Module& module, int position = -1) {
+      const auto copy = posted_->latest();
+      if (copy->number == number_) return false;
+      copy_by_name(named_tensors(module), copy->tensors, position < 0 ? "" : std::to_string(position) + ".",
+                   /*takes_rows=*/true);
+      number_ = copy->number;
+      steps_ = copy->steps;
+      return true;
+    }
+
+    /// The trainer's steps at the weights of the last `update`.
+    std::int64_t steps() const { return steps_; }
+
+   private:
+    std::shared_ptr<algorithms::PostedWeights> posted_;
+    std::int64_t number_ = 0;
+    std::int64_t steps_ = 0;
+  };
+
+  Subscription subscribe() const {
+    if (!state.posted) throw Error("subscribe() is for the trainer's own policy, trainer.policy<Publish>()");
+    return Subscription(state.posted);
+  }
+
+  static constexpr Declaration declaration{
+      .name = "Publish",
+      .traits = Trait::reads_whole_weights,
+      .hooks = {.after_step = true, .save = true, .load = true},
+      .ops = {{.op = "first_post", .stage = Stage::attach, .meaning = "publish the weights"},
+              {.op = "catch_up", .stage = Stage::prepare, .meaning = "publish weights that have been loaded"}}};
+
+  void fields(Fields& field) { field("every", every).at_least(1); }
+
+  void run(At<Stage::attach>, const Step& step) {
+    state = State{std::make_shared<algorithms::PostedWeights>()};
+    post(step);
+  }
+
+  void run(At<Stage::prepare>, const Step& step) const {
+    if (step.steps() == 0 || is_due(step)) post(step);
+  }
+
+  void after_step(const Step& step) const {
+    if (is_due(step)) post(step);
+  }
+
+  /// Readers then see after a resume what they would have seen.
+  Values save(const Step&) const {
+    const auto copy = state.posted->latest();
+    Values values{{"steps", copy->steps}, {copies_key("weights/"), true}};
+    for (const auto& [name, tensor] : copy->tensors) values["weights/" + name] = tensor;
+    return values;
+  }
+
+  void load(const Step& step, const Values& values) const {
+    NamedTensors saved = tensors_in(step);
+    for (auto& [name, tensor] : saved) tensor = values.at("weights/" + name).toTensor();
+    state.posted->post(saved, values.at("steps").toInt());
+  }
+
+ private:
+  static NamedTensors tensors_in(const Step& step) {
+    NamedTensors all = step.parameters();
+    all.insert(all.end(), step.all_buffers().begin(), step.all_buffers().end());
+    return all;
+  }
+
+  bool is_due(const Step& step) const {
+    const std::int64_t age = step.steps() - state.posted->latest()->steps;
+    return age >= every || age < 0;
+  }
+
+  void post(const Step& step) const { state.posted->post(tensors_in(step), step.steps()); }
+};
+
+}}  // namespace lockstep::LOCKSTEP_ABI
+
 // ---- lockstep/policies/reduce_on_plateau.hpp
 // Lowering the learning rates when a metric has stopped improving, by the rule of PyTorch's ReduceLROnPlateau.
 
@@ -3626,7 +4059,7 @@ inline Schedule::Factor warmup(std::int64_t steps, Schedule::Factor after = {}) 
 }}  // namespace lockstep::LOCKSTEP_ABI
 
 // ---- lockstep/policies/sharded.hpp
-// Sharded optimizer state and gradients, as in ZeRO (Rajbhandari et al., 2020).
+// Sharded optimizer state, gradients and weights, as in ZeRO (Rajbhandari et al., 2020).
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 
@@ -3648,6 +4081,28 @@ struct HybridSharded {
 
   void fields(Fields& field) { field("group_size", group_size).divides_world().fixed(); }
   void configure(StepSettings& settings) const { settings.shard_ranks = group_size; }
+};
+
+/// Weights are divided too, as in ZeRO-3, and each is gathered while an operator needs it.
+struct FullySharded {
+  std::int64_t unit_bytes = std::int64_t{8} << 20;  // Weights and gradients travel in units of about this size.
+  std::int64_t min_bytes = std::int64_t{64} << 10;  // A smaller parameter stays whole.
+  std::int64_t group_size = 0;                      // If given, within groups of so many consecutive ranks.
+
+  static constexpr Declaration declaration{
+      .name = "FullySharded", .slot = Slot::state, .traits = Trait::shards_weights, .hooks = {.configure = true}};
+
+  void fields(Fields& field) {
+    field("unit_bytes", unit_bytes).at_least(1).fixed();
+    field("min_bytes", min_bytes).at_least(0).fixed();
+    field("group_size", group_size).at_least(0).fixed();
+  }
+
+  void configure(StepSettings& settings) const {
+    settings.shard_ranks = group_size;
+    settings.unit_bytes = unit_bytes;
+    settings.min_sharded_bytes = min_bytes;
+  }
 };
 
 }}  // namespace lockstep::LOCKSTEP_ABI
@@ -3984,178 +4439,6 @@ class SavedModes {
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
 
-// ---- lockstep/support/nested_tensors.hpp
-// Finds the tensors in a struct, a tuple or a container, however these are nested.
-
-#include <ATen/core/Tensor.h>
-#include <c10/util/FunctionRef.h>
-#include <torch/data/example.h>
-
-#include <array>
-#include <cstdint>
-#include <optional>
-#include <tuple>
-#include <type_traits>
-#include <vector>
-
-namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
-
-template <class T>
-struct AnyBaseOf {
-  template <class Base>
-    requires std::is_base_of_v<Base, T> && (!std::is_same_v<Base, T>)
-  operator Base() const;
-};
-
-template <class T>
-concept PlainStruct =
-    std::is_class_v<T> && std::is_aggregate_v<T> && !std::is_empty_v<T> && !requires { T{AnyBaseOf<T>{}}; };
-
-/// Each pair of braces initialises one field, even if that is an array or a struct.
-template <PlainStruct T>
-constexpr int field_count() {
-  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 0;  // Too many.
-  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 16;
-  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 15;
-  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 14;
-  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 13;
-  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 12;
-  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 11;
-  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 10;
-  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 9;
-  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}}; }) return 8;
-  if (requires { T{{}, {}, {}, {}, {}, {}, {}}; }) return 7;
-  if (requires { T{{}, {}, {}, {}, {}, {}}; }) return 6;
-  if (requires { T{{}, {}, {}, {}, {}}; }) return 5;
-  if (requires { T{{}, {}, {}, {}}; }) return 4;
-  if (requires { T{{}, {}, {}}; }) return 3;
-  if (requires { T{{}, {}}; }) return 2;
-  if (requires { T{{}}; }) return 1;
-  return 0;
-}
-
-/// A tuple of references to the parts of a struct, an example, a pair or a tuple.
-template <PlainStruct T>
-  requires(field_count<T>() > 0)
-auto parts_of(T& whole) {
-#define LOCKSTEP_TIE_FIELDS(count, ...)        \
-  if constexpr (field_count<T>() == (count)) { \
-    auto& [__VA_ARGS__] = whole;               \
-    return std::tie(__VA_ARGS__);              \
-  }
-  LOCKSTEP_TIE_FIELDS(1, a)
-  LOCKSTEP_TIE_FIELDS(2, a, b)
-  LOCKSTEP_TIE_FIELDS(3, a, b, c)
-  LOCKSTEP_TIE_FIELDS(4, a, b, c, d)
-  LOCKSTEP_TIE_FIELDS(5, a, b, c, d, e)
-  LOCKSTEP_TIE_FIELDS(6, a, b, c, d, e, f)
-  LOCKSTEP_TIE_FIELDS(7, a, b, c, d, e, f, g)
-  LOCKSTEP_TIE_FIELDS(8, a, b, c, d, e, f, g, h)
-  LOCKSTEP_TIE_FIELDS(9, a, b, c, d, e, f, g, h, i)
-  LOCKSTEP_TIE_FIELDS(10, a, b, c, d, e, f, g, h, i, j)
-  LOCKSTEP_TIE_FIELDS(11, a, b, c, d, e, f, g, h, i, j, k)
-  LOCKSTEP_TIE_FIELDS(12, a, b, c, d, e, f, g, h, i, j, k, l)
-  LOCKSTEP_TIE_FIELDS(13, a, b, c, d, e, f, g, h, i, j, k, l, m)
-  LOCKSTEP_TIE_FIELDS(14, a, b, c, d, e, f, g, h, i, j, k, l, m, n)
-  LOCKSTEP_TIE_FIELDS(15, a, b, c, d, e, f, g, h, i, j, k, l, m, n, o)
-  LOCKSTEP_TIE_FIELDS(16, a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p)
-#undef LOCKSTEP_TIE_FIELDS
-}
-
-template <class Data, class Target>
-auto parts_of(torch::data::Example<Data, Target>& whole) {
-  if constexpr (requires { whole.target; }) {
-    return std::tie(whole.data, whole.target);
-  } else {
-    return std::tie(whole.data);
-  }
-}
-
-template <class First, class Second>
-auto parts_of(std::pair<First, Second>& whole) {
-  return std::tie(whole.first, whole.second);
-}
-
-template <class... Parts>
-  requires(!std::is_reference_v<Parts> && ...)
-auto parts_of(std::tuple<Parts...>& whole) {
-  return std::apply([](auto&... part) { return std::tie(part...); }, whole);
-}
-
-/// Has `Element` if `T` is an array or a vector.
-template <class T>
-struct SequenceOf {};
-template <class T, class Allocator>
-struct SequenceOf<std::vector<T, Allocator>> {
-  using Element = T;
-};
-template <class T, std::size_t N>
-struct SequenceOf<std::array<T, N>> {
-  using Element = T;
-};
-template <class T, std::size_t N>
-struct SequenceOf<T[N]> {
-  using Element = T;
-};
-
-template <class T>
-concept Sequence = requires { typename SequenceOf<T>::Element; };
-
-template <class T>
-concept Optional = std::is_same_v<T, std::optional<typename T::value_type>>;
-
-template <class T>
-concept HasParts = requires(T& whole) { detail::parts_of(whole); };
-
-/// Whether all that `T` holds is tensors, or with `OrNumbers` tensors and numbers.
-template <class T, bool OrNumbers = false>
-constexpr bool holds_only_tensors() {
-  if constexpr (std::is_const_v<T>) {
-    return false;
-  } else if constexpr (Sequence<T>) {
-    return holds_only_tensors<typename SequenceOf<T>::Element, OrNumbers>();
-  } else if constexpr (Optional<T>) {
-    return holds_only_tensors<typename T::value_type, OrNumbers>();
-  } else if constexpr (HasParts<T>) {
-    return []<class... Parts>(std::tuple<Parts&...>*) {
-      return (holds_only_tensors<Parts, OrNumbers>() && ...);
-    }(static_cast<decltype(detail::parts_of(std::declval<T&>()))*>(nullptr));
-  } else {
-    return std::is_same_v<T, at::Tensor> || (OrNumbers && std::is_arithmetic_v<T>);
-  }
-}
-
-/// Calls `visit` on each tensor in order, and appends the length of each sequence and optional to `lengths`, if given.
-template <class T>
-void visit_tensors(T& whole, c10::function_ref<void(at::Tensor&)> visit, std::vector<std::int64_t>* lengths = nullptr) {
-  if constexpr (std::is_same_v<T, at::Tensor>) {
-    visit(whole);
-  } else if constexpr (Sequence<T>) {
-    if (lengths) lengths->push_back(std::ssize(whole));
-    for (auto&& element : whole) detail::visit_tensors(element, visit, lengths);
-  } else if constexpr (Optional<T>) {
-    if (lengths) lengths->push_back(whole.has_value() ? 1 : 0);
-    if (whole.has_value()) detail::visit_tensors(*whole, visit, lengths);
-  } else if constexpr (HasParts<T>) {
-    std::apply([&](auto&... part) { (detail::visit_tensors(part, visit, lengths), ...); }, detail::parts_of(whole));
-  }
-}
-
-template <class T>
-T with_tensors(T whole, const std::vector<at::Tensor>& tensors) {
-  std::size_t next = 0;
-  detail::visit_tensors(whole, [&](at::Tensor& tensor) { tensor = tensors[next++]; });
-  return whole;
-}
-
-template <class T>
-T without_tensors(T whole) {
-  detail::visit_tensors(whole, [](at::Tensor& tensor) { tensor.reset(); });
-  return whole;
-}
-
-}}}  // namespace lockstep::LOCKSTEP_ABI::detail
-
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 namespace detail {
 
@@ -4267,8 +4550,34 @@ TORCH_MODULE(SyncBatchNorm);
 
 }}  // namespace lockstep::LOCKSTEP_ABI
 
+// ---- lockstep/sharding/paging.hpp
+// Constructing a model that does not fit in memory.
+
+#include <c10/util/FunctionRef.h>
+
+#include <optional>
+
+namespace lockstep { inline namespace LOCKSTEP_ABI {
+namespace detail {
+
+[[gnu::cold]] void construct_paged(c10::function_ref<Model()> construct);
+
+}  // namespace detail
+
+/// Returns `construct()`, a model whose large parameters lie in a temporary file, and are in memory only while
+/// operators use them. A `FullySharded` trainer takes them from there.
+auto build_paged(const auto& construct) {
+  std::optional<decltype(construct())> model;
+  detail::construct_paged([&] { return detail::Model(model.emplace(construct())); });
+  return std::move(*model);
+}
+
+}}  // namespace lockstep::LOCKSTEP_ABI
+
 // ---- lockstep/trainer.hpp
 // The trainer: it holds the policies, and runs their plan.
+
+#include <torch/optim/lbfgs.h>
 
 #include <filesystem>
 #include <optional>
@@ -4400,6 +4709,14 @@ LossIdentity identity_of(Loss& loss) {
 #include <optional>
 #include <string>
 
+// ---- lockstep/checkpoint/rank_state.hpp
+// State of the user's own, which a checkpoint keeps rank by rank.
+
+#include <concepts>
+#include <functional>
+#include <memory>
+#include <vector>
+
 // ---- lockstep/checkpoint/checkpointable.hpp
 // All that a checkpoint knows of a trainer or a module, and all that they know of a checkpoint.
 
@@ -4433,6 +4750,21 @@ struct CheckpointSummary {
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
+/// A rank's elements of a sharded tensor, flat, and where they start.
+struct HeldPiece {
+  at::Tensor elements;
+  std::int64_t begin = 0;
+
+  at::Tensor cut_from(const at::Tensor& whole) const {
+    return whole.flatten().narrow(0, begin, elements.numel()).clone();
+  }
+};
+
+/// A sharded tensor is saved as this text and its sizes. The ranks of the first group have its pieces in their own
+/// sections, under `pieces_prefix`, its section and its name. Readers get it whole.
+inline constexpr std::string_view pieces_mark = "in pieces:";
+inline constexpr const char* pieces_prefix = "pieces/";
+
 /// The live tensors of the models, a tied one once, under names that are unique across the lists. The checkpoint
 /// saves, checks and overwrites these itself.
 struct ModelTensors {
@@ -4444,13 +4776,22 @@ struct ModelTensors {
   std::vector<NamedTensor> buffers = {};
   /// Buffers that belong to their rank, and so do not make replicas differ. A new rank keeps its own.
   std::vector<NamedTensor> local_buffers = {};
+  /// The parameters that take the saved number of rows too.
+  Strings edited = {};
+  /// The parameters that cannot be read, by name.
+  std::map<std::string, HeldPiece> pieces = {};
+
+  /// What this rank has of a tensor in these lists.
+  const at::Tensor& held(const NamedTensor& named) const {
+    return pieces.contains(named.name) ? pieces.at(named.name).elements : named.tensor;
+  }
 };
 
 /// The rest of the state, on one rank. Names within a section are free. Tensors may be the live ones, on any device:
 /// they are written or copied before `save` returns.
 struct CollectedState {
   CheckpointSummary summary = {};
-  /// The fingerprints that stand in for frozen parameters, by their names.
+  /// What stands in for parameters, by their names: a frozen one's fingerprint, or a sharded one's mark.
   Values omitted = {};
   /// This rank's shard, or all of it if `summary.shard_size` is 1. Ranks with equal values store them once.
   Values optimizer = {};
@@ -4522,8 +4863,10 @@ class PendingLoad {
   virtual void install() = 0;
 };
 
-/// A trainer, a module or a scheduler. Only `check_replicas` communicates, and but for `enter`, a throw on one rank
-/// becomes an error on all.
+struct RankStateHandle;
+
+/// A trainer, or what has joined it. Only `check_replicas` and what reads sharded weights communicates, and but for
+/// `enter`, a throw on one rank becomes an error on all.
 ///
 ///   save: enter, refresh, tensors, collect
 ///   load: enter, refresh, sharing_size, tensors, read, the methods of `PendingLoad`, note_start
@@ -4537,6 +4880,8 @@ class Checkpointable {
   virtual void refresh() {}
   virtual ModelTensors tensors() = 0;
   virtual CollectedState collect(bool /*omit_frozen*/) { return {}; }
+  /// `work` may read the models' tensors, even if they are sharded. Then this communicates.
+  virtual void with_access(c10::function_ref<void()> work) { work(); }
   /// Throws on every rank if the ranks' tensors differ where they should not.
   virtual void check_replicas() {}
 
@@ -4547,9 +4892,83 @@ class Checkpointable {
   /// The run starts from here, whether or not there was a checkpoint to load.
   virtual void note_start() {}
 
+  /// Null unless it is state of the user's own.
+  virtual const RankStateHandle* rank_state() const { return nullptr; }
+
   // These frame a call of `fit`, as `StartingValues` describes.
   virtual std::uint64_t begin_fit(bool /*takes_saved*/) { return 0; }
   virtual void end_fit(bool /*has_returned*/) {}
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+template <class T>
+concept RankState = requires(T& state, const Values& values) {
+  { state.save() } -> std::same_as<Values>;
+  state.load(values);
+};
+
+/// Such an object, with its type erased.
+struct RankStateHandle {
+  template <RankState T>
+  static RankStateHandle of(T& state) {
+    RankStateHandle handle{[&] { return state.save(); }, [&](const Values& values) { state.load(values); }, nullptr};
+    if constexpr (requires { state.merge(Values{}); }) handle.merge = [&](const Values& more) { state.merge(more); };
+    return handle;
+  }
+
+  /// What `load` would bring it back to.
+  Values copy() const {
+    Values values = save();
+    for (auto& [name, value] : values) value = value.isTensor() ? value.toTensor().detach().clone() : value;
+    return values;
+  }
+
+  std::function<Values()> save;
+  std::function<void(const Values&)> load;
+  std::function<void(const Values&)> merge;
+};
+
+/// Each saved rank's values go to exactly one rank: those of rank r to r modulo today's number.
+class SavedRankState final : public Checkpointable {
+ public:
+  SavedRankState(RankStateHandle state, int rank, int ranks) : state_(std::move(state)), rank_(rank), ranks_(ranks) {}
+
+  const RankStateHandle* rank_state() const override { return &state_; }
+  ModelTensors tensors() override { return {}; }
+  CollectedState collect(bool /*omit_frozen*/) override { return {.rank = state_.save()}; }
+
+  [[gnu::cold]] std::unique_ptr<PendingLoad> read(SavedState& saved) override {
+    if (saved.ranks() > ranks_ && !state_.merge) {
+      fail({"it has state of each of ", saved.ranks(), " ranks, and some would be dropped on ", ranks_,
+            "; give that type a merge(const Values&), which adds another rank's to its own"});
+    }
+    auto pending = std::make_unique<Pending>(state_);
+    for (int rank = rank_; rank < saved.ranks(); rank += ranks_)
+      saved.read_rank(rank, [&](SavedValues& section) { pending->parts.push_back(section.read_all()); });
+    return pending;
+  }
+
+ private:
+  struct Pending final : PendingLoad {
+    explicit Pending(const RankStateHandle& state) : state(state), before(state.copy()) {}
+
+    void install_what_may_refuse() override {
+      for (std::size_t i = 0; i < parts.size(); ++i) (i == 0 ? state.load : state.merge)(parts[i]);
+    }
+    void undo() override { state.load(before); }
+    void install() override {}
+
+    const RankStateHandle& state;
+    Values before;
+    std::vector<Values> parts;
+  };
+
+  RankStateHandle state_;
+  int rank_;
+  int ranks_;
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
@@ -4579,6 +4998,7 @@ class Checkpointer {
   void add(const std::string& name, const Model& module);
   void add(const std::string& name, Checkpointer& trainer);
   void add(const std::string& name, torch::optim::LRScheduler& scheduler);
+  void add(const std::string& name, RankStateHandle state);
 
   // These are collectives. Each first waits for a background save, and throws if that failed.
 
@@ -4603,6 +5023,8 @@ class Checkpointer {
   Values load_for_fit(const std::string& folder, const std::optional<Loaded>& loaded);
   /// The tensors by which the trainer's own models are known.
   Tensors model() const;
+  /// What the user has joined of that kind.
+  std::vector<const RankStateHandle*> rank_states() const;
   /// Lets the trainer replace the checkpoint in `folder`, which another of this process may have saved.
   void claim(const std::string& folder);
 
@@ -4670,6 +5092,7 @@ enum class Fault : std::uint8_t {
   bad_argument,  // The policy has its own message.
   sharded_local,
   captured_cross_rank,
+  sharded_weights,
   stage_closed,
   // Seen in the plan.
   need_unmet,
@@ -4681,6 +5104,7 @@ enum class Fault : std::uint8_t {
   stray_setting,
   setting_repeated,
   setting_missing,
+  sharded_closure,
   loss_signature,
   batch_for_window,
   batch_not_tensors,
@@ -4737,6 +5161,9 @@ struct Report {
   static_assert(F != Fault::sharded_local,
                 "lockstep: Sharded cannot be combined with a policy whose ranks step apart, such as LocalSGD. Write "
                 "HybridSharded, which shards within that policy's groups.");
+  static_assert(F != Fault::sharded_weights,
+                "lockstep: FullySharded cannot be combined with Capture, CrossRankLoss, Publish, edit_rows or a policy "
+                "whose ranks step apart. Write Sharded or HybridSharded.");
   static_assert(F != Fault::captured_cross_rank,
                 "lockstep: Capture cannot be combined with CrossRankLoss, since a replay would skip the loss's "
                 "exchanges. Keep one of them.");
@@ -4763,6 +5190,9 @@ struct Report {
   static_assert(F != Fault::setting_missing,
                 "lockstep: a policy has a setting with no default. Pass it after the optimizer, as in "
                 "ClipNorm{.max_norm = 1.0} or Accumulate<dynamic>{4}.");
+  static_assert(F != Fault::sharded_closure,
+                "lockstep: an optimizer with a closure, such as LBFGS, reads all parameters and cannot be sharded. "
+                "Write the trainer without Sharded or HybridSharded.");
   static_assert(F != Fault::loss_signature,
                 "lockstep: the loss has the wrong signature. Write a function of the models, then one batch, that "
                 "returns a torch::Tensor or a lockstep::LossSum.");
@@ -5222,6 +5652,8 @@ constexpr FixedList<Op, 8> trainers_ops(Declarations policies) {
                    .gives = Fact::whole_weights,
                    .meaning = "exchange the updated shards"});
   }
+  if (has_trait(policies, Trait::shards_weights))
+    ops.push_back({.op = "shard_weights", .stage = Stage::attach, .meaning = "keep a piece of each large parameter"});
   if (has_averager(policies)) {
     ops.push_back({.op = "average",
                    .stage = Stage::average,
@@ -5338,6 +5770,13 @@ constexpr bool captured_passes_stay_on_their_rank(Declarations policies) {
   return !(has_trait(policies, Trait::captures_passes) && has_trait(policies, Trait::cross_rank_loss));
 }
 
+/// A gather is a collective that the host decides on, among ranks with equal weights, between any two operators.
+constexpr bool sharded_weights_can_be_gathered(Declarations policies) {
+  return !has_trait(policies, Trait::shards_weights) ||
+         !(has_averager(policies) || has_trait(policies, Trait::captures_passes) ||
+           has_trait(policies, Trait::cross_rank_loss) || has_trait(policies, Trait::reads_whole_weights));
+}
+
 /// A policy may ask for a probe, but no other stage of the trainer's is open to it, and none twice.
 constexpr bool ops_keep_to_open_stages(Declarations policies) {
   for (const Declaration& policy : policies) {
@@ -5357,6 +5796,7 @@ constexpr Fault first_fault(Declarations policies) {
   if (!arguments_are_valid(policies)) return Fault::bad_argument;
   if (!shards_step_together(policies)) return Fault::sharded_local;
   if (!captured_passes_stay_on_their_rank(policies)) return Fault::captured_cross_rank;
+  if (!sharded_weights_can_be_gathered(policies)) return Fault::sharded_weights;
   if (!ops_keep_to_open_stages(policies)) return Fault::stage_closed;
   return first_flaw(build_plan(policies), has_averager(policies));
 }
@@ -5555,6 +5995,97 @@ inline constexpr bool composable = detail::first_fault_among<Ps...>() == detail:
 #include <range/v3/view/transform.hpp>
 #include <vector>
 
+// ---- lockstep/data/dataset.hpp
+// Rows of named columns, from a file that lockstep_export.write_dataset has written.
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+// ---- lockstep/data/rows.hpp
+// A batch of a data set.
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <string_view>
+#include <tuple>
+#include <vector>
+
+namespace lockstep { inline namespace LOCKSTEP_ABI {
+
+/// A padded column is [sequences, length, ...], and any other [rows, ...]. A sequence is one row, or several that are
+/// packed end to end. All but `[]` is for padded columns.
+class Rows {
+ public:
+  const at::Tensor& operator[](std::string_view column) const;
+  /// True for what is not padding.
+  const at::Tensor& mask(std::string_view column) const { return padded(column).mask; }
+  /// Each element's place in its own row, and 0 for padding.
+  const at::Tensor& positions(std::string_view column) const { return padded(column).positions; }
+  /// How many elements are neither padding nor the -100 that `cross_entropy_loss` ignores. It stays on the host.
+  const at::Tensor& count(std::string_view column) const { return padded(column).count; }
+  /// Where those elements lie in the flattened column.
+  at::Tensor places(std::string_view column) const;
+
+  /// What `prefetch` moves.
+  auto tensors() {
+    std::vector<std::tuple<at::Tensor&, at::Tensor&, at::Tensor&>> all;
+    all.reserve(columns_.size());
+    for (Column& column : columns_) all.emplace_back(column.values, column.mask, column.positions);
+    return all;
+  }
+
+ private:
+  friend class Dataset;
+  friend auto varying_parts(Rows& rows) { return std::tie(rows.columns_); }
+
+  struct Column {
+    at::Tensor values, mask, positions, count;
+
+    at::Tensor counted() const;
+  };
+
+  const Column& find(std::string_view column) const;
+  const Column& padded(std::string_view column) const;
+
+  std::shared_ptr<const detail::Strings> names_;
+  std::vector<Column> columns_;
+};
+
+}}  // namespace lockstep::LOCKSTEP_ABI
+
+namespace lockstep { inline namespace LOCKSTEP_ABI {
+
+struct DatasetOptions {
+  /// The columns whose length may vary, each with the value that pads it.
+  std::map<std::string, double> pad = {};
+  /// If given, a batch is padded to the least of these lengths that holds it, and a longer row is an error.
+  std::vector<std::int64_t> lengths = {};
+};
+
+/// Rows are read from the disk as they are wanted, by any thread. Copies share the open file.
+class Dataset {
+ public:
+  explicit Dataset(const std::filesystem::path& path, DatasetOptions options = {});
+
+  std::int64_t samples() const;
+  /// That of the row's longest padded column.
+  std::int64_t length(std::int64_t row) const;
+  /// `packs` says how many of the rows each sequence takes in turn. By default that is one.
+  Rows batch(at::IntArrayRef rows, at::IntArrayRef packs = {}) const;
+
+ private:
+  friend class Sampler;
+  class Source;
+  std::shared_ptr<const Source> source_;
+};
+
+}}  // namespace lockstep::LOCKSTEP_ABI
+
 // ---- lockstep/data/token_file.hpp
 // Sequences of tokens from a file that need not fit in memory.
 
@@ -5565,6 +6096,7 @@ inline constexpr bool composable = detail::first_fault_among<Ps...>() == detail:
 #include <filesystem>
 #include <memory>
 #include <optional>
+#include <vector>
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 
@@ -5579,17 +6111,24 @@ struct TokenFileOptions {
 /// tokens from i * stride on, and its targets lie one token later. Copies share the open file.
 class TokenFile {
  public:
-  TokenFile(const std::filesystem::path& path, TokenFileOptions options);
+  TokenFile(const std::filesystem::path& path, TokenFileOptions options) : TokenFile(std::vector{path}, options) {}
+  /// The samples of each file in turn. None reaches from one file into the next.
+  TokenFile(const std::vector<std::filesystem::path>& paths, TokenFileOptions options);
+  TokenFile(std::initializer_list<std::filesystem::path> paths, TokenFileOptions options)
+      : TokenFile(std::vector(paths), options) {}
 
-  std::int64_t tokens() const;
-  std::int64_t samples() const;
+  std::int64_t tokens() const { return tokens_; }
+  std::int64_t samples() const { return first_samples_.back(); }
 
   /// The inputs and the targets of those samples, each int64 of [samples, context]. Any thread may call this.
   std::array<at::Tensor, 2> batch(at::IntArrayRef samples) const;
 
  private:
   class Source;
-  std::shared_ptr<const Source> source_;
+  std::vector<std::shared_ptr<const Source>> files_;
+  std::vector<std::int64_t> first_samples_{0};  // Of each file, and then the count of all.
+  std::int64_t tokens_ = 0;
+  std::int64_t context_;
 };
 
 }}  // namespace lockstep::LOCKSTEP_ABI
@@ -5680,6 +6219,13 @@ struct SamplerOptions {
   bool drop_last = false;  // Ends a pass once the rest cannot give every rank a full batch.
 };
 
+/// How a sampler of a `Dataset` uses the rows' lengths.
+struct LengthOptions {
+  bool group = false;       // A batch has rows of similar length.
+  std::int64_t tokens = 0;  // If given, a batch has as many sequences as fit in so many elements, padding included.
+  std::int64_t pack = 0;    // If given, rows lie end to end in sequences of at most this length.
+};
+
 /// How far all ranks together have come. It means the same at any world size.
 struct Position {
   std::int64_t epoch = 0;
@@ -5705,6 +6251,33 @@ struct PassProgress {
   bool follows_sampler = true;  // Each of its batches so far was made of the sampler's batch of that number.
 };
 
+/// The samples of one batch.
+struct BatchSamples {
+  std::vector<std::int64_t> samples;
+  std::vector<std::int64_t> packs = {};  // As `Dataset::batch` takes them.
+};
+
+/// Each epoch as a list of batches, which the ranks take in turn. Any thread may ask.
+class Grouping {
+ public:
+  virtual ~Grouping() = default;
+  virtual std::int64_t batches(std::int64_t epoch) = 0;
+  /// The number of the batch that holds the position.
+  virtual std::int64_t batch_at(Position position) = 0;
+  /// How many samples come before a batch, and the batch.
+  virtual std::pair<std::int64_t, BatchSamples> batch(std::int64_t epoch, std::int64_t number) = 0;
+
+  std::string facts;  // All that decides the batches, but for the order of the samples.
+};
+
+/// What `fit` trains on, if its sampler only counts batches that it has no say in.
+enum class StreamKind : std::uint8_t {
+  none,
+  multi_pass,   // Each pass starts afresh.
+  single_pass,  // Each goes on where the last has left it.
+  generator,    // Likewise, and it may depend on the model and on state that the checkpoint has.
+};
+
 /// What the copies of a sampler share.
 struct SamplerState {
   struct Cursor {
@@ -5712,25 +6285,28 @@ struct SamplerState {
     Position pass;           // Where the latest one started.
     Position sought;         // Where `seek` or `fit` has left it. Passes that others make do not count for `fit`.
     PassProgress fit_pass;   // What goes with `sought`, if `fit` has left it there.
-    std::int64_t taken = 0;  // How many of its samples a loader has asked for.
+    std::int64_t taken = 0;  // How many of its batches a loader has asked for.
     std::int64_t passes_since_seek = 0;
     /// How many batches of the latest pass have been made, or -1 once one was made out of turn.
     std::shared_ptr<std::atomic<std::int64_t>> made = std::make_shared<std::atomic<std::int64_t>>(0);
   };
 
-  /// How many samples `shard` has in a pass from `start`.
-  std::int64_t shard_size(int shard, Position start) const;
-  /// Up to `most` of those samples, from the one numbered `from` on.
-  std::vector<std::int64_t> indices(int shard, Position start, std::int64_t from, std::int64_t most) const;
+  /// How many batches `shard` has in a pass from `start`.
+  std::int64_t batches(int shard, Position start) const;
+  BatchSamples batch(int shard, Position start, std::int64_t number) const;
+  /// All of a shard's samples in an epoch.
+  std::vector<std::int64_t> indices(int shard, std::int64_t epoch) const;
   void check_rows(std::int64_t rows) const;
-  /// Whether the latest pass has made just its first `batches`, and those that `source` reads ahead, in turn.
-  bool has_given(std::int64_t batches, SourceTraits source) const;
+  /// Whether the latest pass has made just its first `given` batches, and those that `source` reads ahead, in turn.
+  bool has_given(std::int64_t given, SourceTraits source) const;
 
   int rank = 0;
   int ranks = 1;
   std::int64_t samples = 0;
   SamplerOptions options;
-  at::Tensor cumulative_weights;  // Undefined unless the sampler is weighted.
+  at::Tensor cumulative_weights;       // Undefined unless the sampler is weighted.
+  std::shared_ptr<Grouping> grouping;  // Null unless it goes by length.
+  StreamKind stream = StreamKind::none;
 
   Cursor cursor;
   std::atomic<std::int64_t> generator_epoch{0};  // A loader's workers read it.
@@ -5782,8 +6358,7 @@ struct BatchMaker {
   auto operator()(std::int64_t number) const {
     // A filter looks at a batch twice.
     if (number != *made - 1) *made = number == *made ? number + 1 : -1;
-    const std::int64_t size = state->options.batch_size;
-    return fetch(state->indices(state->rank, start, number * size, size));
+    return fetch(state->batch(state->rank, start, number));
   }
 
   Fetch fetch;
@@ -5805,6 +6380,8 @@ class Sampler : public torch::data::samplers::Sampler<> {
  public:
   Sampler(const World& world, std::int64_t samples, SamplerOptions options = {});
   Sampler(int rank, int ranks, std::int64_t samples, SamplerOptions options = {});
+  /// By length, the batches are the same at any world size, and rank r of R takes every R-th of them.
+  Sampler(const World& world, const Dataset& data, SamplerOptions options = {}, LengthOptions by_length = {});
   // A move copies, so a sampler that was moved into a loader still steers it.
   Sampler(const Sampler&) = default;
   Sampler& operator=(const Sampler&) = default;
@@ -5843,8 +6420,8 @@ class Sampler : public torch::data::samplers::Sampler<> {
   auto batches(const std::array<at::Tensor, N>& tensors) {
     for (const at::Tensor& tensor : tensors)
       state_->check_rows(tensor.defined() && tensor.dim() > 0 ? tensor.size(0) : 0);
-    return next_pass([tensors](const std::vector<std::int64_t>& indices) {
-      const at::Tensor rows = at::tensor(indices, at::kLong);
+    return next_pass([tensors](const detail::BatchSamples& batch) {
+      const at::Tensor rows = at::tensor(batch.samples, at::kLong);
       std::array<at::Tensor, N> chosen;
       for (std::size_t i = 0; i < N; ++i) chosen[i] = tensors[i].index_select(0, rows.to(tensors[i].device()));
       return chosen;
@@ -5855,7 +6432,14 @@ class Sampler : public torch::data::samplers::Sampler<> {
   template <std::same_as<TokenFile> Tokens>
   auto batches(const Tokens& tokens) {
     state_->check_rows(tokens.samples());
-    return next_pass([tokens](const std::vector<std::int64_t>& indices) { return tokens.batch(indices); });
+    return next_pass([tokens](const detail::BatchSamples& batch) { return tokens.batch(batch.samples); });
+  }
+
+  /// The next pass over a data set, as `Rows`.
+  template <std::same_as<Dataset> Data>
+  auto batches(const Data& data) {
+    state_->check_rows(data.samples());
+    return next_pass([data](const detail::BatchSamples& batch) { return data.batch(batch.samples, batch.packs); });
   }
 
   // What a torch::data loader calls.
@@ -5884,10 +6468,11 @@ namespace detail {
 
 /// What a sampler makes batches of by itself.
 template <class Data>
-concept SampledData = requires { std::tuple_size<std::remove_cv_t<Data>>::value; } ||
-                      std::convertible_to<Data&, at::Tensor> || std::same_as<std::remove_cv_t<Data>, TokenFile>;
+concept SampledData =
+    requires { std::tuple_size<std::remove_cv_t<Data>>::value; } || std::convertible_to<Data&, at::Tensor> ||
+    std::same_as<std::remove_cv_t<Data>, TokenFile> || std::same_as<std::remove_cv_t<Data>, Dataset>;
 
-/// One pass over `data`: an array of tensors, a token file, a function that returns batches, or a loader.
+/// One pass over `data`: tensors, a token file, a data set, a function that returns batches, or a loader.
 template <class Data>
 decltype(auto) pass_over(Sampler& sampler, Data& data) {
   if constexpr (SampledData<Data>) {
@@ -5989,6 +6574,7 @@ struct FitOptions {
 // File descriptors, and writes that survive a kill or a power cut.
 
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -6059,6 +6645,11 @@ class File {
     return done;
   }
 
+  /// For a part that the file is known to have had.
+  void read_all(std::size_t offset, void* into, std::size_t bytes) const {
+    if (read_at(offset, static_cast<char*>(into), bytes) < bytes) fail({"it has become shorter since it was opened"});
+  }
+
   /// The whole file, or its first `most` bytes.
   std::string contents(std::size_t most) const {
     std::string bytes(size() < most ? size() : most, '\0');
@@ -6083,6 +6674,11 @@ class File {
     }
   }
 
+  void write_at(std::size_t offset, std::string_view bytes) {
+    if (::lseek(file_.get(), static_cast<off_t>(offset), SEEK_SET) < 0) refuse("write");
+    write(bytes);
+  }
+
   /// Waits until the contents are on the disk. For a folder, those are its names.
   void sync() {
     if (::fsync(file_.get()) != 0 && errno != EINVAL) refuse("flush");
@@ -6101,6 +6697,34 @@ class File {
 
   std::string path_;
   Descriptor file_;
+};
+
+/// Opening a pipe would wait for its writer. The caller's message names the path.
+[[gnu::cold]] inline File open_regular_file(const std::string& path) {
+  struct stat status{};
+  if (::stat(path.c_str(), &status) != 0) fail({last_system_error()});
+  if (!S_ISREG(status.st_mode)) fail({"it is not a regular file"});
+  return {path, O_RDONLY};
+}
+
+/// A file's bytes, of which only those that are touched take memory.
+class MappedFile {
+ public:
+  explicit MappedFile(const File& file) : size_(file.size()) {
+    if (size_ > 0) start_ = ::mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, file.descriptor(), 0);
+    if (start_ == MAP_FAILED) fail({last_system_error()});
+  }
+  MappedFile(const MappedFile&) = delete;
+  MappedFile& operator=(const MappedFile&) = delete;
+  ~MappedFile() { ::munmap(start_, size_); }
+
+  std::string_view bytes() const { return {static_cast<const char*>(start_), size_}; }
+  /// Gives that memory back. The bytes stay readable.
+  void forget() const { ::madvise(start_, size_, MADV_DONTNEED); }
+
+ private:
+  std::size_t size_;
+  void* start_ = nullptr;
 };
 
 inline bool path_exists(const std::string& path) { return ::access(path.c_str(), F_OK) == 0; }
@@ -6283,6 +6907,7 @@ void all_gather_shards(TrainerParts& parts);
 void tick(TrainerParts& parts);
 
 void divide_into_shards(TrainerParts& parts);  // At construction.
+void shard_weights(TrainerParts& parts);       // Likewise, in sharding/.
 
 // These are in averaging-inl.hpp.
 void regroup(TrainerParts& parts);
@@ -6302,7 +6927,9 @@ class StepCode {
   constexpr explicit StepCode(const Plan& plan) {
     for (const Entry& op : plan) {
       if (op.owner == Entry::trainer) by_stage_[static_cast<std::size_t>(op.stage)] = function_at(op.stage);
-      if (op.stage == Stage::all_gather) divide_into_shards = detail::divide_into_shards;
+      shards = shards || op.stage == Stage::all_gather;
+      shards_weights = shards_weights || (op.owner == Entry::trainer && op.stage == Stage::attach);
+      if (shards) divide_into_shards = detail::divide_into_shards;
       if (op.stage != Stage::average) continue;
       regroup = detail::regroup;
       rejoin = detail::rejoin;
@@ -6312,6 +6939,8 @@ class StepCode {
   /// Null unless the plan has an op of the trainer's there.
   Function at(Stage stage) const { return by_stage_[static_cast<std::size_t>(stage)]; }
 
+  bool shards = false;
+  bool shards_weights = false;
   // Null without sharding, and without an Averager.
   Function divide_into_shards = nullptr;
   Function regroup = nullptr;
@@ -6319,6 +6948,7 @@ class StepCode {
 
  private:
   static constexpr Function function_at(Stage stage) {
+    if (stage == Stage::attach) return shard_weights;
     if (stage == Stage::probe) return run_probe;
     if (stage == Stage::sweep) return run_sweep;
     if (stage == Stage::measure) return measure_norm;
@@ -6440,6 +7070,11 @@ namespace lockstep { inline namespace LOCKSTEP_ABI {
 
 class World;
 
+struct EvaluateOptions {
+  /// Whether autograd is on, for a loss that takes derivatives itself.
+  bool gradients = false;
+};
+
 namespace detail {
 
 class Checkpointable;
@@ -6470,6 +7105,9 @@ class Runner {
   StepResult step(Passes passes, const BatchAccess& access);  // With `Trait::captures_passes`.
   void synchronize();
   void verify();
+  void unshard();
+  void edit_rows(const at::Tensor& tensor, const at::Tensor& keep, const at::Tensor& appended);
+  void with_offered_weights(c10::function_ref<void()> work);
   bool in_sync() const;
   const Timing& timing() const;
   std::string describe() const;
@@ -6516,12 +7154,12 @@ class Runner {
   /// The same for work that only rank 0 does. All get its result.
   std::string from_rank_0(const char* purpose, c10::function_ref<std::string()> work);
 
-  /// Calls `forward` after each successful `read`: with synchronized weights, in eval mode, without gradients and under
-  /// the trainer's autocast. Ranks may have different numbers of batches.
-  void infer(const char* what, ReadBatch read, c10::function_ref<void()> forward);
+  /// Calls `forward` after each successful `read`: with synchronized or offered weights, in eval mode and under the
+  /// trainer's autocast. Ranks may have different numbers of batches.
+  void infer(const char* what, EvaluateOptions options, ReadBatch read, c10::function_ref<void()> forward);
   /// As `infer`, and returns the means over all ranks' batches. Bare means weigh by their batches' `rows` if every
   /// batch has those, and else alike.
-  StepResult evaluate(ReadBatch read, c10::function_ref<std::optional<std::int64_t>()> rows,
+  StepResult evaluate(EvaluateOptions options, ReadBatch read, c10::function_ref<std::optional<std::int64_t>()> rows,
                       c10::function_ref<LossSum()> loss);
   /// Calls `step`, which takes one step and fills in its result, until it returns false. Returns the last result, with
   /// the loss, the metrics and the count of all steps that were not skipped.
@@ -6718,7 +7356,7 @@ struct DataPass {
 struct FitCalls {
   /// Makes the sampler's next pass over the data, and hands it to the function.
   c10::function_ref<void(c10::function_ref<void(const DataPass&)>)> open_pass;
-  /// Of a few samples, or 0 unless the data is tensors or tokens.
+  /// Of a few samples, or 0 unless the sampler makes the batches.
   c10::function_ref<double()> sum_of_data;
 };
 
@@ -6728,7 +7366,7 @@ struct FitCalls {
 /// How many batches this rank has in a pass from `start`, for a source that does not say.
 PassLength expected_length(const Sampler& sampler, Position start, SourceTraits source);
 
-[[gnu::cold]] double sum_of_magnitudes(c10::ArrayRef<at::Tensor> tensors);
+[[gnu::cold]] double sum_of_magnitudes(const at::Tensor& tensor);
 
 /// Returns the last evaluation, or else the last step's result.
 template <class Data>
@@ -6743,13 +7381,39 @@ StepResult fit_epochs(auto& trainer, Runner& runner, Checkpointer& checkpointer,
            [&] { return trainer.step(windows.window(), loss); }});
   };
   const auto sum_of_data = [&] {
+    double sum = 0;
     if constexpr (SampledData<Data>) {
       Sampler few(0, 1, sampler.samples(), {.batch_size = 16});
-      if (few.samples() > 0) return sum_of_magnitudes(*few.batches(data).begin());
+      if (few.samples() == 0) return sum;
+      auto batch = *few.batches(data).begin();
+      visit_tensors(batch, [&](const at::Tensor& tensor) { sum += sum_of_magnitudes(tensor); });
     }
-    return 0.0;
+    return sum;
   };
   return run_fit(runner, checkpointer, sampler, options, {open_pass, sum_of_data});
+}
+
+/// The same with a sampler of its own, which never runs out.
+template <class Stream>
+StepResult fit_stream(auto& trainer, Runner& runner, Checkpointer& checkpointer, Stream& stream, auto& loss,
+                      const FitOptions& options) {
+  constexpr std::int64_t no_end = std::int64_t{1} << 60;
+  using Range = std::remove_cv_t<Iterable<Stream>>;
+  Sampler counter(runner.world(), no_end, {.shuffle = false});
+  state_of(counter).stream = BatchFunction<Range> || generates<Range> ? StreamKind::generator
+                             : ranges::forward_range<Range&>          ? StreamKind::multi_pass
+                                                                      : StreamKind::single_pass;
+  const auto open_pass = [&](c10::function_ref<void(const DataPass&)> train) {
+    counter.reset();
+    const SourceTraits source = traits_of(stream);
+    WindowReader<Stream&> windows(runner, stream, source.endless ? PassLength{no_end, true} : PassLength{});
+    train({{.ordered = source.ordered},
+           windows.pass_end(),
+           [&] { return windows.drop_batch(); },
+           [&] { return windows.read(); },
+           [&] { return trainer.step(windows.window(), loss); }});
+  };
+  return run_fit(runner, checkpointer, counter, options, {open_pass, [] { return 0.0; }});
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
@@ -6848,9 +7512,10 @@ class BatchCursor {
   std::optional<typename Reader<Iterable<Batches>>::Batch> batch_;
 };
 
-StepResult evaluate(Runner& runner, auto& batches, const auto& loss) {
+StepResult evaluate(Runner& runner, auto& batches, const auto& loss, EvaluateOptions options) {
   BatchCursor cursor(batches);
-  return runner.evaluate(cursor, [&] { return BatchRows::of(cursor.batch()); }, [&] { return loss(cursor.batch()); });
+  return runner.evaluate(
+      options, cursor, [&] { return BatchRows::of(cursor.batch()); }, [&] { return loss(cursor.batch()); });
 }
 
 /// Throws on every rank unless the ranks' shards are disjoint and complete.
@@ -6861,7 +7526,7 @@ StepResult evaluate(Runner& runner, auto& batches, const auto& loss) {
                                          SourceTraits loader, const std::vector<at::Tensor>& outputs);
 
 /// One whole pass, which leaves the sampler as it was, even in the middle of another.
-at::Tensor predict(Runner& runner, Sampler& sampler, auto& data, const auto& forward) {
+at::Tensor predict(Runner& runner, Sampler& sampler, auto& data, const auto& forward, EvaluateOptions options) {
   check_sampler_for_predict(runner, sampler);
   const SamplerLoan loan(state_of(sampler));
   const std::int64_t epoch = sampler.position().epoch;
@@ -6869,7 +7534,7 @@ at::Tensor predict(Runner& runner, Sampler& sampler, auto& data, const auto& for
   std::vector<at::Tensor> outputs;
   auto&& batches = pass_over(sampler, data);
   BatchCursor cursor(batches);
-  runner.infer("trainer.predict()", cursor, [&] { outputs.push_back(forward(cursor.batch())); });
+  runner.infer("trainer.predict()", options, cursor, [&] { outputs.push_back(forward(cursor.batch()).detach()); });
   return gather_in_order(runner, sampler, epoch, traits_of(batches), outputs);
 }
 
@@ -6878,8 +7543,8 @@ at::Tensor predict(Runner& runner, Sampler& sampler, auto& data, const auto& for
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 
 /// Trains models under the policies `Ps`, given in any order. It borrows the world and the optimizer, and does not
-/// move. Every method that takes batches or a folder is a collective, as are the constructor, `synchronize` and
-/// `verify`.
+/// move. Every method that takes batches or a folder is a collective, as are the constructor, `synchronize`, `verify`,
+/// `unshard`, `edit_rows` and `with_offered_weights`.
 template <class... Ps>
 class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
   using Composition = detail::Composition<Ps...>;
@@ -6895,6 +7560,13 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
   template <class... Settings>
   Trainer(World& world, Models models, torch::optim::Optimizer& optimizer, Settings... settings)
       : Trainer(world, std::move(models), Optimizers(optimizer), std::move(settings)...) {}
+
+  template <class Optimizer, class... Settings>
+    requires std::derived_from<Optimizer, torch::optim::LBFGS> || std::derived_from<Optimizer, ClosureStep>
+  Trainer(World& world, Models models, Optimizer& optimizer, Settings... settings)
+      : Trainer(world, std::move(models), Optimizers(optimizer), std::move(settings)...) {
+    refuse<detail::code_for<Composition::plan>.shards ? Fault::sharded_closure : Fault::none>();
+  }
 
   template <class... Settings>
   Trainer(World& world, Models models, const Optimizers& optimizers, Settings... settings)
@@ -6936,26 +7608,45 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
     return detail::fit_pass(runner_, batches, [&](auto& window) { return step(window, loss); });
   }
 
-  /// Several epochs over `data`: an array of tensors, a loader built on `sampler`, or a function that returns a pass.
+  /// Several epochs over `data`: what `sampler` makes batches of, a loader built on it, or a function that returns a
+  /// pass.
   template <class Data, class Loss>
   StepResult fit(Sampler& sampler, Data&& data, Loss&& loss, const FitOptions& options = {}) {
     return detail::fit_epochs(*this, runner_, checkpointer(), sampler, data, loss, options);
   }
 
-  /// The loss and the metrics over all ranks' batches, in eval mode and without gradients.
+  /// The same on this rank's own batches: a range, a loader, or a function that returns the next batch.
+  template <class Stream, class Loss>
+  StepResult fit(Stream&& stream, Loss&& loss, const FitOptions& options) {
+    return detail::fit_stream(*this, runner_, checkpointer(), stream, loss, options);
+  }
+
+  /// The loss and the metrics over all ranks' batches, in eval mode.
   template <class Batches, class Loss>
-  StepResult evaluate(Batches&& batches, Loss&& loss) {
-    return detail::evaluate(runner_, batches, [&](auto& batch) { return call(loss, batch); });
+  StepResult evaluate(Batches&& batches, Loss&& loss, EvaluateOptions options = {}) {
+    return detail::evaluate(runner_, batches, [&](auto& batch) { return call(loss, batch); }, options);
   }
 
   /// `function(models..., batch)` for every sample of `data`, once each, in the samples' order, on every rank's CPU.
   template <class Data, class Function>
-  at::Tensor predict(Sampler& sampler, Data&& data, Function&& function) {
-    return detail::predict(runner_, sampler, data, [&](auto& batch) { return call(function, batch).total; });
+  at::Tensor predict(Sampler& sampler, Data&& data, Function&& function, EvaluateOptions options = {}) {
+    return detail::predict(runner_, sampler, data, [&](auto& batch) { return call(function, batch).total; }, options);
+  }
+
+  /// `work` sees the weights that `evaluate` does: those that the optimizer offers, if any, and synchronized.
+  void with_offered_weights(c10::function_ref<void()> work) { runner_.with_offered_weights(work); }
+
+  /// The parameter becomes its rows `keep`, and then `appended`, as rank 0 gives them. All state for it follows.
+  void edit_rows(const at::Tensor& parameter, const at::Tensor& keep, const at::Tensor& appended = {}) {
+    refuse<detail::code_for<Composition::plan>.shards_weights ? Fault::sharded_weights : Fault::none>();
+    runner_.edit_rows(parameter, keep, appended);
   }
 
   /// Averages now if ranks have stepped apart, and else copies rank 0's buffers. The cadence stays as it is.
   void synchronize() { runner_.synchronize(); }
+
+  /// Under `FullySharded`, gives every rank all the weights until the next step, which keeps what has become of them.
+  void unshard() { runner_.unshard(); }
 
   /// Throws on every rank, naming the first parameter or buffer whose replicas differ.
   void verify() { runner_.verify(); }
@@ -6983,6 +7674,11 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
   /// The same for one of LibTorch's schedulers, such as `StepLR`, which is borrowed.
   void checkpoint_with(const std::string& name, torch::optim::LRScheduler& scheduler) {
     checkpointer().add(name, scheduler);
+  }
+
+  /// The same for an object with `Values save()` and `load(const Values&)`, which is borrowed, and kept rank by rank.
+  void checkpoint_with(const std::string& name, detail::RankState auto& state) {
+    checkpointer().add(name, detail::RankStateHandle::of(state));
   }
 
   /// The same for another trainer, which is borrowed.
@@ -7205,6 +7901,11 @@ inline void mark_changed(const at::Tensor& tensor) { tensor.unsafeGetTensorImpl(
 /// How many writes in place autograd has seen.
 inline std::int64_t write_count(const at::Tensor& tensor) { return tensor.is_inference() ? 0 : tensor._version(); }
 
+/// Unlike `is_alias_of`, it does not ask for the memory.
+inline bool share_storage(const at::Tensor& a, const at::Tensor& b) {
+  return a.storage().unsafeGetStorageImpl() == b.storage().unsafeGetStorageImpl();
+}
+
 inline bool has_memory(const at::Tensor& tensor) { return tensor.storage().nbytes() >= tensor.nbytes(); }
 
 /// Exchanges the memory of two tensors on one device. Their aliases follow, since they hold the storage and not its
@@ -7275,6 +7976,21 @@ inline at::Tensor without_history(const at::Tensor& tensor) { return tensor.tens
 #include <utility>
 #include <vector>
 
+// ---- lockstep/compat/managed_memory.hpp
+#ifndef LOCKSTEP_COMPAT_MANAGED_MEMORY_HPP
+#define LOCKSTEP_COMPAT_MANAGED_MEMORY_HPP
+// Tensors whose memory comes and goes. Each has a spare dispatch key, which its views inherit, so that
+// compat/operator_fallback.hpp sees every operator that uses it.
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <mutex>
+#include <string>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
 // ---- lockstep/support/guards.hpp
 #ifndef LOCKSTEP_SUPPORT_GUARDS_HPP
 #define LOCKSTEP_SUPPORT_GUARDS_HPP
@@ -7312,6 +8028,75 @@ struct PlainMath {
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
 #endif  // LOCKSTEP_SUPPORT_GUARDS_HPP
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+inline constexpr c10::DispatchKey managed_key = c10::DispatchKey::DeferredInit;
+
+/// The manager of one storage.
+class ManagedMemory : Immovable {
+ public:
+  virtual ~ManagedMemory() = default;
+
+  /// Makes the memory present until `unpin`, or throws.
+  virtual void pin(bool writes) = 0;
+  virtual void unpin() = 0;
+  /// Whether it has seen to `to.copy_(from)` without the memory.
+  virtual bool takes_over_copy(const at::Tensor& /*to*/, const at::Tensor& /*from*/) { return false; }
+  /// Autocast has made `copy` of `source`, which lies in this storage.
+  virtual void note_cast(const at::Tensor& /*source*/, const at::Tensor& /*copy*/) {}
+  /// Whether it needs no other rank. Then `settle` brings the memory back for good.
+  virtual bool is_local() const { return false; }
+  virtual void settle() {}
+
+  /// Null for an ordinary tensor.
+  static std::shared_ptr<ManagedMemory> of(const at::Tensor& tensor) {
+    if (!tensor.key_set().has(managed_key) || !tensor.has_storage()) return nullptr;
+    const std::scoped_lock lock(table().mutex);
+    const auto found = table().managers.find(tensor.storage().unsafeGetStorageImpl());
+    return found == table().managers.end() ? nullptr : found->second;
+  }
+
+  /// A manager keeps the storage's address from being reused. Null removes it.
+  static void set(const c10::StorageImpl* storage, std::shared_ptr<ManagedMemory> manager) {
+    const std::scoped_lock lock(table().mutex);
+    std::swap(table().managers[storage], manager);
+    if (!table().managers[storage]) table().managers.erase(storage);
+  }
+
+ private:
+  struct Table {
+    std::mutex mutex;
+    std::unordered_map<const c10::StorageImpl*, std::shared_ptr<ManagedMemory>> managers;
+  };
+
+  /// It is never destroyed, since a static model may outlive it.
+  static Table& table() {
+    static auto* const only = new Table;
+    return *only;
+  }
+};
+
+/// Keeps the memory of some tensors present while it lives.
+class Pins : Immovable {
+ public:
+  ~Pins() {
+    for (const auto& each : pinned_) each->unpin();
+  }
+
+  void add(const at::Tensor& tensor, bool writes = false) {
+    std::shared_ptr<ManagedMemory> manager = ManagedMemory::of(tensor);
+    if (!manager) return;
+    manager->pin(writes);
+    pinned_.push_back(std::move(manager));
+  }
+
+ private:
+  std::vector<std::shared_ptr<ManagedMemory>> pinned_;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_COMPAT_MANAGED_MEMORY_HPP
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -7468,7 +8253,7 @@ class OperatorWatch : Immovable {
     argument_storages_.push_back(storage_of(tensor));
     note_device(tensor.device());
     // Memory that no tensor owns, as with from_blob, may be gone when the listener comes back to it.
-    if (!tensor.storage().data_ptr().get_context()) return;
+    if (!ManagedMemory::of(tensor) && !tensor.storage().data_ptr().get_context()) return;
     for_each_watch([&](OperatorWatch& watch) {
       if (watch.new_storages_.count(storage_of(tensor)) > 0) return;
       if (written && !tensor.requires_grad()) watch.listener_.before_write(tensor);
@@ -7642,7 +8427,7 @@ class ForwardStart final : public OperatorWatch::Listener {
 
   void before_read(const at::Tensor& tensor) override {
     for (const Read& known : reads_) {
-      if (known.tensor.is_alias_of(tensor)) return;
+      if (share_storage(known.tensor, tensor)) return;
     }
     reads_.push_back({tensor.detach(), write_count(tensor)});
   }
@@ -7660,7 +8445,7 @@ class ForwardStart final : public OperatorWatch::Listener {
   at::Tensor lost_input() const {
     for (const Read& read : reads_) {
       if (write_count(read.tensor) == read.changes) continue;
-      const auto saves_it = [&](const Buffer& buffer) { return buffer.tensor.is_alias_of(read.tensor); };
+      const auto saves_it = [&](const Buffer& buffer) { return share_storage(buffer.tensor, read.tensor); };
       if (std::none_of(buffers_.begin(), buffers_.end(), saves_it)) return read.tensor;
     }
     return {};
@@ -8052,6 +8837,7 @@ struct CopyList {
 #include <cstring>
 #include <span>
 #include <type_traits>
+#include <utility>
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -8086,6 +8872,17 @@ void sum_into(std::span<char* const> inputs, std::span<char* const> outputs, std
     auto sum = static_cast<Wide>(reinterpret_cast<const T*>(inputs[0])[i]);
     for (char* input : inputs.subspan(1)) sum += static_cast<Wide>(reinterpret_cast<const T*>(input)[i]);
     for (char* output : outputs) reinterpret_cast<T*>(output)[i] = static_cast<T>(sum);
+  }
+}
+
+/// An element has a byte for each of the `lists`. In those from `begin` to `end`, list a's byte b changes places with
+/// list b's byte a.
+inline void transpose_bytes(std::span<char* const> lists, std::span<char* const>, std::size_t begin, std::size_t end) {
+  const std::size_t count = lists.size();
+  for (std::size_t a = 0; a < count; ++a) {
+    for (std::size_t b = 0; b < a; ++b) {
+      for (std::size_t i = begin; i < end; ++i) std::swap(lists[a][i * count + b], lists[b][i * count + a]);
+    }
   }
 }
 
@@ -8242,6 +9039,7 @@ inline void transfer(const at::Tensor& to, const at::Tensor& from, CopyList& lat
 #define LOCKSTEP_GRADIENTS_REDUCER_HPP
 // Sends the buckets, in their order, and waits for them.
 
+#include <functional>
 #include <vector>
 
 // ---- lockstep/comm/communicator.hpp
@@ -8273,6 +9071,7 @@ struct Collective {
     all_reduce,      // Every rank gets the same sum, bit for bit.
     reduce_scatter,  // Every rank gets the sum of its own part; the other parts become unspecified.
     all_gather,      // Every rank gets the others' parts. If one part is everything, that is a broadcast.
+    all_to_all,      // Rank r's part m changes places with rank m's part r. The parts are equal, and of bytes.
   };
 
   Kind kind = Kind::all_reduce;
@@ -9438,19 +10237,24 @@ class ShmTransport final : public Transport {
       : monitor_(monitor), log_(log), exchange_(std::move(exchange)) {}
 
   std::unique_ptr<Pending> submit(const Collective& collective) override {
-    const at::Tensor host = collective.flat.is_cpu() ? collective.flat : collective.flat.cpu();
+    at::Tensor host = collective.flat.is_cpu() ? collective.flat : collective.flat.cpu();
+    // With the parts interleaved, the bytes that change places lie in one element, and so in one chunk.
+    const bool swaps = collective.kind == Collective::Kind::all_to_all;
+    const std::int64_t interleaved = swaps ? log_.size() : 1;
+    if (swaps) host = host.view({interleaved, -1}).t().contiguous();
     const Exchange::Request request{
         .signature = collective.signature(),
         .data = static_cast<char*>(host.mutable_data_ptr()),
-        .count = static_cast<std::size_t>(host.numel()),
-        .element_bytes = host.itemsize(),
+        .count = static_cast<std::size_t>(host.numel() / interleaved),
+        .element_bytes = host.itemsize() * interleaved,
         .segment = host.numel() > 0 ? host.storage().data_ptr().cast_context<Segment>(delete_segment) : nullptr,
-        .sum = collective.kind == Collective::Kind::all_gather ? nullptr : sum_for(host.scalar_type()),
+        .sum = kernel_for(collective.kind, host.scalar_type()),
         .bounds = {collective.bounds.data(), collective.bounds.size()}};
     const LoggedCall call(log_, collective.label, request.signature, host);
     Observer observer(monitor_, call);
     exchange_.run(request, observer);
-    if (!collective.flat.is_cpu()) collective.flat.copy_(host);
+    if (swaps) collective.flat.view({interleaved, -1}).copy_(host.t());
+    if (!swaps && !collective.flat.is_cpu()) collective.flat.copy_(host);
     return nullptr;
   }
 
@@ -9469,11 +10273,14 @@ class ShmTransport final : public Transport {
     Wait wait;
   };
 
-  static Exchange::Sum sum_for(at::ScalarType type) {
+  static Exchange::Sum kernel_for(Collective::Kind kind, at::ScalarType type) {
+    if (kind == Collective::Kind::all_gather) return nullptr;
+    if (kind == Collective::Kind::all_to_all) return transpose_bytes;
     if (type == at::kFloat) return sum_into<float>;
     if (type == at::kDouble) return sum_into<double>;
     if (type == at::kLong) return sum_into<std::uint64_t>;  // The same bits, and it may wrap.
     if (type == at::kInt) return sum_into<std::uint32_t>;
+    if (type == at::kChar || type == at::kByte) return sum_into<std::uint8_t>;
     if (type == at::kBFloat16) return sum_into<at::BFloat16>;
     if (type == at::kHalf) return sum_into<at::Half>;
     fail({"cannot add tensors of ", c10::toString(type)});
@@ -9511,8 +10318,9 @@ class ShardMap {
  public:
   /// How one parameter is dealt out. Each optimizer's parameters are balanced among themselves.
   struct Request {
-    int optimizer = -1;  // -1 if none holds it yet.
-    bool even = true;    // Into a piece for each rank, or else whole to one owner.
+    int optimizer = -1;         // -1 if none holds it yet.
+    bool even = true;           // Into a piece for each rank, or else whole to one owner.
+    bool only_a_piece = false;  // Of the weights too.
   };
 
   /// One rank updates everything.
@@ -9549,6 +10357,11 @@ class ShardMap {
 
   /// Whether ranks hold flat pieces of this parameter.
   bool in_pieces(std::size_t parameter) const { return sharded() && requests_[parameter].even; }
+
+  /// Whether a rank holds only its own elements of the weights, between their uses.
+  bool keeps_only_a_piece(std::size_t parameter) const {
+    return !requests_.empty() && requests_[parameter].only_a_piece;
+  }
 
   /// Whether this rank keeps optimizer state for it.
   bool owns(std::size_t parameter) const { return !sharded() || in_pieces(parameter) || first_[parameter] == rank_; }
@@ -9624,8 +10437,13 @@ struct Bucket {
   std::size_t first = 0;  // Its slots are [first, last).
   std::size_t last = 0;
   std::size_t waiting = 0;  // For how many of them this backward has brought nothing yet.
+  bool of_pieces = false;   // Whether ranks keep only their pieces of its weights.
   bool started = false;     // Whether this reduction has put anything into it.
 };
+
+inline constexpr std::int64_t bucket_bytes = std::int64_t{25} << 20;
+/// Three of these, and a gradient of `bucket_bytes` that autograd has just made, fit in three times `bucket_bytes`.
+inline constexpr std::int64_t transient_bucket_bytes = std::int64_t{16} << 20;
 
 struct BucketOptions {
   /// There are no buckets: nothing is added up, so a slot takes autograd's tensor as it is.
@@ -9640,13 +10458,11 @@ struct BucketOptions {
   bool accumulate = false;
   /// Elements of room after the last bucket.
   std::int64_t spare = 0;
+  /// The most that a transient bucket of several parameters holds.
+  std::int64_t transient_bytes = transient_bucket_bytes;
 
   bool operator==(const BucketOptions&) const = default;
 };
-
-inline constexpr std::int64_t bucket_bytes = std::int64_t{25} << 20;
-/// Three of these, and a gradient of `bucket_bytes` that autograd has just made, fit in three times `bucket_bytes`.
-inline constexpr std::int64_t transient_bucket_bytes = std::int64_t{16} << 20;
 
 inline std::int64_t gradient_bytes(const at::Tensor& weight) {
   return weight.numel() * static_cast<std::int64_t>(c10::elementSize(widened(weight.scalar_type())));
@@ -9671,8 +10487,17 @@ class Buckets {
           add_all_like(i, parameters, shards, placed);
       }
     }
+    // A transient one takes memory until all before it have left, so they leave in the order in which they fill.
+    if (options.transient)
+      std::ranges::stable_sort(buckets, std::greater(), [&](const Bucket& each) { return earliest_in(each); });
+    for (std::size_t i = 0; i < buckets.size(); ++i) {
+      for (std::size_t slot = buckets[i].first; slot < buckets[i].last; ++slot) slots[slot].bucket = i;
+    }
     for (Bucket& bucket : buckets) lay_out(bucket, shards, &bucket == &buckets.back() ? options.spare : 0);
   }
+
+  /// Its first parameter in the registry, whose gradient usually comes last.
+  std::size_t earliest_in(const Bucket& bucket) const { return slots[bucket.last - 1].parameter; }
 
   /// A parameter's whole gradient, as `flat` holds it: a copy if it lies in pieces.
   at::Tensor whole(const GradientSlot& slot) const {
@@ -9690,9 +10515,9 @@ class Buckets {
     const bool pooled = is_pooled(bucket);
     if (!pooled) idle_blocks_.clear();
     if (idle_blocks_.empty()) {
-      const auto bytes =
-          pooled ? transient_bucket_bytes + block_slack : static_cast<std::int64_t>(bucket.storage.nbytes());
-      idle_blocks_.push_back(at::empty({bytes}, bucket.storage.options().dtype(at::kByte)));
+      const auto bytes = pooled ? block_bytes() : static_cast<std::int64_t>(bucket.storage.nbytes());
+      idle_blocks_.push_back(pooled && options.shared ? shared_zeros(bytes, at::kByte)
+                                                      : at::empty({bytes}, bucket.storage.options().dtype(at::kByte)));
     }
     swap_memory(bucket.storage, idle_blocks_.back());
     idle_blocks_.pop_back();
@@ -9702,30 +10527,31 @@ class Buckets {
     if (!options.transient || bucket.storage.storage().nbytes() == 0) return;
     const at::Tensor block = at::empty({0}, bucket.storage.options().dtype(at::kByte));
     swap_memory(bucket.storage, block);
-    const bool reusable = std::cmp_equal(block.storage().nbytes(), transient_bucket_bytes + block_slack);
+    const bool reusable = std::cmp_equal(block.storage().nbytes(), block_bytes());
     if (is_pooled(bucket) && reusable && idle_blocks_.size() < 2) idle_blocks_.push_back(block);
   }
 
  private:
-  static constexpr std::int64_t block_slack = std::int64_t{1} << 16;  // For padding.
+  /// With room for padding.
+  std::int64_t block_bytes() const { return std::min(options.transient_bytes, std::int64_t{1} << 40) + (1 << 16); }
 
   /// Many buckets pass a few blocks of one size around, since allocating each anew leaves the CPU's heap full of holes.
   bool is_pooled(const Bucket& bucket) const {
-    return buckets.size() > 3 && bucket.storage.is_cpu() &&
-           std::cmp_less_equal(bucket.storage.nbytes(), transient_bucket_bytes + block_slack);
+    return buckets.size() > 3 && bucket.storage.is_cpu() && std::cmp_less_equal(bucket.storage.nbytes(), block_bytes());
   }
 
   /// Fills new buckets with parameter `last`, and the earlier ones of its device, widened type and kind of cut.
   [[gnu::cold]] void add_all_like(std::size_t last, const NamedTensors& parameters, const ShardMap& shards,
                                   std::vector<bool>& placed) {
     const at::Tensor& sample = parameters[last].tensor;
-    const std::int64_t limit = options.transient ? transient_bucket_bytes : bucket_bytes;
+    const std::int64_t limit = options.transient ? options.transient_bytes : bucket_bytes;
     std::int64_t bytes = 0;
     for (std::size_t i = last + 1; i-- > 0;) {
       const at::Tensor& weight = parameters[i].tensor;
       if (!weight.requires_grad() || weight.device() != sample.device()) continue;
       if (widened(weight.scalar_type()) != widened(sample.scalar_type())) continue;
       if (shards.in_pieces(i) != shards.in_pieces(last)) continue;
+      if (shards.keeps_only_a_piece(i) != shards.keeps_only_a_piece(last)) continue;
       placed[i] = true;
       slots.push_back({.parameter = i, .weight = weight, .span = shards.own(i, weight.numel())});
       if (options.direct) continue;
@@ -9734,7 +10560,7 @@ class Buckets {
         bytes = 0;
       }
       bytes += gradient_bytes(weight);
-      slots.back().bucket = buckets.size() - 1;
+      buckets.back().of_pieces = shards.keeps_only_a_piece(i);
       buckets.back().last = slots.size();
     }
   }
@@ -9758,7 +10584,7 @@ class Buckets {
     const at::ScalarType type = widened(sample.scalar_type());
     const std::int64_t size = bucket.bounds.back();
     const std::int64_t own = bucket.bounds[shards.rank()];
-    if (options.shared && sample.is_cpu()) {
+    if (options.shared && !options.transient && sample.is_cpu()) {
       bucket.storage = shared_zeros(size + spare, type);
     } else {
       bucket.storage = at::empty({size + spare}, at::dtype(type).device(sample.device()));
@@ -9972,6 +10798,9 @@ class Reducer : Immovable {
     begin_reduction();
   }
 
+  /// For ranks that may start other collectives during a pass: `meet` returns once all have stopped doing that.
+  void precede_collectives(std::function<void()> meet) { meet_ = std::move(meet); }
+
   bool reduces_each_pass() const { return route_.into_shard && buckets_.options.accumulate; }
 
   /// Called before a reduction's last backward, with its count in the buckets' unit. If the codec needs the sum of
@@ -9979,6 +10808,7 @@ class Reducer : Immovable {
   void announce(double count, bool ends_sweep) {
     ends_sweep_ = ends_sweep;
     if (!route_.codec || !route_.codec_needs_count) return;
+    if (meet_) meet_();
     announced_ = at::full({1}, count, at::kDouble);
     announcement_ = route_.sharing->submit({Collective::Kind::all_reduce, announced_, label_});
   }
@@ -9991,10 +10821,12 @@ class Reducer : Immovable {
 
   /// Gives a bucket memory for its first gradient. If `may_send`, backward is taken to have moved on from the buckets
   /// two or more before it, whose missing parameters are unused, and those leave.
-  void open(std::size_t index, bool may_send) {
+  void open(const GradientSlot& first, bool may_send) {
+    const std::size_t index = first.bucket;
     if (transient_) {
       const bool in_order = index > 0 && buckets_.buckets[index - 1].started;
-      while (may_send && in_order && sent_ + 1 < index) send_next();
+      const auto is_behind = [&] { return buckets_.earliest_in(buckets_.buckets[sent_]) > first.parameter; };
+      while (may_send && in_order && sent_ + 1 < index && is_behind()) send_next();
       if (bytes_held() + 2 * static_cast<std::int64_t>(buckets_.buckets[index].flat.nbytes()) > 3 * bucket_bytes)
         receive_all();
     }
@@ -10093,6 +10925,7 @@ class Reducer : Immovable {
 
   void send(Trailer* trailer) {
     const PlainMath plain;
+    if (meet_) meet_();
     learn_count();
     if (transient_) receive_all();
     const std::size_t index = sent_++;
@@ -10112,6 +10945,8 @@ class Reducer : Immovable {
     } else {
       transfer.work = route_.sharing->submit({Collective::Kind::all_reduce, flat, label_});
     }
+    // Later, a rank might wait for a replica while its own group waits for it.
+    if (meet_ && transient_ && (route_.replicas || !route_.shards->overlaps(flat.device()))) receive_all();
   }
 
   void zero_what_is_unfilled(const Bucket& bucket) const {
@@ -10181,6 +11016,7 @@ class Reducer : Immovable {
   Buckets& buckets_;
   Route route_;
   Label label_;
+  std::function<void()> meet_;
   bool transient_ = false;
   bool any_late_ = false;
   std::size_t sent_ = 0;
@@ -10309,12 +11145,12 @@ class Collector final : GradientHook::Listener, Immovable {
 
     if (!buckets_.buckets[slot.bucket].started) {
       flush();
-      reducer_.open(slot.bucket, send_early_);
+      reducer_.open(slot, send_early_);
     }
     if (!slot.views.empty() && slot.views[0].view.sizes() != gradient.sizes()) gradient = gradient.contiguous();
     for (const ShardView& piece : slot.views) queue_.push(piece.view, piece.of(gradient), factor_, slot.filled);
     slot.filled = true;
-    if (std::cmp_greater(queue_.waiting_bytes(), transient_bucket_bytes / 2)) flush();
+    if (std::cmp_greater(queue_.waiting_bytes(), buckets_.options.transient_bytes / 2)) flush();
   }
 
   void adopt(GradientSlot& slot, const at::Tensor& gradient) {
@@ -10980,6 +11816,14 @@ struct History {
   return history;
 }
 
+/// Gives a leaf other memory, of any shape. A graph that is still alive would keep its old accumulator in use, which
+/// knows the old shape.
+[[gnu::cold]] inline void replace_data(const at::Tensor& leaf, const at::Tensor& data) {
+  if (leaf.grad().defined()) leaf.mutable_grad().reset();
+  if (auto* const meta = torch::autograd::impl::get_autograd_meta(leaf)) meta->grad_accumulator_.reset();
+  leaf.set_data(data);
+}
+
 /// For a tensor that holds again what it held at that count of writes.
 inline void set_write_count(const at::Tensor& tensor, std::int64_t count) {
   c10::VariableVersion counter = tensor.unsafeGetTensorImpl()->version_counter();
@@ -11220,7 +12064,7 @@ class Gradients : Immovable {
 
   /// A `.grad` over shared memory would keep a file descriptor open for as long as the model lives.
   ~Gradients() {
-    if (!buckets_.options.shared) return;
+    if (!buckets_.options.shared || buckets_.options.transient) return;
     for (const GradientSlot& slot : buckets_.slots) {
       if (slot.weight.grad().is_same(slot.gradient)) slot.weight.mutable_grad() = slot.gradient.clone();
     }
@@ -11346,6 +12190,7 @@ class Gradients : Immovable {
     std::size_t received = 0;
     const auto receive_up_to = [&](std::size_t end) {
       for (; received < end; ++received) {
+        if (buckets_.buckets[received].of_pieces) continue;
         works[received].wait();
         copy_weights(buckets_.buckets[received], /*outgoing=*/false);
         buckets_.release(buckets_.buckets[received]);
@@ -11353,6 +12198,7 @@ class Gradients : Immovable {
     };
     for (std::size_t i = 0; i < works.size(); ++i) {
       const Bucket& bucket = buckets_.buckets[i];
+      if (bucket.of_pieces) continue;
       if (buckets_.options.transient && i > 0) receive_up_to(i - 1);
       buckets_.acquire(bucket);
       if (copy_weights(bucket, /*outgoing=*/true))
@@ -11431,7 +12277,8 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// Copies the tensors of rank `root` to all, bit for bit. They have the same shapes everywhere.
 /// Autograd counts no write, so that its counts stay the same on the root and the others.
-inline void broadcast_tensors(Communicator& group, const NamedTensors& named, int root, const Label& label) {
+inline void broadcast_tensors(Communicator& group, const NamedTensors& named, int root, const Label& label,
+                              std::int64_t message_bytes = bucket_bytes) {
   if (group.size() == 1) return;
   const PlainMath plain;
   Tensors tensors;
@@ -11448,13 +12295,13 @@ inline void broadcast_tensors(Communicator& group, const NamedTensors& named, in
     do {
       bytes += room(last++);
     } while (last < tensors.size() && tensors[last].device() == tensors[first].device() &&
-             bytes + room(last) <= bucket_bytes);
+             bytes + room(last) <= message_bytes);
 
     const at::Device device = tensors[first].device();
     if (!block.defined() || block.numel() < bytes || block.device() != device) {
       block.reset();
       const bool more_follow = last < tensors.size();
-      block = at::empty({more_follow ? std::max(bytes, bucket_bytes) : bytes}, at::dtype(at::kByte).device(device));
+      block = at::empty({more_follow ? std::max(bytes, message_bytes) : bytes}, at::dtype(at::kByte).device(device));
     }
     const at::Tensor flat = alias(block, 0, {bytes}).zero_();
     const Tensors stretch(tensors.begin() + first, tensors.begin() + last);
@@ -11897,8 +12744,11 @@ class Job {
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 [[gnu::cold]] inline void add_checksums(Strings& facts, std::string_view kind, const NamedTensors& tensors) {
-  for (const NamedTensor& each : tensors)
-    facts.push_back(text({kind, each.name, " with checksum ", hex(checksum(each.tensor))}));
+  for (const NamedTensor& each : tensors) {
+    // A sharded weight has one copy.
+    if (!ManagedMemory::of(each.tensor))
+      facts.push_back(text({kind, each.name, " with checksum ", hex(checksum(each.tensor))}));
+  }
 }
 
 /// Where some trainer's ranks step apart, a Frozen model may be that trainer's model or follow it, and is left out.
@@ -12086,8 +12936,9 @@ class Replicas : Immovable {
   // The rest are collectives.
 
   /// At construction.
-  [[gnu::cold]] void copy_from_rank_0(const Label& label) {
-    broadcast_tensors(job_.world(), registry_.parameters(), 0, label);
+  [[gnu::cold]] void copy_from_rank_0(const Label& label, std::int64_t unit_bytes) {
+    broadcast_tensors(job_.world(), registry_.parameters(), 0, label,
+                      unit_bytes > 0 ? std::min(unit_bytes, bucket_bytes) : bucket_bytes);
     broadcast_tensors(job_.world(), registry_.buffers().trained, 0, label);
     // A Frozen model may be that of another trainer, whose round this must not disturb.
     if (std::ranges::none_of(job_.trainers(), [](const auto& trainer) { return trainer->ranks_are_apart(); })) {
@@ -12324,6 +13175,8 @@ class PolicySet {
     take(&StepSettings::weights_swapped, "weights_swapped");
     take(&StepSettings::master_weights, "master_weights");
     take(&StepSettings::captured_shapes, "captured_shapes");
+    take(&StepSettings::unit_bytes, "unit_bytes");
+    take(&StepSettings::min_sharded_bytes, "min_sharded_bytes");
     settings_.local_buffers.insert(settings_.local_buffers.end(), own.local_buffers.begin(), own.local_buffers.end());
 
     if (own.shard_ranks != 0 && !includes(policy.traits, Trait::shards))
@@ -12916,9 +13769,25 @@ class OpaqueOptimizer {
     load(values);
   }
 
-  /// Takes the tensors of a parameter's state from one device and type to another, by writing it out and reading it
-  /// back. Returns false if that state has no `serialize`.
+  /// Takes the tensors of a parameter's state from one device and type to another, as `rewrite_state` does.
   [[gnu::cold]] bool move_state(const at::Tensor& parameter, at::TensorOptions from, at::TensorOptions to) const {
+    return rewrite_state(parameter, [&](const at::Tensor& tensor) {
+      if (tensor.device() != from.device()) return tensor;
+      return tensor.to(to.device(), tensor.dtype() == from.dtype() ? to.dtype() : tensor.dtype());
+    });
+  }
+
+  /// Whether it has state for the parameter, but not in `state()`, as one that forwards to another has.
+  [[gnu::cold]] bool hides_state_of(std::size_t parameter) const {
+    bool has_any = false;
+    contents().visit([&](std::size_t each, const c10::IValue&) { has_any = has_any || each == parameter; });
+    return has_any && !state_of(registry_.parameters()[parameter].tensor);
+  }
+
+  /// Changes each tensor of a parameter's state, by writing it out and reading it back. Returns false if that state has
+  /// no `serialize`.
+  [[gnu::cold]] bool rewrite_state(const at::Tensor& parameter,
+                                   c10::function_ref<at::Tensor(const at::Tensor&)> change) const {
     torch::optim::OptimizerParamState* const state = state_of(parameter);
     if (!state) return true;
     torch::serialize::OutputArchive original;
@@ -12929,9 +13798,7 @@ class OpaqueOptimizer {
     }
     Values values = archive_values(archive_bytes(original));
     for (auto& [key, value] : values) {
-      if (!value.isTensor() || value.toTensor().device() != from.device()) continue;
-      const at::Tensor tensor = value.toTensor();
-      value = tensor.to(to.device(), tensor.dtype() == from.dtype() ? to.dtype() : tensor.dtype());
+      if (value.isTensor()) value = change(value.toTensor());
     }
     const std::string bytes = archive_bytes(values);
     torch::serialize::InputArchive moved;
@@ -13024,6 +13891,42 @@ class Topology {
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
 #endif  // LOCKSTEP_GRADIENTS_TOPOLOGY_HPP
 
+// ---- lockstep/optim/weight_pieces.hpp
+#ifndef LOCKSTEP_OPTIM_WEIGHT_PIECES_HPP
+#define LOCKSTEP_OPTIM_WEIGHT_PIECES_HPP
+// What the owner of the weights knows of those that a rank holds only a piece of. sharding/ has the rest.
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+class WeightPieces : Immovable {
+ public:
+  virtual ~WeightPieces() = default;
+
+  /// From `unshard` to `reshard`, the parameters are ordinary tensors, and their pieces may be out of date.
+  virtual bool are_whole() const = 0;
+  /// This rank's elements, flat. It stays the same tensor.
+  virtual const at::Tensor& piece(std::size_t parameter) const = 0;
+
+  /// Takes the pieces from the parameters, if those are whole, and frees all that has been gathered. `swapped` says
+  /// whether the pieces are about to hold other weights than the trained ones.
+  virtual void reshard(bool swapped) = 0;
+
+  // The rest are collectives among the shards' ranks.
+
+  virtual void unshard() = 0;
+  /// While `work` runs, a weight is gathered when an operator needs it. `meet` must follow before any other collective.
+  virtual void with_access(c10::function_ref<void()> work) = 0;
+  /// Serves the others' wishes for weights, until all have come here.
+  virtual void meet() = 0;
+  virtual bool has_access() const = 0;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_OPTIM_WEIGHT_PIECES_HPP
+
 // ---- lockstep/parameters/overlap.hpp
 #ifndef LOCKSTEP_PARAMETERS_OVERLAP_HPP
 #define LOCKSTEP_PARAMETERS_OVERLAP_HPP
@@ -13064,7 +13967,8 @@ struct Extent {
   std::vector<std::pair<std::int64_t, std::size_t>> by_address;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     const at::Tensor& tensor = parameters[i].tensor;
-    if (tensor.numel() > 0 && tensor.requires_grad()) by_address.emplace_back(Extent(tensor).begin, i);
+    if (tensor.numel() > 0 && tensor.requires_grad() && !ManagedMemory::of(tensor))
+      by_address.emplace_back(Extent(tensor).begin, i);
   }
   std::sort(by_address.begin(), by_address.end());
   const auto nth = [&](std::size_t position) { return by_address[position].second; };
@@ -13087,9 +13991,9 @@ struct Extent {
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-/// Between steps every rank holds all parameters. It updates only its own shard of them, and a 16-bit one through a
-/// master copy of that shard, in which small changes add up. A master copy rounds to its parameter. Where it does not,
-/// the user has changed the weight, and the weight wins.
+/// Between steps every rank holds all parameters, unless it keeps only `pieces`. It updates only its own shard of them,
+/// and a 16-bit one through a master copy of that shard, in which small changes add up. A master copy rounds to its
+/// parameter. Where it does not, the user has changed the weight, and the weight wins.
 class Weights : Immovable {
  public:
   Weights(const Registry& registry, const Topology& topology) : registry_(registry), topology_(topology) {}
@@ -13099,6 +14003,7 @@ class Weights : Immovable {
     uses_masters_ = uses_masters;
     masters_.resize(parameters().size());
     trained_.resize(parameters().size());
+    edited_.resize(parameters().size());
   }
 
   /// Until this is called, this rank's shard is everything.
@@ -13106,6 +14011,29 @@ class Weights : Immovable {
     refuse_overlaps(parameters());
     shards_ = std::move(shards);
     if (shards_.sharded()) check_shards_ = &Weights::refuse_new_overlaps;
+  }
+
+  [[gnu::cold]] void keep_pieces(std::unique_ptr<WeightPieces> pieces) { pieces_ = std::move(pieces); }
+  /// Null unless the weights themselves are sharded.
+  WeightPieces* pieces() const { return pieces_.get(); }
+  /// Whether the parameter lacks its memory just now.
+  bool is_in_pieces(std::size_t parameter) const {
+    return pieces_ && !pieces_->are_whole() && shards_.keeps_only_a_piece(parameter);
+  }
+
+  /// A collective among the shards' ranks, in which `work` may read the weights, on all of them or on some.
+  void with_access(c10::function_ref<void()> work) const {
+    if (!pieces_) return work();
+    std::exception_ptr error;
+    pieces_->with_access([&] {
+      try {
+        work();
+      } catch (...) {
+        error = std::current_exception();
+      }
+      if (!error || topology_.job().monitor().failure().empty()) pieces_->meet();
+    });
+    if (error) std::rethrow_exception(error);
   }
 
   /// Catches up with the user.
@@ -13135,20 +14063,38 @@ class Weights : Immovable {
     for (std::size_t i = 0; i < trained_.size(); ++i) trained_[i] = has_trained(i);
   }
 
-  void save(Values& values) const { values["round/trained"] = registry_.pack_flags(trained_); }
+  /// Whether its rows have ever been edited. Only then does it take a checkpoint's number of rows.
+  bool was_edited(std::size_t parameter) const { return edited_[parameter]; }
+  void note_edit(std::size_t parameter) { trained_[parameter] = edited_[parameter] = true; }
+
+  void save(Values& values) const {
+    values["round/trained"] = registry_.pack_flags(trained_);
+    values["round/edited"] = registry_.pack_flags(edited_);
+  }
   /// Format 1 does not say, so there any may have trained.
   void load(const Values& values) {
     trained_.assign(trained_.size(), true);
     if (values.contains("round/trained")) trained_ = registry_.unpack_flags(values.at("round/trained"));
+    const std::vector<bool> edited =
+        registry_.unpack_flags(values.contains("round/edited") ? values.at("round/edited") : "");
+    for (std::size_t i = 0; i < edited.size(); ++i) edited_[i] = edited_[i] || edited[i];
   }
 
   /// The tensor that an optimizer is to change for a parameter that this rank owns. A dense parameter is updated in
   /// place whatever its order in memory, but pieces are cut in logical order.
   at::Tensor open_shard(std::size_t parameter, bool must_be_dense) {
     at::Tensor weight = parameters()[parameter].tensor;
-    const bool fits = shards_.in_pieces(parameter) ? weight.is_contiguous() : weight.is_non_overlapping_and_dense();
-    if (must_be_dense && !fits) weight = from_dense_copies_.add(weight, weight.contiguous());
-    weight = shards_.part_of(weight, parameter);
+    if (is_in_pieces(parameter)) {
+      mark_changed(weight);
+      const at::Tensor& piece = pieces_->piece(parameter);
+      weight = shards_.in_pieces(parameter) ? piece : piece.view(weight.sizes());
+      // An optimizer without a rule may give it other memory.
+      if (!must_be_dense) weight = from_dense_copies_.add(weight, alias(weight, 0, weight.sizes()));
+    } else {
+      const bool fits = shards_.in_pieces(parameter) ? weight.is_contiguous() : weight.is_non_overlapping_and_dense();
+      if (must_be_dense && !fits) weight = from_dense_copies_.add(weight, weight.contiguous());
+      weight = shards_.part_of(weight, parameter);
+    }
     return needs_master(weight) ? from_masters_.add(weight, master_of(parameter, weight)) : weight;
   }
 
@@ -13161,6 +14107,24 @@ class Weights : Immovable {
   /// A collective among the shards' ranks, after which each has the others' updates.
   void all_gather(Gradients& spent, const Label& label) const {
     if (shards_.sharded()) spent.carry_weights(topology_.shards(), label);
+  }
+
+  /// A collective among them too: the tensor of the parameter's shape, of which each has its `own` part.
+  [[gnu::cold]] at::Tensor whole_of(std::size_t parameter, const at::Tensor& own, const Label& label) const {
+    if (!shards_.sharded()) return own;
+    const at::Tensor whole = at::empty(parameters()[parameter].tensor.sizes(), own.options());
+    std::vector<std::int64_t> bounds{0};
+    for (int rank = 0; rank < shards_.ranks(); ++rank)
+      bounds.push_back(bounds.back() + shards_.length(parameter, whole.numel(), rank));
+    if (shards_.owns(parameter)) shards_.part_of(whole, parameter).copy_(own);
+    Group(topology_.shards(), label).all_gather(whole.view(-1), bounds, label.what).wait();
+    return whole;
+  }
+
+  at::Tensor sum_over_shards(const at::Tensor& own, const Label& label) const {
+    at::Tensor sum = own.clone(at::MemoryFormat::Contiguous);
+    Group(topology_.shards(), label).all_reduce(sum, label.what).wait();
+    return sum;
   }
 
   /// Whether `borrow` gives anything but the parameters.
@@ -13194,7 +14158,7 @@ class Weights : Immovable {
     }
   }
 
-  /// After a throw: what is open or lent never reaches the parameters.
+  /// What is open or lent never reaches the parameters.
   void write_off() {
     from_masters_ = from_dense_copies_ = {};
     lent_.clear();
@@ -13218,8 +14182,10 @@ class Weights : Immovable {
   /// The user may tie two parameters at any time, by giving one the other's memory.
   void refuse_new_overlaps(bool layout_changed) {
     Hash addresses;
-    for (const NamedTensor& each : parameters())
-      addresses.word(reinterpret_cast<std::uintptr_t>(each.tensor.const_data_ptr()));
+    for (const NamedTensor& each : parameters()) {
+      if (!ManagedMemory::of(each.tensor))
+        addresses.word(reinterpret_cast<std::uintptr_t>(each.tensor.const_data_ptr()));
+    }
     if (layout_changed || addresses.value() != addresses_) refuse_overlaps(parameters());
     addresses_ = addresses.value();
   }
@@ -13247,10 +14213,11 @@ class Weights : Immovable {
   const Registry& registry_;
   const Topology& topology_;
   ShardMap shards_;
+  std::unique_ptr<WeightPieces> pieces_;
   void (Weights::*check_shards_)(bool) = nullptr;  // Only a program that shards generates its code.
   bool uses_masters_ = false;
   Tensors masters_;
-  std::vector<bool> trained_;  // By parameter.
+  std::vector<bool> trained_, edited_;  // By parameter.
 
   // As of the last `refresh`.
   at::TensorOptions result_options_;
@@ -13294,11 +14261,6 @@ class ManagedOptimizer {
         registry_(registry),
         weights_(weights),
         stock_rule_(stock_rule(optimizer)) {
-    if (dynamic_cast<torch::optim::LBFGS*>(&optimizer)) {
-      fail(
-          {"LBFGS needs a closure, which it would call a different number of times on each rank; use another "
-           "optimizer"});
-    }
     refuse_overwritten_groups(optimizer);
     try {
       for (auto& group : optimizer.param_groups()) group.options().get_lr();
@@ -13315,8 +14277,11 @@ class ManagedOptimizer {
   /// Null if it is stepped by its own `step()`.
   UpdateRule* rule() const { return stock_rule_ ? stock_rule_.get() : own_rule_; }
   bool is_elementwise() const { return rule() != nullptr && rule()->is_elementwise(); }
+  bool needs_closure() const { return needs_closure_; }
   /// Whether it is known that no parameter's update reads another parameter or its gradient.
-  bool updates_each_parameter_alone() const { return rule() || dynamic_cast<PerParameterStep*>(&optimizer_); }
+  bool updates_each_parameter_alone() const {
+    return rule() ? !rule()->reads_all_parameters() : dynamic_cast<PerParameterStep*>(&optimizer_) != nullptr;
+  }
   bool has_rate() const { return has_rate_; }
   OpaqueOptimizer opaque() const { return {optimizer_, registry_, name()}; }
 
@@ -13344,21 +14309,32 @@ class ManagedOptimizer {
   }
 
   /// Updates this rank's shard of the parameters that have a gradient.
-  void update(const Gradients& gradients) {
+  void update(const Gradients& gradients, const Label& label) {
     std::vector<Update> updates;
     updates.reserve(held.size());
     for (const HeldParameter& each : held) {
       if (!gradients.has(each.index) || !weights_.shards().owns(each.index)) continue;
-      const at::Tensor shard = weights_.open_shard(each.index, /*must_be_dense=*/rule() != nullptr);
-      updates.push_back({each.tensor, each.group, shard, gradients.of(each.index)});
+      updates.push_back(open(each));
+      updates.back().gradient = gradients.of(each.index);
     }
     convert_gradients(updates);
     if (rule()) {
+      const auto sum = [&](const at::Tensor& own) { return weights_.sum_over_shards(own, label); };
+      rule()->sum_ = sum;
+      const auto forget = c10::make_scope_exit([&] { rule()->sum_ = {}; });
       rule()->apply(updates);
     } else {
       opaque_step(optimizer_, updates);
     }
     weights_.close_shards();
+  }
+
+  /// A collective among the shards' ranks: the weight that the rule offers in place of a parameter, or of its piece.
+  [[gnu::cold]] at::Tensor offered_weight(const HeldParameter& each, const Label& label) {
+    at::Tensor own = at::empty({0}, each.tensor.options());
+    if (weights_.shards().owns(each.index)) own = rule()->offered_weight(open(each)).to(each.tensor.scalar_type());
+    weights_.write_off();
+    return weights_.is_in_pieces(each.index) ? own.flatten() : weights_.whole_of(each.index, own, label);
   }
 
   /// Brings existing state from the layouts `before` to those of `now`, and cuts it down to this rank's shard.
@@ -13421,6 +14397,11 @@ class ManagedOptimizer {
     return std::make_unique<AdaptiveRule>(optimizer);
   }
 
+  Update open(const HeldParameter& each) const {
+    const at::Tensor shard = weights_.open_shard(each.index, /*must_be_dense=*/rule() != nullptr);
+    return {each.tensor, each.group, shard, {}, weights_.shards().own(each.index, each.tensor.numel()).begin};
+  }
+
   /// Gives each gradient its weight's type, and for a rule its order in memory too.
   void convert_gradients(std::vector<Update>& updates) const {
     std::vector<Update*> misfits;
@@ -13442,8 +14423,9 @@ class ManagedOptimizer {
     return seen(before) && parameter.sizes() != before.sizes;
   }
 
-  [[noreturn, gnu::cold]] static void refuse_shape(const NamedTensor& parameter, const std::string& state_shape,
-                                                   const char* advice = "after resizing a parameter, erase its state") {
+  [[noreturn, gnu::cold]] static void refuse_shape(
+      const NamedTensor& parameter, const std::string& state_shape,
+      const char* advice = "resize it with trainer.edit_rows(), or erase its state") {
     fail({"parameter ", parameter.name, " is ", shape_of(parameter.tensor), ", but the optimizer's state for it is ",
           state_shape, "; ", advice});
   }
@@ -13480,6 +14462,7 @@ class ManagedOptimizer {
   Weights& weights_;
   std::unique_ptr<UpdateRule> stock_rule_;
   UpdateRule* own_rule_ = dynamic_cast<UpdateRule*>(&optimizer_);
+  bool needs_closure_ = dynamic_cast<torch::optim::LBFGS*>(&optimizer_) || dynamic_cast<ClosureStep*>(&optimizer_);
   bool has_rate_ = true;
 };
 
@@ -13509,22 +14492,29 @@ class OptimizerSet : Immovable {
     for (torch::optim::Optimizer* optimizer : optimizers.all()) {
       const std::string prefix = optimizers.all().size() == 1 ? "" : text({optimizers_.size(), ":"});
       optimizers_.emplace_back(*optimizer, registry_, weights_, prefix);
+      if (optimizers_.back().needs_closure() && !prefix.empty())
+        fail({"the optimizer ", optimizers_.back().name(), " needs a closure, and so must be the trainer's only one"});
     }
     list_parameters();
   }
 
-  /// How these optimizers can be divided among `ranks`, of which this is number `rank`.
-  [[gnu::cold]] ShardMap divide(int rank, int ranks) const {
+  /// How these optimizers can be divided among `ranks`, of which this is number `rank`. Parameters of
+  /// `min_sharded_bytes` or more have their weights divided too.
+  [[gnu::cold]] ShardMap divide(int rank, int ranks, std::int64_t min_sharded_bytes) const {
     for (const ManagedOptimizer& optimizer : optimizers_) {
       if (ranks == 1 || optimizer.updates_each_parameter_alone()) continue;
+      if (optimizer.rule()) fail({"the optimizer ", optimizer.name(), " reads all parameters, and cannot be sharded"});
       fail({"the optimizer ", optimizer.name(),
             " cannot be sharded, since each rank would see only some gradients; if its step() treats each parameter on "
             "its own, with no norm or other sum over several, also derive it from lockstep::PerParameterStep"});
     }
     std::vector<ShardMap::Request> requests;
     requests.reserve(holders_.size());
-    for (const int holder : holders_)
-      requests.push_back({holder, holder < 0 ? all_elementwise() : optimizers_[holder].is_elementwise()});
+    for (const int holder : holders_) {
+      const auto bytes = static_cast<std::int64_t>(registry_.parameters()[requests.size()].tensor.nbytes());
+      requests.push_back({holder, holder < 0 ? all_elementwise() : optimizers_[holder].is_elementwise(),
+                          bytes > 0 && bytes >= min_sharded_bytes});
+    }
     return {rank, ranks, registry_.parameters(), std::move(requests)};
   }
 
@@ -13618,8 +14608,27 @@ class OptimizerSet : Immovable {
     identity_ = state_identity();
   }
 
-  void update(const Gradients& gradients) {
-    for (ManagedOptimizer& optimizer : optimizers_) optimizer.update(gradients);
+  /// The parameters' shapes are now those of their state, which the caller is about to set or has edited.
+  void accept_shapes() {
+    for (std::size_t i = 0; i < layouts_.size(); ++i)
+      layouts_[i].sizes = registry_.parameters()[i].tensor.sizes().vec();
+  }
+
+  void update(const Gradients& gradients, const Label& label) {
+    for (ManagedOptimizer& optimizer : optimizers_) optimizer.update(gradients, label);
+    identity_ = state_identity();
+  }
+
+  bool needs_closure() const { return optimizers_[0].needs_closure(); }
+
+  void update_with_closure(const torch::optim::Optimizer::LossClosure& closure) {
+    if (weights_.trains_in_16_bits())
+      fail({"the optimizer ", name(), " needs weights of 32 bits or more; add Autocast"});
+    optimizers_[0].optimizer().step(closure);
+    // LBFGS keeps scratch room of undefined tensors, which its own `save` cannot write.
+    for (const auto& entry : optimizers_[0].optimizer().state()) {
+      if (auto* const state = dynamic_cast<torch::optim::LBFGSParamState*>(entry.second.get())) state->al().reset();
+    }
     identity_ = state_identity();
   }
 
@@ -13978,8 +14987,10 @@ struct StepRecord {
   Runner::RequestFlags requests = {};  // This rank's; after the sweep, those of all sharing ranks.
   const Entry* op = nullptr;           // The one that is running.
   StepResult result = {};
-  LossTotals totals = {};           // From which the result's loss and metrics are divided.
-  std::optional<double> rate = {};  // The first group's, as the update found it or would have.
+  LossTotals totals = {};  // From which the result's loss and metrics are divided.
+  double own_count = 0;
+  Generators generators_at_start = {};  // Only for an optimizer that needs a closure.
+  std::optional<double> rate = {};      // The first group's, as the update found it or would have.
 
   // What policies have said through `Step`.
   bool non_finite = false;  // A NaN or inf was seen that the final gradient may not show, as in a probe's.
@@ -14012,6 +15023,7 @@ struct TrainerParts : Immovable {
 
   std::uint64_t layout = 0;  // A hash of the parameters and the optimizers' groups, as of the last `refresh`.
   bool inspected = false;    // Inside `Runner::with_synchronized_weights`.
+  bool shows_offered_weights = false;
 };
 
 /// The start of every collective method of a trainer.
@@ -14019,6 +15031,7 @@ inline void enter(const TrainerParts& parts, const char* what) {
   parts.job.forbid_in_loss(what);
   if (parts.clock.running()) fail({what, " was called inside this trainer's own step"});
   parts.job.throw_if_failed();
+  if (parts.weights.pieces() && parts.weights.pieces()->has_access()) parts.weights.pieces()->meet();
 }
 
 /// The end of an evaluation would undo a part of what a step or a load had done.
@@ -14195,6 +15208,7 @@ struct PassParts {
   SpotChecks& spot_checks;
   Timing& timing;
   at::Device device;
+  WeightPieces* pieces;  // Null unless weights are sharded.
 };
 
 class Pass : Immovable {
@@ -14922,14 +15936,47 @@ class SavedScheduler final : public Checkpointable {
   unsigned& steps_;
 };
 
+/// Reads a model's section. Of a sharded parameter it keeps this rank's piece, so it never holds more than one whole.
+[[gnu::cold]] inline Values read_held_part(SavedValues& saved, const ModelTensors& model) {
+  Values values;
+  for (const NamedTensors* list : {&model.parameters, &model.frozen}) {
+    for (const auto& [name, tensor] : *list) {
+      if (!model.pieces.contains(name) || !saved.has(name)) continue;
+      c10::IValue& value = values[name] = saved.read(name);
+      if (!value.isTensor()) continue;
+      if (value.toTensor().sizes() != tensor.sizes() || value.toTensor().dtype() != tensor.dtype())
+        fail(
+            {"it is for another model: it has ", name, " as ", shape_of(value.toTensor()), ", not ", shape_of(tensor)});
+      value = model.pieces.at(name).cut_from(value.toTensor());
+    }
+  }
+  for (const std::string& name : saved.names("")) {
+    if (!values.contains(name)) values[name] = saved.read(name);
+  }
+  return values;
+}
+
 /// Saved tensors that are known to fit their models.
-class PendingTensors {
+class PendingTensors : Immovable {
  public:
-  /// Throws unless `saved` has all of the model, and no more. A local buffer may be missing.
+  ~PendingTensors() {
+    for (const auto& [parameter, data] : resized_) replace_data(parameter, data);
+  }
+
+  /// Throws unless `saved` has all of the model, and no more. A local buffer may be missing. An edited parameter takes
+  /// its saved shape now, since the optimizer's state is read by that, and loses it again unless `install` follows.
   [[gnu::cold]] void add(const ModelTensors& model, Values saved) {
     Values parameters;  // By name, so that the error does not depend on the order of registration.
-    for (const auto& [name, tensor] : model.parameters) parameters[name] = tensor;
-    for (const auto& [name, tensor] : model.frozen) parameters[name] = tensor;
+    for (const NamedTensors* list : {&model.parameters, &model.frozen}) {
+      for (const NamedTensor& named : *list) {
+        const bool is_left_out = saved.contains(named.name) && saved[named.name].isString();
+        parameters[named.name] = is_left_out ? named.tensor : model.held(named);
+      }
+    }
+    for (const std::string& name : model.edited) {
+      if (parameters.contains(name) && saved.contains(name) && !model.pieces.contains(name))
+        resize(parameters[name].toTensor(), saved[name]);
+    }
     for (const auto& [name, tensor] : parameters) take({name, tensor.toTensor()}, saved, /*reshapes=*/false);
     for (const NamedTensor& named : model.buffers) take(named, saved, /*reshapes=*/true);
     for (const NamedTensor& named : model.local_buffers) {
@@ -14942,17 +15989,18 @@ class PendingTensors {
   [[gnu::cold]] void keep(const ModelTensors& model) {
     for (const NamedTensors* list : {&model.parameters, &model.buffers}) {
       for (const NamedTensor& named : *list) {
-        live_.push_back(named.tensor);
-        saved_.push_back(on_host(named.tensor).clone());
+        live_.push_back(model.held(named));
+        saved_.push_back(on_host(live_.back()).clone());
       }
     }
   }
 
   [[gnu::cold]] void install() {
+    resized_.clear();
     for (std::size_t i = 0; i < live_.size(); ++i) {
       if (live_[i].sizes() != saved_[i].sizes()) {
         const c10::InferenceMode as_it_was_made(live_[i].is_inference());
-        live_[i].set_data(at::empty(saved_[i].sizes(), live_[i].options()));
+        replace_data(live_[i], at::empty(saved_[i].sizes(), live_[i].options()));
       }
       overwrite(live_[i], saved_[i]);
     }
@@ -14960,6 +16008,14 @@ class PendingTensors {
   }
 
  private:
+  [[gnu::cold]] void resize(const at::Tensor& parameter, const c10::IValue& saved) {
+    const at::IntArrayRef sizes = saved.isTensor() ? saved.toTensor().sizes() : parameter.sizes();
+    if (sizes == parameter.sizes() || sizes.empty() || parameter.dim() == 0) return;
+    if (sizes.slice(1) != parameter.sizes().slice(1)) return;
+    resized_.emplace_back(parameter, parameter.variable_data());
+    replace_data(parameter, at::empty(sizes, parameter.options().memory_format(parameter.suggest_memory_format())));
+  }
+
   [[gnu::cold]] void take(const NamedTensor& named, Values& saved, bool reshapes) {
     const auto& [name, tensor] = named;
     if (!saved.contains(name)) fail({"it is for another model: it lacks ", name});
@@ -14979,6 +16035,7 @@ class PendingTensors {
 
   std::vector<at::Tensor> live_;
   std::vector<at::Tensor> saved_;
+  std::vector<std::pair<at::Tensor, at::Tensor>> resized_;  // Each with the data that it had.
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
@@ -15872,10 +16929,10 @@ class Selection {
     const ModelTensors model = member.state->tensors();
     CollectedState state = member.state->collect(omit_frozen_);
     contents_.members.push_back({member.name, state.summary, std::vector<Manifest::Owners>(world_.size())});
-    for (const auto& [name, tensor] : model.parameters) shared[model_section][name] = tensor;
-    for (const auto& [name, tensor] : model.buffers) shared[model_section][name] = tensor;
-    for (const auto& [name, tensor] : model.frozen)
-      shared[model_section][name] = state.omitted.contains(name) ? state.omitted[name] : c10::IValue(tensor);
+    shared[model_section] = std::move(state.omitted);
+    for (const NamedTensors* list : {&model.parameters, &model.buffers, &model.frozen}) {
+      for (const auto& [name, tensor] : *list) shared[model_section].emplace(name, tensor);
+    }
     shared[optimizer_section] = std::move(state.optimizer);
     shared[policies_section] = std::move(state.policies);
     add(section_prefix(position, rank_section), state.rank);
@@ -16285,7 +17342,8 @@ class FiniteCheck {
     for (const CheckpointMember& member : members) {
       const ModelTensors model = member.state->tensors();
       for (const NamedTensors* list : {&model.parameters, &model.buffers}) {
-        for (const auto& [name, tensor] : *list) {
+        for (const NamedTensor& named : *list) {
+          const auto& [name, tensor] = NamedTensor{named.name, model.held(named)};
           if (is_finite(tensor)) continue;
           if (!with_nan_parameters && list == &model.parameters && tensor.isnan().any().item<bool>()) continue;
           names.push_back(member.name.empty() ? name : text({name, " of '", member.name, "'"}));
@@ -16324,6 +17382,7 @@ class FiniteCheck {
 #define LOCKSTEP_CHECKPOINT_READER_HPP
 // One process's view of a checkpoint, which another job may replace at any moment.
 
+#include <deque>
 #include <memory>
 #include <vector>
 
@@ -16579,10 +17638,48 @@ class CheckpointReader {
 
   /// A shared section as `rank` had it, from whichever part holds it.
   void read(std::size_t rank, std::size_t member, SharedSection section, SavedState::Reader reader) const {
-    read(manifest_.members[member].owners[rank][section], member, shared_sections[section], reader);
+    read(manifest_.members[member].owners[rank][section], member, shared_sections[section], [&](SavedValues& saved) {
+      WithPiecesJoined joined(*this, saved, member, section);
+      reader(joined);
+    });
   }
 
  private:
+  class WithPiecesJoined final : public SavedValues {
+   public:
+    WithPiecesJoined(const CheckpointReader& reader, SavedValues& section, std::size_t member, SharedSection kind)
+        : reader_(reader),
+          section_(section),
+          shards_(reader.manifest_.members[member].summary.shard_size),
+          prefix_(text({section_prefix(member, rank_section), pieces_prefix, shared_sections[kind]})) {}
+
+    bool has(const std::string& name) const override { return section_.has(name); }
+    Strings names(const std::string& prefix) const override { return section_.names(prefix); }
+
+    [[gnu::cold]] c10::IValue read(const std::string& name) override {
+      c10::IValue value = section_.read(name);
+      if (!value.isString() || !value.toStringRef().starts_with(pieces_mark)) return value;
+      std::vector<std::int64_t> sizes;
+      for (std::string_view rest = std::string_view(value.toStringRef()).substr(pieces_mark.size()); !rest.empty();)
+        sizes.push_back(take_number(rest));
+      while (std::ssize(parts_) < shards_) {
+        files_.push_back(reader_.file(parts_.size()));
+        parts_.emplace_back(*files_.back(), reader_.manifest_.version).section(prefix_);
+      }
+      Tensors pieces;
+      for (PartReader& part : parts_) pieces.push_back(part.read(name).toTensor());
+      return at::cat(pieces).view(sizes);
+    }
+
+   private:
+    const CheckpointReader& reader_;
+    SavedValues& section_;
+    std::int64_t shards_;
+    std::string prefix_;
+    std::vector<std::shared_ptr<File>> files_;
+    std::deque<PartReader> parts_;
+  };
+
   /// A path stands for the checkpoint in it, or for the newest of its series if it has none or the series continues it.
   [[gnu::cold]] std::optional<Manifest> locate(Folder& folder) const {
     const Series series(path_);
@@ -16647,7 +17744,12 @@ class SavedMember final : public SavedState {
   void read_rank(int rank, Reader reader) override { reader_.read(rank, position_, rank_section, reader); }
 
   /// A buffer may have become local since it was saved, or have ceased to be, and is then rank 0's.
-  [[gnu::cold]] void read_model(const ModelTensors& model, PendingTensors& into) const {
+  [[gnu::cold]] void read_model(ModelTensors model, PendingTensors& into) const {
+    reader_.read(0, position_, rank_section, [&](SavedValues& saved) {
+      if (!saved.has("round/edited")) return;
+      for (const std::string& name : unpack_strings(saved.read("round/edited").toStringRef()))
+        model.edited.push_back(name);
+    });
     Values local;
     reader_.read(0, position_, local_buffers_section, [&](SavedValues& saved) { local = saved.read_all(); });
     if (rank_ >= ranks()) {
@@ -16660,7 +17762,7 @@ class SavedMember final : public SavedState {
       });
     }
     reader_.read(replica(), position_, model_section, [&](SavedValues& saved) {
-      local.merge(saved.read_all());
+      local.merge(read_held_part(saved, model));
       into.add(model, std::move(local));
     });
   }
@@ -16746,16 +17848,41 @@ class Load {
       SavedMember& saved = saved_.emplace_back(reader_, position, world_, *state);
       try {
         if (saved.regrouped()) saved.check_replicas_equal();
-        saved.read_model(state->tensors(), tensors_);
+        state->with_access([&, state = state] { saved.read_model(state->tensors(), tensors_); });
         if (auto pending = state->read(saved)) pending_.push_back(std::move(pending));
       } catch (const Error&) {
         if (name.empty()) throw;
         fail({current_cause(), " (in '", name, "')"});
       }
     }
-    const bool same_size = std::ssize(manifest.parts) == world_.size();
-    reader_.read(same_size ? world_.rank() : 0, 0, extra_section,
-                 [&](SavedValues& saved) { extra_ = saved.read_all(); });
+    read_extra(static_cast<int>(manifest.parts.size()));
+  }
+
+  Values extra_of(int rank) const {
+    Values extra;
+    reader_.read(rank, 0, extra_section, [&](SavedValues& saved) { extra = saved.read_all(); });
+    return extra;
+  }
+
+  /// On another number of ranks, a value that differed between them is nobody's, so each goes by its rank's number.
+  [[gnu::cold]] void read_extra(int saved_ranks) {
+    extra_ = extra_of(saved_ranks == world_.size() ? world_.rank() : 0);
+    if (saved_ranks == world_.size()) return;
+    std::map<std::string, std::vector<std::pair<int, c10::IValue>>> by_key;
+    for (int rank = 0; rank < saved_ranks; ++rank) {
+      for (const auto& [key, value] : extra_of(rank)) by_key[key].emplace_back(rank, value);
+    }
+    for (const auto& [key, values] : by_key) {
+      const auto is_like_first = [first = fingerprint(to_record(values[0].second))](const auto& each) {
+        return fingerprint(to_record(each.second)) == first;
+      };
+      const bool is_position = key == "epoch" || key == "sample" || key.starts_with("fit/");
+      if (is_position || (std::ssize(values) == saved_ranks && std::ranges::all_of(values, is_like_first))) continue;
+      extra_.erase(key);
+      for (const auto& [rank, value] : values) extra_[text({"rank ", rank, "/", key})] = value;
+      if (world_.rank() == 0)
+        warn({"the extra value ", key, " differs between the saved ranks, and is now \"rank N/", key, "\""});
+    }
   }
 
   Communicator& world_;
@@ -16774,7 +17901,7 @@ class Load {
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 struct Checkpointer::Impl {
-  /// A module or a scheduler, or else another trainer.
+  /// `module` is for all but another trainer.
   struct Companion {
     std::string name;
     std::shared_ptr<Checkpointable> module;
@@ -16899,6 +18026,18 @@ LOCKSTEP_INLINE void Checkpointer::add(const std::string& name, Checkpointer& tr
 
 LOCKSTEP_INLINE void Checkpointer::add(const std::string& name, torch::optim::LRScheduler& scheduler) {
   impl_->add({name, std::make_shared<SavedScheduler>(scheduler), {}});
+}
+
+LOCKSTEP_INLINE void Checkpointer::add(const std::string& name, RankStateHandle state) {
+  impl_->add({name, std::make_shared<SavedRankState>(std::move(state), impl_->job.rank(), impl_->job.size()), {}});
+}
+
+LOCKSTEP_INLINE std::vector<const RankStateHandle*> Checkpointer::rank_states() const {
+  std::vector<const RankStateHandle*> all;
+  for (const Impl::Companion& each : impl_->companions) {
+    if (each.module && each.module->rank_state()) all.push_back(each.module->rank_state());
+  }
+  return all;
 }
 
 LOCKSTEP_INLINE void Checkpointer::save(const std::string& path, const Values& extra, const SaveOptions& options) {
@@ -17197,13 +18336,13 @@ inline void require_contiguous(const at::Tensor& tensor, const char* method) {
 /// The types that every transport can add.
 inline bool summable(at::ScalarType type) {
   return type == at::kFloat || type == at::kDouble || type == at::kHalf || type == at::kBFloat16 || type == at::kInt ||
-         type == at::kLong;
+         type == at::kLong || type == at::kChar || type == at::kByte;
 }
 
 inline void require_summable(const at::Tensor& tensor, const char* method) {
   require_contiguous(tensor, method);
   if (summable(tensor.scalar_type())) return;
-  fail({method, " adds floats of 16 to 64 bits and integers of 32 or 64, but got ", shape_of(tensor)});
+  fail({method, " adds floats of 16 to 64 bits and integers of 8, 32 or 64, but got ", shape_of(tensor)});
 }
 
 inline void require_bounds(const at::Tensor& flat, at::IntArrayRef bounds, int members, const char* method) {
@@ -17243,7 +18382,7 @@ inline Work submit_dense(Communicator& communicator, Collective::Kind kind, cons
                          at::IntArrayRef bounds, const Label& label) {
   if (!communicator.communicates()) return {};
   if (dense.numel() == 0) return communicator.barrier(label, shape_hash(dense));
-  const at::Tensor flat = flat_view(dense);
+  const at::Tensor flat = kind == Collective::Kind::all_to_all ? as_bytes(dense.detach()) : flat_view(dense);
   std::vector<std::int64_t> scaled = bounds.vec();
   for (std::int64_t& bound : scaled) bound *= flat.numel() / dense.numel();
   return communicator.submit({kind, flat, label, scaled, shape_hash(dense)});
@@ -17299,6 +18438,13 @@ LOCKSTEP_INLINE Work Group::all_gather(const at::Tensor& flat, at::IntArrayRef b
 
 LOCKSTEP_INLINE Work Group::all_gather(const at::Tensor& flat, const char* purpose) const {
   return all_gather(flat, detail::equal_bounds(flat, size(), "group.all_gather()"), purpose);
+}
+
+LOCKSTEP_INLINE Work Group::all_to_all(const at::Tensor& flat, const char* purpose) const {
+  const char* const method = "group.all_to_all()";
+  const detail::Label label = label_for(method, purpose);
+  detail::equal_bounds(flat, size(), method);
+  return submit_dense(*communicator_, detail::Collective::Kind::all_to_all, flat, {}, label);
 }
 
 LOCKSTEP_INLINE Work Group::broadcast(const at::Tensor& dense, int root, const char* purpose) const {
@@ -17476,6 +18622,11 @@ class C10dTransport final : public Transport {
       operation->works.push_back(tagged(*operation).allreduce(tensors));
     } else if (collective.kind == Collective::Kind::reduce_scatter) {
       reduce_scatter(*operation, collective.bounds);
+    } else if (collective.kind == Collective::Kind::all_to_all) {
+      std::vector<std::int64_t> equal_parts;
+      operation->own = std::exchange(operation->flat, at::empty_like(operation->flat));
+      operation->works.push_back(
+          tagged(*operation).alltoall_base(operation->flat, operation->own, equal_parts, equal_parts));
     } else {
       all_gather(*operation, collective.bounds);
     }
@@ -18230,6 +19381,896 @@ LOCKSTEP_INLINE at::Tensor World::add_up(const at::Tensor& tensor, const char* m
 }}  // namespace lockstep::LOCKSTEP_ABI
 #endif  // LOCKSTEP_COMM_WORLD_INL_HPP
 
+// ---- lockstep/data/dataset-inl.hpp
+#ifndef LOCKSTEP_DATA_DATASET_INL_HPP
+#define LOCKSTEP_DATA_DATASET_INL_HPP
+// Reading a data set. It is a safetensors file, in which a column of one shape is the tensor NAME, of [rows, ...]. One
+// whose length varies has its rows end to end in NAME, and row i goes from NAME.offsets[i] to NAME.offsets[i + 1].
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+
+// ---- lockstep/data/grouping.hpp
+#ifndef LOCKSTEP_DATA_GROUPING_HPP
+#define LOCKSTEP_DATA_GROUPING_HPP
+// Batches that are made by the rows' lengths.
+//
+// An epoch's order of rows is cut into pools of some hundred batches. Each pool is divided by itself, when it is
+// wanted, so memory holds one pool and a number for each. Nothing here knows of ranks. Resumed runs depend on all of
+// it, so it may never change.
+
+#include <algorithm>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+// ---- lockstep/data/order.hpp
+#ifndef LOCKSTEP_DATA_ORDER_HPP
+#define LOCKSTEP_DATA_ORDER_HPP
+// An epoch's order of samples.
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// A permutation of [0, size) that is computed and not stored, so any position of any data set costs the same. Resumed
+/// runs depend on it, so it may never change.
+class Order {
+ public:
+  Order(std::int64_t size, std::uint64_t seed, std::int64_t epoch, bool shuffle)
+      : size_(size),
+        key_(Hash().word(seed).word(epoch).value()),
+        half_bits_(std::max<unsigned>(2, (std::bit_width(size_) + 1) / 2)),
+        shuffle_(shuffle) {}
+
+  /// A Feistel network permutes a power of two; repeating it until the value is in range permutes the range.
+  std::int64_t operator[](std::int64_t position) const {
+    if (!shuffle_) return position;
+    const std::uint64_t mask = (std::uint64_t{1} << half_bits_) - 1;
+    auto value = static_cast<std::uint64_t>(position);
+    do {
+      for (std::uint64_t round = 0; round < 12; ++round) {
+        const std::uint64_t low = value & mask;
+        value = low << half_bits_ | (((value >> half_bits_) + scramble(key_ + (round << 40U) + low)) & mask);
+      }
+    } while (value >= size_);
+    return static_cast<std::int64_t>(value);
+  }
+
+  /// The sample drawn at `position`, given the running sums of the samples' weights.
+  std::int64_t draw(std::int64_t position, const double* cumulative) const {
+    // In (0, 1], so the first sum to reach it is never that of a sample without weight.
+    const double uniform = static_cast<double>((Hash().word(key_).word(position).value() >> 11U) + 1) * 0x1p-53;
+    return std::lower_bound(cumulative, cumulative + size_, uniform * cumulative[size_ - 1]) - cumulative;
+  }
+
+  /// For a sample's own random numbers, which are unrelated to the order and the draws.
+  std::uint64_t seed_of(std::uint64_t sample) const { return Hash().word(~key_).word(sample).value(); }
+
+ private:
+  std::uint64_t size_;
+  std::uint64_t key_;
+  unsigned half_bits_;
+  bool shuffle_;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_DATA_ORDER_HPP
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+class RowLengths : Immovable {
+ public:
+  struct Row {
+    std::int64_t index = 0, length = 0;
+  };
+
+  virtual ~RowLengths() = default;
+  virtual std::int64_t length(std::int64_t row) const = 0;
+  /// What a sequence of this length is padded to, at least.
+  virtual std::int64_t rounded(std::int64_t length) const = 0;
+
+  void require_room(const char* limit, std::int64_t room) const {
+    if (longest.length > room)
+      fail({"row ", longest.index, " has a length of ", longest.length, ", but ", limit, " is ", room});
+  }
+
+  std::int64_t rows = 0;
+  std::int64_t total = 0;
+  Row longest;
+  std::uint64_t checksum = 0;
+};
+
+class GroupingByLength final : public Grouping {
+ public:
+  GroupingByLength(std::shared_ptr<const RowLengths> lengths, SamplerOptions options, LengthOptions by_length)
+      : lengths_(std::move(lengths)), options_(options), by_length_(by_length), rows_(lengths_->rows) {
+    const auto [group, tokens, pack] = by_length;
+    if (tokens < 0 || pack < 0) fail({"a sampler's tokens and pack cannot be negative"});
+    if (tokens > 0 && options.batch_size > 1) fail({"give a sampler its batch_size or its tokens, not both"});
+    if (lengths_->total == 0 && rows_ > 0) fail({"a sampler that goes by length needs a data set with a .pad"});
+    if (pack > 0) lengths_->require_room("the sampler's .pack", pack);
+    if (tokens > 0) lengths_->require_room("the sampler's .tokens", tokens);
+    const std::int64_t widest = lengths_->rounded(std::max(pack, lengths_->longest.length));
+    if (tokens > 0 && widest > tokens) fail({"a sampler's .tokens of ", tokens, " cannot hold a sequence of ", widest});
+
+    const std::int64_t mean = std::max<std::int64_t>(lengths_->total / std::max<std::int64_t>(rows_, 1), 1);
+    const auto at_most_all = [&](std::int64_t count) { return std::clamp<std::int64_t>(count, 1, rows_ + 1); };
+    const std::int64_t in_batch = at_most_all(options.batch_size) * at_most_all(std::max(tokens, pack) / mean);
+    pool_rows_ = in_batch * std::max<std::int64_t>(256, divide_up(4096, in_batch));
+    if (options.drop_last && has_fixed_size()) rows_ -= rows_ % options.batch_size;
+    facts = text({"batches by length (", group ? "grouped, " : "", "size ", options.batch_size, ", tokens ", tokens,
+                  ", pack ", pack, ", lengths ", hex(Hash().word(lengths_->checksum).word(widest).word(rows_).value()),
+                  ")"});
+  }
+
+  std::int64_t batches(std::int64_t epoch) override {
+    const std::scoped_lock lock(mutex_);
+    return first_batches(epoch).back();
+  }
+
+  std::int64_t batch_at(Position position) override {
+    const std::scoped_lock lock(mutex_);
+    if (position.sample >= rows_) return first_batches(position.epoch).back();
+    if (position == located_.first) return located_.second;
+    std::int64_t number = first_batches(position.epoch)[position.sample / pool_rows_];
+    std::int64_t left = position.sample % pool_rows_;
+    for (const BatchSamples& batch : pool(position.epoch, position.sample / pool_rows_)) {
+      left -= std::ssize(batch.samples);
+      number += left >= 0 ? 1 : 0;
+    }
+    located_ = {position, number};
+    return number;
+  }
+
+  std::pair<std::int64_t, BatchSamples> batch(std::int64_t epoch, std::int64_t number) override {
+    const std::scoped_lock lock(mutex_);
+    const std::vector<std::int64_t>& firsts = first_batches(epoch);
+    const std::int64_t index = std::upper_bound(firsts.begin(), firsts.end(), number) - firsts.begin() - 1;
+    const std::vector<BatchSamples>& all = pool(epoch, index);
+    std::int64_t before = index * pool_rows_;
+    for (std::int64_t i = 0; i < number - firsts[index]; ++i) before += std::ssize(all[i].samples);
+    return {before, all[number - firsts[index]]};
+  }
+
+ private:
+  using Row = RowLengths::Row;
+
+  struct Sequence {
+    std::vector<std::int64_t> rows;
+    std::int64_t length = 0;
+  };
+
+  bool has_fixed_size() const { return by_length_.tokens == 0 && by_length_.pack == 0; }
+
+  /// The number of each pool's first batch, and then the count of all.
+  const std::vector<std::int64_t>& first_batches(std::int64_t epoch) {
+    if (!options_.shuffle) epoch = 0;
+    if (counted_epoch_ == epoch) return first_batches_;
+    counted_epoch_.reset();
+    first_batches_ = {0};
+    for (std::int64_t index = 0; index * pool_rows_ < rows_; ++index) {
+      const std::int64_t rows = std::min(pool_rows_, rows_ - index * pool_rows_);
+      const auto count = has_fixed_size() ? divide_up(rows, options_.batch_size) : std::ssize(pool(epoch, index));
+      first_batches_.push_back(first_batches_.back() + count);
+    }
+    counted_epoch_ = epoch;
+    return first_batches_;
+  }
+
+  const std::vector<BatchSamples>& pool(std::int64_t epoch, std::int64_t index) {
+    if (held_ == std::pair(epoch, index)) return pool_;
+    const Order order(lengths_->rows, options_.seed, epoch, options_.shuffle);
+    std::vector<Row> rows;
+    for (std::int64_t i = index * pool_rows_; i < rows_ && std::ssize(rows) < pool_rows_; ++i) {
+      const std::int64_t row = order[i];
+      rows.push_back({row, lengths_->length(row)});
+    }
+    const bool sorts = by_length_.group || by_length_.pack > 0;
+    if (sorts) std::stable_sort(rows.begin(), rows.end(), [](Row a, Row b) { return a.length > b.length; });
+    std::vector<BatchSamples> made = fill_batches(fill_sequences(rows));
+    const Order shuffled(std::ssize(made), order.seed_of(index), epoch, sorts && options_.shuffle);
+    pool_.clear();
+    for (std::int64_t i = 0; i < std::ssize(made); ++i) pool_.push_back(std::move(made[shuffled[i]]));
+    held_ = {epoch, index};
+    return pool_;
+  }
+
+  /// Packing is best-fit decreasing: each row, from the longest on, goes into the fullest sequence that has room.
+  std::vector<Sequence> fill_sequences(const std::vector<Row>& rows) const {
+    std::vector<Sequence> sequences;
+    std::multimap<std::int64_t, std::size_t> by_room;
+    for (const Row row : rows) {
+      const auto best = by_room.lower_bound(row.length);
+      const std::size_t chosen = best == by_room.end() ? sequences.size() : by_room.extract(best).mapped();
+      Sequence& sequence = chosen == sequences.size() ? sequences.emplace_back() : sequences[chosen];
+      sequence.rows.push_back(row.index);
+      sequence.length += row.length;
+      if (by_length_.pack > 0) by_room.emplace(by_length_.pack - sequence.length, chosen);
+    }
+    return sequences;
+  }
+
+  std::vector<BatchSamples> fill_batches(const std::vector<Sequence>& sequences) const {
+    std::vector<BatchSamples> batches;
+    std::int64_t width = 0;
+    for (const Sequence& sequence : sequences) {
+      const std::int64_t own_width = lengths_->rounded(std::max<std::int64_t>(sequence.length, 1));
+      width = std::max(width, own_width);
+      const std::int64_t room = by_length_.tokens > 0 ? by_length_.tokens / width : options_.batch_size;
+      if (batches.empty() || std::ssize(batches.back().packs) >= room) {
+        batches.emplace_back();
+        width = own_width;
+      }
+      batches.back().samples.insert(batches.back().samples.end(), sequence.rows.begin(), sequence.rows.end());
+      batches.back().packs.push_back(std::ssize(sequence.rows));
+    }
+    return batches;
+  }
+
+  std::shared_ptr<const RowLengths> lengths_;
+  SamplerOptions options_;
+  LengthOptions by_length_;
+  std::int64_t rows_;  // Of an epoch.
+  std::int64_t pool_rows_ = 0;
+
+  std::mutex mutex_;
+  std::optional<std::int64_t> counted_epoch_;
+  std::vector<std::int64_t> first_batches_;
+  std::optional<std::pair<std::int64_t, std::int64_t>> held_;  // The epoch and the index of `pool_`.
+  std::vector<BatchSamples> pool_;
+  std::pair<Position, std::int64_t> located_;  // A pass asks for its start with every batch.
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_DATA_GROUPING_HPP
+
+// ---- lockstep/weights/safetensors.hpp
+#ifndef LOCKSTEP_WEIGHTS_SAFETENSORS_HPP
+#define LOCKSTEP_WEIGHTS_SAFETENSORS_HPP
+// Finds the tensors in a safetensors file: the length of a JSON header, that header, then the data.
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+// ---- lockstep/weights/json.hpp
+#ifndef LOCKSTEP_WEIGHTS_JSON_HPP
+#define LOCKSTEP_WEIGHTS_JSON_HPP
+// As much JSON as safetensors headers and shard indices need. It builds no tree: the caller says what it expects next.
+
+#include <c10/util/FunctionRef.h>
+
+#include <string>
+#include <string_view>
+
+// ---- lockstep/weights/stored.hpp
+#ifndef LOCKSTEP_WEIGHTS_STORED_HPP
+#define LOCKSTEP_WEIGHTS_STORED_HPP
+// What the readers of weight files share: their limits, their result, and bounds-checked access to bytes.
+
+#include <c10/core/ScalarType.h>
+
+#include <algorithm>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::weights {
+
+static_assert(std::endian::native == std::endian::little, "lockstep: weight files need a little-endian machine");
+
+// Far above real use. They bound the time and memory that a small file can demand.
+inline constexpr std::size_t max_tensors = 100'000;
+inline constexpr std::size_t max_dimensions = 64;
+inline constexpr std::size_t max_name_bytes = 1024;
+inline constexpr std::size_t max_nesting = 32;
+inline constexpr std::size_t max_pickle_steps = 4'000'000;
+inline constexpr std::size_t max_json_bytes = 32 << 20;
+
+inline void check_limit(std::size_t amount, std::size_t limit, const char* what) {
+  if (amount > limit) fail({"it exceeds the limit of ", limit, " ", what});
+}
+
+inline void check_intact(bool holds, const char* otherwise) {
+  if (!holds) fail({"it is damaged: ", otherwise});
+}
+
+/// One element type, as each format spells it. Types newer than PyTorch's typed storages have no storage class.
+struct ElementType {
+  c10::ScalarType type;
+  std::string_view python, storage, safetensors;
+};
+
+inline constexpr ElementType element_types[] = {
+    {c10::kFloat, "float32", "FloatStorage", "F32"},
+    {c10::kDouble, "float64", "DoubleStorage", "F64"},
+    {c10::kHalf, "float16", "HalfStorage", "F16"},
+    {c10::kBFloat16, "bfloat16", "BFloat16Storage", "BF16"},
+    {c10::kFloat8_e4m3fn, "float8_e4m3fn", "", "F8_E4M3"},
+    {c10::kFloat8_e5m2, "float8_e5m2", "", "F8_E5M2"},
+    {c10::kComplexFloat, "complex64", "ComplexFloatStorage", "C64"},
+    {c10::kComplexDouble, "complex128", "ComplexDoubleStorage", ""},
+    {c10::kBool, "bool", "BoolStorage", "BOOL"},
+    {c10::kChar, "int8", "CharStorage", "I8"},
+    {c10::kShort, "int16", "ShortStorage", "I16"},
+    {c10::kInt, "int32", "IntStorage", "I32"},
+    {c10::kLong, "int64", "LongStorage", "I64"},
+    {c10::kByte, "uint8", "ByteStorage", "U8"},
+    {c10::kUInt16, "uint16", "", "U16"},
+    {c10::kUInt32, "uint32", "", "U32"},
+    {c10::kUInt64, "uint64", "", "U64"},
+};
+
+inline const ElementType* find_type(std::string_view ElementType::* spelling, std::string_view name) {
+  for (const ElementType& element : element_types) {
+    if (!name.empty() && element.*spelling == name) return &element;
+  }
+  return nullptr;
+}
+
+inline const ElementType* find_type(c10::ScalarType type) {
+  for (const ElementType& element : element_types) {
+    if (element.type == type) return &element;
+  }
+  return nullptr;
+}
+
+/// A tensor in a file that is in memory. `bytes` runs from its first element to its last.
+struct StoredTensor {
+  std::string name = {};                 // With the keys that it is nested under, joined by dots.
+  std::size_t dict = 0;                  // Equal for the tensors of one dictionary.
+  const ElementType* element = nullptr;  // Null if we cannot read it: sparse or quantized, say.
+  std::vector<std::int64_t> sizes = {}, strides = {};
+  std::string_view bytes = {};
+  std::string fingerprint = {};  // In place of the data, for a frozen parameter that a checkpoint leaves out.
+
+  /// Sets `bytes`, having checked that every element lies within `storage`.
+  void locate(std::string_view storage, std::int64_t offset) {
+    const std::size_t width = c10::elementSize(element->type);
+    bool valid = offset >= 0 && sizes.size() == strides.size();
+    bool empty = false;
+    std::int64_t last = offset;
+    for (std::size_t i = 0; valid && i < sizes.size(); ++i) {
+      std::int64_t reach = 0;
+      empty = empty || sizes[i] == 0;
+      valid = sizes[i] >= 0 && strides[i] >= 0 &&
+              !__builtin_mul_overflow(std::max<std::int64_t>(sizes[i] - 1, 0), strides[i], &reach) &&
+              !__builtin_add_overflow(last, reach, &last);
+    }
+    if (valid && empty) return;
+    if (!valid || static_cast<std::size_t>(last) >= storage.size() / width) {
+      fail({"it is damaged: the sizes and strides of ", name, " reach outside its data"});
+    }
+    bytes = storage.substr(offset * width, (last - offset + 1) * width);
+  }
+};
+
+/// Reads bytes and little-endian numbers in order.
+class Cursor {
+ public:
+  explicit Cursor(std::string_view bytes, std::uint64_t start = 0) : rest_(bytes) { take(start); }
+
+  std::string_view rest() const { return rest_; }
+
+  std::string_view take(std::uint64_t count) {
+    check_intact(count <= rest_.size(), "it ends too early");
+    const std::string_view taken = rest_.substr(0, count);
+    rest_.remove_prefix(count);
+    return taken;
+  }
+
+  /// An unsigned number of 1 to 8 bytes.
+  std::uint64_t number(std::size_t width) {
+    std::uint64_t value = 0;
+    std::memcpy(&value, take(width).data(), width);
+    return value;
+  }
+
+  std::string_view line() {
+    const std::string_view found = take(rest_.find('\n'));
+    take(1);
+    return found;
+  }
+
+ private:
+  std::string_view rest_;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail::weights
+#endif  // LOCKSTEP_WEIGHTS_STORED_HPP
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::weights {
+
+class JsonReader {
+ public:
+  /// `complaint` starts the message for text that is not JSON.
+  JsonReader(std::string_view json, const char* complaint) : all_(json), rest_(json), complaint_(complaint) {}
+
+  /// The first character of the next value.
+  char peek() {
+    skip_spaces();
+    if (rest_.empty()) refuse("a value");
+    return rest_[0];
+  }
+
+  /// Calls `member` with each key. It must read or skip the value.
+  void object(c10::function_ref<void(const std::string&)> member) {
+    sequence('{', '}', [&] {
+      const std::string key = string();
+      expect(':');
+      member(key);
+    });
+  }
+
+  void array(c10::function_ref<void()> item) { sequence('[', ']', item); }
+
+  std::string string() {
+    expect('"');
+    std::string out;
+    while (!rest_.empty() && rest_[0] != '"' && static_cast<unsigned char>(rest_[0]) >= ' ') {
+      const char next = take(1)[0];
+      if (next == '\\') {
+        append_escaped(out);
+      } else {
+        out += next;
+      }
+    }
+    if (!rest_.starts_with('"')) refuse("the end of a string");
+    take(1);
+    return out;
+  }
+
+  /// Reads any value, and returns -1 unless it is a natural number.
+  std::int64_t natural_number() {
+    if (peek() >= '0' && peek() <= '9') return parse_number<std::int64_t>(word()).value_or(-1);
+    skip();
+    return -1;
+  }
+
+  void skip() {
+    if (peek() == '{') return object([&](const std::string&) { skip(); });
+    if (peek() == '[') return array([&] { skip(); });
+    if (peek() == '"') {
+      string();
+    } else {
+      word();
+    }
+  }
+
+  void end() {
+    skip_spaces();
+    if (!rest_.empty()) refuse("the end of the text");
+  }
+
+ private:
+  void skip_spaces() { rest_.remove_prefix(std::min(rest_.find_first_not_of(" \t\r\n"), rest_.size())); }
+
+  std::string_view take(std::size_t count) {
+    if (count > rest_.size()) refuse("more text");
+    rest_.remove_prefix(count);
+    return all_.substr(all_.size() - rest_.size() - count, count);
+  }
+
+  bool accept(char wanted) {
+    skip_spaces();
+    return rest_.starts_with(wanted) && !take(1).empty();
+  }
+
+  void expect(char wanted) {
+    if (!accept(wanted)) refuse(std::string{'\'', wanted, '\''});
+  }
+
+  void sequence(char open, char close, c10::function_ref<void()> element) {
+    expect(open);
+    check_limit(++depth_, max_nesting, "levels of nesting");
+    for (bool first = true; !accept(close); first = false) {
+      if (!first && !accept(',')) refuse(text({"',' or '", std::string{close}, "'"}));
+      element();
+    }
+    --depth_;
+  }
+
+  /// A number, true, false or null, or what Python's json module writes for a number that is not finite.
+  std::string_view word() {
+    const std::string_view found = rest_.substr(0, rest_.find_first_of(",]} \t\r\n"));
+    const bool number = !found.empty() && found.find_first_not_of("0123456789+-.eE") == std::string_view::npos;
+    bool known = number;
+    for (const char* each : {"true", "false", "null", "NaN", "Infinity", "-Infinity"}) known = known || found == each;
+    if (!known) refuse("a value");
+    return take(found.size());
+  }
+
+  void append_escaped(std::string& out) {
+    constexpr std::string_view letters = "\"\\/bfnrt", meanings = "\"\\/\b\f\n\r\t";
+    const char letter = take(1)[0];
+    if (letter != 'u') {
+      if (letters.find(letter) == std::string_view::npos) refuse("a known escape");
+      out += meanings[letters.find(letter)];
+      return;
+    }
+    std::uint32_t code = utf16_unit();
+    if (code >> 10U == 0xd800U >> 10U && take(2) == "\\u") {
+      const std::uint32_t low = utf16_unit();
+      if (low >> 10U == 0xdc00U >> 10U) code = 0x10000U + ((code & 0x3ffU) << 10U) + (low & 0x3ffU);
+    }
+    if (code >= 0xd800U && code < 0xe000U) refuse("a whole surrogate pair");
+    // UTF-8: a first byte that says how many follow, and then six bits in each.
+    constexpr std::uint32_t first_bytes[] = {0x00, 0xc0, 0xe0, 0xf0};
+    std::uint32_t following = 0;
+    for (const std::uint32_t bound : {0x80U, 0x800U, 0x10000U}) following += code >= bound ? 1 : 0;
+    out += static_cast<char>(first_bytes[following] | code >> (6 * following));
+    while (following-- > 0) out += static_cast<char>(0x80U | (code >> (6 * following) & 0x3fU));
+  }
+
+  std::uint32_t utf16_unit() {
+    const char* const digits = take(4).data();
+    std::uint32_t unit = 0;
+    if (std::from_chars(digits, digits + 4, unit, 16).ptr != digits + 4) refuse("four hexadecimal digits");
+    return unit;
+  }
+
+  [[noreturn]] void refuse(std::string_view expected) const {
+    const std::string_view before = all_.substr(0, all_.size() - rest_.size());
+    fail({complaint_, ": expected ", expected, " in line ", std::count(before.begin(), before.end(), '\n') + 1,
+          ", at byte ", before.size()});
+  }
+
+  std::string_view all_, rest_;
+  const char* complaint_;
+  std::size_t depth_ = 0;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail::weights
+#endif  // LOCKSTEP_WEIGHTS_JSON_HPP
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::weights {
+
+inline constexpr std::string_view safetensors_metadata = "__metadata__";
+
+inline bool is_safetensors(std::string_view start) { return start.size() > 8 && start[7] == '\0' && start[8] == '{'; }
+
+inline std::vector<std::int64_t> safetensors_numbers(JsonReader& header) {
+  std::vector<std::int64_t> numbers;
+  header.array([&] {
+    numbers.push_back(header.natural_number());
+    check_intact(numbers.back() >= 0, "a tensor's size or offset is not a natural number");
+    check_limit(numbers.size(), max_dimensions, "dimensions");
+  });
+  return numbers;
+}
+
+/// Gives `tensor` row-major strides, and `data`, which it must fill.
+inline void lay_out(StoredTensor& tensor, std::string_view data) {
+  std::int64_t count = 1;
+  tensor.strides.resize(tensor.sizes.size());
+  for (std::size_t i = tensor.sizes.size(); i-- > 0;) {
+    tensor.strides[i] = count;
+    check_intact(!__builtin_mul_overflow(count, tensor.sizes[i], &count), "a tensor's shape is too large");
+  }
+  tensor.locate(data, 0);
+  if (tensor.bytes.size() != data.size())
+    fail({"it is damaged: the shape of ", tensor.name, " does not fill its data"});
+}
+
+/// Reads one entry of the header into `tensor`, and returns its bytes, whether or not we know its type.
+inline std::string_view read_safetensors_entry(JsonReader& header, std::string_view data, StoredTensor& tensor) {
+  std::string type;
+  std::vector<std::int64_t> range;
+  bool has_shape = false;
+  header.object([&](const std::string& field) {
+    if (field == "dtype") {
+      type = header.string();
+    } else if (field == "shape") {
+      tensor.sizes = safetensors_numbers(header);
+      has_shape = true;
+    } else if (field == "data_offsets") {
+      range = safetensors_numbers(header);
+    } else {
+      header.skip();
+    }
+  });
+  check_intact(has_shape && !type.empty(), "a tensor lacks its shape or type");
+  check_intact(range.size() == 2 && range[0] <= range[1], "a tensor's offsets are not a range");
+  const std::string_view bytes = Cursor(data, range[0]).take(range[1] - range[0]);
+  tensor.element = find_type(&ElementType::safetensors, type);
+  if (tensor.element != nullptr) lay_out(tensor, bytes);
+  return bytes;
+}
+
+/// The tensors come in the order of their names.
+inline std::vector<StoredTensor> read_safetensors(std::string_view file) {
+  Cursor in(file);
+  const std::string_view json = in.take(in.number(8));
+  const std::string_view data = in.rest();
+  check_limit(json.size(), max_json_bytes, "bytes in a header");
+
+  std::vector<StoredTensor> found;
+  std::map<std::string, std::size_t> positions;
+  std::map<std::size_t, std::size_t> lengths;  // By offset.
+  JsonReader header(json, "it is damaged: its header is not a JSON object of tensors");
+  header.object([&](const std::string& name) {
+    if (name == safetensors_metadata) return header.skip();
+    check_limit(name.size(), max_name_bytes, "bytes in a name");
+    check_limit(found.size() + 1, max_tensors, "tensors");
+    if (!positions.emplace(name, found.size()).second) fail({"it is damaged: it has ", name, " twice"});
+    found.push_back({.name = name});
+    const std::string_view bytes = read_safetensors_entry(header, data, found.back());
+    check_intact(bytes.empty() || lengths.emplace(bytes.data() - data.data(), bytes.size()).second,
+                 "its tensors overlap or leave a gap");
+  });
+  header.end();
+
+  std::size_t covered = 0;
+  for (const auto& [offset, length] : lengths) {
+    check_intact(offset == covered, "its tensors overlap or leave a gap");
+    covered += length;
+  }
+  check_intact(covered == data.size(), "it goes on after its last tensor");
+  std::vector<StoredTensor> sorted;
+  sorted.reserve(found.size());
+  for (const auto& [name, position] : positions) sorted.push_back(std::move(found[position]));
+  return sorted;
+}
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail::weights
+#endif  // LOCKSTEP_WEIGHTS_SAFETENSORS_HPP
+
+namespace lockstep { inline namespace LOCKSTEP_ABI {
+
+class Dataset::Source final : public detail::RowLengths {
+ public:
+  Source(std::string path, DatasetOptions options) : path_(std::move(path)), options_(std::move(options)) {
+    naming_the_file([&] {
+      find_columns();
+      check_lengths();
+    });
+  }
+
+  std::int64_t length(std::int64_t row) const override {
+    std::int64_t most = 0;
+    naming_the_file([&] {
+      for (const Column& column : columns_) most = std::max(most, column.pad ? span(column, row).length : 0);
+    });
+    return most;
+  }
+
+  std::int64_t rounded(std::int64_t length) const override {
+    if (options_.lengths.empty()) return length;
+    const auto found = std::lower_bound(options_.lengths.begin(), options_.lengths.end(), length);
+    if (found == options_.lengths.end())
+      detail::fail({"a sequence of ", length, " does not fit the greatest of .lengths, ", options_.lengths.back()});
+    return *found;
+  }
+
+  Rows batch(at::IntArrayRef wanted, at::IntArrayRef packs) const {
+    Rows made;
+    made.names_ = names_;
+    naming_the_file([&] {
+      const bool all_hold_rows = std::all_of(packs.begin(), packs.end(), [](std::int64_t each) { return each > 0; });
+      if (!all_hold_rows || c10::sum_integers(packs) != std::ssize(wanted))
+        detail::fail({"the packs do not divide the batch's ", wanted.size(), " rows"});
+      for (const Column& column : columns_)
+        made.columns_.push_back(column.pad ? read_padded(column, wanted, packs) : read_whole(column, wanted));
+    });
+    return made;
+  }
+
+ private:
+  static constexpr std::string_view offsets_suffix = ".offsets";
+
+  struct Column {
+    at::ScalarType type;
+    std::vector<std::int64_t> sizes;  // As stored.
+    std::int64_t values_at = 0;       // A byte of the file.
+    std::optional<std::int64_t> offsets_at = {};
+    std::optional<double> pad = {};
+  };
+
+  /// In a column's first dimension, or for one that has no offsets in its second.
+  struct Span {
+    std::int64_t first = 0, length = 0;
+  };
+
+  void naming_the_file(c10::function_ref<void()> work) const {
+    try {
+      work();
+    } catch (const std::exception&) {
+      detail::fail({"cannot read the data set ", path_, ": ", detail::current_cause()});
+    }
+  }
+
+  void find_columns() {
+    using detail::fail;
+    const detail::MappedFile mapped(file_.emplace(detail::open_regular_file(path_)));
+    if (!detail::weights::is_safetensors(mapped.bytes())) fail({"it is not a safetensors file"});
+    std::map<std::string, Column> stored;
+    for (const auto& tensor : detail::weights::read_safetensors(mapped.bytes())) {
+      if (tensor.element == nullptr || tensor.sizes.empty()) fail({tensor.name, " has no rows of a known type"});
+      const std::int64_t start = tensor.bytes.empty() ? 0 : tensor.bytes.data() - mapped.bytes().data();
+      stored.emplace(tensor.name, Column{tensor.element->type, tensor.sizes, start});
+    }
+    detail::Strings all;
+    for (auto [name, column] : stored) {
+      if (name.ends_with(offsets_suffix)) continue;
+      std::int64_t count = column.sizes[0];
+      if (const auto offsets = stored.find(name + std::string(offsets_suffix)); offsets != stored.end()) {
+        const Column& found = offsets->second;
+        if (found.type != at::kLong || found.sizes.size() != 1 || found.sizes[0] < 1)
+          fail({offsets->first, " is not a list of 64-bit integers"});
+        column.offsets_at = found.values_at;
+        count = found.sizes[0] - 1;
+      }
+      if (!all.empty() && count != rows) fail({name, " has ", count, " rows, but ", all[0], " has ", rows});
+      rows = count;
+      all.push_back(name);
+      if (options_.pad.contains(name)) column.pad = options_.pad.at(name);
+      if (column.pad && !column.offsets_at && column.sizes.size() < 2) fail({name, " has one number a row to pad"});
+      if (column.offsets_at && !column.pad) continue;
+      names_->push_back(name);
+      columns_.push_back(column);
+    }
+    for (const auto& [name, value] : options_.pad) {
+      if (std::count(all.begin(), all.end(), name) == 0)
+        fail({"it has no column ", name, ", only ", detail::listed(all)});
+    }
+    if (columns_.empty()) fail({"it has no column of one shape, and .pad names none"});
+  }
+
+  /// One pass over the offsets, so that a bad row is an error now and not hours into a run.
+  void check_lengths() {
+    std::sort(options_.lengths.begin(), options_.lengths.end());
+    detail::Hash hash;
+    for (std::size_t i = 0; i < columns_.size(); ++i) {
+      const Column& column = columns_[i];
+      if (!column.pad) continue;
+      const auto pad = at::scalar_tensor(*column.pad, at::kDouble).to(column.type).item<double>();
+      if (!at::isFloatingType(column.type) && pad != *column.pad)
+        detail::fail({(*names_)[i], " is ", c10::toString(column.type), ", which cannot hold ", *column.pad});
+      std::array<std::int64_t, 4097> offsets{};
+      for (std::int64_t row = 0; row < rows; ++row) {
+        if (row % 4096 == 0) read_offsets(column, row, std::min<std::int64_t>(4096, rows - row) + 1, offsets.data());
+        const std::int64_t length = checked(column, row, offsets[row % 4096], offsets[row % 4096 + 1]).length;
+        if (length > longest.length) longest = {row, length};
+        hash.word(length);
+      }
+      total = std::max(total, column.offsets_at ? column.sizes[0] : rows * column.sizes[1]);
+    }
+    checksum = hash.value();
+    if (!options_.lengths.empty()) require_room("the greatest of .lengths", options_.lengths.back());
+  }
+
+  void read_offsets(const Column& column, std::int64_t row, std::int64_t count, std::int64_t* into) const {
+    if (column.offsets_at) return file_->read_all(*column.offsets_at + 8 * row, into, 8 * count);
+    for (std::int64_t i = 0; i < count; ++i) into[i] = (row + i) * column.sizes[1];
+  }
+
+  static Span checked(const Column& column, std::int64_t row, std::int64_t first, std::int64_t end) {
+    if (first < 0 || end < first || (column.offsets_at && end > column.sizes[0]))
+      detail::fail({"it is damaged: row ", row, " lies outside its column"});
+    return {first, end - first};
+  }
+
+  void check_row(std::int64_t row) const {
+    if (row < 0 || row >= rows) detail::fail({"it has ", rows, " rows, and so no row ", row});
+  }
+
+  Span span(const Column& column, std::int64_t row) const {
+    check_row(row);
+    std::array<std::int64_t, 2> offsets{};
+    read_offsets(column, row, 2, offsets.data());
+    return checked(column, row, offsets[0], offsets[1]);
+  }
+
+  Rows::Column read_whole(const Column& column, at::IntArrayRef wanted) const {
+    std::vector<std::int64_t> sizes = column.sizes;
+    sizes[0] = std::ssize(wanted);
+    const at::Tensor values = at::empty(sizes, column.type);
+    for (std::int64_t i = 0; i < sizes[0]; ++i) {
+      check_row(wanted[i]);
+      const auto bytes = static_cast<std::int64_t>(values.nbytes()) / sizes[0];
+      file_->read_all(column.values_at + wanted[i] * bytes, static_cast<char*>(values.data_ptr()) + i * bytes, bytes);
+    }
+    return {values, {}, {}, {}};
+  }
+
+  Rows::Column read_padded(const Column& column, at::IntArrayRef wanted, at::IntArrayRef packs) const {
+    std::vector<Span> spans;
+    std::int64_t width = 1;
+    for (const std::int64_t pack : packs) {
+      std::int64_t filled = 0;
+      for (std::int64_t i = 0; i < pack; ++i) filled += spans.emplace_back(span(column, wanted[spans.size()])).length;
+      width = std::max(width, filled);
+    }
+    width = rounded(width);
+
+    const at::IntArrayRef element = at::IntArrayRef(column.sizes).slice(column.offsets_at ? 1 : 2);
+    const auto bytes = c10::multiply_integers(element) * static_cast<std::int64_t>(c10::elementSize(column.type));
+    std::vector<std::int64_t> sizes{std::ssize(packs), width};
+    Rows::Column made{{}, at::zeros(sizes, at::kBool), at::zeros(sizes, at::kLong), {}};
+    sizes.insert(sizes.end(), element.begin(), element.end());
+    made.values = at::full(sizes, column.pad.value_or(0), column.type);
+
+    auto next = spans.begin();
+    for (std::int64_t sequence = 0; sequence < sizes[0]; ++sequence) {
+      std::int64_t place = sequence * width;
+      for (const auto end = next + packs[sequence]; next != end; place += next++->length) {
+        file_->read_all(column.values_at + next->first * bytes,
+                        static_cast<char*>(made.values.data_ptr()) + place * bytes, next->length * bytes);
+        std::fill_n(made.mask.data_ptr<bool>() + place, next->length, true);
+        std::int64_t* const positions = made.positions.data_ptr<std::int64_t>() + place;
+        std::iota(positions, positions + next->length, 0);
+      }
+    }
+    made.count = made.counted().sum();
+    return made;
+  }
+
+  std::string path_;
+  DatasetOptions options_;
+  std::optional<detail::File> file_;
+  std::shared_ptr<detail::Strings> names_ = std::make_shared<detail::Strings>();
+  std::vector<Column> columns_;  // In the order of the names.
+};
+
+LOCKSTEP_INLINE Dataset::Dataset(const std::filesystem::path& path, DatasetOptions options)
+    : source_(std::make_shared<Source>(path.string(), std::move(options))) {}
+
+LOCKSTEP_INLINE std::int64_t Dataset::samples() const { return source_->rows; }
+
+LOCKSTEP_INLINE std::int64_t Dataset::length(std::int64_t row) const { return source_->length(row); }
+
+LOCKSTEP_INLINE Rows Dataset::batch(at::IntArrayRef rows, at::IntArrayRef packs) const {
+  return source_->batch(rows, packs.empty() ? std::vector<std::int64_t>(rows.size(), 1) : packs.vec());
+}
+
+LOCKSTEP_INLINE Sampler::Sampler(const World& world, const Dataset& data, SamplerOptions options,
+                                 LengthOptions by_length)
+    : Sampler(world, data.samples(), options) {
+  if (by_length.group || by_length.tokens != 0 || by_length.pack != 0)
+    state_->grouping = std::make_shared<detail::GroupingByLength>(data.source_, options, by_length);
+}
+
+LOCKSTEP_INLINE const Rows::Column& Rows::find(std::string_view column) const {
+  const auto found = std::find(names_->begin(), names_->end(), column);
+  if (found != names_->end()) return columns_[found - names_->begin()];
+  detail::fail({"the batch has no column ", column, ", only ", detail::listed(*names_),
+                ". One whose length varies is read only if the data set's .pad names it"});
+}
+
+LOCKSTEP_INLINE const Rows::Column& Rows::padded(std::string_view column) const {
+  const Column& found = find(column);
+  if (!found.mask.defined()) detail::fail({"the column ", column, " is not padded; name it in the data set's .pad"});
+  return found;
+}
+
+LOCKSTEP_INLINE const at::Tensor& Rows::operator[](std::string_view column) const { return find(column).values; }
+
+LOCKSTEP_INLINE at::Tensor Rows::places(std::string_view column) const {
+  return padded(column).counted().flatten().nonzero().flatten();
+}
+
+LOCKSTEP_INLINE at::Tensor Rows::Column::counted() const {
+  const bool may_be_ignored = values.dim() == 2 && !values.is_floating_point() && values.is_signed();
+  return may_be_ignored ? mask & (values != -100) : mask;
+}
+
+}}  // namespace lockstep::LOCKSTEP_ABI
+#endif  // LOCKSTEP_DATA_DATASET_INL_HPP
+
 // ---- lockstep/data/prefetch-inl.hpp
 #ifndef LOCKSTEP_DATA_PREFETCH_INL_HPP
 #define LOCKSTEP_DATA_PREFETCH_INL_HPP
@@ -18310,90 +20351,43 @@ LOCKSTEP_INLINE void Uploader::join() {
 #include <cmath>
 #include <limits>
 
-// ---- lockstep/data/order.hpp
-#ifndef LOCKSTEP_DATA_ORDER_HPP
-#define LOCKSTEP_DATA_ORDER_HPP
-// An epoch's order of samples.
-
-#include <algorithm>
-#include <bit>
-#include <cstdint>
-
-namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
-
-/// A permutation of [0, size) that is computed and not stored, so any position of any data set costs the same. Resumed
-/// runs depend on it, so it may never change.
-class Order {
- public:
-  Order(std::int64_t size, std::uint64_t seed, std::int64_t epoch, bool shuffle)
-      : size_(size),
-        key_(Hash().word(seed).word(epoch).value()),
-        half_bits_(std::max<unsigned>(2, (std::bit_width(size_) + 1) / 2)),
-        shuffle_(shuffle) {}
-
-  /// A Feistel network permutes a power of two; repeating it until the value is in range permutes the range.
-  std::int64_t operator[](std::int64_t position) const {
-    if (!shuffle_) return position;
-    const std::uint64_t mask = (std::uint64_t{1} << half_bits_) - 1;
-    auto value = static_cast<std::uint64_t>(position);
-    do {
-      for (std::uint64_t round = 0; round < 12; ++round) {
-        const std::uint64_t low = value & mask;
-        value = low << half_bits_ | (((value >> half_bits_) + scramble(key_ + (round << 40U) + low)) & mask);
-      }
-    } while (value >= size_);
-    return static_cast<std::int64_t>(value);
-  }
-
-  /// The sample drawn at `position`, given the running sums of the samples' weights.
-  std::int64_t draw(std::int64_t position, const double* cumulative) const {
-    // In (0, 1], so the first sum to reach it is never that of a sample without weight.
-    const double uniform = static_cast<double>((Hash().word(key_).word(position).value() >> 11U) + 1) * 0x1p-53;
-    return std::lower_bound(cumulative, cumulative + size_, uniform * cumulative[size_ - 1]) - cumulative;
-  }
-
-  /// For a sample's own random numbers, which are unrelated to the order and the draws.
-  std::uint64_t seed_of(std::uint64_t sample) const { return Hash().word(~key_).word(sample).value(); }
-
- private:
-  std::uint64_t size_;
-  std::uint64_t key_;
-  unsigned half_bits_;
-  bool shuffle_;
-};
-
-}}}  // namespace lockstep::LOCKSTEP_ABI::detail
-#endif  // LOCKSTEP_DATA_ORDER_HPP
-
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 namespace detail {
 
-LOCKSTEP_INLINE std::int64_t SamplerState::shard_size(int shard, Position start) const {
-  const std::int64_t left = samples - start.sample;
-  if (options.drop_last) return left / ranks / options.batch_size * options.batch_size;
-  return divide_up(left - shard, ranks);
+LOCKSTEP_INLINE std::int64_t SamplerState::batches(int shard, Position start) const {
+  const std::int64_t left =
+      grouping ? grouping->batches(start.epoch) - grouping->batch_at(start) : samples - start.sample;
+  const std::int64_t in_batch = grouping ? 1 : options.batch_size;
+  return options.drop_last ? left / ranks / in_batch : divide_up(divide_up(left - shard, ranks), in_batch);
 }
 
-LOCKSTEP_INLINE std::vector<std::int64_t> SamplerState::indices(int shard, Position start, std::int64_t from,
-                                                                std::int64_t most) const {
+LOCKSTEP_INLINE BatchSamples SamplerState::batch(int shard, Position start, std::int64_t number) const {
+  if (grouping) return grouping->batch(start.epoch, grouping->batch_at(start) + number * ranks + shard).second;
   const Order order(samples, options.seed, start.epoch, options.shuffle);
   const double* const cumulative = cumulative_weights.defined() ? cumulative_weights.const_data_ptr<double>() : nullptr;
-  const std::int64_t size = shard_size(shard, start);
-  std::vector<std::int64_t> found;
-  for (std::int64_t i = from; i < size && i - from < most; ++i) {
+  const std::int64_t first = number * options.batch_size, size = divide_up(samples - start.sample - shard, ranks);
+  BatchSamples found;
+  for (std::int64_t i = first; i < size && i - first < options.batch_size; ++i) {
     const std::int64_t position = start.sample + shard + i * ranks;
-    found.push_back(cumulative ? order.draw(position, cumulative) : order[position]);
+    found.samples.push_back(cumulative ? order.draw(position, cumulative) : order[position]);
   }
   return found;
+}
+
+LOCKSTEP_INLINE std::vector<std::int64_t> SamplerState::indices(int shard, std::int64_t epoch) const {
+  std::vector<std::int64_t> all;
+  for (std::int64_t number = 0; number < batches(shard, {epoch, 0}); ++number) {
+    for (const std::int64_t sample : batch(shard, {epoch, 0}, number).samples) all.push_back(sample);
+  }
+  return all;
 }
 
 LOCKSTEP_INLINE void SamplerState::check_rows(std::int64_t rows) const {
   if (rows != samples) fail({"the sampler has ", samples, " samples, but the data has ", rows});
 }
 
-LOCKSTEP_INLINE bool SamplerState::has_given(std::int64_t batches, SourceTraits source) const {
-  const std::int64_t all = divide_up(shard_size(rank, cursor.pass), options.batch_size);
-  return *cursor.made == std::min(batches + source.reads_ahead, all);
+LOCKSTEP_INLINE bool SamplerState::has_given(std::int64_t given, SourceTraits source) const {
+  return *cursor.made == std::min(given + source.reads_ahead, batches(rank, cursor.pass));
 }
 
 }  // namespace detail
@@ -18440,7 +20434,7 @@ LOCKSTEP_INLINE Sampler Sampler::weighted(const World& world, const at::Tensor& 
 
 LOCKSTEP_INLINE std::vector<std::int64_t> Sampler::shard(std::int64_t epoch) const {
   state_->shard_was_listed = true;
-  return state_->indices(state_->rank, {epoch, 0}, 0, samples());
+  return state_->indices(state_->rank, epoch);
 }
 
 LOCKSTEP_INLINE void Sampler::seek(Position position) {
@@ -18457,14 +20451,18 @@ LOCKSTEP_INLINE void Sampler::seek(Position position) {
 LOCKSTEP_INLINE Position Sampler::position_after(std::int64_t batches) const {
   if (batches < 0) detail::fail({"position_after() needs 0 batches or more, not ", batches});
   const Position start = state_->cursor.pass;
+  if (const auto& grouping = state_->grouping) {
+    const std::int64_t first = grouping->batch_at(start);
+    if (batches >= detail::divide_up(grouping->batches(start.epoch) - first, state_->ranks))
+      return {start.epoch, samples()};
+    return {start.epoch, grouping->batch(start.epoch, first + batches * state_->ranks).first};
+  }
   const std::int64_t full_batches = (samples() - start.sample) / state_->ranks / options().batch_size;
   if (batches > full_batches) return {start.epoch, samples()};
   return {start.epoch, start.sample + batches * options().batch_size * state_->ranks};
 }
 
-LOCKSTEP_INLINE std::int64_t Sampler::batches_left() const {
-  return detail::divide_up(state_->shard_size(state_->rank, position()), options().batch_size);
-}
+LOCKSTEP_INLINE std::int64_t Sampler::batches_left() const { return state_->batches(state_->rank, position()); }
 
 LOCKSTEP_INLINE at::Generator Sampler::generator(std::size_t sample) const {
   const detail::Order order(samples(), options().seed, state_->generator_epoch, options().shuffle);
@@ -18488,9 +20486,9 @@ LOCKSTEP_INLINE std::optional<std::vector<std::size_t>> Sampler::next(std::size_
     detail::fail({"the loader's batch_size is ", batch_size, ", but the sampler's is ", options().batch_size,
                   "; give both the same"});
   }
-  const auto indices = state_->indices(state_->rank, state_->cursor.pass, state_->cursor.taken, options().batch_size);
-  if (indices.empty()) return std::nullopt;
-  state_->cursor.taken += std::ssize(indices);
+  detail::SamplerState::Cursor& cursor = state_->cursor;
+  if (cursor.taken >= state_->batches(state_->rank, cursor.pass)) return std::nullopt;
+  const auto indices = state_->batch(state_->rank, cursor.pass, cursor.taken++).samples;
   return std::vector<std::size_t>(indices.begin(), indices.end());
 }
 
@@ -18516,8 +20514,6 @@ LOCKSTEP_INLINE void Sampler::load(torch::serialize::InputArchive& archive) {
 // memory, and would end the process with SIGBUS if the file were cut.
 
 #include <ATen/ATen.h>
-#include <fcntl.h>
-#include <sys/stat.h>
 
 // ---- lockstep/data/token_format.hpp
 #ifndef LOCKSTEP_DATA_TOKEN_FORMAT_HPP
@@ -18685,16 +20681,8 @@ class TokenFile::Source {
   std::int64_t tokens() const { return layout_.tokens; }
   std::int64_t samples() const { return (tokens() - options_.context - 1) / options_.stride + 1; }
 
-  std::array<at::Tensor, 2> batch(at::IntArrayRef wanted) const {
-    const std::int64_t context = options_.context;
-    const at::Tensor rows = at::empty({std::ssize(wanted), context + 1}, at::kLong);
-    naming_the_file([&] {
-      for (std::int64_t row = 0; row < std::ssize(wanted); ++row)
-        read_sample(wanted[row], rows.mutable_data_ptr<std::int64_t>() + row * (context + 1));
-    });
-    // Copies, so that masking the targets in place leaves the inputs alone.
-    return {rows.narrow(1, 0, context).clone(at::MemoryFormat::Contiguous),
-            rows.narrow(1, 1, context).clone(at::MemoryFormat::Contiguous)};
+  void copy_sample(std::int64_t sample, std::int64_t* into) const {
+    naming_the_file([&] { read_sample(sample, into); });
   }
 
  private:
@@ -18714,12 +20702,9 @@ class TokenFile::Source {
     if (options_.stride < 0 || options_.vocabulary < 0) fail({"stride and vocabulary cannot be negative"});
     if (options_.stride == 0) options_.stride = options_.context;
 
-    // Without O_NONBLOCK, opening a pipe would wait for its writer.
-    const struct stat status = file_.emplace(path_, O_RDONLY | O_NONBLOCK).status();
-    if (!S_ISREG(status.st_mode)) fail({"it is not a regular file"});
     if (options_.type && !c10::isIntegralType(*options_.type, /*includeBool=*/false))
       fail({"tokens are integers, not ", c10::toString(*options_.type)});
-    const std::int64_t bytes = status.st_size;
+    const auto bytes = static_cast<std::int64_t>(file_.emplace(detail::open_regular_file(path_)).size());
     if (const auto layout = detail::layout_in_header(read(0, std::min(bytes, block_bytes)))) {
       layout_ = *layout;
       check_header(bytes);
@@ -18762,7 +20747,6 @@ class TokenFile::Source {
   }
 
   void read_sample(std::int64_t sample, std::int64_t* into) const {
-    if (sample < 0 || sample >= samples()) detail::fail({"it has ", samples(), " samples, and so no sample ", sample});
     const std::int64_t first = sample * options_.stride, bits = 8 * layout_.width;
     const std::string bytes = read_tokens(first, options_.context + 1);
     for (std::int64_t i = 0; i <= options_.context; ++i) {
@@ -18784,8 +20768,7 @@ class TokenFile::Source {
 
   std::string read(std::int64_t offset, std::int64_t count) const {
     std::string bytes(count, '\0');
-    if (file_->read_at(offset, bytes.data(), bytes.size()) < bytes.size())
-      detail::fail({"it has become shorter since it was opened"});
+    file_->read_all(offset, bytes.data(), bytes.size());
     return bytes;
   }
 
@@ -18795,15 +20778,28 @@ class TokenFile::Source {
   detail::TokenLayout layout_;
 };
 
-LOCKSTEP_INLINE TokenFile::TokenFile(const std::filesystem::path& path, TokenFileOptions options)
-    : source_(std::make_shared<Source>(path.string(), options)) {}
-
-LOCKSTEP_INLINE std::int64_t TokenFile::tokens() const { return source_->tokens(); }
-
-LOCKSTEP_INLINE std::int64_t TokenFile::samples() const { return source_->samples(); }
+LOCKSTEP_INLINE TokenFile::TokenFile(const std::vector<std::filesystem::path>& paths, TokenFileOptions options)
+    : context_(options.context) {
+  if (paths.empty()) detail::fail({"a TokenFile needs a file, but the list is empty"});
+  for (const std::filesystem::path& path : paths) {
+    const Source& file = *files_.emplace_back(std::make_shared<Source>(path.string(), options));
+    first_samples_.push_back(samples() + file.samples());
+    tokens_ += file.tokens();
+  }
+}
 
 LOCKSTEP_INLINE std::array<at::Tensor, 2> TokenFile::batch(at::IntArrayRef samples) const {
-  return source_->batch(samples);
+  const at::Tensor rows = at::empty({std::ssize(samples), context_ + 1}, at::kLong);
+  auto* into = rows.mutable_data_ptr<std::int64_t>();
+  for (const std::int64_t sample : samples) {
+    if (sample < 0 || sample >= first_samples_.back())
+      detail::fail({"the token file has ", first_samples_.back(), " samples, and so no sample ", sample});
+    const auto first = std::upper_bound(first_samples_.begin(), first_samples_.end(), sample) - 1;
+    files_[first - first_samples_.begin()]->copy_sample(sample - *first, std::exchange(into, into + context_ + 1));
+  }
+  // Copies, so that masking the targets in place leaves the inputs alone.
+  return {rows.narrow(1, 0, context_).clone(at::MemoryFormat::Contiguous),
+          rows.narrow(1, 1, context_).clone(at::MemoryFormat::Contiguous)};
 }
 
 }}  // namespace lockstep::LOCKSTEP_ABI
@@ -19038,6 +21034,8 @@ struct CompiledModel {
   std::vector<std::shared_ptr<void>> packages;  // Each is an AotiPackage.
 
   std::vector<at::Tensor> run(std::int64_t package, std::vector<at::Tensor> arguments) const {
+    Pins pins;
+    for (const at::Tensor& argument : arguments) pins.add(argument);
     try {
       return static_cast<AotiPackage*>(packages.at(package).get())->run(std::move(arguments));
     } catch (const std::exception&) {
@@ -19329,146 +21327,6 @@ inline const Backward* find_backward(const CompiledModel& model, const Program& 
 #include <cstdint>
 #include <map>
 #include <string_view>
-
-// ---- lockstep/weights/stored.hpp
-#ifndef LOCKSTEP_WEIGHTS_STORED_HPP
-#define LOCKSTEP_WEIGHTS_STORED_HPP
-// What the readers of weight files share: their limits, their result, and bounds-checked access to bytes.
-
-#include <c10/core/ScalarType.h>
-
-#include <algorithm>
-#include <bit>
-#include <cstddef>
-#include <cstdint>
-#include <cstring>
-#include <string>
-#include <string_view>
-#include <vector>
-
-namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::weights {
-
-static_assert(std::endian::native == std::endian::little, "lockstep: weight files need a little-endian machine");
-
-// Far above real use. They bound the time and memory that a small file can demand.
-inline constexpr std::size_t max_tensors = 100'000;
-inline constexpr std::size_t max_dimensions = 64;
-inline constexpr std::size_t max_name_bytes = 1024;
-inline constexpr std::size_t max_nesting = 32;
-inline constexpr std::size_t max_pickle_steps = 4'000'000;
-inline constexpr std::size_t max_json_bytes = 32 << 20;
-
-inline void check_limit(std::size_t amount, std::size_t limit, const char* what) {
-  if (amount > limit) fail({"it exceeds the limit of ", limit, " ", what});
-}
-
-inline void check_intact(bool holds, const char* otherwise) {
-  if (!holds) fail({"it is damaged: ", otherwise});
-}
-
-/// One element type, as each format spells it. Types newer than PyTorch's typed storages have no storage class.
-struct ElementType {
-  c10::ScalarType type;
-  std::string_view python, storage, safetensors;
-};
-
-inline constexpr ElementType element_types[] = {
-    {c10::kFloat, "float32", "FloatStorage", "F32"},
-    {c10::kDouble, "float64", "DoubleStorage", "F64"},
-    {c10::kHalf, "float16", "HalfStorage", "F16"},
-    {c10::kBFloat16, "bfloat16", "BFloat16Storage", "BF16"},
-    {c10::kFloat8_e4m3fn, "float8_e4m3fn", "", "F8_E4M3"},
-    {c10::kFloat8_e5m2, "float8_e5m2", "", "F8_E5M2"},
-    {c10::kComplexFloat, "complex64", "ComplexFloatStorage", "C64"},
-    {c10::kComplexDouble, "complex128", "ComplexDoubleStorage", ""},
-    {c10::kBool, "bool", "BoolStorage", "BOOL"},
-    {c10::kChar, "int8", "CharStorage", "I8"},
-    {c10::kShort, "int16", "ShortStorage", "I16"},
-    {c10::kInt, "int32", "IntStorage", "I32"},
-    {c10::kLong, "int64", "LongStorage", "I64"},
-    {c10::kByte, "uint8", "ByteStorage", "U8"},
-    {c10::kUInt16, "uint16", "", "U16"},
-    {c10::kUInt32, "uint32", "", "U32"},
-    {c10::kUInt64, "uint64", "", "U64"},
-};
-
-inline const ElementType* find_type(std::string_view ElementType::* spelling, std::string_view name) {
-  for (const ElementType& element : element_types) {
-    if (!name.empty() && element.*spelling == name) return &element;
-  }
-  return nullptr;
-}
-
-inline const ElementType* find_type(c10::ScalarType type) {
-  for (const ElementType& element : element_types) {
-    if (element.type == type) return &element;
-  }
-  return nullptr;
-}
-
-/// A tensor in a file that is in memory. `bytes` runs from its first element to its last.
-struct StoredTensor {
-  std::string name = {};                 // With the keys that it is nested under, joined by dots.
-  std::size_t dict = 0;                  // Equal for the tensors of one dictionary.
-  const ElementType* element = nullptr;  // Null if we cannot read it: sparse or quantized, say.
-  std::vector<std::int64_t> sizes = {}, strides = {};
-  std::string_view bytes = {};
-  std::string fingerprint = {};  // In place of the data, for a frozen parameter that a checkpoint leaves out.
-
-  /// Sets `bytes`, having checked that every element lies within `storage`.
-  void locate(std::string_view storage, std::int64_t offset) {
-    const std::size_t width = c10::elementSize(element->type);
-    bool valid = offset >= 0 && sizes.size() == strides.size();
-    bool empty = false;
-    std::int64_t last = offset;
-    for (std::size_t i = 0; valid && i < sizes.size(); ++i) {
-      std::int64_t reach = 0;
-      empty = empty || sizes[i] == 0;
-      valid = sizes[i] >= 0 && strides[i] >= 0 &&
-              !__builtin_mul_overflow(std::max<std::int64_t>(sizes[i] - 1, 0), strides[i], &reach) &&
-              !__builtin_add_overflow(last, reach, &last);
-    }
-    if (valid && empty) return;
-    if (!valid || static_cast<std::size_t>(last) >= storage.size() / width) {
-      fail({"it is damaged: the sizes and strides of ", name, " reach outside its data"});
-    }
-    bytes = storage.substr(offset * width, (last - offset + 1) * width);
-  }
-};
-
-/// Reads bytes and little-endian numbers in order.
-class Cursor {
- public:
-  explicit Cursor(std::string_view bytes, std::uint64_t start = 0) : rest_(bytes) { take(start); }
-
-  std::string_view rest() const { return rest_; }
-
-  std::string_view take(std::uint64_t count) {
-    check_intact(count <= rest_.size(), "it ends too early");
-    const std::string_view taken = rest_.substr(0, count);
-    rest_.remove_prefix(count);
-    return taken;
-  }
-
-  /// An unsigned number of 1 to 8 bytes.
-  std::uint64_t number(std::size_t width) {
-    std::uint64_t value = 0;
-    std::memcpy(&value, take(width).data(), width);
-    return value;
-  }
-
-  std::string_view line() {
-    const std::string_view found = take(rest_.find('\n'));
-    take(1);
-    return found;
-  }
-
- private:
-  std::string_view rest_;
-};
-
-}}}  // namespace lockstep::LOCKSTEP_ABI::detail::weights
-#endif  // LOCKSTEP_WEIGHTS_STORED_HPP
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::weights {
 
@@ -19929,7 +21787,8 @@ LOCKSTEP_INLINE void copy_into(const NamedTensors& to, const Tensors& from) {
   detail::copy_all(tensors_of(to), from);
 }
 
-LOCKSTEP_INLINE void copy_by_name(const NamedTensors& to, const NamedTensors& from, const std::string& prefix) {
+LOCKSTEP_INLINE void copy_by_name(const NamedTensors& to, const NamedTensors& from, const std::string& prefix,
+                                  bool takes_rows) {
   Values sources;
   for (const NamedTensor& each : from) sources[each.name] = each.tensor;
   NamedTensors targets;
@@ -19941,12 +21800,19 @@ LOCKSTEP_INLINE void copy_by_name(const NamedTensors& to, const NamedTensors& fr
     }
     if (source == sources.end()) detail::fail({"there is nothing named ", prefix, target.name, " to copy from"});
     const at::Tensor& value = source->second.toTensor();
-    if (value.sizes() != target.tensor.sizes()) {
+    const at::IntArrayRef sizes = target.tensor.sizes();
+    const std::size_t free = takes_rows && !sizes.empty() ? 1 : 0;
+    if (value.dim() != std::ssize(sizes) || value.sizes().slice(free) != sizes.slice(free)) {
       detail::fail({"cannot copy ", source->first, ", which is ", detail::shape_of(value), ", into ",
                     detail::shape_of(target.tensor)});
     }
     targets.push_back(target);
     values.push_back(value);
+  }
+  for (std::size_t i = 0; i < targets.size(); ++i) {
+    const at::Tensor& target = targets[i].tensor;
+    if (target.sizes() != values[i].sizes())
+      detail::replace_data(target, at::empty(values[i].sizes(), target.options()));
   }
   copy_into(targets, values);
 }
@@ -19976,7 +21842,7 @@ LOCKSTEP_INLINE const at::Tensor& follow(at::Tensor& state, const NamedTensor& p
   const at::Tensor& weight = parameter.tensor;
   if (state.sizes() != weight.sizes()) {
     detail::fail({parameter.name, " is ", detail::shape_of(weight), ", but a policy's state for it is ",
-                  detail::shape_of(state), "; after resizing a parameter, build a new trainer"});
+                  detail::shape_of(state), "; resize it with trainer.edit_rows(), or build a new trainer"});
   }
   const at::ScalarType type = detail::widened(weight.scalar_type());
   // The order in memory decides which elements a vectorised kernel rounds how, so a loaded tensor takes it up too.
@@ -20000,15 +21866,19 @@ LOCKSTEP_INLINE Tensors ParameterState::of(const NamedTensors& parameters) {
 }
 
 LOCKSTEP_INLINE void ParameterState::set(const NamedTensors& parameters, const Tensors& tensors) {
+  holds_copies_ = true;
   for (std::size_t i = 0; i < parameters.size(); ++i) tensors_[parameters[i].name] = tensors.at(i);
 }
 
 LOCKSTEP_INLINE void ParameterState::save(Values& values, const std::string& prefix) const {
   detail::add_with_prefix(values, prefix, tensors_);
+  if (holds_copies_ && !empty()) values[copies_key(prefix)] = true;
 }
 
 LOCKSTEP_INLINE void ParameterState::load(const Values& values, const std::string& prefix) {
   tensors_ = detail::under_prefix(values, prefix);
+  holds_copies_ = holds_copies_ || values.contains(copies_key(prefix));
+  std::erase_if(tensors_, [](const auto& entry) { return entry.first.starts_with(copies_key("")); });
   for (const auto& [name, value] : tensors_) {
     if (!value.isTensor()) detail::fail({"the saved ", prefix, name, " is no tensor"});
   }
@@ -21755,7 +23625,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// While data is read, Torch's default generators are in a state of the data's own. So the batches of a pass depend on
 /// its seed alone, and not on the dropout between them or on how far they are read ahead, and a resume can read them
-/// again.
+/// again. With a seed of 0, the data draws from the defaults as they are.
 class DataGenerators : Immovable {
  public:
   DataGenerators(std::int64_t seed, at::Device device) : seed_(seed), device_(device) {}
@@ -21770,6 +23640,7 @@ class DataGenerators : Immovable {
   }
 
   void enter() {
+    if (seed_ == 0) return;
     outside_ = Generators::read(device_);
     if (own_) return own_->write(device_);
     for (const at::Device device : {at::Device(at::kCPU), device_}) {
@@ -21818,10 +23689,11 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 /// All that decides an epoch's order.
 inline Strings order_facts(const SamplerState& sampler) {
   const at::Tensor& weights = sampler.cumulative_weights;
-  return {
-      text({sampler.samples, " samples"}),
-      sampler.options.shuffle ? "seed " + std::to_string(sampler.options.seed) : "no shuffling",
-      weights.defined() ? "weights with the checksum " + hex(Hash().bytes(bytes_of(weights)).value()) : "no weights"};
+  return {text({sampler.samples, " samples"}),
+          sampler.options.shuffle ? "seed " + std::to_string(sampler.options.seed) : "no shuffling",
+          weights.defined()  ? "weights with the checksum " + hex(Hash().bytes(bytes_of(weights)).value())
+          : sampler.grouping ? sampler.grouping->facts
+                             : "no weights"};
 }
 
 inline std::int64_t hash_of_facts(const Strings& facts) {
@@ -21921,7 +23793,8 @@ inline void check_fit_options(Runner& runner, const FitOptions& options, const S
         ", which counts earlier calls too. Raise it, or call seek({}) on the sampler"});
 }
 
-[[noreturn]] inline void refuse_empty_pass(const SamplerState& sampler) {
+[[noreturn]] inline void refuse_empty_pass(const SamplerState& sampler, std::int64_t steps) {
+  if (sampler.stream != StreamKind::none) fail({"fit()'s stream has no batches left after step ", steps});
   const std::int64_t global_batch = sampler.options.batch_size * sampler.ranks;
   const bool too_few = sampler.samples < global_batch;
   fail({"fit()'s data has no batches, so it trains nothing",
@@ -22174,8 +24047,9 @@ struct FitState {
 
   Position position;
   PassProgress pass;
-  StepResult result;       // Of the last step, or of an evaluation after it.
-  bool evaluated = false;  // Since the last step.
+  std::int64_t earlier_batches = 0;  // That the passes before it had room for.
+  StepResult result;                 // Of the last step, or of an evaluation after it.
+  bool evaluated = false;            // Since the last step.
 
   // The job that saved. A position in mid-epoch holds only for `bound_to_ranks` ranks, unless that is 0.
   std::int64_t ranks = 0;
@@ -22242,6 +24116,7 @@ struct FitState {
     field("fit/pass/over", pass.over);
     field("fit/pass/replays", pass.replays);
     field("fit/pass/follows_sampler", pass.follows_sampler);
+    field("fit/earlier_batches", earlier_batches);
     field("fit/evaluated", evaluated);
     field("fit/ranks", ranks);
     field("fit/batch_size", batch_size);
@@ -22709,6 +24584,7 @@ class ProgramCall : Immovable {
     state.trained = saved.trained && (saved.facts.limit.empty() || saved.facts.limit == state.facts.limit);
     state.position = saved.position;
     state.pass = saved.pass;
+    state.earlier_batches = saved.earlier_batches;
     state.result = saved.result;
     state.evaluated = saved.evaluated;
     if (saved.goal == state.goal) {
@@ -22727,6 +24603,9 @@ class ProgramCall : Immovable {
     const auto [was, is] = std::mismatch(before.begin(), before.end(), now.begin(), now.end());
     const bool reordered = was != before.end() && is != now.end();
     const bool unbound = saved.bound_to_ranks == 0 || saved.bound_to_ranks == state.ranks;
+    // A generator has no samples to divide anew, so each rank's goes on after as many batches as before.
+    const StreamKind stream = state_of(sampler_).stream;
+    regrouped = regrouped && stream != StreamKind::generator;
     if (regrouped) state.pass = {.seed = saved.ranks == state.ranks ? saved.pass.seed : 0, .over = saved.pass.over};
     if (saved.position.sample == 0) return;
 
@@ -22744,6 +24623,8 @@ class ProgramCall : Immovable {
         fail({middle, "in which its ", saved.bound_to_ranks,
               " ranks had samplers or batch sizes of their own, so it resumes only on that many"});
       }
+      if (regrouped && stream != StreamKind::none)
+        fail({middle, "of each rank's own range, so it resumes only on ", saved.ranks, " ranks"});
       if (regrouped && !saved.pass.follows_sampler) {
         fail({middle, "whose data regroups the sampler's batches, so it resumes only on ", saved.ranks,
               " ranks with batches of ", saved.batch_size});
@@ -22778,7 +24659,8 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 class Reporter {
  public:
-  Reporter(Runner& runner, const FitOptions& options) : runner_(runner), options_(options) {}
+  Reporter(Runner& runner, const FitOptions& options, const char* unit)
+      : runner_(runner), options_(options), unit_(unit) {}
 
   /// For rank 0. What an earlier start logged beyond this step will be logged again, and is dropped; in the JSON log,
   /// only from byte `log_start` on. `evaluated` says whether this step's evaluation is behind us.
@@ -22803,7 +24685,7 @@ class Reporter {
     const double last = static_cast<double>(runner_.steps()) + steps_in(batches) +
                         static_cast<double>(options_.epochs - epoch - 1) * steps_in(later_batches);
     const std::int64_t by_epochs = last < 1e15 ? static_cast<std::int64_t>(last) : 0;
-    progress_.emplace(runner_.world(), options_.steps > 0 ? options_.steps : by_epochs);
+    progress_.emplace(runner_.world(), options_.steps > 0 ? options_.steps : by_epochs, unit_);
   }
 
   /// A mean loss counts 1 for a whole batch, so throughput goes by the sampler.
@@ -22860,6 +24742,7 @@ class Reporter {
 
   Runner& runner_;
   const FitOptions& options_;
+  const char* unit_;
   std::string failure_;
   std::optional<Progress> progress_;
   std::optional<MetricsLog> log_;
@@ -23015,6 +24898,68 @@ class Requests {
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
 #endif  // LOCKSTEP_LOOP_REQUESTS_HPP
 
+// ---- lockstep/loop/stream_replay.hpp
+#ifndef LOCKSTEP_LOOP_STREAM_REPLAY_HPP
+#define LOCKSTEP_LOOP_STREAM_REPLAY_HPP
+// Bringing data that cannot seek to where a checkpoint stands, by reading it again.
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// A generator is not read again if state of the user's own has joined the checkpoint: it goes on from that.
+class StreamReplay {
+ public:
+  StreamReplay(Runner& runner, const Checkpointer& checkpointer, StreamKind kind)
+      : runner_(runner), states_(checkpointer.rank_states()), kind_(kind) {}
+
+  bool is_generator() const { return kind_ == StreamKind::generator; }
+
+  /// A collective. `generators` are in place before and after.
+  void skip(const DataPass& pass, std::int64_t batches, DataGenerators& generators) const {
+    if (batches == 0) return;
+    generators.leave();
+    without_trace([&] {
+      generators.enter();
+      drop(pass, batches);
+      generators.leave();
+    });
+    generators.enter();
+  }
+
+  /// A collective, for a stream that remembers its earlier passes. The last is among them if the call trains no more.
+  void skip_ended_passes(const FitCalls& calls, const FitState& state, bool call_has_ended) const {
+    if (kind_ != StreamKind::single_pass && !is_generator()) return;
+    const auto skip_pass = [&](std::int64_t& left) {
+      calls.open_pass([&](const DataPass& pass) { without_trace([&] { left = drop(pass, left); }); });
+    };
+    std::int64_t earlier = state.earlier_batches, last = state.pass.count.batches;
+    for (std::int64_t epoch = 0; epoch < state.position.epoch; ++epoch) skip_pass(earlier);
+    if (call_has_ended || state.pass.over) skip_pass(last);
+  }
+
+ private:
+  /// Returns how many of them the pass has lacked.
+  static std::int64_t drop(const DataPass& pass, std::int64_t batches) {
+    while (batches > 0 && pass.read_batch()) --batches;
+    return batches;
+  }
+
+  void without_trace(c10::function_ref<void()> read) const {
+    if (is_generator() && !states_.empty()) return;
+    std::vector<Values> before;
+    before.reserve(states_.size());
+    for (const RankStateHandle* state : states_) before.push_back(state->copy());
+    kind_ == StreamKind::none ? read() : runner_.with_synchronized_weights(read);
+    for (std::size_t i = 0; i < states_.size(); ++i) states_[i]->load(before[i]);
+  }
+
+  Runner& runner_;
+  std::vector<const RankStateHandle*> states_;
+  StreamKind kind_;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_LOOP_STREAM_REPLAY_HPP
+
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 class FitLoop {
@@ -23029,12 +24974,15 @@ class FitLoop {
         requests_(runner, options),
         folder_(runner, checkpointer, options),
         call_(runner, checkpointer, sampler, options),
-        reporter_(runner, options) {}
+        reporter_(runner, options, state_of(sampler).stream == StreamKind::none ? "samples" : "batches"),
+        replay_(runner, checkpointer, state_of(sampler).stream) {}
 
   StepResult run() {
     state_ = call_.begin(folder_, calls_.sum_of_data);
     in_mid_epoch_ = runner_.any(state_.position.sample > 0, "the start of fit()");
     state_.pass.over = !runner_.any(!state_.pass.over, "the start of fit()");
+    if (call_.kind() != CallStart::Kind::afresh)
+      replay_.skip_ended_passes(calls_, state_, call_.is_behind_folder() || finished());
     if (call_.is_behind_folder()) return end();
     if (finished()) {
       revisit_finished_run();
@@ -23131,10 +25079,11 @@ class FitLoop {
     if (!state_.pass.over) train_on_pass();
     if (finished()) return conclude();
     if (requests_.stop_the_run()) return;
-    if (!in_mid_epoch_) refuse_empty_pass(state_of(sampler_));
+    if (!in_mid_epoch_ && steps_taken_ > 0) save();
+    if (!in_mid_epoch_) refuse_empty_pass(state_of(sampler_), runner_.steps());
 
     state_.position = {state_.position.epoch + 1, 0};
-    state_.pass = {};
+    state_.earlier_batches += std::exchange(state_.pass, {}).count.batches;
     in_mid_epoch_ = false;
     if (finished()) return conclude();
     if (options_.evaluate && options_.evaluate_every == 0 && !state_.evaluated) evaluate();
@@ -23153,11 +25102,11 @@ class FitLoop {
     const Position start{state_.position.epoch, progress.start};
     move_sampler(start);
 
-    DataGenerators generators(progress.seed, runner_.device());
+    DataGenerators generators(replay_.is_generator() ? 0 : progress.seed, runner_.device());
     generators.enter();
     calls_.open_pass([&](const DataPass& pass) {
       begin_pass(pass, start);
-      for (std::int64_t left = progress.count.batches; left > 0 && pass.read_batch();) --left;
+      replay_.skip(pass, progress.count.batches, generators);
       pass.end.resume(progress.count);
       // A loader without `prefetch` draws between the steps, so the checkpoint's generators are right for it.
       if (!progress.replays) generators.leave();
@@ -23178,7 +25127,8 @@ class FitLoop {
     const std::int64_t batches = pass.end.longest().value_or(0);
     const bool whole = start.sample == 0;
     reporter_.plan(batches - state_.pass.count.batches,
-                   whole ? batches : expected_length(sampler_, {}, pass.source).batches.value_or(0), start.epoch);
+                   whole ? batches : expected_length(sampler_, {start.epoch, 0}, pass.source).batches.value_or(0),
+                   start.epoch);
   }
 
   /// A loader refuses another pass while its workers hold batches of this one.
@@ -23345,6 +25295,7 @@ class FitLoop {
   FitFolder folder_;
   ProgramCall call_;
   Reporter reporter_;
+  StreamReplay replay_;
   FitState state_;
 
   std::int64_t steps_taken_ = 0;
@@ -23371,17 +25322,15 @@ LOCKSTEP_INLINE StepResult run_fit(Runner& runner, Checkpointer& checkpointer, S
 
 LOCKSTEP_INLINE PassLength expected_length(const Sampler& sampler, Position start, SourceTraits source) {
   const SamplerState& state = state_of(sampler);
-  const std::int64_t samples = state.shard_size(state.rank, start), size = state.options.batch_size;
-  return {source.drop_last ? samples / size : divide_up(samples, size), source.is_loader || source.endless};
+  std::int64_t batches = state.batches(state.rank, start);
+  const auto is_short = [&](const BatchSamples& last) { return std::ssize(last.samples) < state.options.batch_size; };
+  if (source.drop_last && batches > 0 && is_short(state.batch(state.rank, start, batches - 1))) --batches;
+  return {batches, source.is_loader || source.endless};
 }
 
-LOCKSTEP_INLINE double sum_of_magnitudes(c10::ArrayRef<at::Tensor> tensors) {
-  double sum = 0;
-  for (const at::Tensor& tensor : tensors) {
-    if (tensor.layout() != at::kStrided || tensor.is_complex()) continue;
-    sum += tensor.detach().to(at::kCPU, at::kDouble).abs().nan_to_num(0, 0, 0).sum().item<double>();
-  }
-  return sum;
+LOCKSTEP_INLINE double sum_of_magnitudes(const at::Tensor& tensor) {
+  if (!tensor.defined() || tensor.layout() != at::kStrided || tensor.is_complex()) return 0;
+  return tensor.detach().to(at::kCPU, at::kDouble).abs().nan_to_num(0, 0, 0).sum().item<double>();
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
@@ -23465,7 +25414,7 @@ LOCKSTEP_INLINE at::Tensor gather_in_order(Runner& runner, const Sampler& sample
       fail({"predict()'s data does not draw from its sampler; build the loader or the batches with it"});
     if (!loader.ordered) fail({"predict() cannot tell the rows of a loader without enforce_ordering apart"});
     if (!outputs.empty()) own = at::cat(outputs).cpu();
-    const std::int64_t wanted = state.shard_size(state.rank, {epoch, 0});
+    const std::int64_t wanted = std::ssize(state.indices(state.rank, epoch));
     if (own.size(0) != wanted) {
       fail({"predict() got ", own.size(0), " rows for ", wanted, " samples; ",
             loader.drop_last ? "give it a loader without drop_last" : "return one row for each sample"});
@@ -23475,8 +25424,9 @@ LOCKSTEP_INLINE at::Tensor gather_in_order(Runner& runner, const Sampler& sample
   std::vector<std::int64_t> sizes = parts[0].sizes().vec();
   sizes[0] = state.samples;
   at::Tensor all = at::empty(sizes, parts[0].options());
-  for (int rank = 0; rank < world.size() && rank < state.samples; ++rank)
-    all.index_copy_(0, at::tensor(state.indices(rank, {epoch, 0}, 0, state.samples), at::kLong), parts[rank]);
+  for (int rank = 0; rank < world.size(); ++rank) {
+    if (parts[rank].size(0) > 0) all.index_copy_(0, at::tensor(state.indices(rank, epoch), at::kLong), parts[rank]);
+  }
   return all;
 }
 
@@ -24495,6 +26445,7 @@ class PieceAssembly {
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 inline constexpr const char* master_prefix = "master:";
+inline constexpr const char* shared_prefix = "shared:";
 
 /// Calls `visit(key, value)` for each option of the optimizers, and keeps what it leaves there.
 [[gnu::cold]] inline void visit_saved_options(OptimizerSet& optimizers,
@@ -24523,6 +26474,8 @@ inline constexpr const char* master_prefix = "master:";
     if (!optimizer.rule()) {
       add_with_prefix(values, optimizer.prefix, optimizer.opaque().save());
       values[optimizer.prefix + "owned"] = owned_names(optimizer, weights.shards());
+    } else {
+      add_with_prefix(values, optimizer.prefix + shared_prefix, optimizer.rule()->shared_state());
     }
     for (const HeldParameter& each : optimizer.held) {
       const Span own = weights.shards().own(each.index, each.tensor.numel());
@@ -24581,7 +26534,9 @@ class PendingOptimizers {
   }
 
   [[gnu::cold]] void install() {
+    optimizers_.accept_shapes();
     for (const Pending& each : pending_) {
+      if (!each.archived) each.optimizer.rule()->set_shared_state(each.shared);
       for (const HeldParameter& held : each.optimizer.held) {
         if (!each.archived) each.optimizer.rule()->set_state(held.tensor, each.pieces.state(held.index));
         const Values& master = masters_.state(held.index);
@@ -24597,7 +26552,8 @@ class PendingOptimizers {
     ManagedOptimizer& optimizer;
     PieceAssembly pieces;
     bool archived = false;  // Whether its own `save` wrote its state, in place of the pieces.
-    Values before = {};     // Its archive as it was, once that is being replaced.
+    Values shared = {};
+    Values before = {};  // Its archive as it was, once that is being replaced.
   };
 
   [[gnu::cold]] void read_options(SavedValues& part) {
@@ -24605,6 +26561,7 @@ class PendingOptimizers {
       const std::size_t saved = part.names(each.optimizer.prefix + "lr/").size();
       const std::size_t own = each.optimizer.optimizer().param_groups().size();
       each.archived = !each.optimizer.rule() || part.has(each.optimizer.prefix + "archive");
+      each.shared = part.read_all(each.optimizer.prefix + shared_prefix);
       if (!each.archived && saved != own)
         fail({"it is for an optimizer with other parameter groups: it has ", saved, ", and this one has ", own});
     }
@@ -24742,6 +26699,21 @@ inline std::string prefix_of(const PolicyHandle& policy) {
   return text({std::string_view(policy.name).size(), ":", policy.name, "/"});
 }
 
+/// Calls `visit(key, parameter)` for each value that a policy may keep of a sharded weight.
+[[gnu::cold]] inline void visit_policy_pieces(const PolicySet& policies, const Weights& weights,
+                                              c10::function_ref<void(const std::string&, std::size_t)> visit) {
+  for (const PolicyHandle& policy : policies.all()) {
+    for (std::size_t i = 0; includes(policy.traits, Trait::keeps_pieces) && i < weights.parameters().size(); ++i) {
+      if (weights.shards().keeps_only_a_piece(i)) visit(prefix_of(policy) + weights.parameters()[i].name, i);
+    }
+  }
+}
+
+[[gnu::cold]] inline HeldPiece piece_of(const Weights& weights, std::size_t parameter) {
+  const Span own = weights.shards().own(parameter, weights.parameters()[parameter].tensor.numel());
+  return {weights.pieces()->piece(parameter), own.begin};
+}
+
 [[gnu::cold]] inline void omit_frozen_copies(const PolicySet& policies, const NamedTensors& parameters,
                                              CollectedState& state) {
   Strings listed;
@@ -24751,6 +26723,7 @@ inline std::string prefix_of(const PolicyHandle& policy) {
       const auto found = state.policies.find(prefix_of(policy) + name);
       if (found == state.policies.end() || !found->second.isTensor()) continue;
       const at::Tensor copy = found->second.toTensor();
+      if (ManagedMemory::of(weight) || copy.sizes() != weight.sizes()) continue;
       if (copy.scalar_type() != widened(weight.scalar_type()) || !copy.equal(weight.detach().to(copy))) continue;
       listed.insert(listed.end(), {found->first, name});
       state.policies.erase(found);
@@ -24787,10 +26760,14 @@ inline std::string prefix_of(const PolicyHandle& policy) {
 class PendingPolicies {
  public:
   /// A policy that is new is left as it is. One that is gone may take counters with it, but no tensors.
-  [[gnu::cold]] PendingPolicies(const PolicySet& policies, const Step& step, SavedState& saved)
+  [[gnu::cold]] PendingPolicies(const PolicySet& policies, const Step& step, const Weights& weights, SavedState& saved)
       : policies_(policies), step_(step) {
-    saved.read_policies([&](SavedValues& section) { values_ = section.read_all(); });
-    restore_frozen_copies();
+    visit_policy_pieces(policies, weights,
+                        [&](const std::string& key, std::size_t i) { pieces_[key] = piece_of(weights, i); });
+    saved.read_policies([&](SavedValues& section) {
+      for (const std::string& name : section.names("")) values_[name] = held_part(name, section.read(name));
+    });
+    if (values_.contains(frozen_copies_key)) weights.with_access([&] { restore_frozen_copies(); });
     read_own_values(saved);
     titles_ = unpack_strings(values_.at("titles").toStringRef());
     for (const auto& [name, value] : values_) {
@@ -24815,14 +26792,18 @@ class PendingPolicies {
   const Values& values() const { return values_; }
 
  private:
+  c10::IValue held_part(const std::string& name, const c10::IValue& value) const {
+    return value.isTensor() && pieces_.contains(name) ? pieces_.at(name).cut_from(value.toTensor()) : value;
+  }
+
   [[gnu::cold]] void restore_frozen_copies() {
-    if (!values_.contains(frozen_copies_key)) return;
     Values weights;
     for (const auto& [name, weight] : step_.parameters()) weights[name] = weight;
     const Strings listed = unpack_strings(values_[frozen_copies_key].toStringRef());
     for (std::size_t i = 0; i + 1 < listed.size(); i += 2) {
       const at::Tensor weight = on_host(weights.at(listed[i + 1]).toTensor());
-      values_[listed[i]] = weight.to(widened(weight.scalar_type()), /*non_blocking=*/false, /*copy=*/true);
+      values_[listed[i]] =
+          held_part(listed[i], weight.to(widened(weight.scalar_type()), /*non_blocking=*/false, /*copy=*/true));
     }
   }
 
@@ -24842,6 +26823,7 @@ class PendingPolicies {
 
   const PolicySet& policies_;
   Step step_;
+  std::map<std::string, HeldPiece> pieces_;
   Values values_;
   Strings titles_;
   PolicySnapshot before_;
@@ -24858,14 +26840,15 @@ class PendingPolicies {
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// The checksums of what policies with `Trait::replicated_state` keep for each parameter.
-[[gnu::cold]] inline Strings policy_checksums(const PolicySet& policies, const Step& step) {
+[[gnu::cold]] inline Strings policy_checksums(const PolicySet& policies, const Step& step, const ShardMap& shards) {
   Strings facts;
   for (const PolicyHandle& policy : policies.all()) {
     if (!policy.save || !includes(policy.traits, Trait::replicated_state)) continue;
     const Values state = policy.save(policy.policy, step);
     NamedTensors kept;
-    for (const NamedTensor& parameter : step.parameters()) {
-      if (state.contains(parameter.name)) kept.push_back({parameter.name, state.at(parameter.name).toTensor()});
+    for (std::size_t i = 0; i < step.parameters().size(); ++i) {
+      const std::string& name = step.parameters()[i].name;
+      if (state.contains(name) && !shards.keeps_only_a_piece(i)) kept.push_back({name, state.at(name).toTensor()});
     }
     add_checksums(facts, text({policy.name, "'s state for "}), kept);
   }
@@ -24876,6 +26859,8 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 [[gnu::cold]] inline Strings optimizer_checksums(OptimizerSet& optimizers, Weights& weights) {
   Strings facts;
   for (const ManagedOptimizer& optimizer : optimizers.all()) {
+    if (optimizer.rule())
+      facts.push_back("the optimizer's shared state with checksum " + hex(digest_of(optimizer.rule()->shared_state())));
     for (const HeldParameter& each : optimizer.held) {
       Values state = optimizer.rule() ? optimizer.rule()->state_of(each.tensor) : Values{};
       state["master"] = weights.masters()[each.index];
@@ -24901,7 +26886,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
     });
   };
   compare(equal_weights, [&] { return weight_checksums(parts.registry, job); });
-  compare(equal_weights, [&] { return policy_checksums(parts.policies, Step(parts)); });
+  compare(equal_weights, [&] { return policy_checksums(parts.policies, Step(parts), parts.weights.shards()); });
   compare(equal_state, [&] { return optimizer_checksums(parts.optimizers, parts.weights); });
 }
 
@@ -24932,7 +26917,7 @@ class PendingTrainer final : public PendingLoad {
         unchanged_(unchanged),
         saved_(saved),
         optimizers_(parts.optimizers, parts.weights, saved),
-        policies_(parts.policies, Step(parts), saved),
+        policies_(parts.policies, Step(parts), parts.weights, saved),
         divergence_(parts.registry.parameters().size()),
         generators_before_(Generators::read(parts.weights.device())),
         settings_before_(parts.starting_values.read()),
@@ -25024,6 +27009,7 @@ class SavedTrainer final : public Checkpointable {
     const PlainMath plain;
     detail::refresh(parts_);
     refuse_swapped_weights(parts_.policies);
+    if (parts_.shows_offered_weights) fail({"a trainer cannot save inside with_offered_weights(); save outside it"});
     parts_.registry.refuse_newcomers();
   }
 
@@ -25031,8 +27017,11 @@ class SavedTrainer final : public Checkpointable {
     const Registry::Buffers& buffers = parts_.registry.buffers();
     ModelTensors model{.buffers = buffers.trained, .local_buffers = buffers.local};
     const NamedTensors& parameters = parts_.registry.parameters();
-    for (std::size_t i = 0; i < parameters.size(); ++i)
+    for (std::size_t i = 0; i < parameters.size(); ++i) {
       (parts_.weights.has_trained(i) ? model.parameters : model.frozen).push_back(parameters[i]);
+      if (parts_.weights.was_edited(i)) model.edited.push_back(parameters[i].name);
+      if (parts_.weights.is_in_pieces(i)) model.pieces[parameters[i].name] = piece_of(parts_.weights, i);
+    }
     return model;
   }
 
@@ -25044,8 +27033,9 @@ class SavedTrainer final : public Checkpointable {
                                      .optimizer = parts_.optimizers.name()},
                          .optimizer = save_optimizers(parts_.optimizers, parts_.weights),
                          .optimizer_comparable = parts_.optimizers.all_have_rules()};
-    if (omit_frozen) state.omitted = unchanged_.parameters.unchanged(tensors().frozen);
+    if (omit_frozen) with_access([&] { state.omitted = unchanged_.parameters.unchanged(tensors().frozen); });
     save_policies(parts_.policies, Step(parts_), state);
+    if (parts_.weights.pieces()) move_pieces_to_rank(state);
     state.rank[changed_key] = pack_strings(unchanged_.parameters.changed());
     const NamedTensors frozen_models = tensors_of_frozen_models(parts_.registry);
     const Values as_they_were = unchanged_.of_frozen_models.unchanged(frozen_models);
@@ -25061,6 +27051,7 @@ class SavedTrainer final : public Checkpointable {
     return state;
   }
 
+  void with_access(c10::function_ref<void()> work) override { parts_.weights.with_access(work); }
   void check_replicas() override { detail::check_replicas(parts_); }
 
   std::int64_t sharing_size(std::int64_t step) const override { return parts_.policies.sharing_size(step); }
@@ -25072,7 +27063,7 @@ class SavedTrainer final : public Checkpointable {
   }
 
   [[gnu::cold]] void note_start() override {
-    unchanged_.parameters.note_start(tensors().frozen);
+    with_access([&] { unchanged_.parameters.note_start(tensors().frozen); });
     unchanged_.of_frozen_models.note_start(tensors_of_frozen_models(parts_.registry));
     parts_.starting_values.note_construction();
   }
@@ -25086,6 +27077,25 @@ class SavedTrainer final : public Checkpointable {
   void end_fit(bool has_returned) override { parts_.starting_values.end_fit(has_returned); }
 
  private:
+  [[gnu::cold]] void move_pieces_to_rank(CollectedState& state) const {
+    const Weights& weights = parts_.weights;
+    const auto stand_in = [&](SharedSection section, const std::string& key, std::size_t i, const c10::IValue& piece) {
+      if (parts_.job.rank() < weights.shards().ranks())
+        state.rank[text({pieces_prefix, shared_sections[section], key})] = piece;
+      std::string mark(pieces_mark);
+      for (const std::int64_t size : weights.parameters()[i].tensor.sizes()) mark += text({size, " "});
+      return mark;
+    };
+    for (std::size_t i = 0; i < weights.parameters().size(); ++i) {
+      const std::string& name = weights.parameters()[i].name;
+      if (weights.is_in_pieces(i) && !state.omitted.contains(name))
+        state.omitted[name] = stand_in(model_section, name, i, weights.pieces()->piece(i));
+    }
+    visit_policy_pieces(parts_.policies, weights, [&](const std::string& key, std::size_t i) {
+      if (state.policies.contains(key)) state.policies[key] = stand_in(policies_section, key, i, state.policies[key]);
+    });
+  }
+
   Runner& runner_;
   TrainerParts& parts_;
   UnchangedTensors unchanged_;
@@ -25097,6 +27107,642 @@ LOCKSTEP_INLINE std::shared_ptr<Checkpointable> Runner::checkpointable() {
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
 #endif  // LOCKSTEP_SAVING_SAVED_TRAINER_INL_HPP
+
+// ---- lockstep/sharding/gathering-inl.hpp
+#ifndef LOCKSTEP_SHARDING_GATHERING_INL_HPP
+#define LOCKSTEP_SHARDING_GATHERING_INL_HPP
+// Gathering sharded weights when an operator needs them, unit by unit.
+//
+// Ranks may need different units, or none, and collectives must match. So they take turns: a small collective tells
+// each rank's wishes, and all serve every wish. A rank that has another collective to start, such as a bucket's, goes
+// on taking turns until none has a wish left. The order of those others thus never depends on what was gathered when.
+
+#include <map>
+#include <set>
+#include <vector>
+
+// ---- lockstep/sharding/sharded_weight.hpp
+#ifndef LOCKSTEP_SHARDING_SHARDED_WEIGHT_HPP
+#define LOCKSTEP_SHARDING_SHARDED_WEIGHT_HPP
+// One parameter, of which this rank holds a piece, and at times the whole.
+
+#include <ATen/record_function.h>
+
+#include <string>
+#include <vector>
+
+// ---- lockstep/compat/operator_fallback.hpp
+#ifndef LOCKSTEP_COMPAT_OPERATOR_FALLBACK_HPP
+#define LOCKSTEP_COMPAT_OPERATOR_FALLBACK_HPP
+// Pins managed memory around each operator that uses it, in forward and in backward.
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/ScopeExit.h>
+
+#include <string>
+#include <string_view>
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
+
+inline c10::StorageImpl& storage_of(const at::Tensor& tensor) { return *tensor.storage().unsafeGetStorageImpl(); }
+
+// LibTorch 2.10 cannot undo `take_memory`, but for a private flag. An explicit instantiation may name that.
+bool& throws_on_access(c10::StorageImpl& storage);
+template <auto Flag>
+struct ThrowsOnAccess {
+  friend bool& throws_on_access(c10::StorageImpl& storage) { return storage.*Flag; }
+};
+template struct ThrowsOnAccess<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
+
+/// Frees the memory, and keeps its size. Every access then throws `message`; with a size of 0, many would crash.
+inline void take_memory(c10::StorageImpl& storage, std::string message) {
+  storage.set_data_ptr_noswap(at::DataPtr(nullptr, storage.device()));
+  storage.release_data_and_set_meta_custom_data_ptr_error_msg_(std::move(message));
+}
+
+/// `from` is a new tensor, and is left without any.
+inline void give_memory(c10::StorageImpl& storage, const at::Tensor& from) {
+  throws_on_access(storage) = false;
+  storage.set_data_ptr_noswap(storage_of(from).set_data_ptr(at::DataPtr(nullptr, from.device())));
+}
+
+/// While one is `current`, it hears of each tensor that an operator returns on this thread.
+class ResultListener {
+ public:
+  virtual void on_result(const at::Tensor& tensor) = 0;
+  static inline thread_local ResultListener* current = nullptr;
+
+ protected:
+  ~ResultListener() = default;
+};
+
+inline bool reads_no_values(std::string_view name) {
+  return name.ends_with("_like") || name.starts_with("aten::new_") || name == "aten::detach" || name == "aten::alias" ||
+         name == "aten::_has_compatible_shallow_copy_type" || name == "aten::is_same_size";
+}
+
+inline bool is_written(const c10::Argument& argument) {
+  const c10::AliasInfo* const alias = argument.alias_info();
+  return alias && (alias->isWrite() || (!alias->containedTypes().empty() && alias->containedTypes()[0].isWrite()));
+}
+
+inline void visit_tensors_in(const c10::IValue& value, c10::function_ref<void(const at::Tensor&)> visit) {
+  if (value.isTensor() && value.toTensor().defined()) visit(value.toTensor());
+  if (!value.isList()) return;
+  for (const c10::IValue& item : value.toListRef()) visit_tensors_in(item, visit);
+}
+
+/// The key lies above autograd's and autocast's, and the operators that those call come here again.
+inline void run_with_memory(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  const c10::FunctionSchema& schema = op.schema();
+  const c10::ArrayRef<c10::IValue> arguments = torch::jit::last(*stack, schema.arguments().size());
+  const at::Tensor first = !arguments.empty() && arguments[0].isTensor() ? arguments[0].toTensor() : at::Tensor();
+  const std::shared_ptr<ManagedMemory> manager = ManagedMemory::of(first);
+  if (manager && schema.name() == "aten::copy_" && manager->takes_over_copy(first, arguments[1].toTensor()))
+    return torch::jit::drop(*stack, arguments.size() - 1);
+
+  ResultListener* const listener = std::exchange(ResultListener::current, nullptr);
+  const auto listen_again = c10::make_scope_exit([&] { ResultListener::current = listener; });
+  Pins pins;
+  for (std::size_t i = 0; i < arguments.size() && !reads_no_values(schema.name()); ++i)
+    visit_tensors_in(arguments[i], [&](const at::Tensor& each) { pins.add(each, is_written(schema.arguments()[i])); });
+  op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, managed_key), stack);
+
+  const c10::ArrayRef<c10::IValue> results = torch::jit::last(*stack, schema.returns().size());
+  if (manager && schema.name() == "aten::_to_copy") {
+    const at::Tensor& copy = results[0].toTensor();
+    const bool is_cast = copy.device() == first.device() && copy.element_size() < first.element_size();
+    if (is_cast && copy.is_floating_point()) manager->note_cast(first, copy);
+  }
+  for (std::size_t i = 0; listener && i < results.size(); ++i)
+    visit_tensors_in(results[i], [&](const at::Tensor& each) { listener->on_result(each); });
+}
+
+/// A key takes one fallback in a process, and this one stays.
+inline void register_fallback() {
+  [[maybe_unused]] static const auto* const registration =
+      new c10::RegistrationHandleRAII(c10::Dispatcher::singleton().registerFallback(
+          managed_key, c10::KernelFunction::makeFromBoxedFunction<&run_with_memory>(), "lockstep's sharded weights"));
+}
+
+inline void set_managed_key(const at::Tensor& tensor, bool managed) {
+  struct Access : c10::TensorImpl {
+    static constexpr auto keys() { return &Access::key_set_; }
+  };
+  register_fallback();
+  c10::DispatchKeySet& keys = tensor.unsafeGetTensorImpl()->*Access::keys();
+  keys = managed ? keys.add(managed_key) : keys.remove(managed_key);
+}
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_COMPAT_OPERATOR_FALLBACK_HPP
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// Gives a tensor memory of its own, unless it has that, so that no other tensor loses it.
+inline void own_its_memory(const at::Tensor& tensor) {
+  const c10::StorageImpl& storage = storage_of(tensor);
+  if (tensor.is_non_overlapping_and_dense() && storage.nbytes() == tensor.nbytes() && storage.resizable()) return;
+  tensor.set_data(tensor.detach().clone());
+}
+
+class ShardedWeight final : public ManagedMemory, public std::enable_shared_from_this<ShardedWeight> {
+ public:
+  /// Decides when the weights of a unit come and go.
+  struct Units {
+    virtual void pin(std::size_t unit, const ShardedWeight& wanted) = 0;
+    virtual void unpin(std::size_t unit) = 0;
+    /// Returns false while weights may be gathered.
+    virtual bool is_at_rest() const = 0;
+
+   protected:
+    ~Units() = default;
+  };
+
+  ShardedWeight(Units& units, std::size_t unit, NamedTensor parameter, std::size_t index, const ShardMap& shards)
+      : units_(units), unit_(unit), parameter_(std::move(parameter)), index_(index), shards_(shards) {}
+
+  const at::Tensor& piece() const { return piece_; }
+
+  std::string absence() const {
+    return text({"parameter ", parameter_.name, " is sharded, and is gathered only for the loss and inside ",
+                 "trainer.with_offered_weights(). To use it elsewhere, or once the trainer has ended, call ",
+                 "trainer.unshard() on all ranks first"});
+  }
+
+  /// The parameter is whole. From now on this manages its memory, which it frees.
+  void take_over() {
+    const at::Tensor& weight = parameter_.tensor;
+    if (const auto paged = of(weight)) paged->settle();
+    own_its_memory(weight);
+    at::Tensor own = own_part_of(weight.detach()).clone();
+    if (piece_.defined()) {
+      piece_.set_data(own);
+    } else {
+      piece_ = std::move(own);
+    }
+    storage_ = weight.storage();
+    set_managed_key(weight, true);
+    set(storage_.unsafeGetStorageImpl(), shared_from_this());
+    release();
+  }
+
+  /// Leaves the parameter to itself, with its memory or without.
+  void let_go() {
+    while (!casts_.empty()) casts_.back()->let_go();
+    if (storage_) set(std::exchange(storage_, {}).unsafeGetStorageImpl(), nullptr);
+    if (is_present_) set_managed_key(parameter_.tensor, false);
+  }
+
+  /// Starts a collective that fills `flat` with all elements.
+  Work start_gather(Communicator& ranks, const Label& label, at::Tensor& flat) const {
+    const std::int64_t count = parameter_.tensor.numel();
+    flat = at::empty({count}, piece_.options());
+    std::vector<std::int64_t> bounds{0};
+    for (int rank = 0; rank < shards_.ranks(); ++rank)
+      bounds.push_back(bounds.back() + shards_.length(index_, count, rank));
+    flat.narrow(0, bounds[shards_.rank()], piece_.numel()).copy_(piece_);
+    for (std::int64_t& bound : bounds) bound *= flat.element_size();
+    return ranks.submit({Collective::Kind::all_gather, as_bytes(flat), label, bounds});
+  }
+
+  void install(const at::Tensor& flat) {
+    const at::Tensor& weight = parameter_.tensor;
+    const auto in_its_order = [&] {
+      return at::empty_strided(weight.sizes(), weight.strides(), flat.options()).copy_(flat.view(weight.sizes()));
+    };
+    give_memory(*storage_.unsafeGetStorageImpl(), weight.is_contiguous() ? flat : in_its_order());
+    is_present_ = true;
+  }
+
+  void release() {
+    take_memory(*storage_.unsafeGetStorageImpl(), "lockstep: " + absence());
+    is_present_ = false;
+    for (const std::shared_ptr<Cast>& cast : std::vector(casts_)) cast->release();
+  }
+
+  void pin(bool writes) override {
+    if (writes && !units_.is_at_rest())
+      fail({"parameter ", parameter_.name, " is sharded, and cannot be changed here; call trainer.unshard() first"});
+    units_.pin(unit_, *this);
+  }
+  void unpin() override { units_.unpin(unit_); }
+
+  /// So `import_weights` needs no more than a piece.
+  bool takes_over_copy(const at::Tensor& to, const at::Tensor& from) override {
+    if (!units_.is_at_rest() || to.sizes() != parameter_.tensor.sizes() || to.strides() != parameter_.tensor.strides())
+      return false;
+    piece_.copy_(own_part_of(from.detach().expand(to.sizes())));
+    mark_changed(to);
+    return true;
+  }
+
+  void note_cast(const at::Tensor& source, const at::Tensor& copy) override {
+    if (!is_present_) return;
+    set_managed_key(copy, true);
+    set(&storage_of(copy), casts_.emplace_back(std::make_shared<Cast>(*this, source, copy)));
+  }
+
+ private:
+  /// A 16-bit copy, which autograd would keep for backward. It goes with the weight, and is made again.
+  class Cast final : public ManagedMemory {
+   public:
+    Cast(ShardedWeight& weight, const at::Tensor& source, const at::Tensor& copy)
+        : weight_(weight),
+          source_(alias(source, 0, source.sizes(), source.strides())),
+          storage_(copy.storage().getWeakStorageImpl()),
+          address_(&storage_of(copy)),
+          strides_(copy.strides().vec()),
+          options_(copy.options()) {}
+
+    void pin(bool writes) override {
+      weight_.pin(/*writes=*/false);
+      if (!std::exchange(is_present_, true)) {
+        const PlainMath plain;
+        const at::DisableRecordFunctionGuard unseen;
+        give_memory(*storage_.lock(), at::empty_strided(source_.sizes(), strides_, options_).copy_(source_));
+      }
+      if (writes) let_go();  // It is no copy any more.
+    }
+    void unpin() override { weight_.unpin(); }
+
+    void release() {
+      const auto storage = storage_.lock();
+      if (!storage) return let_go();
+      take_memory(*storage, "lockstep: " + weight_.absence());
+      is_present_ = false;
+    }
+
+    void let_go() {
+      const auto self = std::ranges::find(weight_.casts_, this, &std::shared_ptr<Cast>::get);
+      const std::shared_ptr<Cast> kept = *self;
+      weight_.casts_.erase(self);
+      set(address_, nullptr);
+    }
+
+   private:
+    ShardedWeight& weight_;
+    at::Tensor source_;
+    WeakStorage storage_;
+    const c10::StorageImpl* address_;
+    std::vector<std::int64_t> strides_;
+    at::TensorOptions options_;
+    bool is_present_ = true;
+  };
+
+  at::Tensor own_part_of(const at::Tensor& whole) const {
+    const Span own = shards_.own(index_, whole.numel());
+    return whole.reshape(-1).narrow(0, own.begin, own.length);
+  }
+
+  Units& units_;
+  std::size_t unit_;
+  NamedTensor parameter_;
+  std::size_t index_;
+  const ShardMap& shards_;
+  at::Tensor piece_;
+  c10::Storage storage_;  // Null while the parameter is left to itself.
+  bool is_present_ = false;
+  std::vector<std::shared_ptr<Cast>> casts_;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_SHARDING_SHARDED_WEIGHT_HPP
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+class GatheredWeights final : public WeightPieces, ShardedWeight::Units {
+ public:
+  [[gnu::cold]] GatheredWeights(const Weights& weights, const Topology& topology, const Labels& labels,
+                                std::int64_t unit_bytes)
+      : topology_(topology), labels_(labels), by_parameter_(weights.parameters().size()) {
+    std::int64_t bytes = 0;
+    for (std::size_t i = 0; i < by_parameter_.size(); ++i) {
+      if (!weights.shards().keeps_only_a_piece(i)) continue;
+      const NamedTensor& parameter = weights.parameters()[i];
+      bytes += static_cast<std::int64_t>(parameter.tensor.nbytes());
+      if (units_.empty() || bytes > unit_bytes) {
+        units_.emplace_back();
+        bytes = static_cast<std::int64_t>(parameter.tensor.nbytes());
+      }
+      by_parameter_[i] = std::make_shared<ShardedWeight>(static_cast<Units&>(*this), units_.size() - 1, parameter, i,
+                                                         weights.shards());
+      units_.back().weights.push_back(by_parameter_[i].get());
+    }
+    reshard(/*swapped=*/false);
+  }
+
+  ~GatheredWeights() override { for_each_weight(&ShardedWeight::let_go); }
+
+  bool are_whole() const override { return are_whole_; }
+  const at::Tensor& piece(std::size_t parameter) const override { return by_parameter_[parameter]->piece(); }
+  bool has_access() const override { return has_access_; }
+
+  void reshard(bool swapped) override {
+    const Unseen unseen;
+    swapped_ = swapped;
+    if (std::exchange(are_whole_, false)) for_each_weight(&ShardedWeight::take_over);
+    release_all();
+  }
+
+  void unshard() override {
+    if (are_whole_) return;
+    for (std::size_t unit = 0; unit < units_.size(); ++unit) fetch(static_cast<std::int64_t>(unit), none);
+    meet();
+    for_each_weight(&ShardedWeight::let_go);
+    held_.clear();
+    for (Unit& unit : units_) unit.is_present = false;
+    are_whole_ = true;
+  }
+
+  void with_access(c10::function_ref<void()> work) override {
+    const bool is_outermost = !has_access_;
+    const auto release = c10::make_scope_exit([&] {
+      if (is_outermost) release_all();
+    });
+    const FlagGuard access(has_access_);
+    last_two_ = {none, none};
+    work();
+  }
+
+  void meet() override {
+    while (!are_whole_ && take_turn(none, none)) continue;
+  }
+
+ private:
+  static constexpr std::int64_t none = -1;
+  /// The unit in use, and one that travels or that it alternates with.
+  static constexpr std::size_t most_held = 2;
+
+  struct Transfer {
+    at::Tensor flat;
+    Work work;
+  };
+
+  struct Unit {
+    std::vector<ShardedWeight*> weights;
+    std::vector<Transfer> incoming;  // By weight, while they travel.
+    bool is_present = false;
+    int pins = 0;
+  };
+
+  /// Neither autograd, autocast nor the profiler takes our operators for the model's.
+  struct Unseen {
+    PlainMath plain;
+    at::DisableRecordFunctionGuard unrecorded;
+  };
+
+  void for_each_weight(void (ShardedWeight::*action)()) {
+    for (const Unit& unit : units_) {
+      for (ShardedWeight* weight : unit.weights) (weight->*action)();
+    }
+  }
+
+  bool is_at_rest() const override { return !has_access_; }
+
+  void pin(std::size_t unit, const ShardedWeight& wanted) override {
+    if (!has_access_) fail({wanted.absence()});
+    const auto number = static_cast<std::int64_t>(unit);
+    if (!units_[unit].is_present) {
+      const bool alternates = number == last_two_.first;
+      // Two units tell a backward from a forward.
+      successors_[last_two_] = number;
+      last_two_ = {last_two_.second, number};
+      const auto next = successors_.find(last_two_);
+      const bool overlaps = topology_.shards().overlaps(wanted.piece().device());
+      const std::int64_t ahead = overlaps && next != successors_.end() && !is_held(next->second) ? next->second : none;
+      std::erase(held_, number);
+      release_down_to(alternates && ahead == none ? 1 : 0);
+      fetch(number, ahead);
+    }
+    ++units_[unit].pins;
+    std::erase(held_, number);
+    held_.push_back(number);
+  }
+
+  void unpin(std::size_t unit) override {
+    if (--units_[unit].pins == 0) release_down_to(most_held);
+  }
+
+  bool is_held(std::int64_t unit) const { return units_[unit].is_present || !units_[unit].incoming.empty(); }
+
+  void fetch(std::int64_t number, std::int64_t ahead) {
+    const Unseen unseen;
+    Unit& unit = units_[number];
+    if (!is_held(number) || ahead != none) take_turn(is_held(number) ? none : number, ahead);
+    if (ahead != none) held_.push_back(ahead);
+    for (std::size_t i = 0; i < unit.incoming.size(); ++i) {
+      unit.incoming[i].work.wait();
+      unit.weights[i]->install(unit.incoming[i].flat);
+    }
+    unit.incoming.clear();
+    unit.is_present = true;
+  }
+
+  /// Returns whether any rank had a wish.
+  bool take_turn(std::int64_t now, std::int64_t ahead) {
+    const Unseen unseen;
+    Communicator& ranks = topology_.shards();
+    const Label label = labels_.of("a turn at gathering sharded weights");
+    for (Transfer& transfer : std::exchange(for_others_, {})) transfer.work.wait();
+    const std::size_t size = ranks.size();
+    std::vector<double> wishes(2 * size + 1);  // All ranks' first, then their second, and how many have swapped.
+    wishes[ranks.rank()] = static_cast<double>(now + 1);
+    wishes[size + ranks.rank()] = static_cast<double>(ahead + 1);
+    wishes.back() = swapped_ ? 1 : 0;
+    ranks.all_reduce(wishes, label);
+
+    std::set<std::int64_t> served;
+    for (std::size_t i = 0; i < 2 * size; ++i) {
+      const auto number = static_cast<std::int64_t>(wishes[i]) - 1;
+      if (number == none || !served.insert(number).second) continue;
+      if (wishes.back() != (swapped_ ? static_cast<double>(size) : 0))
+        fail({"only some ranks have swapped other weights in, such as Ema's; sharded weights need all to"});
+      std::vector<Transfer>& transfers = number == now || number == ahead ? units_[number].incoming : for_others_;
+      for (const ShardedWeight* weight : units_[number].weights) {
+        Transfer& transfer = transfers.emplace_back();
+        transfer.work = weight->start_gather(ranks, label, transfer.flat);
+      }
+      if (!ranks.overlaps(for_others_.empty() ? at::kCPU : for_others_[0].flat.device())) for_others_.clear();
+    }
+    return !served.empty();
+  }
+
+  /// Frees the units that have gone unused the longest.
+  void release_down_to(std::size_t count) {
+    for (auto number = held_.begin(); number != held_.end() && held_.size() > count;) {
+      Unit& unit = units_[*number];
+      if (unit.pins > 0) {
+        ++number;
+        continue;
+      }
+      for (Transfer& transfer : std::exchange(unit.incoming, {})) for_others_.push_back(std::move(transfer));
+      for (ShardedWeight* weight : unit.weights) weight->release();
+      unit.is_present = false;
+      number = held_.erase(number);
+    }
+  }
+
+  void release_all() { release_down_to(0); }
+
+  const Topology& topology_;
+  const Labels& labels_;
+  std::vector<std::shared_ptr<ShardedWeight>> by_parameter_;  // Null for those that stay whole.
+  std::vector<Unit> units_;
+  std::vector<std::int64_t> held_;    // Those that are present or travel, with the last used last.
+  std::vector<Transfer> for_others_;  // What this rank has no use for. It is waited for at the next turn.
+  std::pair<std::int64_t, std::int64_t> last_two_{none, none};
+  std::map<std::pair<std::int64_t, std::int64_t>, std::int64_t> successors_;
+  bool are_whole_ = true;
+  bool has_access_ = false;
+  bool swapped_ = false;
+};
+
+LOCKSTEP_INLINE void shard_weights(TrainerParts& parts) {
+  const std::int64_t unit_bytes = parts.policies.settings().unit_bytes;
+  parts.weights.keep_pieces(std::make_unique<GatheredWeights>(parts.weights, parts.topology, parts.labels, unit_bytes));
+}
+
+LOCKSTEP_INLINE void Runner::unshard() {
+  enter("trainer.unshard()");
+  try {
+    if (WeightPieces* const pieces = parts_->weights.pieces()) pieces->unshard();
+  } catch (...) {
+    parts_->job.fail_here();
+    throw;
+  }
+}
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_SHARDING_GATHERING_INL_HPP
+
+// ---- lockstep/sharding/paging-inl.hpp
+#ifndef LOCKSTEP_SHARDING_PAGING_INL_HPP
+#define LOCKSTEP_SHARDING_PAGING_INL_HPP
+// Tensors that wait in a file while no operator uses them. That takes no other rank, so a constructor may do anything.
+
+#include <filesystem>
+#include <set>
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+class PagedTensor final : public ManagedMemory {
+ public:
+  /// What the tensors of one model share. The file has no name, and ends with the last of them.
+  struct Book {
+    Book() : file(std::filesystem::temp_directory_path(), O_TMPFILE | O_RDWR, 0600) {}
+
+    File file;
+    std::size_t size = 0;
+    std::vector<PagedTensor*> present;  // With the last used last.
+  };
+
+  PagedTensor(std::shared_ptr<Book> book, const at::Tensor& tensor)
+      : book_(std::move(book)), storage_(tensor.storage().getWeakStorageImpl()), address_(&storage_of(tensor)) {}
+  ~PagedTensor() override { std::erase(book_->present, this); }
+
+  const c10::StorageImpl* address() const { return address_; }
+
+  void pin(bool) override {
+    std::erase(book_->present, this);
+    // The one before stays, since its maker may still be filling it through a pointer.
+    for (PagedTensor* other : std::vector(book_->present)) {
+      if (other->pins_ == 0 && other != book_->present.back()) other->write_out();
+    }
+    read_in();
+    book_->present.push_back(this);
+    ++pins_;
+  }
+  void unpin() override { --pins_; }
+
+  bool is_local() const override { return true; }
+
+  void settle() override {
+    read_in();
+    std::erase(book_->present, this);
+    set(address_, nullptr);
+  }
+
+ private:
+  void write_out() {
+    std::erase(book_->present, this);
+    const auto storage = storage_.lock();
+    if (!storage) return;
+    if (room_ < storage->nbytes()) offset_ = std::exchange(book_->size, book_->size + (room_ = storage->nbytes()));
+    const auto bytes = static_cast<std::int64_t>(storage->nbytes());
+    const at::Tensor host = at::from_blob(storage->mutable_data(), {bytes}, options_for(*storage)).cpu();
+    book_->file.write_at(offset_, bytes_of(host));
+    take_memory(*storage, "lockstep: this tensor is from build_paged(), and only operators can reach its memory");
+    is_present_ = false;
+  }
+
+  void read_in() {
+    const auto storage = storage_.lock();
+    if (is_present_ || !storage) return;
+    const at::Tensor host = at::empty({static_cast<std::int64_t>(storage->nbytes())}, at::kByte);
+    book_->file.read_all(offset_, host.data_ptr(), host.nbytes());
+    give_memory(*storage, host.to(options_for(*storage)));
+    is_present_ = true;
+  }
+
+  static at::TensorOptions options_for(const c10::StorageImpl& storage) {
+    return at::dtype(at::kByte).device(storage.device());
+  }
+
+  std::shared_ptr<Book> book_;
+  WeakStorage storage_;
+  const c10::StorageImpl* address_;
+  std::size_t offset_ = 0, room_ = 0;
+  bool is_present_ = true;
+  int pins_ = 0;
+};
+
+/// While it lives, it pages each large tensor that an operator makes on this thread.
+class Pager final : ResultListener, Immovable {
+ public:
+  Pager() {
+    register_fallback();
+    current = this;
+  }
+  ~Pager() { current = outer_; }
+
+  /// All but the model's parameters come back.
+  void keep_only(const NamedTensors& parameters) const {
+    std::set<const c10::StorageImpl*> kept;
+    for (const NamedTensor& each : parameters) kept.insert(&storage_of(each.tensor));
+    current = outer_;
+    for (const auto& each : paged_) {
+      if (!kept.contains(each->address())) each->settle();
+    }
+  }
+
+ private:
+  static constexpr std::size_t least_bytes = std::size_t{256} << 10U;
+
+  void on_result(const at::Tensor& tensor) override {
+    if (!tensor.has_storage() || tensor.is_meta() || tensor.storage().nbytes() < least_bytes) return;
+    // Memory that another tensor has too was not made here.
+    if (tensor.storage().use_count() > 1 || !tensor.storage().resizable() || ManagedMemory::of(tensor)) return;
+    set_managed_key(tensor, true);
+    ManagedMemory::set(&storage_of(tensor), paged_.emplace_back(std::make_shared<PagedTensor>(book_, tensor)));
+    Pins().add(tensor);
+  }
+
+  ResultListener* outer_ = current;
+  c10::impl::IncludeDispatchKeyGuard sees_every_operator_{managed_key};
+  std::shared_ptr<PagedTensor::Book> book_ = std::make_shared<PagedTensor::Book>();
+  std::vector<std::shared_ptr<PagedTensor>> paged_;
+};
+
+LOCKSTEP_INLINE void construct_paged(c10::function_ref<Model()> construct) {
+  const Pager pager;
+  pager.keep_only(construct().parameters());
+}
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_SHARDING_PAGING_INL_HPP
 
 // ---- lockstep/step/assembly-inl.hpp
 #ifndef LOCKSTEP_STEP_ASSEMBLY_INL_HPP
@@ -25154,12 +27800,14 @@ class StateComparison {
   [[gnu::cold]] void read() {
     contents_ = optimizer_.rule() ? OpaqueContents{.leaves = {}, .from_save = true} : optimizer_.opaque().contents();
     if (!optimizer_.rule()) return;
+    add_with_prefix(contents_.leaves, "shared/", optimizer_.rule()->shared_state());
     for (const HeldParameter& each : optimizer_.held)
       add_with_prefix(contents_.leaves, prefix_of(each), optimizer_.rule()->state_of(each.tensor));
   }
 
   [[gnu::cold]] void install(const Values& values) {
     if (!optimizer_.rule()) return optimizer_.opaque().replace_state(values);
+    optimizer_.rule()->set_shared_state(under_prefix(values, "shared/"));
     for (const HeldParameter& each : optimizer_.held) {
       Values state = under_prefix(values, prefix_of(each));
       for (auto& [field, value] : state) {
@@ -25227,7 +27875,21 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 LOCKSTEP_INLINE void divide_into_shards(TrainerParts& parts) {
   const int ranks = parts.policies.shard_size();
-  parts.weights.shard(parts.optimizers.divide(parts.job.rank() % ranks, ranks));
+  const std::int64_t least = parts.code.shards_weights ? parts.policies.settings().min_sharded_bytes : INT64_MAX;
+  parts.weights.shard(parts.optimizers.divide(parts.job.rank() % ranks, ranks, least));
+}
+
+/// Only parameters that are about to be sharded, and have their memory to themselves, may stay in a file.
+[[gnu::cold]] inline void settle_managed_memory(const Registry& registry, std::int64_t min_sharded_bytes) {
+  for (const NamedTensors* list : {&registry.parameters(), &registry.frozen()}) {
+    for (const auto& [name, tensor] : *list) {
+      const std::shared_ptr<ManagedMemory> manager = ManagedMemory::of(tensor);
+      const bool stays = list == &registry.parameters() && std::cmp_greater_equal(tensor.nbytes(), min_sharded_bytes);
+      if (!manager || (stays && manager->is_local() && tensor.storage().use_count() == 1)) continue;
+      if (!manager->is_local()) fail({"parameter ", name, " is sharded by another trainer; call its unshard() first"});
+      manager->settle();
+    }
+  }
 }
 
 /// A collective. Any rank's error is thrown on all, and leaves the world working.
@@ -25241,6 +27903,8 @@ LOCKSTEP_INLINE void divide_into_shards(TrainerParts& parts) {
   run_on_all_ranks(job.world(), label, [&] {
     parts.policies.read_settings();
     parts.registry = Registry(roles, parts.policies.settings().local_buffers);
+    settle_managed_memory(parts.registry,
+                          parts.code.shards_weights ? parts.policies.settings().min_sharded_bytes : INT64_MAX);
     shard_ranks = parts.policies.shard_size();
     sharing_ranks = parts.policies.sharing_size(1);
     for (const int size : {sharing_ranks, parts.policies.sharing_size(late_step)})
@@ -25263,7 +27927,7 @@ LOCKSTEP_INLINE void divide_into_shards(TrainerParts& parts) {
   });
   parts.optimizers.take_state_replaced();
 
-  parts.replicas.copy_from_rank_0(label);
+  parts.replicas.copy_from_rank_0(label, parts.policies.settings().unit_bytes);
   at::autocast::clear_cache();
   parts.starting_values.note_construction();
   run_on_all_ranks(job.world(), label, [&] {
@@ -25358,6 +28022,52 @@ LOCKSTEP_INLINE void rejoin(TrainerParts& parts) {
 //
 // Policies put ops of their own between these, and may call for the others below. `describe()` prints the whole list.
 
+// ---- lockstep/step/closure.hpp
+#ifndef LOCKSTEP_STEP_CLOSURE_HPP
+#define LOCKSTEP_STEP_CLOSURE_HPP
+// The update of an optimizer that asks for the loss and the gradient again and again, as LBFGS does.
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// Runs the ops that make and shape the gradient again, at today's weights. They draw the same random numbers as the
+/// first time, and leave no trace in the buffers. Those that judge the step have had their say.
+[[gnu::cold]] inline void evaluate_again(TrainerParts& parts, const StepRecord& first) {
+  const at::Device device = parts.weights.device();
+  const Generators after_first = Generators::read(device);
+  Snapshot buffers;
+  buffers.take(dense_only(parts.registry.buffers().all));
+  parts.policies.conclude(/*applied=*/true);
+  parts.step = first;
+  first.generators_at_start.write(device);
+  for (const Entry& op : parts.policies.plan()) {
+    const bool judges = op.stage == Stage::scale || op.stage == Stage::skip;
+    if (op.stage >= Stage::probe && op.stage <= Stage::clip && !judges && first.regime.runs(op)) run_op(parts, op);
+  }
+  buffers.restore(dense_only(parts.registry.buffers().all));
+  after_first.write(device);
+}
+
+/// The sharing ranks get the same numbers, and so ask equally often. The step reports the first evaluation.
+[[gnu::cold]] inline void update_with_closure(TrainerParts& parts) {
+  const StepRecord first = parts.step;
+  const NamedTensors& parameters = parts.registry.parameters();
+  int calls = 0;
+  parts.optimizers.update_with_closure([&] {
+    const at::NoGradGuard no_grad;
+    for (const NamedTensor& parameter : parameters) parameter.tensor.mutable_grad().reset();
+    if (calls++ > 0) evaluate_again(parts, first);
+    for (std::size_t i = 0; i < parameters.size(); ++i) {
+      if (parts.gradients.has(i)) parameters[i].tensor.mutable_grad() = parts.gradients.of(i).contiguous();
+    }
+    if (first.regime.local) parts.replicas.divergence.updated.assign(parameters.size(), true);
+    return parts.step.result.loss;
+  });
+  parts.step = first;
+}
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_STEP_CLOSURE_HPP
+
 // ---- lockstep/step/sweep.hpp
 #ifndef LOCKSTEP_STEP_SWEEP_HPP
 #define LOCKSTEP_STEP_SWEEP_HPP
@@ -25440,11 +28150,13 @@ inline BucketOptions bucket_options(const PolicySet& policies, const Topology& t
   const bool overlaps = carrier.overlaps(weights.device());
   const bool each = policies.has(Trait::reduces_each_batch);
   const bool transient = sharded && (each || (one_batch && overlaps && weights.gradient_bytes() > bucket_bytes));
+  const std::int64_t unit_bytes = policies.settings().unit_bytes;
   return {.several = overlaps || transient,
           .transient = transient,
-          .shared = carrier.shares_memory() && !transient,
+          .shared = carrier.shares_memory() && (!transient || unit_bytes > 0),
           .accumulate = each,
-          .spare = carrier.communicates() && !sharded ? tensors + ranks + 1024 + riding_buffer_bytes / 2 : 0};
+          .spare = carrier.communicates() && !sharded ? tensors + ranks + 1024 + riding_buffer_bytes / 2 : 0,
+          .transient_bytes = unit_bytes > 0 ? unit_bytes : transient_bucket_bytes};
 }
 
 /// All of `group` get the whole sum.
@@ -25477,6 +28189,7 @@ class Sweep : Immovable {
         sums_gradients_(route.sharing == &group),
         unit_(static_cast<double>(parts.policies.settings().batches) * group.size()) {
     parts.gradients.begin_sweep(route, label_);
+    if (parts.pieces) reducer_.precede_collectives([pieces = parts.pieces] { pieces->meet(); });
   }
 
   /// Returns this rank's loss and metrics.
@@ -25547,6 +28260,8 @@ class Sweep : Immovable {
   }
 
   void run_pass(const Passes& window, std::size_t batch, bool reduces, LossTotals* totals) {
+    if (parts_.pieces && !parts_.pieces->has_access())
+      return parts_.pieces->with_access([&] { run_pass(window, batch, reduces, totals); });
     Pass pass(parts_, window, unit_, pass_groups_.of(batch));
     const double count = pass.forward(batch);
     count_ += count;
@@ -25586,6 +28301,12 @@ class Sweep : Immovable {
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
+/// After `unshard()`, each rank goes on with its own piece of whatever the user has made of the weights.
+[[gnu::cold]] inline void reshard(TrainerParts& parts) {
+  require_equal_replicas(parts.job.world(), weight_checksums(parts.registry, parts.job), parts.clock.steps());
+  parts.weights.pieces()->reshard(/*swapped=*/false);
+}
+
 inline void begin_step(TrainerParts& parts, Passes window, Runner::RequestFlags requests) {
   const PolicySet& policies = parts.policies;
   refresh(parts);
@@ -25593,11 +28314,13 @@ inline void begin_step(TrainerParts& parts, Passes window, Runner::RequestFlags 
   if (std::cmp_greater(window.count, policies.settings().batches))
     fail({"the window has ", window.count, " batches, but Accumulate allows ", policies.settings().batches});
   if (policies.averager()) parts.code.regroup(parts);
+  if (parts.weights.pieces() && parts.weights.pieces()->are_whole()) reshard(parts);
 
   const bool local = policies.is_local(parts.clock.number());
   const bool round_end = local && policies.steps_to_meeting(parts.clock.number()) == 1;
   if (window.capture && !window.capture->begin_step()) window.capture = nullptr;
   parts.step = {.passes = window, .regime = {.local = local, .round_end = round_end}, .requests = requests};
+  if (parts.optimizers.needs_closure()) parts.step.generators_at_start = Generators::read(parts.weights.device());
   parts.starting_values.begin_step();
   parts.replicas.spot_checks.begin_step(parts.registry, parts.job, parts.labels.layout(), parts.clock.steps(),
                                         parts.topology.sharing().size(),
@@ -25620,9 +28343,9 @@ inline Communicator& sharing_ranks(const TrainerParts& parts) {
 }
 
 inline PassParts pass_parts(TrainerParts& parts) {
-  return {parts.policies, parts.registry,        parts.gradients,
-          parts.topology, parts.labels,          parts.replicas.spot_checks,
-          parts.timing,   parts.weights.device()};
+  return {parts.policies, parts.registry,         parts.gradients,
+          parts.topology, parts.labels,           parts.replicas.spot_checks,
+          parts.timing,   parts.weights.device(), parts.weights.pieces()};
 }
 
 /// An extra sweep, whose gradient stays whole. The step's loss and buffers are its.
@@ -25666,6 +28389,7 @@ LOCKSTEP_INLINE void run_sweep(TrainerParts& parts) {
   } else {
     step.totals = sweep.run_passes(step.passes);
   }
+  step.own_count = step.totals.loss.count.read();
   // A lossy code could hide a NaN.
   if (policies.codec() && policies.has(Trait::skips_non_finite))
     step.non_finite = step.non_finite || !std::isfinite(parts.gradients.sum_of_squares().read());
@@ -25708,10 +28432,11 @@ LOCKSTEP_INLINE void vote(TrainerParts& parts) {
 }
 
 LOCKSTEP_INLINE void update(TrainerParts& parts) {
+  parts.step.rate = parts.optimizers.first_rate();
+  if (parts.optimizers.needs_closure()) return update_with_closure(parts);
   const Phase phase("lockstep::update", parts.timing.update);
   const PlainMath plain;
-  parts.step.rate = parts.optimizers.first_rate();
-  parts.optimizers.update(parts.gradients);
+  parts.optimizers.update(parts.gradients, parts.labels.of("the optimizer's sum over its shards"));
   parts.gradients.show();
   if (parts.step.regime.local) parts.replicas.divergence.note_update(parts.gradients);
 }
@@ -25738,6 +28463,10 @@ inline void run_policys_op(const PolicyHandle& policy, const Entry& op, const St
 
 LOCKSTEP_INLINE void run_op(TrainerParts& parts, const Entry& op) {
   parts.step.op = &op;
+  // Each rank may move the weights its own way, so from there to the end of the sweep it holds them all.
+  WeightPieces* const pieces = parts.weights.pieces();
+  if (pieces && op.stage == Stage::perturb) pieces->unshard();
+  if (pieces && op.stage > Stage::restore && pieces->are_whole()) pieces->reshard(/*swapped=*/false);
   if (op.owner == Entry::trainer) {
     parts.code.at(op.stage)(parts);
   } else {
@@ -25763,6 +28492,11 @@ LOCKSTEP_INLINE void run_plan(TrainerParts& parts) {
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
 #endif  // LOCKSTEP_STEP_OPS_INL_HPP
+
+// ---- lockstep/step/row_edit-inl.hpp
+#ifndef LOCKSTEP_STEP_ROW_EDIT_INL_HPP
+#define LOCKSTEP_STEP_ROW_EDIT_INL_HPP
+// Editing a parameter's rows, with all that is kept for them.
 
 // ---- lockstep/step/runner-inl.hpp
 #ifndef LOCKSTEP_STEP_RUNNER_INL_HPP
@@ -25903,6 +28637,42 @@ class RunSnapshot : Immovable {
   PolicySnapshot policies_;
 };
 
+/// Puts the weights that the optimizers offer, if any, into the models. That is a collective.
+class OfferedWeights : Immovable {
+ public:
+  explicit OfferedWeights(TrainerParts& parts) : parts_(parts) {
+    const PlainMath plain;
+    const Label label = parts.labels.of("gathering the optimizer's offered weights");
+    Tensors offered;
+    for (ManagedOptimizer& optimizer : parts.optimizers.all()) {
+      if (!optimizer.rule() || !optimizer.rule()->offers_weights()) continue;
+      for (const HeldParameter& each : optimizer.held) {
+        if (!parts.weights.has_trained(each.index)) continue;
+        replaced_.push_back(each);
+        if (parts.weights.is_in_pieces(each.index)) replaced_.back().tensor = parts.weights.pieces()->piece(each.index);
+        offered.push_back(optimizer.offered_weight(each, label).clone());
+      }
+    }
+    if (replaced_.empty()) return;
+    // Ranks that have stepped apart have optimizers of their own, even once their weights are equal.
+    if (parts.topology.ranks_with_equal_state() < parts.job.size())
+      mean_in_place(Group(parts.job.world(), label), offered, label.what);
+    trained_.take(replaced_);
+    copy_into(replaced_, offered);
+    parts.shows_offered_weights = true;
+  }
+
+  void restore() const {
+    trained_.restore(replaced_);
+    parts_.shows_offered_weights = false;
+  }
+
+ private:
+  TrainerParts& parts_;
+  NamedTensors replaced_;
+  Snapshot trained_;
+};
+
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
 #endif  // LOCKSTEP_STEP_INSPECTION_HPP
 
@@ -25994,6 +28764,18 @@ LOCKSTEP_INLINE void Runner::with_synchronized_weights(c10::function_ref<void()>
   if (error) std::rethrow_exception(error);
 }
 
+LOCKSTEP_INLINE void Runner::with_offered_weights(c10::function_ref<void()> work) {
+  TrainerParts& parts = *parts_;
+  with_synchronized_weights([&] {
+    if (parts.shows_offered_weights || parts.policies.settings().weights_swapped)
+      return parts.weights.with_access(work);
+    std::optional<OfferedWeights> offered;
+    run_collectively(parts, "an evaluation", [&] { change_weights([&] { offered.emplace(parts); }); });
+    const auto put_back = c10::make_scope_exit([&] { change_weights([&] { offered->restore(); }); });
+    parts.weights.with_access(work);
+  });
+}
+
 LOCKSTEP_INLINE void Runner::check_replicas() {
   enter("comparing the replicas");
   run_on_all_ranks("comparing the replicas", [&] { parts_->registry.refuse_newcomers(); });
@@ -26066,10 +28848,11 @@ LOCKSTEP_INLINE std::string Runner::from_rank_0(const char* purpose, c10::functi
   return gather_text(parts_->job.world(), result, parts_->labels.of(purpose))[0];
 }
 
-LOCKSTEP_INLINE void Runner::infer(const char* what, ReadBatch read, c10::function_ref<void()> forward) {
+LOCKSTEP_INLINE void Runner::infer(const char* what, EvaluateOptions options, ReadBatch read,
+                                   c10::function_ref<void()> forward) {
   TrainerParts& parts = *parts_;
   const auto all_passes = [&] {
-    const at::NoGradGuard no_grad;
+    const at::AutoGradMode grad_mode(options.gradients);
     for (Role& role : parts.registry.roles()) role.model.train(false);
     const FlagGuard in_loss(parts.job.in_loss);
     const auto pass = [&] {
@@ -26080,16 +28863,19 @@ LOCKSTEP_INLINE void Runner::infer(const char* what, ReadBatch read, c10::functi
       return infer_jointly(parts.job.world(), parts.labels.of(what), read, pass);
     while (read()) pass();
   };
-  run_collectively(parts, what, [&] { with_synchronized_weights(all_passes); });
+  // The failure is posted first, since the others may be waiting for this rank's weights.
+  run_collectively(parts, what, [&] { with_offered_weights([&] { run_collectively(parts, what, all_passes); }); });
 }
 
-LOCKSTEP_INLINE StepResult Runner::evaluate(ReadBatch read, c10::function_ref<std::optional<std::int64_t>()> rows,
+LOCKSTEP_INLINE StepResult Runner::evaluate(EvaluateOptions options, ReadBatch read,
+                                            c10::function_ref<std::optional<std::int64_t>()> rows,
                                             c10::function_ref<LossSum()> loss) {
   LossTotals by_rows, by_batches;
   bool rows_unknown = false;
-  infer("trainer.evaluate()", read, [&] {
+  infer("trainer.evaluate()", options, read, [&] {
     const std::optional<std::int64_t> batch_rows = rows();
     const LossSum sum = loss();
+    const at::NoGradGuard no_grad;
     by_batches.add(sum, count_of(sum));
     rows_unknown = rows_unknown || !batch_rows;
     if (rows_unknown) return;
@@ -26131,6 +28917,156 @@ LOCKSTEP_INLINE std::optional<unsigned> Runner::agreed_requests() const {
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
 #endif  // LOCKSTEP_STEP_RUNNER_INL_HPP
 
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// The same on all ranks.
+struct RowEdit {
+  at::Tensor keep;
+  at::Tensor appended;
+
+  /// `before` has the parameter's old shape. Its new rows are zeros, unless it is a copy of the weights.
+  at::Tensor applied_to(const at::Tensor& before, bool is_copy) const {
+    const at::Tensor added = is_copy ? appended.to(before.options()) : at::zeros(appended.sizes(), before.options());
+    return at::cat({before.index_select(0, keep.to(before.device())), added})
+        .contiguous(before.suggest_memory_format());
+  }
+};
+
+[[gnu::cold]] inline RowEdit checked_edit(const NamedTensor& parameter, at::Tensor keep, at::Tensor appended) {
+  const auto refuse = [&](std::initializer_list<Piece> cause) {
+    fail({"edit_rows() of ", parameter.name, ", which is ", shape_of(parameter.tensor), ": ", text(cause)});
+  };
+  if (parameter.tensor.dim() == 0) refuse({"it has no rows"});
+  const std::int64_t rows = parameter.tensor.size(0);
+  if (!keep.defined() || keep.dim() != 1 || (keep.numel() > 0 && !c10::isIntegralType(keep.scalar_type(), true)))
+    refuse({"keep must be a list of row numbers, or a boolean mask"});
+  if (keep.scalar_type() == at::kBool && keep.numel() != rows) refuse({"the mask has ", keep.numel(), " elements"});
+  keep = keep.scalar_type() == at::kBool ? keep.nonzero().flatten().cpu() : keep.to(at::kCPU, at::kLong);
+  const at::Tensor outside = keep.masked_select((keep < 0) | (keep >= rows));
+  if (outside.numel() > 0) refuse({"it has no row ", outside[0].item<std::int64_t>()});
+
+  if (!appended.defined() || (appended.dim() == 1 && appended.numel() == 0))
+    appended = parameter.tensor.narrow(0, 0, 0);
+  if (appended.dim() == 0 || appended.sizes().slice(1) != parameter.tensor.sizes().slice(1))
+    refuse({"the rows to append are ", shape_of(appended)});
+  return {keep, on_host(appended)};
+}
+
+/// A collective among the shards' ranks. An optimizer without a rule is edited at once, since it may refuse.
+class EditedState {
+ public:
+  [[gnu::cold]] EditedState(TrainerParts& parts, std::size_t index, const RowEdit& edit, const Label& label)
+      : weights_(parts.weights), index_(index), parameter_(parts.registry.parameters()[index]) {
+    for (ManagedOptimizer& optimizer : parts.optimizers.all()) {
+      if (std::ranges::count(optimizer.held, index, &HeldParameter::index) > 0) holder_ = &optimizer;
+    }
+    run_on_all_ranks(parts.job.world(), label, [&] {
+      if (holder_ && !holder_->rule()) edit_opaque_state(edit);
+    });
+    const auto edited = [&](const at::Tensor& own, bool is_copy) {
+      const bool in_pieces = weights_.shards().in_pieces(index);
+      return edit.applied_to(in_pieces ? weights_.whole_of(index, own, label) : own, is_copy);
+    };
+    if (const at::Tensor& master = weights_.masters()[index]; master.defined())
+      master_ = edited(master.to(parameter_.tensor.device()), /*is_copy=*/true).contiguous();
+    if (holder_ && holder_->rule()) state_ = holder_->rule()->state_of(parameter_.tensor);
+    for (auto& [name, value] : state_) {
+      if (value.isTensor()) value = edited(value.toTensor(), holder_->rule()->is_copy_of_weights(name));
+    }
+  }
+
+  /// Once the parameter has its new shape. The next `refresh` cuts the optimizer's state.
+  void install() const {
+    if (master_.defined()) weights_.masters()[index_] = weights_.shards().part_of(master_, index_).clone();
+    if (!state_.empty()) holder_->rule()->set_state(parameter_.tensor, state_);
+  }
+
+ private:
+  [[gnu::cold]] void edit_opaque_state(const RowEdit& edit) const {
+    // A closure optimizer's history is of all parameters as one vector, which now means something else.
+    if (holder_->needs_closure()) return holder_->optimizer().state().clear();
+    const auto edited = [&](const at::Tensor& state) {
+      if (state.sizes() == parameter_.tensor.sizes()) return edit.applied_to(state, /*is_copy=*/false);
+      if (state.numel() > 1) refuse(text({"has ", shape_of(state), " for it"}));
+      return state;
+    };
+    if (holder_->opaque().hides_state_of(index_)) refuse("keeps that outside its state()");
+    if (!holder_->opaque().rewrite_state(parameter_.tensor, edited)) refuse("has no serialize() for that");
+  }
+
+  [[noreturn]] void refuse(const std::string& cause) const {
+    fail({"edit_rows() cannot carry the state for ", parameter_.name, " over, since the optimizer ", holder_->name(),
+          " ", cause, "; derive it from lockstep::UpdateRule"});
+  }
+
+  Weights& weights_;
+  std::size_t index_;
+  NamedTensor parameter_;
+  ManagedOptimizer* holder_ = nullptr;
+  at::Tensor master_;
+  Values state_;
+};
+
+/// Edits each tensor of the parameter's shape that a policy has saved under a prefix and the parameter's name. Returns
+/// whether there was any.
+[[gnu::cold]] inline bool edit_policy_state(Values& state, const NamedTensor& parameter, const RowEdit& edit,
+                                            Trait traits) {
+  bool found = false;
+  for (auto& [key, value] : state) {
+    if (!key.ends_with(parameter.name) || !value.isTensor()) continue;
+    const std::string prefix = key.substr(0, key.size() - parameter.name.size());
+    if (!(prefix.empty() || prefix.ends_with('/')) || value.toTensor().sizes() != parameter.tensor.sizes()) continue;
+    const bool is_offered = prefix.empty() && includes(traits, Trait::offers_weights);
+    value = edit.applied_to(value.toTensor(), is_offered || state.contains(copies_key(prefix)));
+    found = true;
+  }
+  return found;
+}
+
+LOCKSTEP_INLINE void Runner::edit_rows(const at::Tensor& tensor, const at::Tensor& keep, const at::Tensor& appended) {
+  constexpr const char* what = "trainer.edit_rows()";
+  TrainerParts& parts = *parts_;
+  enter(what);
+  confirm_replays();
+  change_weights([&] {
+    const PlainMath plain;
+    std::size_t index = 0;
+    RowEdit edit{at::empty({0}), at::empty({0})};
+    run_on_all_ranks(what, [&] {
+      refuse_inside_evaluation(parts, what);
+      refresh(parts);
+      refuse_swapped_weights(parts.policies);
+      const auto found = parts.registry.index_of(tensor);
+      if (!found) fail({"edit_rows() needs a parameter of a model that the trainer trains"});
+      index = *found;
+      if (parts.job.rank() == 0) edit = checked_edit(parts.registry.parameters()[index], keep, appended);
+    });
+    const NamedTensor& parameter = parts.registry.parameters()[index];
+    agree({"parameter " + parameter.name}, what, "the ranks' calls of edit_rows() differ");
+    edit = {parts.world.gather(edit.keep)[0], parts.world.gather(edit.appended)[0]};
+
+    const EditedState optimizer_state(parts, index, edit, parts.labels.of(what));
+    run_collectively(parts, what, [&] {
+      std::vector<std::pair<const PolicyHandle*, Values>> policy_states;
+      for (const PolicyHandle& policy : parts.policies.all()) {
+        Values state = policy.save ? policy.save(policy.policy, Step(parts)) : Values{};
+        if (edit_policy_state(state, parameter, edit, policy.traits)) policy_states.emplace_back(&policy, state);
+      }
+      parts.gradients.discard();
+      replace_data(tensor, edit.applied_to(tensor, /*is_copy=*/true));
+      parts.weights.note_edit(index);
+      parts.optimizers.accept_shapes();
+      optimizer_state.install();
+      for (const auto& [policy, state] : policy_states) policy->load(policy->policy, Step(parts), state);
+      parts.layout = 0;
+      refresh(parts);
+    });
+  });
+}
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_STEP_ROW_EDIT_INL_HPP
+
 // ---- lockstep/step/step-inl.hpp
 #ifndef LOCKSTEP_STEP_STEP_INL_HPP
 #define LOCKSTEP_STEP_STEP_INL_HPP
@@ -26145,11 +29081,26 @@ LOCKSTEP_INLINE const std::vector<OptimizerGroup>& Step::optimizer_groups() cons
 LOCKSTEP_INLINE std::int64_t Step::steps() const { return parts_.clock.steps(); }
 LOCKSTEP_INLINE std::int64_t Step::number() const { return parts_.clock.number(); }
 LOCKSTEP_INLINE const StepResult& Step::result() const { return parts_.step.result; }
+LOCKSTEP_INLINE double Step::own_count() const { return parts_.step.own_count; }
 LOCKSTEP_INLINE bool Step::in_sync() const { return !parts_.replicas.apart(); }
 
 LOCKSTEP_INLINE const NamedTensors& Step::parameters() const { return parts_.registry.parameters(); }
 LOCKSTEP_INLINE const NamedTensors& Step::buffers() const { return parts_.registry.buffers().trained; }
 LOCKSTEP_INLINE const NamedTensors& Step::all_buffers() const { return parts_.registry.buffers().all; }
+
+LOCKSTEP_INLINE NamedTensors Step::local_parameters() const {
+  NamedTensors local = parameters();
+  for (std::size_t i = 0; i < local.size(); ++i) {
+    if (parts_.weights.shards().keeps_only_a_piece(i)) local[i].tensor = parts_.weights.pieces()->piece(i);
+  }
+  return local;
+}
+
+LOCKSTEP_INLINE std::function<void(bool)> Step::swap_notice() const {
+  detail::WeightPieces* const pieces = parts_.weights.pieces();
+  if (!pieces) return nullptr;
+  return [pieces](bool swapped) { pieces->reshard(swapped); };
+}
 
 LOCKSTEP_INLINE const NamedTensors& Step::weights() const {
   if (!parts_.weights.lends_masters()) return parameters();
@@ -26245,264 +29196,6 @@ LOCKSTEP_INLINE PendingChange Step::mean_change(const Group& group, const Tensor
 #include <filesystem>
 #include <string>
 #include <vector>
-
-// ---- lockstep/weights/safetensors.hpp
-#ifndef LOCKSTEP_WEIGHTS_SAFETENSORS_HPP
-#define LOCKSTEP_WEIGHTS_SAFETENSORS_HPP
-// Finds the tensors in a safetensors file: the length of a JSON header, that header, then the data.
-
-#include <cstddef>
-#include <cstdint>
-#include <map>
-#include <string>
-#include <string_view>
-#include <vector>
-
-// ---- lockstep/weights/json.hpp
-#ifndef LOCKSTEP_WEIGHTS_JSON_HPP
-#define LOCKSTEP_WEIGHTS_JSON_HPP
-// As much JSON as safetensors headers and shard indices need. It builds no tree: the caller says what it expects next.
-
-#include <c10/util/FunctionRef.h>
-
-#include <string>
-#include <string_view>
-
-namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::weights {
-
-class JsonReader {
- public:
-  /// `complaint` starts the message for text that is not JSON.
-  JsonReader(std::string_view json, const char* complaint) : all_(json), rest_(json), complaint_(complaint) {}
-
-  /// The first character of the next value.
-  char peek() {
-    skip_spaces();
-    if (rest_.empty()) refuse("a value");
-    return rest_[0];
-  }
-
-  /// Calls `member` with each key. It must read or skip the value.
-  void object(c10::function_ref<void(const std::string&)> member) {
-    sequence('{', '}', [&] {
-      const std::string key = string();
-      expect(':');
-      member(key);
-    });
-  }
-
-  void array(c10::function_ref<void()> item) { sequence('[', ']', item); }
-
-  std::string string() {
-    expect('"');
-    std::string out;
-    while (!rest_.empty() && rest_[0] != '"' && static_cast<unsigned char>(rest_[0]) >= ' ') {
-      const char next = take(1)[0];
-      if (next == '\\') {
-        append_escaped(out);
-      } else {
-        out += next;
-      }
-    }
-    if (!rest_.starts_with('"')) refuse("the end of a string");
-    take(1);
-    return out;
-  }
-
-  /// Reads any value, and returns -1 unless it is a natural number.
-  std::int64_t natural_number() {
-    if (peek() >= '0' && peek() <= '9') return parse_number<std::int64_t>(word()).value_or(-1);
-    skip();
-    return -1;
-  }
-
-  void skip() {
-    if (peek() == '{') return object([&](const std::string&) { skip(); });
-    if (peek() == '[') return array([&] { skip(); });
-    if (peek() == '"') {
-      string();
-    } else {
-      word();
-    }
-  }
-
-  void end() {
-    skip_spaces();
-    if (!rest_.empty()) refuse("the end of the text");
-  }
-
- private:
-  void skip_spaces() { rest_.remove_prefix(std::min(rest_.find_first_not_of(" \t\r\n"), rest_.size())); }
-
-  std::string_view take(std::size_t count) {
-    if (count > rest_.size()) refuse("more text");
-    rest_.remove_prefix(count);
-    return all_.substr(all_.size() - rest_.size() - count, count);
-  }
-
-  bool accept(char wanted) {
-    skip_spaces();
-    return rest_.starts_with(wanted) && !take(1).empty();
-  }
-
-  void expect(char wanted) {
-    if (!accept(wanted)) refuse(std::string{'\'', wanted, '\''});
-  }
-
-  void sequence(char open, char close, c10::function_ref<void()> element) {
-    expect(open);
-    check_limit(++depth_, max_nesting, "levels of nesting");
-    for (bool first = true; !accept(close); first = false) {
-      if (!first && !accept(',')) refuse(text({"',' or '", std::string{close}, "'"}));
-      element();
-    }
-    --depth_;
-  }
-
-  /// A number, true, false or null, or what Python's json module writes for a number that is not finite.
-  std::string_view word() {
-    const std::string_view found = rest_.substr(0, rest_.find_first_of(",]} \t\r\n"));
-    const bool number = !found.empty() && found.find_first_not_of("0123456789+-.eE") == std::string_view::npos;
-    bool known = number;
-    for (const char* each : {"true", "false", "null", "NaN", "Infinity", "-Infinity"}) known = known || found == each;
-    if (!known) refuse("a value");
-    return take(found.size());
-  }
-
-  void append_escaped(std::string& out) {
-    constexpr std::string_view letters = "\"\\/bfnrt", meanings = "\"\\/\b\f\n\r\t";
-    const char letter = take(1)[0];
-    if (letter != 'u') {
-      if (letters.find(letter) == std::string_view::npos) refuse("a known escape");
-      out += meanings[letters.find(letter)];
-      return;
-    }
-    std::uint32_t code = utf16_unit();
-    if (code >> 10U == 0xd800U >> 10U && take(2) == "\\u") {
-      const std::uint32_t low = utf16_unit();
-      if (low >> 10U == 0xdc00U >> 10U) code = 0x10000U + ((code & 0x3ffU) << 10U) + (low & 0x3ffU);
-    }
-    if (code >= 0xd800U && code < 0xe000U) refuse("a whole surrogate pair");
-    // UTF-8: a first byte that says how many follow, and then six bits in each.
-    constexpr std::uint32_t first_bytes[] = {0x00, 0xc0, 0xe0, 0xf0};
-    std::uint32_t following = 0;
-    for (const std::uint32_t bound : {0x80U, 0x800U, 0x10000U}) following += code >= bound ? 1 : 0;
-    out += static_cast<char>(first_bytes[following] | code >> (6 * following));
-    while (following-- > 0) out += static_cast<char>(0x80U | (code >> (6 * following) & 0x3fU));
-  }
-
-  std::uint32_t utf16_unit() {
-    const char* const digits = take(4).data();
-    std::uint32_t unit = 0;
-    if (std::from_chars(digits, digits + 4, unit, 16).ptr != digits + 4) refuse("four hexadecimal digits");
-    return unit;
-  }
-
-  [[noreturn]] void refuse(std::string_view expected) const {
-    const std::string_view before = all_.substr(0, all_.size() - rest_.size());
-    fail({complaint_, ": expected ", expected, " in line ", std::count(before.begin(), before.end(), '\n') + 1,
-          ", at byte ", before.size()});
-  }
-
-  std::string_view all_, rest_;
-  const char* complaint_;
-  std::size_t depth_ = 0;
-};
-
-}}}  // namespace lockstep::LOCKSTEP_ABI::detail::weights
-#endif  // LOCKSTEP_WEIGHTS_JSON_HPP
-
-namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::weights {
-
-inline constexpr std::string_view safetensors_metadata = "__metadata__";
-
-inline bool is_safetensors(std::string_view start) { return start.size() > 8 && start[7] == '\0' && start[8] == '{'; }
-
-inline std::vector<std::int64_t> safetensors_numbers(JsonReader& header) {
-  std::vector<std::int64_t> numbers;
-  header.array([&] {
-    numbers.push_back(header.natural_number());
-    check_intact(numbers.back() >= 0, "a tensor's size or offset is not a natural number");
-    check_limit(numbers.size(), max_dimensions, "dimensions");
-  });
-  return numbers;
-}
-
-/// Gives `tensor` row-major strides, and `data`, which it must fill.
-inline void lay_out(StoredTensor& tensor, std::string_view data) {
-  std::int64_t count = 1;
-  tensor.strides.resize(tensor.sizes.size());
-  for (std::size_t i = tensor.sizes.size(); i-- > 0;) {
-    tensor.strides[i] = count;
-    check_intact(!__builtin_mul_overflow(count, tensor.sizes[i], &count), "a tensor's shape is too large");
-  }
-  tensor.locate(data, 0);
-  if (tensor.bytes.size() != data.size())
-    fail({"it is damaged: the shape of ", tensor.name, " does not fill its data"});
-}
-
-/// Reads one entry of the header into `tensor`, and returns its bytes, whether or not we know its type.
-inline std::string_view read_safetensors_entry(JsonReader& header, std::string_view data, StoredTensor& tensor) {
-  std::string type;
-  std::vector<std::int64_t> range;
-  bool has_shape = false;
-  header.object([&](const std::string& field) {
-    if (field == "dtype") {
-      type = header.string();
-    } else if (field == "shape") {
-      tensor.sizes = safetensors_numbers(header);
-      has_shape = true;
-    } else if (field == "data_offsets") {
-      range = safetensors_numbers(header);
-    } else {
-      header.skip();
-    }
-  });
-  check_intact(has_shape && !type.empty(), "a tensor lacks its shape or type");
-  check_intact(range.size() == 2 && range[0] <= range[1], "a tensor's offsets are not a range");
-  const std::string_view bytes = Cursor(data, range[0]).take(range[1] - range[0]);
-  tensor.element = find_type(&ElementType::safetensors, type);
-  if (tensor.element != nullptr) lay_out(tensor, bytes);
-  return bytes;
-}
-
-/// The tensors come in the order of their names.
-inline std::vector<StoredTensor> read_safetensors(std::string_view file) {
-  Cursor in(file);
-  const std::string_view json = in.take(in.number(8));
-  const std::string_view data = in.rest();
-  check_limit(json.size(), max_json_bytes, "bytes in a header");
-
-  std::vector<StoredTensor> found;
-  std::map<std::string, std::size_t> positions;
-  std::map<std::size_t, std::size_t> lengths;  // By offset.
-  JsonReader header(json, "it is damaged: its header is not a JSON object of tensors");
-  header.object([&](const std::string& name) {
-    if (name == safetensors_metadata) return header.skip();
-    check_limit(name.size(), max_name_bytes, "bytes in a name");
-    check_limit(found.size() + 1, max_tensors, "tensors");
-    if (!positions.emplace(name, found.size()).second) fail({"it is damaged: it has ", name, " twice"});
-    found.push_back({.name = name});
-    const std::string_view bytes = read_safetensors_entry(header, data, found.back());
-    check_intact(bytes.empty() || lengths.emplace(bytes.data() - data.data(), bytes.size()).second,
-                 "its tensors overlap or leave a gap");
-  });
-  header.end();
-
-  std::size_t covered = 0;
-  for (const auto& [offset, length] : lengths) {
-    check_intact(offset == covered, "its tensors overlap or leave a gap");
-    covered += length;
-  }
-  check_intact(covered == data.size(), "it goes on after its last tensor");
-  std::vector<StoredTensor> sorted;
-  sorted.reserve(found.size());
-  for (const auto& [name, position] : positions) sorted.push_back(std::move(found[position]));
-  return sorted;
-}
-
-}}}  // namespace lockstep::LOCKSTEP_ABI::detail::weights
-#endif  // LOCKSTEP_WEIGHTS_SAFETENSORS_HPP
 
 // ---- lockstep/weights/torch_writer.hpp
 #ifndef LOCKSTEP_WEIGHTS_TORCH_WRITER_HPP
@@ -26951,6 +29644,7 @@ inline std::pair<bool, std::ptrdiff_t> rank_of_tied_name(std::string_view name) 
 #define LOCKSTEP_WEIGHTS_FILES_HPP
 // Reads what a path stands for: one file of weights, an index with its shards, or a folder that holds either.
 
+#include <deque>
 #include <filesystem>
 #include <string>
 #include <vector>
@@ -27026,14 +29720,6 @@ inline void add_other_spellings(NameIndex& names, std::string_view name) {
 #endif  // LOCKSTEP_WEIGHTS_SPELLINGS_HPP
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::weights {
-
-/// The first few, for a message.
-inline std::string listed(const std::vector<std::string>& names) {
-  constexpr std::size_t shown = 20;
-  std::string out;
-  for (std::size_t i = 0; i < names.size() && i < shown; ++i) out += text({i == 0 ? "" : ", ", names[i]});
-  return names.size() > shown ? text({out, " and ", names.size() - shown, " more"}) : out;
-}
 
 struct Matches {
   std::vector<const StoredTensor*> sources;  // For each of the model's tensors; null if the file lacks it.
@@ -27446,18 +30132,12 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::weights {
 
 struct StoredWeights {
   std::vector<StoredTensor> tensors;
-  std::vector<at::Tensor> memory;  // What their bytes point into.
-  bool lone_shard = false;         // The rest of the model is in files that were not read.
+  std::vector<at::Tensor> memory;   // What their bytes point into...
+  std::deque<MappedFile> mappings;  // ...unless it is one of these.
+  bool lone_shard = false;          // The rest of the model is in files that were not read.
 };
 
-[[gnu::cold]] inline File open_regular_file(const std::string& path) {
-  struct stat status{};
-  if (::stat(path.c_str(), &status) != 0) fail({last_system_error()});
-  if (!S_ISREG(status.st_mode)) fail({"it is not a regular file"});
-  return {path, O_RDONLY};
-}
-
-[[gnu::cold]] inline std::vector<StoredTensor> read_tensor_file(const File& file, std::vector<at::Tensor>& memory) {
+[[gnu::cold]] inline std::vector<StoredTensor> read_tensor_file(const File& file, StoredWeights& keeper) {
   const std::string start = file.contents(512);
   if (!is_torch_file(start) && !is_safetensors(start)) {
     if (start.empty()) fail({"it is empty"});
@@ -27466,11 +30146,11 @@ struct StoredWeights {
       fail({"it is a tar archive. If PyTorch 0.1 wrote it, load it in Python and save it again; else unpack it"});
     fail({"it is neither a file written by torch.save nor a safetensors file"});
   }
-  // A mapping would spare this copy, but could change after it was checked.
-  memory.push_back(at::empty({static_cast<std::int64_t>(file.size())}, at::kByte));
-  char* const data = static_cast<char*>(memory.back().data_ptr());
-  const std::string_view bytes(data, file.read_at(0, data, memory.back().nbytes()));
-  return is_torch_file(start) ? read_torch_file(bytes) : read_safetensors(bytes);
+  // A model may be larger than the memory. The other format has checksums, which must hold for what is used.
+  if (!is_torch_file(start)) return read_safetensors(keeper.mappings.emplace_back(file).bytes());
+  const at::Tensor& memory = keeper.memory.emplace_back(at::empty({static_cast<std::int64_t>(file.size())}, at::kByte));
+  file.read_all(0, memory.data_ptr(), memory.nbytes());
+  return read_torch_file(bytes_of(memory));
 }
 
 /// Every shard is found before the first is read, since that may take minutes.
@@ -27487,7 +30167,7 @@ struct StoredWeights {
   ShardIndex unseen = index;
   for (const auto& [shard, count] : shards) {
     try {
-      for (StoredTensor& tensor : read_tensor_file(open_regular_file(folder / shard), into.memory)) {
+      for (StoredTensor& tensor : read_tensor_file(open_regular_file(folder / shard), into)) {
         const auto place = index.find(tensor.name);
         if (place != index.end() && place->second != shard) continue;
         unseen.erase(tensor.name);
@@ -27564,7 +30244,7 @@ struct StoredWeights {
   if (is_index && !is_safetensors(start) && !is_torch_file(start)) {
     read_shards(read_shard_index(file.contents(max_json_bytes + 1)), path.parent_path(), weights);
   } else {
-    weights.tensors = read_tensor_file(file, weights.memory);
+    weights.tensors = read_tensor_file(file, weights);
     weights.lone_shard = is_shard(path);
   }
   return weights;
@@ -27623,7 +30303,11 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::weights {
 
 /// The tensors of one member. Local buffers are rank 0's.
 [[gnu::cold]] inline Values read_saved_model(const CheckpointReader& reader, std::size_t member, bool ema) {
+  bool has_pieces = false;
   reader.verify(0);
+  reader.read(0, member, rank_section, [&](SavedValues& saved) { has_pieces = !saved.names(pieces_prefix).empty(); });
+  for (int rank = 1; has_pieces && rank < reader.manifest().members[member].summary.shard_size; ++rank)
+    reader.verify(rank);
   Values model = ema ? read_mean(reader, member, policies_section, offered_prefix(reader, member)) : Values{};
   if (ema && model.empty()) fail({"it holds no averages; no policy such as Ema offered any, or no step was taken"});
   model.merge(read_mean(reader, member, model_section, ""));
@@ -27811,6 +30495,7 @@ class LostScales {
   const at::NoGradGuard no_grad;
   for (std::size_t i = 0; i < model.size(); ++i) {
     if (values[i].defined()) overwrite(model[i].tensor, values[i]);
+    for (const MappedFile& mapping : weights.mappings) mapping.forget();
   }
   return unmatched;
 }

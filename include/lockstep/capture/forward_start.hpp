@@ -26,7 +26,7 @@ class ForwardStart final : public OperatorWatch::Listener {
 
   void before_read(const at::Tensor& tensor) override {
     for (const Read& known : reads_) {
-      if (known.tensor.is_alias_of(tensor)) return;
+      if (share_storage(known.tensor, tensor)) return;
     }
     reads_.push_back({tensor.detach(), write_count(tensor)});
   }
@@ -44,7 +44,7 @@ class ForwardStart final : public OperatorWatch::Listener {
   at::Tensor lost_input() const {
     for (const Read& read : reads_) {
       if (write_count(read.tensor) == read.changes) continue;
-      const auto saves_it = [&](const Buffer& buffer) { return buffer.tensor.is_alias_of(read.tensor); };
+      const auto saves_it = [&](const Buffer& buffer) { return share_storage(buffer.tensor, read.tensor); };
       if (std::none_of(buffers_.begin(), buffers_.end(), saves_it)) return read.tensor;
     }
     return {};

@@ -15,6 +15,21 @@
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
+/// A rank's elements of a sharded tensor, flat, and where they start.
+struct HeldPiece {
+  at::Tensor elements;
+  std::int64_t begin = 0;
+
+  at::Tensor cut_from(const at::Tensor& whole) const {
+    return whole.flatten().narrow(0, begin, elements.numel()).clone();
+  }
+};
+
+/// A sharded tensor is saved as this text and its sizes. The ranks of the first group have its pieces in their own
+/// sections, under `pieces_prefix`, its section and its name. Readers get it whole.
+inline constexpr std::string_view pieces_mark = "in pieces:";
+inline constexpr const char* pieces_prefix = "pieces/";
+
 /// The live tensors of the models, a tied one once, under names that are unique across the lists. The checkpoint
 /// saves, checks and overwrites these itself.
 struct ModelTensors {
@@ -28,13 +43,20 @@ struct ModelTensors {
   std::vector<NamedTensor> local_buffers = {};
   /// The parameters that take the saved number of rows too.
   Strings edited = {};
+  /// The parameters that cannot be read, by name.
+  std::map<std::string, HeldPiece> pieces = {};
+
+  /// What this rank has of a tensor in these lists.
+  const at::Tensor& held(const NamedTensor& named) const {
+    return pieces.contains(named.name) ? pieces.at(named.name).elements : named.tensor;
+  }
 };
 
 /// The rest of the state, on one rank. Names within a section are free. Tensors may be the live ones, on any device:
 /// they are written or copied before `save` returns.
 struct CollectedState {
   CheckpointSummary summary = {};
-  /// The fingerprints that stand in for frozen parameters, by their names.
+  /// What stands in for parameters, by their names: a frozen one's fingerprint, or a sharded one's mark.
   Values omitted = {};
   /// This rank's shard, or all of it if `summary.shard_size` is 1. Ranks with equal values store them once.
   Values optimizer = {};
@@ -108,8 +130,8 @@ class PendingLoad {
 
 struct RankStateHandle;
 
-/// A trainer, or what has joined it. Only `check_replicas` communicates, and but for `enter`, a throw on one rank
-/// becomes an error on all.
+/// A trainer, or what has joined it. Only `check_replicas` and what reads sharded weights communicates, and but for
+/// `enter`, a throw on one rank becomes an error on all.
 ///
 ///   save: enter, refresh, tensors, collect
 ///   load: enter, refresh, sharing_size, tensors, read, the methods of `PendingLoad`, note_start
@@ -123,6 +145,8 @@ class Checkpointable {
   virtual void refresh() {}
   virtual ModelTensors tensors() = 0;
   virtual CollectedState collect(bool /*omit_frozen*/) { return {}; }
+  /// `work` may read the models' tensors, even if they are sharded. Then this communicates.
+  virtual void with_access(c10::function_ref<void()> work) { work(); }
   /// Throws on every rank if the ranks' tensors differ where they should not.
   virtual void check_replicas() {}
 

@@ -33,7 +33,8 @@ class FiniteCheck {
     for (const CheckpointMember& member : members) {
       const ModelTensors model = member.state->tensors();
       for (const NamedTensors* list : {&model.parameters, &model.buffers}) {
-        for (const auto& [name, tensor] : *list) {
+        for (const NamedTensor& named : *list) {
+          const auto& [name, tensor] = NamedTensor{named.name, model.held(named)};
           if (is_finite(tensor)) continue;
           if (!with_nan_parameters && list == &model.parameters && tensor.isnan().any().item<bool>()) continue;
           names.push_back(member.name.empty() ? name : text({name, " of '", member.name, "'"}));

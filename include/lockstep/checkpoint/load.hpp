@@ -52,7 +52,7 @@ class SavedMember final : public SavedState {
       });
     }
     reader_.read(replica(), position_, model_section, [&](SavedValues& saved) {
-      local.merge(saved.read_all());
+      local.merge(read_held_part(saved, model));
       into.add(model, std::move(local));
     });
   }
@@ -138,7 +138,7 @@ class Load {
       SavedMember& saved = saved_.emplace_back(reader_, position, world_, *state);
       try {
         if (saved.regrouped()) saved.check_replicas_equal();
-        saved.read_model(state->tensors(), tensors_);
+        state->with_access([&, state = state] { saved.read_model(state->tensors(), tensors_); });
         if (auto pending = state->read(saved)) pending_.push_back(std::move(pending));
       } catch (const Error&) {
         if (name.empty()) throw;

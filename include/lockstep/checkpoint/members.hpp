@@ -66,6 +66,26 @@ class SavedScheduler final : public Checkpointable {
   unsigned& steps_;
 };
 
+/// Reads a model's section. Of a sharded parameter it keeps this rank's piece, so it never holds more than one whole.
+[[gnu::cold]] inline Values read_held_part(SavedValues& saved, const ModelTensors& model) {
+  Values values;
+  for (const NamedTensors* list : {&model.parameters, &model.frozen}) {
+    for (const auto& [name, tensor] : *list) {
+      if (!model.pieces.contains(name) || !saved.has(name)) continue;
+      c10::IValue& value = values[name] = saved.read(name);
+      if (!value.isTensor()) continue;
+      if (value.toTensor().sizes() != tensor.sizes() || value.toTensor().dtype() != tensor.dtype())
+        fail(
+            {"it is for another model: it has ", name, " as ", shape_of(value.toTensor()), ", not ", shape_of(tensor)});
+      value = model.pieces.at(name).cut_from(value.toTensor());
+    }
+  }
+  for (const std::string& name : saved.names("")) {
+    if (!values.contains(name)) values[name] = saved.read(name);
+  }
+  return values;
+}
+
 /// Saved tensors that are known to fit their models.
 class PendingTensors : Immovable {
  public:
@@ -77,10 +97,15 @@ class PendingTensors : Immovable {
   /// its saved shape now, since the optimizer's state is read by that, and loses it again unless `install` follows.
   [[gnu::cold]] void add(const ModelTensors& model, Values saved) {
     Values parameters;  // By name, so that the error does not depend on the order of registration.
-    for (const auto& [name, tensor] : model.parameters) parameters[name] = tensor;
-    for (const auto& [name, tensor] : model.frozen) parameters[name] = tensor;
+    for (const NamedTensors* list : {&model.parameters, &model.frozen}) {
+      for (const NamedTensor& named : *list) {
+        const bool is_left_out = saved.contains(named.name) && saved[named.name].isString();
+        parameters[named.name] = is_left_out ? named.tensor : model.held(named);
+      }
+    }
     for (const std::string& name : model.edited) {
-      if (parameters.contains(name) && saved.contains(name)) resize(parameters[name].toTensor(), saved[name]);
+      if (parameters.contains(name) && saved.contains(name) && !model.pieces.contains(name))
+        resize(parameters[name].toTensor(), saved[name]);
     }
     for (const auto& [name, tensor] : parameters) take({name, tensor.toTensor()}, saved, /*reshapes=*/false);
     for (const NamedTensor& named : model.buffers) take(named, saved, /*reshapes=*/true);
@@ -94,8 +119,8 @@ class PendingTensors : Immovable {
   [[gnu::cold]] void keep(const ModelTensors& model) {
     for (const NamedTensors* list : {&model.parameters, &model.buffers}) {
       for (const NamedTensor& named : *list) {
-        live_.push_back(named.tensor);
-        saved_.push_back(on_host(named.tensor).clone());
+        live_.push_back(model.held(named));
+        saved_.push_back(on_host(live_.back()).clone());
       }
     }
   }

@@ -1,6 +1,7 @@
 // One process's view of a checkpoint, which another job may replace at any moment.
 #pragma once
 
+#include <deque>
 #include <memory>
 #include <vector>
 
@@ -67,10 +68,48 @@ class CheckpointReader {
 
   /// A shared section as `rank` had it, from whichever part holds it.
   void read(std::size_t rank, std::size_t member, SharedSection section, SavedState::Reader reader) const {
-    read(manifest_.members[member].owners[rank][section], member, shared_sections[section], reader);
+    read(manifest_.members[member].owners[rank][section], member, shared_sections[section], [&](SavedValues& saved) {
+      WithPiecesJoined joined(*this, saved, member, section);
+      reader(joined);
+    });
   }
 
  private:
+  class WithPiecesJoined final : public SavedValues {
+   public:
+    WithPiecesJoined(const CheckpointReader& reader, SavedValues& section, std::size_t member, SharedSection kind)
+        : reader_(reader),
+          section_(section),
+          shards_(reader.manifest_.members[member].summary.shard_size),
+          prefix_(text({section_prefix(member, rank_section), pieces_prefix, shared_sections[kind]})) {}
+
+    bool has(const std::string& name) const override { return section_.has(name); }
+    Strings names(const std::string& prefix) const override { return section_.names(prefix); }
+
+    [[gnu::cold]] c10::IValue read(const std::string& name) override {
+      c10::IValue value = section_.read(name);
+      if (!value.isString() || !value.toStringRef().starts_with(pieces_mark)) return value;
+      std::vector<std::int64_t> sizes;
+      for (std::string_view rest = std::string_view(value.toStringRef()).substr(pieces_mark.size()); !rest.empty();)
+        sizes.push_back(take_number(rest));
+      while (std::ssize(parts_) < shards_) {
+        files_.push_back(reader_.file(parts_.size()));
+        parts_.emplace_back(*files_.back(), reader_.manifest_.version).section(prefix_);
+      }
+      Tensors pieces;
+      for (PartReader& part : parts_) pieces.push_back(part.read(name).toTensor());
+      return at::cat(pieces).view(sizes);
+    }
+
+   private:
+    const CheckpointReader& reader_;
+    SavedValues& section_;
+    std::int64_t shards_;
+    std::string prefix_;
+    std::vector<std::shared_ptr<File>> files_;
+    std::deque<PartReader> parts_;
+  };
+
   /// A path stands for the checkpoint in it, or for the newest of its series if it has none or the series continues it.
   [[gnu::cold]] std::optional<Manifest> locate(Folder& folder) const {
     const Series series(path_);

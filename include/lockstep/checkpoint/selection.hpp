@@ -85,10 +85,10 @@ class Selection {
     const ModelTensors model = member.state->tensors();
     CollectedState state = member.state->collect(omit_frozen_);
     contents_.members.push_back({member.name, state.summary, std::vector<Manifest::Owners>(world_.size())});
-    for (const auto& [name, tensor] : model.parameters) shared[model_section][name] = tensor;
-    for (const auto& [name, tensor] : model.buffers) shared[model_section][name] = tensor;
-    for (const auto& [name, tensor] : model.frozen)
-      shared[model_section][name] = state.omitted.contains(name) ? state.omitted[name] : c10::IValue(tensor);
+    shared[model_section] = std::move(state.omitted);
+    for (const NamedTensors* list : {&model.parameters, &model.buffers, &model.frozen}) {
+      for (const auto& [name, tensor] : *list) shared[model_section].emplace(name, tensor);
+    }
     shared[optimizer_section] = std::move(state.optimizer);
     shared[policies_section] = std::move(state.policies);
     add(section_prefix(position, rank_section), state.rank);

@@ -15,6 +15,7 @@
 #include <utility>
 #include <vector>
 
+#include "lockstep/compat/managed_memory.hpp"
 #include "lockstep/support/guards.hpp"
 #include "lockstep/support/hash.hpp"
 
@@ -173,7 +174,7 @@ class OperatorWatch : Immovable {
     argument_storages_.push_back(storage_of(tensor));
     note_device(tensor.device());
     // Memory that no tensor owns, as with from_blob, may be gone when the listener comes back to it.
-    if (!tensor.storage().data_ptr().get_context()) return;
+    if (!ManagedMemory::of(tensor) && !tensor.storage().data_ptr().get_context()) return;
     for_each_watch([&](OperatorWatch& watch) {
       if (watch.new_storages_.count(storage_of(tensor)) > 0) return;
       if (written && !tensor.requires_grad()) watch.listener_.before_write(tensor);

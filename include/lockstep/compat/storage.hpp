@@ -34,6 +34,11 @@ inline void mark_changed(const at::Tensor& tensor) { tensor.unsafeGetTensorImpl(
 /// How many writes in place autograd has seen.
 inline std::int64_t write_count(const at::Tensor& tensor) { return tensor.is_inference() ? 0 : tensor._version(); }
 
+/// Unlike `is_alias_of`, it does not ask for the memory.
+inline bool share_storage(const at::Tensor& a, const at::Tensor& b) {
+  return a.storage().unsafeGetStorageImpl() == b.storage().unsafeGetStorageImpl();
+}
+
 inline bool has_memory(const at::Tensor& tensor) { return tensor.storage().nbytes() >= tensor.nbytes(); }
 
 /// Exchanges the memory of two tensors on one device. Their aliases follow, since they hold the storage and not its

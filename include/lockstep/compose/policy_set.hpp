@@ -156,6 +156,8 @@ class PolicySet {
     take(&StepSettings::weights_swapped, "weights_swapped");
     take(&StepSettings::master_weights, "master_weights");
     take(&StepSettings::captured_shapes, "captured_shapes");
+    take(&StepSettings::unit_bytes, "unit_bytes");
+    take(&StepSettings::min_sharded_bytes, "min_sharded_bytes");
     settings_.local_buffers.insert(settings_.local_buffers.end(), own.local_buffers.begin(), own.local_buffers.end());
 
     if (own.shard_ranks != 0 && !includes(policy.traits, Trait::shards))

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "lockstep/compat/aoti.hpp"
+#include "lockstep/compat/managed_memory.hpp"
 #include "lockstep/support/text.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::exported {
@@ -61,6 +62,8 @@ struct CompiledModel {
   std::vector<std::shared_ptr<void>> packages;  // Each is an AotiPackage.
 
   std::vector<at::Tensor> run(std::int64_t package, std::vector<at::Tensor> arguments) const {
+    Pins pins;
+    for (const at::Tensor& argument : arguments) pins.add(argument);
     try {
       return static_cast<AotiPackage*>(packages.at(package).get())->run(std::move(arguments));
     } catch (const std::exception&) {

@@ -4,6 +4,7 @@
 #include <torch/optim/optimizer.h>
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -33,6 +34,7 @@ struct StepSettings {
   std::vector<std::string> local_buffers = {};  // Read once, when the trainer is built.
   bool master_weights = true;                   // Likewise. 16-bit parameters are updated through 32-bit copies.
   std::int64_t captured_shapes = 0;             // With `Trait::captures_passes`, how many shapes of batch are recorded.
+  std::int64_t unit_bytes = 0, min_sharded_bytes = 0;  // With `Trait::shards_weights`, as `FullySharded` has them.
 };
 
 /// One of an optimizer's parameter groups. Its `name` is the least of its parameters', so it is the same after a
@@ -65,6 +67,11 @@ class Step {
 
   /// Those of the trained models, a tied one once.
   const NamedTensors& parameters() const;
+  /// The same, with this rank's flat piece in place of each whose weights are sharded.
+  NamedTensors local_parameters() const;
+  /// Null unless weights are sharded. Call it with true before you swap other values into the pieces, and with false
+  /// before you swap them back. It lasts as long as the trainer, and does not communicate.
+  std::function<void(bool)> swap_notice() const;
   /// The trained models' buffers that all ranks have in common.
   const NamedTensors& buffers() const;
   /// With those of frozen models, and the local ones.

@@ -60,8 +60,13 @@ struct Bucket {
   std::size_t first = 0;  // Its slots are [first, last).
   std::size_t last = 0;
   std::size_t waiting = 0;  // For how many of them this backward has brought nothing yet.
+  bool of_pieces = false;   // Whether ranks keep only their pieces of its weights.
   bool started = false;     // Whether this reduction has put anything into it.
 };
+
+inline constexpr std::int64_t bucket_bytes = std::int64_t{25} << 20;
+/// Three of these, and a gradient of `bucket_bytes` that autograd has just made, fit in three times `bucket_bytes`.
+inline constexpr std::int64_t transient_bucket_bytes = std::int64_t{16} << 20;
 
 struct BucketOptions {
   /// There are no buckets: nothing is added up, so a slot takes autograd's tensor as it is.
@@ -76,13 +81,11 @@ struct BucketOptions {
   bool accumulate = false;
   /// Elements of room after the last bucket.
   std::int64_t spare = 0;
+  /// The most that a transient bucket of several parameters holds.
+  std::int64_t transient_bytes = transient_bucket_bytes;
 
   bool operator==(const BucketOptions&) const = default;
 };
-
-inline constexpr std::int64_t bucket_bytes = std::int64_t{25} << 20;
-/// Three of these, and a gradient of `bucket_bytes` that autograd has just made, fit in three times `bucket_bytes`.
-inline constexpr std::int64_t transient_bucket_bytes = std::int64_t{16} << 20;
 
 inline std::int64_t gradient_bytes(const at::Tensor& weight) {
   return weight.numel() * static_cast<std::int64_t>(c10::elementSize(widened(weight.scalar_type())));
@@ -107,8 +110,17 @@ class Buckets {
           add_all_like(i, parameters, shards, placed);
       }
     }
+    // A transient one takes memory until all before it have left, so they leave in the order in which they fill.
+    if (options.transient)
+      std::ranges::stable_sort(buckets, std::greater(), [&](const Bucket& each) { return earliest_in(each); });
+    for (std::size_t i = 0; i < buckets.size(); ++i) {
+      for (std::size_t slot = buckets[i].first; slot < buckets[i].last; ++slot) slots[slot].bucket = i;
+    }
     for (Bucket& bucket : buckets) lay_out(bucket, shards, &bucket == &buckets.back() ? options.spare : 0);
   }
+
+  /// Its first parameter in the registry, whose gradient usually comes last.
+  std::size_t earliest_in(const Bucket& bucket) const { return slots[bucket.last - 1].parameter; }
 
   /// A parameter's whole gradient, as `flat` holds it: a copy if it lies in pieces.
   at::Tensor whole(const GradientSlot& slot) const {
@@ -126,9 +138,9 @@ class Buckets {
     const bool pooled = is_pooled(bucket);
     if (!pooled) idle_blocks_.clear();
     if (idle_blocks_.empty()) {
-      const auto bytes =
-          pooled ? transient_bucket_bytes + block_slack : static_cast<std::int64_t>(bucket.storage.nbytes());
-      idle_blocks_.push_back(at::empty({bytes}, bucket.storage.options().dtype(at::kByte)));
+      const auto bytes = pooled ? block_bytes() : static_cast<std::int64_t>(bucket.storage.nbytes());
+      idle_blocks_.push_back(pooled && options.shared ? shared_zeros(bytes, at::kByte)
+                                                      : at::empty({bytes}, bucket.storage.options().dtype(at::kByte)));
     }
     swap_memory(bucket.storage, idle_blocks_.back());
     idle_blocks_.pop_back();
@@ -138,30 +150,31 @@ class Buckets {
     if (!options.transient || bucket.storage.storage().nbytes() == 0) return;
     const at::Tensor block = at::empty({0}, bucket.storage.options().dtype(at::kByte));
     swap_memory(bucket.storage, block);
-    const bool reusable = std::cmp_equal(block.storage().nbytes(), transient_bucket_bytes + block_slack);
+    const bool reusable = std::cmp_equal(block.storage().nbytes(), block_bytes());
     if (is_pooled(bucket) && reusable && idle_blocks_.size() < 2) idle_blocks_.push_back(block);
   }
 
  private:
-  static constexpr std::int64_t block_slack = std::int64_t{1} << 16;  // For padding.
+  /// With room for padding.
+  std::int64_t block_bytes() const { return std::min(options.transient_bytes, std::int64_t{1} << 40) + (1 << 16); }
 
   /// Many buckets pass a few blocks of one size around, since allocating each anew leaves the CPU's heap full of holes.
   bool is_pooled(const Bucket& bucket) const {
-    return buckets.size() > 3 && bucket.storage.is_cpu() &&
-           std::cmp_less_equal(bucket.storage.nbytes(), transient_bucket_bytes + block_slack);
+    return buckets.size() > 3 && bucket.storage.is_cpu() && std::cmp_less_equal(bucket.storage.nbytes(), block_bytes());
   }
 
   /// Fills new buckets with parameter `last`, and the earlier ones of its device, widened type and kind of cut.
   [[gnu::cold]] void add_all_like(std::size_t last, const NamedTensors& parameters, const ShardMap& shards,
                                   std::vector<bool>& placed) {
     const at::Tensor& sample = parameters[last].tensor;
-    const std::int64_t limit = options.transient ? transient_bucket_bytes : bucket_bytes;
+    const std::int64_t limit = options.transient ? options.transient_bytes : bucket_bytes;
     std::int64_t bytes = 0;
     for (std::size_t i = last + 1; i-- > 0;) {
       const at::Tensor& weight = parameters[i].tensor;
       if (!weight.requires_grad() || weight.device() != sample.device()) continue;
       if (widened(weight.scalar_type()) != widened(sample.scalar_type())) continue;
       if (shards.in_pieces(i) != shards.in_pieces(last)) continue;
+      if (shards.keeps_only_a_piece(i) != shards.keeps_only_a_piece(last)) continue;
       placed[i] = true;
       slots.push_back({.parameter = i, .weight = weight, .span = shards.own(i, weight.numel())});
       if (options.direct) continue;
@@ -170,7 +183,7 @@ class Buckets {
         bytes = 0;
       }
       bytes += gradient_bytes(weight);
-      slots.back().bucket = buckets.size() - 1;
+      buckets.back().of_pieces = shards.keeps_only_a_piece(i);
       buckets.back().last = slots.size();
     }
   }
@@ -194,7 +207,7 @@ class Buckets {
     const at::ScalarType type = widened(sample.scalar_type());
     const std::int64_t size = bucket.bounds.back();
     const std::int64_t own = bucket.bounds[shards.rank()];
-    if (options.shared && sample.is_cpu()) {
+    if (options.shared && !options.transient && sample.is_cpu()) {
       bucket.storage = shared_zeros(size + spare, type);
     } else {
       bucket.storage = at::empty({size + spare}, at::dtype(type).device(sample.device()));

@@ -120,12 +120,12 @@ class Collector final : GradientHook::Listener, Immovable {
 
     if (!buckets_.buckets[slot.bucket].started) {
       flush();
-      reducer_.open(slot.bucket, send_early_);
+      reducer_.open(slot, send_early_);
     }
     if (!slot.views.empty() && slot.views[0].view.sizes() != gradient.sizes()) gradient = gradient.contiguous();
     for (const ShardView& piece : slot.views) queue_.push(piece.view, piece.of(gradient), factor_, slot.filled);
     slot.filled = true;
-    if (std::cmp_greater(queue_.waiting_bytes(), transient_bucket_bytes / 2)) flush();
+    if (std::cmp_greater(queue_.waiting_bytes(), buckets_.options.transient_bytes / 2)) flush();
   }
 
   void adopt(GradientSlot& slot, const at::Tensor& gradient) {

@@ -17,7 +17,7 @@ class Gradients : Immovable {
 
   /// A `.grad` over shared memory would keep a file descriptor open for as long as the model lives.
   ~Gradients() {
-    if (!buckets_.options.shared) return;
+    if (!buckets_.options.shared || buckets_.options.transient) return;
     for (const GradientSlot& slot : buckets_.slots) {
       if (slot.weight.grad().is_same(slot.gradient)) slot.weight.mutable_grad() = slot.gradient.clone();
     }
@@ -143,6 +143,7 @@ class Gradients : Immovable {
     std::size_t received = 0;
     const auto receive_up_to = [&](std::size_t end) {
       for (; received < end; ++received) {
+        if (buckets_.buckets[received].of_pieces) continue;
         works[received].wait();
         copy_weights(buckets_.buckets[received], /*outgoing=*/false);
         buckets_.release(buckets_.buckets[received]);
@@ -150,6 +151,7 @@ class Gradients : Immovable {
     };
     for (std::size_t i = 0; i < works.size(); ++i) {
       const Bucket& bucket = buckets_.buckets[i];
+      if (bucket.of_pieces) continue;
       if (buckets_.options.transient && i > 0) receive_up_to(i - 1);
       buckets_.acquire(bucket);
       if (copy_weights(bucket, /*outgoing=*/true))

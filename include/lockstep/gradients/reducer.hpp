@@ -1,6 +1,7 @@
 // Sends the buckets, in their order, and waits for them.
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "lockstep/comm/communicator.hpp"
@@ -46,6 +47,9 @@ class Reducer : Immovable {
     begin_reduction();
   }
 
+  /// For ranks that may start other collectives during a pass: `meet` returns once all have stopped doing that.
+  void precede_collectives(std::function<void()> meet) { meet_ = std::move(meet); }
+
   bool reduces_each_pass() const { return route_.into_shard && buckets_.options.accumulate; }
 
   /// Called before a reduction's last backward, with its count in the buckets' unit. If the codec needs the sum of
@@ -53,6 +57,7 @@ class Reducer : Immovable {
   void announce(double count, bool ends_sweep) {
     ends_sweep_ = ends_sweep;
     if (!route_.codec || !route_.codec_needs_count) return;
+    if (meet_) meet_();
     announced_ = at::full({1}, count, at::kDouble);
     announcement_ = route_.sharing->submit({Collective::Kind::all_reduce, announced_, label_});
   }
@@ -65,10 +70,12 @@ class Reducer : Immovable {
 
   /// Gives a bucket memory for its first gradient. If `may_send`, backward is taken to have moved on from the buckets
   /// two or more before it, whose missing parameters are unused, and those leave.
-  void open(std::size_t index, bool may_send) {
+  void open(const GradientSlot& first, bool may_send) {
+    const std::size_t index = first.bucket;
     if (transient_) {
       const bool in_order = index > 0 && buckets_.buckets[index - 1].started;
-      while (may_send && in_order && sent_ + 1 < index) send_next();
+      const auto is_behind = [&] { return buckets_.earliest_in(buckets_.buckets[sent_]) > first.parameter; };
+      while (may_send && in_order && sent_ + 1 < index && is_behind()) send_next();
       if (bytes_held() + 2 * static_cast<std::int64_t>(buckets_.buckets[index].flat.nbytes()) > 3 * bucket_bytes)
         receive_all();
     }
@@ -167,6 +174,7 @@ class Reducer : Immovable {
 
   void send(Trailer* trailer) {
     const PlainMath plain;
+    if (meet_) meet_();
     learn_count();
     if (transient_) receive_all();
     const std::size_t index = sent_++;
@@ -186,6 +194,8 @@ class Reducer : Immovable {
     } else {
       transfer.work = route_.sharing->submit({Collective::Kind::all_reduce, flat, label_});
     }
+    // Later, a rank might wait for a replica while its own group waits for it.
+    if (meet_ && transient_ && (route_.replicas || !route_.shards->overlaps(flat.device()))) receive_all();
   }
 
   void zero_what_is_unfilled(const Bucket& bucket) const {
@@ -255,6 +265,7 @@ class Reducer : Immovable {
   Buckets& buckets_;
   Route route_;
   Label label_;
+  std::function<void()> meet_;
   bool transient_ = false;
   bool any_late_ = false;
   std::size_t sent_ = 0;

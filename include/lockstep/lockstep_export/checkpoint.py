@@ -109,6 +109,12 @@ class _Part:
     def record(self, name: str) -> bytearray:
         return bytearray(self.archive.read(f"{self.root}/data/{self.index[name][0]}"))
 
+    def sharded(self, prefix: str) -> dict[str, list[int]]:
+        """The sizes of the tensors that lie in pieces in the ranks' own sections."""
+        strings = (name for name, (_, words) in self.index.items() if name.startswith(prefix) and words[0] == b"string")
+        marks = {name.removeprefix(prefix): self.record(name).partition(b"in pieces:") for name in strings}
+        return {name: [int(size) for size in sizes.split()] for name, (_, mark, sizes) in marks.items() if mark}
+
     def tensors(self, prefix: str) -> dict[str, torch.Tensor]:
         found = {}
         for name, (_, (kind, _, *sizes)) in self.index.items():
@@ -152,7 +158,18 @@ def _weights(folder: Path, manifest: bytes, key: str, ema: bool) -> dict[str, to
     def replicas(section: int, path: str) -> Iterator[dict[str, torch.Tensor]]:
         for rank in [each[section] for each in owners[member]] if in_a_round else [0]:
             with open_part(rank) as archive:
-                yield _Part(archive).tensors(start + path + prefix)
+                part = _Part(archive)
+                yield part.tensors(start + path + prefix) | joined(path, part.sharded(start + path + prefix))
+
+    def joined(path: str, sharded: dict[str, list[int]]) -> dict[str, torch.Tensor]:
+        pieces = []
+        for rank in range(len(owners[member]) if sharded else 0):
+            with open_part(rank) as archive:
+                pieces.append(_Part(archive).tensors(f"{start}rank/pieces/{path}{prefix}"))
+        return {
+            name: torch.cat([each.pop(name) for each in pieces if name in each]).view(sizes)
+            for name, sizes in sharded.items()
+        }
 
     weights = _mean(replicas(0, "model/")) | buffers
     averages = _mean(replicas(2, f"policies/{offered}")) if ema else {}

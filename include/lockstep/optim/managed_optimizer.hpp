@@ -108,12 +108,12 @@ class ManagedOptimizer {
     weights_.close_shards();
   }
 
-  /// A collective among the shards' ranks: the whole weight that the rule offers in place of a parameter.
+  /// A collective among the shards' ranks: the weight that the rule offers in place of a parameter, or of its piece.
   [[gnu::cold]] at::Tensor offered_weight(const HeldParameter& each, const Label& label) {
     at::Tensor own = at::empty({0}, each.tensor.options());
     if (weights_.shards().owns(each.index)) own = rule()->offered_weight(open(each)).to(each.tensor.scalar_type());
     weights_.write_off();
-    return weights_.whole_of(each.index, own, label);
+    return weights_.is_in_pieces(each.index) ? own.flatten() : weights_.whole_of(each.index, own, label);
   }
 
   /// Brings existing state from the layouts `before` to those of `now`, and cuts it down to this rank's shard.

@@ -36,8 +36,9 @@ class OptimizerSet : Immovable {
     list_parameters();
   }
 
-  /// How these optimizers can be divided among `ranks`, of which this is number `rank`.
-  [[gnu::cold]] ShardMap divide(int rank, int ranks) const {
+  /// How these optimizers can be divided among `ranks`, of which this is number `rank`. Parameters of
+  /// `min_sharded_bytes` or more have their weights divided too.
+  [[gnu::cold]] ShardMap divide(int rank, int ranks, std::int64_t min_sharded_bytes) const {
     for (const ManagedOptimizer& optimizer : optimizers_) {
       if (ranks == 1 || optimizer.updates_each_parameter_alone()) continue;
       if (optimizer.rule()) fail({"the optimizer ", optimizer.name(), " reads all parameters, and cannot be sharded"});
@@ -47,8 +48,11 @@ class OptimizerSet : Immovable {
     }
     std::vector<ShardMap::Request> requests;
     requests.reserve(holders_.size());
-    for (const int holder : holders_)
-      requests.push_back({holder, holder < 0 ? all_elementwise() : optimizers_[holder].is_elementwise()});
+    for (const int holder : holders_) {
+      const auto bytes = static_cast<std::int64_t>(registry_.parameters()[requests.size()].tensor.nbytes());
+      requests.push_back({holder, holder < 0 ? all_elementwise() : optimizers_[holder].is_elementwise(),
+                          bytes > 0 && bytes >= min_sharded_bytes});
+    }
     return {rank, ranks, registry_.parameters(), std::move(requests)};
   }
 

@@ -5,13 +5,14 @@
 
 #include "lockstep/gradients/gradients.hpp"
 #include "lockstep/gradients/topology.hpp"
+#include "lockstep/optim/weight_pieces.hpp"
 #include "lockstep/parameters/overlap.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-/// Between steps every rank holds all parameters. It updates only its own shard of them, and a 16-bit one through a
-/// master copy of that shard, in which small changes add up. A master copy rounds to its parameter. Where it does not,
-/// the user has changed the weight, and the weight wins.
+/// Between steps every rank holds all parameters, unless it keeps only `pieces`. It updates only its own shard of them,
+/// and a 16-bit one through a master copy of that shard, in which small changes add up. A master copy rounds to its
+/// parameter. Where it does not, the user has changed the weight, and the weight wins.
 class Weights : Immovable {
  public:
   Weights(const Registry& registry, const Topology& topology) : registry_(registry), topology_(topology) {}
@@ -29,6 +30,29 @@ class Weights : Immovable {
     refuse_overlaps(parameters());
     shards_ = std::move(shards);
     if (shards_.sharded()) check_shards_ = &Weights::refuse_new_overlaps;
+  }
+
+  [[gnu::cold]] void keep_pieces(std::unique_ptr<WeightPieces> pieces) { pieces_ = std::move(pieces); }
+  /// Null unless the weights themselves are sharded.
+  WeightPieces* pieces() const { return pieces_.get(); }
+  /// Whether the parameter lacks its memory just now.
+  bool is_in_pieces(std::size_t parameter) const {
+    return pieces_ && !pieces_->are_whole() && shards_.keeps_only_a_piece(parameter);
+  }
+
+  /// A collective among the shards' ranks, in which `work` may read the weights, on all of them or on some.
+  void with_access(c10::function_ref<void()> work) const {
+    if (!pieces_) return work();
+    std::exception_ptr error;
+    pieces_->with_access([&] {
+      try {
+        work();
+      } catch (...) {
+        error = std::current_exception();
+      }
+      if (!error || topology_.job().monitor().failure().empty()) pieces_->meet();
+    });
+    if (error) std::rethrow_exception(error);
   }
 
   /// Catches up with the user.
@@ -79,9 +103,17 @@ class Weights : Immovable {
   /// place whatever its order in memory, but pieces are cut in logical order.
   at::Tensor open_shard(std::size_t parameter, bool must_be_dense) {
     at::Tensor weight = parameters()[parameter].tensor;
-    const bool fits = shards_.in_pieces(parameter) ? weight.is_contiguous() : weight.is_non_overlapping_and_dense();
-    if (must_be_dense && !fits) weight = from_dense_copies_.add(weight, weight.contiguous());
-    weight = shards_.part_of(weight, parameter);
+    if (is_in_pieces(parameter)) {
+      mark_changed(weight);
+      const at::Tensor& piece = pieces_->piece(parameter);
+      weight = shards_.in_pieces(parameter) ? piece : piece.view(weight.sizes());
+      // An optimizer without a rule may give it other memory.
+      if (!must_be_dense) weight = from_dense_copies_.add(weight, alias(weight, 0, weight.sizes()));
+    } else {
+      const bool fits = shards_.in_pieces(parameter) ? weight.is_contiguous() : weight.is_non_overlapping_and_dense();
+      if (must_be_dense && !fits) weight = from_dense_copies_.add(weight, weight.contiguous());
+      weight = shards_.part_of(weight, parameter);
+    }
     return needs_master(weight) ? from_masters_.add(weight, master_of(parameter, weight)) : weight;
   }
 
@@ -169,8 +201,10 @@ class Weights : Immovable {
   /// The user may tie two parameters at any time, by giving one the other's memory.
   void refuse_new_overlaps(bool layout_changed) {
     Hash addresses;
-    for (const NamedTensor& each : parameters())
-      addresses.word(reinterpret_cast<std::uintptr_t>(each.tensor.const_data_ptr()));
+    for (const NamedTensor& each : parameters()) {
+      if (!ManagedMemory::of(each.tensor))
+        addresses.word(reinterpret_cast<std::uintptr_t>(each.tensor.const_data_ptr()));
+    }
     if (layout_changed || addresses.value() != addresses_) refuse_overlaps(parameters());
     addresses_ = addresses.value();
   }
@@ -198,6 +232,7 @@ class Weights : Immovable {
   const Registry& registry_;
   const Topology& topology_;
   ShardMap shards_;
+  std::unique_ptr<WeightPieces> pieces_;
   void (Weights::*check_shards_)(bool) = nullptr;  // Only a program that shards generates its code.
   bool uses_masters_ = false;
   Tensors masters_;

@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "lockstep/compat/managed_memory.hpp"
 #include "lockstep/parameters/model.hpp"
 #include "lockstep/support/tensors.hpp"
 
@@ -39,7 +40,8 @@ struct Extent {
   std::vector<std::pair<std::int64_t, std::size_t>> by_address;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     const at::Tensor& tensor = parameters[i].tensor;
-    if (tensor.numel() > 0 && tensor.requires_grad()) by_address.emplace_back(Extent(tensor).begin, i);
+    if (tensor.numel() > 0 && tensor.requires_grad() && !ManagedMemory::of(tensor))
+      by_address.emplace_back(Extent(tensor).begin, i);
   }
   std::sort(by_address.begin(), by_address.end());
   const auto nth = [&](std::size_t position) { return by_address[position].second; };

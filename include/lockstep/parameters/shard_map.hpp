@@ -22,8 +22,9 @@ class ShardMap {
  public:
   /// How one parameter is dealt out. Each optimizer's parameters are balanced among themselves.
   struct Request {
-    int optimizer = -1;  // -1 if none holds it yet.
-    bool even = true;    // Into a piece for each rank, or else whole to one owner.
+    int optimizer = -1;         // -1 if none holds it yet.
+    bool even = true;           // Into a piece for each rank, or else whole to one owner.
+    bool only_a_piece = false;  // Of the weights too.
   };
 
   /// One rank updates everything.
@@ -60,6 +61,11 @@ class ShardMap {
 
   /// Whether ranks hold flat pieces of this parameter.
   bool in_pieces(std::size_t parameter) const { return sharded() && requests_[parameter].even; }
+
+  /// Whether a rank holds only its own elements of the weights, between their uses.
+  bool keeps_only_a_piece(std::size_t parameter) const {
+    return !requests_.empty() && requests_[parameter].only_a_piece;
+  }
 
   /// Whether this rank keeps optimizer state for it.
   bool owns(std::size_t parameter) const { return !sharded() || in_pieces(parameter) || first_[parameter] == rank_; }

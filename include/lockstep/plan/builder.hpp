@@ -57,6 +57,8 @@ constexpr FixedList<Op, 8> trainers_ops(Declarations policies) {
                    .gives = Fact::whole_weights,
                    .meaning = "exchange the updated shards"});
   }
+  if (has_trait(policies, Trait::shards_weights))
+    ops.push_back({.op = "shard_weights", .stage = Stage::attach, .meaning = "keep a piece of each large parameter"});
   if (has_averager(policies)) {
     ops.push_back({.op = "average",
                    .stage = Stage::average,

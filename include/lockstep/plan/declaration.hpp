@@ -41,6 +41,9 @@ enum class Trait : std::uint16_t {
   captures_passes = 256,  // Passes are recorded as graphs and replayed.
   replicated_state = 512,  // The tensor that it saves under a parameter's name is equal wherever that parameter is.
   offers_weights = replicated_state | 1024,  // Those tensors are the weights that an import with `ema` takes.
+  shards_weights = shards | reduces_each_batch | 2048,  // A rank holds only a piece of each large parameter.
+  keeps_pieces = 4096,         // What it saves under a parameter's name is like that of `Step::local_parameters()`.
+  reads_whole_weights = 8192,  // In its ops, so they cannot be sharded.
 };
 
 constexpr Trait operator|(Trait a, Trait b) {

@@ -30,6 +30,7 @@ enum class Fault : std::uint8_t {
   bad_argument,  // The policy has its own message.
   sharded_local,
   captured_cross_rank,
+  sharded_weights,
   stage_closed,
   // Seen in the plan.
   need_unmet,
@@ -98,6 +99,9 @@ struct Report {
   static_assert(F != Fault::sharded_local,
                 "lockstep: Sharded cannot be combined with a policy whose ranks step apart, such as LocalSGD. Write "
                 "HybridSharded, which shards within that policy's groups.");
+  static_assert(F != Fault::sharded_weights,
+                "lockstep: FullySharded cannot be combined with Capture, CrossRankLoss, Publish, edit_rows or a policy "
+                "whose ranks step apart. Write Sharded or HybridSharded.");
   static_assert(F != Fault::captured_cross_rank,
                 "lockstep: Capture cannot be combined with CrossRankLoss, since a replay would skip the loss's "
                 "exchanges. Keep one of them.");

@@ -29,6 +29,13 @@ constexpr bool captured_passes_stay_on_their_rank(Declarations policies) {
   return !(has_trait(policies, Trait::captures_passes) && has_trait(policies, Trait::cross_rank_loss));
 }
 
+/// A gather is a collective that the host decides on, among ranks with equal weights, between any two operators.
+constexpr bool sharded_weights_can_be_gathered(Declarations policies) {
+  return !has_trait(policies, Trait::shards_weights) ||
+         !(has_averager(policies) || has_trait(policies, Trait::captures_passes) ||
+           has_trait(policies, Trait::cross_rank_loss) || has_trait(policies, Trait::reads_whole_weights));
+}
+
 /// A policy may ask for a probe, but no other stage of the trainer's is open to it, and none twice.
 constexpr bool ops_keep_to_open_stages(Declarations policies) {
   for (const Declaration& policy : policies) {
@@ -48,6 +55,7 @@ constexpr Fault first_fault(Declarations policies) {
   if (!arguments_are_valid(policies)) return Fault::bad_argument;
   if (!shards_step_together(policies)) return Fault::sharded_local;
   if (!captured_passes_stay_on_their_rank(policies)) return Fault::captured_cross_rank;
+  if (!sharded_weights_can_be_gathered(policies)) return Fault::sharded_weights;
   if (!ops_keep_to_open_stages(policies)) return Fault::stage_closed;
   return first_flaw(build_plan(policies), has_averager(policies));
 }

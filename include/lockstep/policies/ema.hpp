@@ -6,6 +6,7 @@
 #include <ATen/autocast_mode.h>
 
 #include <algorithm>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -25,6 +26,7 @@ struct Ema {
     NamedTensors weights = {};  // The floating-point parameters, and then the buffers that are averaged.
     Tensors averages = {};      // Empty until the first step.
     bool swapped = false;
+    std::function<void(bool)> swap_notice = nullptr;                        // If `weights` are pieces.
     NamedTensors others = {};                                               // The other parameters and buffers.
     std::shared_ptr<const bool> lifetime = std::make_shared<const bool>();  // Tells a guard whether this still exists.
   };
@@ -34,7 +36,7 @@ struct Ema {
   static constexpr bool needs_settings = true;
   static constexpr Hooks hooks{.after_step = true, .save = true, .load = true, .configure = true};
   static constexpr Declaration declaration{
-      .traits = Trait::offers_weights,
+      .traits = Trait::offers_weights | Trait::keeps_pieces,
       .ops = {{.op = "list_weights", .stage = Stage::attach, .meaning = "list what Ema averages"},
               {.op = "start_averages",
                .stage = Stage::prepare,
@@ -51,6 +53,7 @@ struct Ema {
    public:
     explicit Guard(State& state) : state_(state), lifetime_(state.lifetime), tensors_(state.weights) {
       if (state.swapped) throw Error("Ema's averages are already swapped in");
+      if (state.swap_notice) state.swap_notice(true);
       follow_weights(state);
       tensors_.insert(tensors_.end(), state.others.begin(), state.others.end());
       trained_.take(tensors_);
@@ -62,6 +65,7 @@ struct Ema {
     Guard& operator=(const Guard&) = delete;
 
     ~Guard() {
+      if (!lifetime_.expired() && state_.swap_notice) state_.swap_notice(false);
       trained_.restore(tensors_);
       if (!lifetime_.expired()) state_.swapped = false;
       at::autocast::clear_cache();
@@ -80,6 +84,7 @@ struct Ema {
   /// `Wrapped`, `position` says which of the models it mirrors.
   template <class Module>
   void copy_to(const Module& module, int position = -1) const {
+    if (state.swap_notice) throw Error("Ema's averages are sharded; use swap_in(), and then trainer.unshard()");
     NamedTensors sources = state.weights;
     for (std::size_t i = 0; i < state.averages.size(); ++i) sources[i].tensor = state.averages[i];
     sources.insert(sources.end(), state.others.begin(), state.others.end());
@@ -162,7 +167,8 @@ struct Ema {
   void list_weights(const Step& step) {
     state.weights.clear();
     state.others.clear();
-    for (const NamedTensor& each : step.parameters())
+    state.swap_notice = step.swap_notice();
+    for (const NamedTensor& each : step.local_parameters())
       (each.tensor.is_floating_point() ? state.weights : state.others).push_back(each);
     const NamedTensors& all = step.all_buffers();
     const NamedTensors& common = step.buffers();  // They stand among all buffers in the same order.

@@ -108,6 +108,7 @@ struct Publish {
 
   static constexpr Declaration declaration{
       .name = "Publish",
+      .traits = Trait::reads_whole_weights,
       .hooks = {.after_step = true, .save = true, .load = true},
       .ops = {{.op = "first_post", .stage = Stage::attach, .meaning = "publish the weights"},
               {.op = "catch_up", .stage = Stage::prepare, .meaning = "publish weights that have been loaded"}}};

@@ -14,7 +14,8 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// Copies the tensors of rank `root` to all, bit for bit. They have the same shapes everywhere.
 /// Autograd counts no write, so that its counts stay the same on the root and the others.
-inline void broadcast_tensors(Communicator& group, const NamedTensors& named, int root, const Label& label) {
+inline void broadcast_tensors(Communicator& group, const NamedTensors& named, int root, const Label& label,
+                              std::int64_t message_bytes = bucket_bytes) {
   if (group.size() == 1) return;
   const PlainMath plain;
   Tensors tensors;
@@ -31,13 +32,13 @@ inline void broadcast_tensors(Communicator& group, const NamedTensors& named, in
     do {
       bytes += room(last++);
     } while (last < tensors.size() && tensors[last].device() == tensors[first].device() &&
-             bytes + room(last) <= bucket_bytes);
+             bytes + room(last) <= message_bytes);
 
     const at::Device device = tensors[first].device();
     if (!block.defined() || block.numel() < bytes || block.device() != device) {
       block.reset();
       const bool more_follow = last < tensors.size();
-      block = at::empty({more_follow ? std::max(bytes, bucket_bytes) : bytes}, at::dtype(at::kByte).device(device));
+      block = at::empty({more_follow ? std::max(bytes, message_bytes) : bytes}, at::dtype(at::kByte).device(device));
     }
     const at::Tensor flat = alias(block, 0, {bytes}).zero_();
     const Tensors stretch(tensors.begin() + first, tensors.begin() + last);

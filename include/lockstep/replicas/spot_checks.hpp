@@ -7,6 +7,7 @@
 
 #include "lockstep/comm/agree.hpp"
 #include "lockstep/comm/job.hpp"
+#include "lockstep/compat/managed_memory.hpp"
 #include "lockstep/gradients/trailer.hpp"
 #include "lockstep/parameters/registry.hpp"
 #include "lockstep/support/generators.hpp"
@@ -14,8 +15,11 @@
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 [[gnu::cold]] inline void add_checksums(Strings& facts, std::string_view kind, const NamedTensors& tensors) {
-  for (const NamedTensor& each : tensors)
-    facts.push_back(text({kind, each.name, " with checksum ", hex(checksum(each.tensor))}));
+  for (const NamedTensor& each : tensors) {
+    // A sharded weight has one copy.
+    if (!ManagedMemory::of(each.tensor))
+      facts.push_back(text({kind, each.name, " with checksum ", hex(checksum(each.tensor))}));
+  }
 }
 
 /// Where some trainer's ranks step apart, a Frozen model may be that trainer's model or follow it, and is left out.

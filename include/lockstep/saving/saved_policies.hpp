@@ -6,7 +6,7 @@
 #include "lockstep/checkpoint/checkpointable.hpp"
 #include "lockstep/compose/policy_set.hpp"
 #include "lockstep/compose/policy_state.hpp"
-#include "lockstep/support/tensors.hpp"
+#include "lockstep/optim/weights.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -23,6 +23,21 @@ inline std::string prefix_of(const PolicyHandle& policy) {
   return text({std::string_view(policy.name).size(), ":", policy.name, "/"});
 }
 
+/// Calls `visit(key, parameter)` for each value that a policy may keep of a sharded weight.
+[[gnu::cold]] inline void visit_policy_pieces(const PolicySet& policies, const Weights& weights,
+                                              c10::function_ref<void(const std::string&, std::size_t)> visit) {
+  for (const PolicyHandle& policy : policies.all()) {
+    for (std::size_t i = 0; includes(policy.traits, Trait::keeps_pieces) && i < weights.parameters().size(); ++i) {
+      if (weights.shards().keeps_only_a_piece(i)) visit(prefix_of(policy) + weights.parameters()[i].name, i);
+    }
+  }
+}
+
+[[gnu::cold]] inline HeldPiece piece_of(const Weights& weights, std::size_t parameter) {
+  const Span own = weights.shards().own(parameter, weights.parameters()[parameter].tensor.numel());
+  return {weights.pieces()->piece(parameter), own.begin};
+}
+
 [[gnu::cold]] inline void omit_frozen_copies(const PolicySet& policies, const NamedTensors& parameters,
                                              CollectedState& state) {
   Strings listed;
@@ -32,6 +47,7 @@ inline std::string prefix_of(const PolicyHandle& policy) {
       const auto found = state.policies.find(prefix_of(policy) + name);
       if (found == state.policies.end() || !found->second.isTensor()) continue;
       const at::Tensor copy = found->second.toTensor();
+      if (ManagedMemory::of(weight) || copy.sizes() != weight.sizes()) continue;
       if (copy.scalar_type() != widened(weight.scalar_type()) || !copy.equal(weight.detach().to(copy))) continue;
       listed.insert(listed.end(), {found->first, name});
       state.policies.erase(found);
@@ -68,10 +84,14 @@ inline std::string prefix_of(const PolicyHandle& policy) {
 class PendingPolicies {
  public:
   /// A policy that is new is left as it is. One that is gone may take counters with it, but no tensors.
-  [[gnu::cold]] PendingPolicies(const PolicySet& policies, const Step& step, SavedState& saved)
+  [[gnu::cold]] PendingPolicies(const PolicySet& policies, const Step& step, const Weights& weights, SavedState& saved)
       : policies_(policies), step_(step) {
-    saved.read_policies([&](SavedValues& section) { values_ = section.read_all(); });
-    restore_frozen_copies();
+    visit_policy_pieces(policies, weights,
+                        [&](const std::string& key, std::size_t i) { pieces_[key] = piece_of(weights, i); });
+    saved.read_policies([&](SavedValues& section) {
+      for (const std::string& name : section.names("")) values_[name] = held_part(name, section.read(name));
+    });
+    if (values_.contains(frozen_copies_key)) weights.with_access([&] { restore_frozen_copies(); });
     read_own_values(saved);
     titles_ = unpack_strings(values_.at("titles").toStringRef());
     for (const auto& [name, value] : values_) {
@@ -96,14 +116,18 @@ class PendingPolicies {
   const Values& values() const { return values_; }
 
  private:
+  c10::IValue held_part(const std::string& name, const c10::IValue& value) const {
+    return value.isTensor() && pieces_.contains(name) ? pieces_.at(name).cut_from(value.toTensor()) : value;
+  }
+
   [[gnu::cold]] void restore_frozen_copies() {
-    if (!values_.contains(frozen_copies_key)) return;
     Values weights;
     for (const auto& [name, weight] : step_.parameters()) weights[name] = weight;
     const Strings listed = unpack_strings(values_[frozen_copies_key].toStringRef());
     for (std::size_t i = 0; i + 1 < listed.size(); i += 2) {
       const at::Tensor weight = on_host(weights.at(listed[i + 1]).toTensor());
-      values_[listed[i]] = weight.to(widened(weight.scalar_type()), /*non_blocking=*/false, /*copy=*/true);
+      values_[listed[i]] =
+          held_part(listed[i], weight.to(widened(weight.scalar_type()), /*non_blocking=*/false, /*copy=*/true));
     }
   }
 
@@ -123,6 +147,7 @@ class PendingPolicies {
 
   const PolicySet& policies_;
   Step step_;
+  std::map<std::string, HeldPiece> pieces_;
   Values values_;
   Strings titles_;
   PolicySnapshot before_;

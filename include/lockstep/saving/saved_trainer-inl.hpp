@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "lockstep/checkpoint/frozen_weights.hpp"
+#include "lockstep/checkpoint/manifest.hpp"
 #include "lockstep/checkpoint/members.hpp"
 #include "lockstep/saving/saved_optimizers.hpp"
 #include "lockstep/saving/saved_policies.hpp"
@@ -35,7 +36,7 @@ class PendingTrainer final : public PendingLoad {
         unchanged_(unchanged),
         saved_(saved),
         optimizers_(parts.optimizers, parts.weights, saved),
-        policies_(parts.policies, Step(parts), saved),
+        policies_(parts.policies, Step(parts), parts.weights, saved),
         divergence_(parts.registry.parameters().size()),
         generators_before_(Generators::read(parts.weights.device())),
         settings_before_(parts.starting_values.read()),
@@ -138,6 +139,7 @@ class SavedTrainer final : public Checkpointable {
     for (std::size_t i = 0; i < parameters.size(); ++i) {
       (parts_.weights.has_trained(i) ? model.parameters : model.frozen).push_back(parameters[i]);
       if (parts_.weights.was_edited(i)) model.edited.push_back(parameters[i].name);
+      if (parts_.weights.is_in_pieces(i)) model.pieces[parameters[i].name] = piece_of(parts_.weights, i);
     }
     return model;
   }
@@ -150,8 +152,9 @@ class SavedTrainer final : public Checkpointable {
                                      .optimizer = parts_.optimizers.name()},
                          .optimizer = save_optimizers(parts_.optimizers, parts_.weights),
                          .optimizer_comparable = parts_.optimizers.all_have_rules()};
-    if (omit_frozen) state.omitted = unchanged_.parameters.unchanged(tensors().frozen);
+    if (omit_frozen) with_access([&] { state.omitted = unchanged_.parameters.unchanged(tensors().frozen); });
     save_policies(parts_.policies, Step(parts_), state);
+    if (parts_.weights.pieces()) move_pieces_to_rank(state);
     state.rank[changed_key] = pack_strings(unchanged_.parameters.changed());
     const NamedTensors frozen_models = tensors_of_frozen_models(parts_.registry);
     const Values as_they_were = unchanged_.of_frozen_models.unchanged(frozen_models);
@@ -167,6 +170,7 @@ class SavedTrainer final : public Checkpointable {
     return state;
   }
 
+  void with_access(c10::function_ref<void()> work) override { parts_.weights.with_access(work); }
   void check_replicas() override { detail::check_replicas(parts_); }
 
   std::int64_t sharing_size(std::int64_t step) const override { return parts_.policies.sharing_size(step); }
@@ -178,7 +182,7 @@ class SavedTrainer final : public Checkpointable {
   }
 
   [[gnu::cold]] void note_start() override {
-    unchanged_.parameters.note_start(tensors().frozen);
+    with_access([&] { unchanged_.parameters.note_start(tensors().frozen); });
     unchanged_.of_frozen_models.note_start(tensors_of_frozen_models(parts_.registry));
     parts_.starting_values.note_construction();
   }
@@ -192,6 +196,25 @@ class SavedTrainer final : public Checkpointable {
   void end_fit(bool has_returned) override { parts_.starting_values.end_fit(has_returned); }
 
  private:
+  [[gnu::cold]] void move_pieces_to_rank(CollectedState& state) const {
+    const Weights& weights = parts_.weights;
+    const auto stand_in = [&](SharedSection section, const std::string& key, std::size_t i, const c10::IValue& piece) {
+      if (parts_.job.rank() < weights.shards().ranks())
+        state.rank[text({pieces_prefix, shared_sections[section], key})] = piece;
+      std::string mark(pieces_mark);
+      for (const std::int64_t size : weights.parameters()[i].tensor.sizes()) mark += text({size, " "});
+      return mark;
+    };
+    for (std::size_t i = 0; i < weights.parameters().size(); ++i) {
+      const std::string& name = weights.parameters()[i].name;
+      if (weights.is_in_pieces(i) && !state.omitted.contains(name))
+        state.omitted[name] = stand_in(model_section, name, i, weights.pieces()->piece(i));
+    }
+    visit_policy_pieces(parts_.policies, weights, [&](const std::string& key, std::size_t i) {
+      if (state.policies.contains(key)) state.policies[key] = stand_in(policies_section, key, i, state.policies[key]);
+    });
+  }
+
   Runner& runner_;
   TrainerParts& parts_;
   UnchangedTensors unchanged_;

@@ -8,7 +8,21 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 LOCKSTEP_INLINE void divide_into_shards(TrainerParts& parts) {
   const int ranks = parts.policies.shard_size();
-  parts.weights.shard(parts.optimizers.divide(parts.job.rank() % ranks, ranks));
+  const std::int64_t least = parts.code.shards_weights ? parts.policies.settings().min_sharded_bytes : INT64_MAX;
+  parts.weights.shard(parts.optimizers.divide(parts.job.rank() % ranks, ranks, least));
+}
+
+/// Only parameters that are about to be sharded, and have their memory to themselves, may stay in a file.
+[[gnu::cold]] inline void settle_managed_memory(const Registry& registry, std::int64_t min_sharded_bytes) {
+  for (const NamedTensors* list : {&registry.parameters(), &registry.frozen()}) {
+    for (const auto& [name, tensor] : *list) {
+      const std::shared_ptr<ManagedMemory> manager = ManagedMemory::of(tensor);
+      const bool stays = list == &registry.parameters() && std::cmp_greater_equal(tensor.nbytes(), min_sharded_bytes);
+      if (!manager || (stays && manager->is_local() && tensor.storage().use_count() == 1)) continue;
+      if (!manager->is_local()) fail({"parameter ", name, " is sharded by another trainer; call its unshard() first"});
+      manager->settle();
+    }
+  }
 }
 
 /// A collective. Any rank's error is thrown on all, and leaves the world working.
@@ -22,6 +36,8 @@ LOCKSTEP_INLINE void divide_into_shards(TrainerParts& parts) {
   run_on_all_ranks(job.world(), label, [&] {
     parts.policies.read_settings();
     parts.registry = Registry(roles, parts.policies.settings().local_buffers);
+    settle_managed_memory(parts.registry,
+                          parts.code.shards_weights ? parts.policies.settings().min_sharded_bytes : INT64_MAX);
     shard_ranks = parts.policies.shard_size();
     sharing_ranks = parts.policies.sharing_size(1);
     for (const int size : {sharing_ranks, parts.policies.sharing_size(late_step)})
@@ -44,7 +60,7 @@ LOCKSTEP_INLINE void divide_into_shards(TrainerParts& parts) {
   });
   parts.optimizers.take_state_replaced();
 
-  parts.replicas.copy_from_rank_0(label);
+  parts.replicas.copy_from_rank_0(label, parts.policies.settings().unit_bytes);
   at::autocast::clear_cache();
   parts.starting_values.note_construction();
   run_on_all_ranks(job.world(), label, [&] {

@@ -16,6 +16,12 @@
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
+/// After `unshard()`, each rank goes on with its own piece of whatever the user has made of the weights.
+[[gnu::cold]] inline void reshard(TrainerParts& parts) {
+  require_equal_replicas(parts.job.world(), weight_checksums(parts.registry, parts.job), parts.clock.steps());
+  parts.weights.pieces()->reshard(/*swapped=*/false);
+}
+
 inline void begin_step(TrainerParts& parts, Passes window, Runner::RequestFlags requests) {
   const PolicySet& policies = parts.policies;
   refresh(parts);
@@ -23,6 +29,7 @@ inline void begin_step(TrainerParts& parts, Passes window, Runner::RequestFlags 
   if (std::cmp_greater(window.count, policies.settings().batches))
     fail({"the window has ", window.count, " batches, but Accumulate allows ", policies.settings().batches});
   if (policies.averager()) parts.code.regroup(parts);
+  if (parts.weights.pieces() && parts.weights.pieces()->are_whole()) reshard(parts);
 
   const bool local = policies.is_local(parts.clock.number());
   const bool round_end = local && policies.steps_to_meeting(parts.clock.number()) == 1;
@@ -51,9 +58,9 @@ inline Communicator& sharing_ranks(const TrainerParts& parts) {
 }
 
 inline PassParts pass_parts(TrainerParts& parts) {
-  return {parts.policies, parts.registry,        parts.gradients,
-          parts.topology, parts.labels,          parts.replicas.spot_checks,
-          parts.timing,   parts.weights.device()};
+  return {parts.policies, parts.registry,         parts.gradients,
+          parts.topology, parts.labels,           parts.replicas.spot_checks,
+          parts.timing,   parts.weights.device(), parts.weights.pieces()};
 }
 
 /// An extra sweep, whose gradient stays whole. The step's loss and buffers are its.
@@ -171,6 +178,10 @@ inline void run_policys_op(const PolicyHandle& policy, const Entry& op, const St
 
 LOCKSTEP_INLINE void run_op(TrainerParts& parts, const Entry& op) {
   parts.step.op = &op;
+  // Each rank may move the weights its own way, so from there to the end of the sweep it holds them all.
+  WeightPieces* const pieces = parts.weights.pieces();
+  if (pieces && op.stage == Stage::perturb) pieces->unshard();
+  if (pieces && op.stage > Stage::restore && pieces->are_whole()) pieces->reshard(/*swapped=*/false);
   if (op.owner == Entry::trainer) {
     parts.code.at(op.stage)(parts);
   } else {

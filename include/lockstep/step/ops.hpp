@@ -18,6 +18,7 @@ void all_gather_shards(TrainerParts& parts);
 void tick(TrainerParts& parts);
 
 void divide_into_shards(TrainerParts& parts);  // At construction.
+void shard_weights(TrainerParts& parts);       // Likewise, in sharding/.
 
 // These are in averaging-inl.hpp.
 void regroup(TrainerParts& parts);
@@ -38,6 +39,7 @@ class StepCode {
     for (const Entry& op : plan) {
       if (op.owner == Entry::trainer) by_stage_[static_cast<std::size_t>(op.stage)] = function_at(op.stage);
       shards = shards || op.stage == Stage::all_gather;
+      shards_weights = shards_weights || (op.owner == Entry::trainer && op.stage == Stage::attach);
       if (shards) divide_into_shards = detail::divide_into_shards;
       if (op.stage != Stage::average) continue;
       regroup = detail::regroup;
@@ -49,6 +51,7 @@ class StepCode {
   Function at(Stage stage) const { return by_stage_[static_cast<std::size_t>(stage)]; }
 
   bool shards = false;
+  bool shards_weights = false;
   // Null without sharding, and without an Averager.
   Function divide_into_shards = nullptr;
   Function regroup = nullptr;
@@ -56,6 +59,7 @@ class StepCode {
 
  private:
   static constexpr Function function_at(Stage stage) {
+    if (stage == Stage::attach) return shard_weights;
     if (stage == Stage::probe) return run_probe;
     if (stage == Stage::sweep) return run_sweep;
     if (stage == Stage::measure) return measure_norm;

@@ -63,6 +63,7 @@ inline void enter(const TrainerParts& parts, const char* what) {
   parts.job.forbid_in_loss(what);
   if (parts.clock.running()) fail({what, " was called inside this trainer's own step"});
   parts.job.throw_if_failed();
+  if (parts.weights.pieces() && parts.weights.pieces()->has_access()) parts.weights.pieces()->meet();
 }
 
 /// The end of an evaluation would undo a part of what a step or a load had done.

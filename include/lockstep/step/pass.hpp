@@ -77,6 +77,7 @@ struct PassParts {
   SpotChecks& spot_checks;
   Timing& timing;
   at::Device device;
+  WeightPieces* pieces;  // Null unless weights are sharded.
 };
 
 class Pass : Immovable {

@@ -6,14 +6,15 @@
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// The checksums of what policies with `Trait::replicated_state` keep for each parameter.
-[[gnu::cold]] inline Strings policy_checksums(const PolicySet& policies, const Step& step) {
+[[gnu::cold]] inline Strings policy_checksums(const PolicySet& policies, const Step& step, const ShardMap& shards) {
   Strings facts;
   for (const PolicyHandle& policy : policies.all()) {
     if (!policy.save || !includes(policy.traits, Trait::replicated_state)) continue;
     const Values state = policy.save(policy.policy, step);
     NamedTensors kept;
-    for (const NamedTensor& parameter : step.parameters()) {
-      if (state.contains(parameter.name)) kept.push_back({parameter.name, state.at(parameter.name).toTensor()});
+    for (std::size_t i = 0; i < step.parameters().size(); ++i) {
+      const std::string& name = step.parameters()[i].name;
+      if (state.contains(name) && !shards.keeps_only_a_piece(i)) kept.push_back({name, state.at(name).toTensor()});
     }
     add_checksums(facts, text({policy.name, "'s state for "}), kept);
   }
@@ -51,7 +52,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
     });
   };
   compare(equal_weights, [&] { return weight_checksums(parts.registry, job); });
-  compare(equal_weights, [&] { return policy_checksums(parts.policies, Step(parts)); });
+  compare(equal_weights, [&] { return policy_checksums(parts.policies, Step(parts), parts.weights.shards()); });
   compare(equal_state, [&] { return optimizer_checksums(parts.optimizers, parts.weights); });
 }
 

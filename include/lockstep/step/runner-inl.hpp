@@ -101,11 +101,12 @@ LOCKSTEP_INLINE void Runner::with_synchronized_weights(c10::function_ref<void()>
 LOCKSTEP_INLINE void Runner::with_offered_weights(c10::function_ref<void()> work) {
   TrainerParts& parts = *parts_;
   with_synchronized_weights([&] {
-    if (parts.shows_offered_weights || parts.policies.settings().weights_swapped) return work();
+    if (parts.shows_offered_weights || parts.policies.settings().weights_swapped)
+      return parts.weights.with_access(work);
     std::optional<OfferedWeights> offered;
     run_collectively(parts, "an evaluation", [&] { change_weights([&] { offered.emplace(parts); }); });
     const auto put_back = c10::make_scope_exit([&] { change_weights([&] { offered->restore(); }); });
-    work();
+    parts.weights.with_access(work);
   });
 }
 
@@ -196,7 +197,8 @@ LOCKSTEP_INLINE void Runner::infer(const char* what, EvaluateOptions options, Re
       return infer_jointly(parts.job.world(), parts.labels.of(what), read, pass);
     while (read()) pass();
   };
-  run_collectively(parts, what, [&] { with_offered_weights(all_passes); });
+  // The failure is posted first, since the others may be waiting for this rank's weights.
+  run_collectively(parts, what, [&] { with_offered_weights([&] { run_collectively(parts, what, all_passes); }); });
 }
 
 LOCKSTEP_INLINE StepResult Runner::evaluate(EvaluateOptions options, ReadBatch read,

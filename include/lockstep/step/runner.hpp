@@ -57,6 +57,7 @@ class Runner {
   StepResult step(Passes passes, const BatchAccess& access);  // With `Trait::captures_passes`.
   void synchronize();
   void verify();
+  void unshard();
   void edit_rows(const at::Tensor& tensor, const at::Tensor& keep, const at::Tensor& appended);
   void with_offered_weights(c10::function_ref<void()> work);
   bool in_sync() const;

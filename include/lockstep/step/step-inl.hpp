@@ -20,6 +20,20 @@ LOCKSTEP_INLINE const NamedTensors& Step::parameters() const { return parts_.reg
 LOCKSTEP_INLINE const NamedTensors& Step::buffers() const { return parts_.registry.buffers().trained; }
 LOCKSTEP_INLINE const NamedTensors& Step::all_buffers() const { return parts_.registry.buffers().all; }
 
+LOCKSTEP_INLINE NamedTensors Step::local_parameters() const {
+  NamedTensors local = parameters();
+  for (std::size_t i = 0; i < local.size(); ++i) {
+    if (parts_.weights.shards().keeps_only_a_piece(i)) local[i].tensor = parts_.weights.pieces()->piece(i);
+  }
+  return local;
+}
+
+LOCKSTEP_INLINE std::function<void(bool)> Step::swap_notice() const {
+  detail::WeightPieces* const pieces = parts_.weights.pieces();
+  if (!pieces) return nullptr;
+  return [pieces](bool swapped) { pieces->reshard(swapped); };
+}
+
 LOCKSTEP_INLINE const NamedTensors& Step::weights() const {
   if (!parts_.weights.lends_masters()) return parameters();
   if (!parts_.step.op) detail::fail({"weights() is for a step's ops; in save and load use parameters()"});

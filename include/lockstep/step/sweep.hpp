@@ -23,11 +23,13 @@ inline BucketOptions bucket_options(const PolicySet& policies, const Topology& t
   const bool overlaps = carrier.overlaps(weights.device());
   const bool each = policies.has(Trait::reduces_each_batch);
   const bool transient = sharded && (each || (one_batch && overlaps && weights.gradient_bytes() > bucket_bytes));
+  const std::int64_t unit_bytes = policies.settings().unit_bytes;
   return {.several = overlaps || transient,
           .transient = transient,
-          .shared = carrier.shares_memory() && !transient,
+          .shared = carrier.shares_memory() && (!transient || unit_bytes > 0),
           .accumulate = each,
-          .spare = carrier.communicates() && !sharded ? tensors + ranks + 1024 + riding_buffer_bytes / 2 : 0};
+          .spare = carrier.communicates() && !sharded ? tensors + ranks + 1024 + riding_buffer_bytes / 2 : 0,
+          .transient_bytes = unit_bytes > 0 ? unit_bytes : transient_bucket_bytes};
 }
 
 /// All of `group` get the whole sum.
@@ -60,6 +62,7 @@ class Sweep : Immovable {
         sums_gradients_(route.sharing == &group),
         unit_(static_cast<double>(parts.policies.settings().batches) * group.size()) {
     parts.gradients.begin_sweep(route, label_);
+    if (parts.pieces) reducer_.precede_collectives([pieces = parts.pieces] { pieces->meet(); });
   }
 
   /// Returns this rank's loss and metrics.
@@ -130,6 +133,8 @@ class Sweep : Immovable {
   }
 
   void run_pass(const Passes& window, std::size_t batch, bool reduces, LossTotals* totals) {
+    if (parts_.pieces && !parts_.pieces->has_access())
+      return parts_.pieces->with_access([&] { run_pass(window, batch, reduces, totals); });
     Pass pass(parts_, window, unit_, pass_groups_.of(batch));
     const double count = pass.forward(batch);
     count_ += count;

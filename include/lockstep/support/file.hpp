@@ -104,6 +104,11 @@ class File {
     }
   }
 
+  void write_at(std::size_t offset, std::string_view bytes) {
+    if (::lseek(file_.get(), static_cast<off_t>(offset), SEEK_SET) < 0) refuse("write");
+    write(bytes);
+  }
+
   /// Waits until the contents are on the disk. For a folder, those are its names.
   void sync() {
     if (::fsync(file_.get()) != 0 && errno != EINVAL) refuse("flush");
@@ -144,6 +149,8 @@ class MappedFile {
   ~MappedFile() { ::munmap(start_, size_); }
 
   std::string_view bytes() const { return {static_cast<const char*>(start_), size_}; }
+  /// Gives that memory back. The bytes stay readable.
+  void forget() const { ::madvise(start_, size_, MADV_DONTNEED); }
 
  private:
   std::size_t size_;

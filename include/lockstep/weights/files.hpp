@@ -1,6 +1,7 @@
 // Reads what a path stands for: one file of weights, an index with its shards, or a folder that holds either.
 #pragma once
 
+#include <deque>
 #include <filesystem>
 #include <string>
 #include <vector>
@@ -16,11 +17,12 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::weights {
 
 struct StoredWeights {
   std::vector<StoredTensor> tensors;
-  std::vector<at::Tensor> memory;  // What their bytes point into.
-  bool lone_shard = false;         // The rest of the model is in files that were not read.
+  std::vector<at::Tensor> memory;   // What their bytes point into...
+  std::deque<MappedFile> mappings;  // ...unless it is one of these.
+  bool lone_shard = false;          // The rest of the model is in files that were not read.
 };
 
-[[gnu::cold]] inline std::vector<StoredTensor> read_tensor_file(const File& file, std::vector<at::Tensor>& memory) {
+[[gnu::cold]] inline std::vector<StoredTensor> read_tensor_file(const File& file, StoredWeights& keeper) {
   const std::string start = file.contents(512);
   if (!is_torch_file(start) && !is_safetensors(start)) {
     if (start.empty()) fail({"it is empty"});
@@ -29,11 +31,11 @@ struct StoredWeights {
       fail({"it is a tar archive. If PyTorch 0.1 wrote it, load it in Python and save it again; else unpack it"});
     fail({"it is neither a file written by torch.save nor a safetensors file"});
   }
-  // A mapping would spare this copy, but could change after it was checked.
-  memory.push_back(at::empty({static_cast<std::int64_t>(file.size())}, at::kByte));
-  char* const data = static_cast<char*>(memory.back().data_ptr());
-  const std::string_view bytes(data, file.read_at(0, data, memory.back().nbytes()));
-  return is_torch_file(start) ? read_torch_file(bytes) : read_safetensors(bytes);
+  // A model may be larger than the memory. The other format has checksums, which must hold for what is used.
+  if (!is_torch_file(start)) return read_safetensors(keeper.mappings.emplace_back(file).bytes());
+  const at::Tensor& memory = keeper.memory.emplace_back(at::empty({static_cast<std::int64_t>(file.size())}, at::kByte));
+  file.read_all(0, memory.data_ptr(), memory.nbytes());
+  return read_torch_file(bytes_of(memory));
 }
 
 /// Every shard is found before the first is read, since that may take minutes.
@@ -50,7 +52,7 @@ struct StoredWeights {
   ShardIndex unseen = index;
   for (const auto& [shard, count] : shards) {
     try {
-      for (StoredTensor& tensor : read_tensor_file(open_regular_file(folder / shard), into.memory)) {
+      for (StoredTensor& tensor : read_tensor_file(open_regular_file(folder / shard), into)) {
         const auto place = index.find(tensor.name);
         if (place != index.end() && place->second != shard) continue;
         unseen.erase(tensor.name);
@@ -127,7 +129,7 @@ struct StoredWeights {
   if (is_index && !is_safetensors(start) && !is_torch_file(start)) {
     read_shards(read_shard_index(file.contents(max_json_bytes + 1)), path.parent_path(), weights);
   } else {
-    weights.tensors = read_tensor_file(file, weights.memory);
+    weights.tensors = read_tensor_file(file, weights);
     weights.lone_shard = is_shard(path);
   }
   return weights;

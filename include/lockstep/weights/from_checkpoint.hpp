@@ -57,7 +57,11 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::weights {
 
 /// The tensors of one member. Local buffers are rank 0's.
 [[gnu::cold]] inline Values read_saved_model(const CheckpointReader& reader, std::size_t member, bool ema) {
+  bool has_pieces = false;
   reader.verify(0);
+  reader.read(0, member, rank_section, [&](SavedValues& saved) { has_pieces = !saved.names(pieces_prefix).empty(); });
+  for (int rank = 1; has_pieces && rank < reader.manifest().members[member].summary.shard_size; ++rank)
+    reader.verify(rank);
   Values model = ema ? read_mean(reader, member, policies_section, offered_prefix(reader, member)) : Values{};
   if (ema && model.empty()) fail({"it holds no averages; no policy such as Ema offered any, or no step was taken"});
   model.merge(read_mean(reader, member, model_section, ""));

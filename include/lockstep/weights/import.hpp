@@ -141,6 +141,7 @@ class LostScales {
   const at::NoGradGuard no_grad;
   for (std::size_t i = 0; i < model.size(); ++i) {
     if (values[i].defined()) overwrite(model[i].tensor, values[i]);
+    for (const MappedFile& mapping : weights.mappings) mapping.forget();
   }
   return unmatched;
 }

@@ -94,7 +94,12 @@ inline std::string synchronize(Life& life) {
   return "synchronize";
 }
 
+inline void unshard(Life& life) {
+  for (const auto& program : life.programs) program->trainer->unshard();
+}
+
 inline void apply_setup(Life& life) {
+  unshard(life);
   for (const auto& program : life.programs) life.setup.apply_to(program->net->model);
   if (!life.loop) return;
   for (reference::Replica& replica : life.loop->replicas) life.setup.apply_to(replica.model);
@@ -125,6 +130,7 @@ inline std::string move(Life& life) {
 inline std::string edit_weight(Life& life) {
   if (!life.trainer().in_sync()) return "";
   const std::int64_t i = life.dice.between(0, life.tiny ? 1 : 5);
+  unshard(life);
   for (const auto& program : life.programs) program->net->model.weights[i].detach().mul_(0.5);
   if (life.loop) {
     for (reference::Replica& replica : life.loop->replicas)
@@ -135,7 +141,7 @@ inline std::string edit_weight(Life& life) {
 
 /// The table keeps a row for each token, at least.
 inline std::string edit_rows(Life& life) {
-  if (life.tiny || life.optimizers.hide_state()) return "";
+  if (life.tiny || life.optimizers.hide_state() || life.policies.shards_weights) return "";
   constexpr std::size_t table = reference::table_weight;
   const std::int64_t added = life.dice.between(0, 2);
   std::vector<std::int64_t> kept(life.dice.between(reference::vocabulary - added, 4));
@@ -194,7 +200,9 @@ inline std::string swap_in_averages(Life& life) {
   const Settings& settings = life.setup.settings;
   life.ask([&](Program& program) {
     const auto guard = program.trainer->ema->swap_in();
-    return averaged_part(program.net->model, settings);
+    Tensor averages;
+    program.trainer->reading([&] { averages = averaged_part(program.net->model, settings); });
+    return averages;
   });
   if (life.loop) {
     for (const reference::Replica& replica : life.loop->replicas)

@@ -108,18 +108,23 @@ struct Life {
     torch::Dtype type;
   };
 
+  /// Sharded ones are seen only when they are swapped in.
+  bool reports_averages() const { return policies.ema && !policies.shards_weights && trainer().steps() > 0; }
+
   Report report(const Program& program, const Tensor& answer) {
-    const AnyTrainer& seen = *program.trainer;
+    AnyTrainer& seen = *program.trainer;
     const reference::Model& model = program.net->model;
     Tensor averages = flat({});
-    if (seen.ema && seen.steps() > 0) {
+    Tensor weights;
+    seen.reading([&] { weights = flat(model.weights); });
+    if (reports_averages()) {
       const Net target(reference::Model::draw(tiny, 0, model.table_rows()));
       seen.ema->copy_to(target);
       averages = averaged_part(target->model, setup.settings);
     }
     double frozen = 0;
     for (std::size_t i = 0; i < model.weights.size(); ++i) frozen += model.weights[i].requires_grad() ? 0 : 1U << i;
-    return {flat(model.weights), flat(model.buffers), averages,
+    return {weights, flat(model.buffers), averages,
             numbers_of({static_cast<double>(seen.steps()), seen.in_sync() ? 1.0 : 0.0, frozen,
                         static_cast<double>(model.type()), seen.fp16 ? seen.fp16->scale() : 0}),
             answer};
@@ -132,7 +137,7 @@ struct Life {
     const Report report = Report::unpack(all[r][0]);
     judge.compare(who + "weights", report.weights, flat(replica.exact), judge.tolerance(), setup.type);
     judge.compare(who + "buffers", report.buffers, flat(replica.model.buffers), judge.loose_tolerance(), setup.type);
-    if (policies.ema && loop->steps() > 0) {
+    if (reports_averages()) {
       judge.compare(who + "averages", report.averages, averaged_part(replica.averages, setup.settings),
                     averages_tolerance());
     }

@@ -38,13 +38,17 @@ inline const std::vector<Mix>& mixes() {
       mix_with_extras<Streaming, ls::HybridSharded>(),
       mix<Streaming, ls::SAM, ls::LocalBuffers, Veto>(),
       mix_with_extras<ls::Capture, ls::SyncEveryBatch, ls::Sharded, ls::SAM>(),
+      mix<ls::FullySharded, ls::ClipNorm, ls::SkipNonFinite, ls::Schedule, ls::Ema, ls::LocalBuffers, Veto>(),
+      mix<ls::FullySharded, ls::SAM, ls::PowerSGD, ls::Ema>(),
 
+      mix<ls::MasterWeights, ls::FullySharded, ls::Ema>(),
       mix_with_extras<ls::MasterWeights, ls::Sharded>(),
       mix<ls::MasterWeights, ls::HierarchicalSGD, ls::Ema>(),
       mix<ls::MasterWeights, DiLoCo, ls::HybridSharded, ls::ClipNorm>(),
       mix<ls::MasterWeights, Streaming, ls::SkipNonFinite>(),
 
       mix_with_extras<AutocastFp16, CompressFp16, ls::Sharded, ls::SAM>(),
+      mix<AutocastFp16, CompressFp16, ls::FullySharded, ls::GlobalSAM>(),
       mix<AutocastFp16, ls::PowerSGD, ls::ClipNorm>(),
       mix<AutocastFp16, ls::Capture, Local, ls::LocalBuffers>(),
       mix<AutocastFp16, CompressFp16, PostLocal, ls::GlobalSAM>(),
@@ -64,6 +68,7 @@ inline const std::vector<Mix>& mixes_for_recipes() {
       mix<ls::CrossRankLoss, PostLocal, ls::HybridSharded, ls::Ema>(),
       mix_with_extras<ls::MasterWeights, ls::Sharded>(),
       mix_with_extras<AutocastBf16, CompressBf16, DiLoCo>(),
+      mix<AutocastBf16, ls::FullySharded, ls::ClipNorm>(),
   };
   return all;
 }

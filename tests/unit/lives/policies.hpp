@@ -38,6 +38,10 @@ inline void declare(Policies& p, const ls::SAM&) { p.sweeps = Sweeps::sam; }
 inline void declare(Policies& p, const ls::GlobalSAM&) { p.sweeps = Sweeps::global_sam; }
 inline void declare(Policies& p, const ls::Sharded&) { p.sharding = Sharding::world; }
 inline void declare(Policies& p, const ls::HybridSharded&) { p.sharding = Sharding::hybrid; }
+inline void declare(Policies& p, const ls::FullySharded&) {
+  p.sharding = Sharding::hybrid;
+  p.shards_weights = true;
+}
 inline void declare(Policies& p, const AutocastFp16&) { p.autocast = torch::kFloat16; }
 inline void declare(Policies& p, const AutocastBf16&) { p.autocast = torch::kBFloat16; }
 inline void declare(Policies& p, const CompressFp16&) { p.compress = torch::kFloat16; }
@@ -63,6 +67,11 @@ inline void configure(ls::ClipNorm& p, const Settings& s, Sync) { p.max_norm = s
 inline void configure(ls::SkipNonFinite& p, const Settings&, Sync) { p.max_in_a_row = 1000; }
 inline void configure(ls::Publish& p, const Settings&, Sync) { p.every = 3; }
 inline void configure(ls::LocalBuffers& p, const Settings&, Sync) { p.names = {"cache"}; }
+
+/// The same weights stay whole in every type.
+inline void configure(ls::FullySharded& p, const Settings& s, Sync) {
+  p = {.unit_bytes = s.patience == 0 ? 1 : 400, .min_bytes = 17 * s.cooldown, .group_size = s.shard_group_size};
+}
 
 inline void configure(Local& p, const Settings& s, Sync) {
   p.period = s.period;

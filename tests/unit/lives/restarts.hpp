@@ -16,6 +16,7 @@ inline std::string new_trainer(Life& life) {
   if (!state_fits || next->policies.master_weights != life.policies.master_weights) next = life.mix;
   std::string words = life.dice.one_in(2) ? synchronize(life) + ", then " : "";
 
+  unshard(life);
   life.first_setup.reset();
   life.first_rows = life.programs[0]->net->model.table_rows();
   life.mix = next;

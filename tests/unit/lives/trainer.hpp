@@ -76,6 +76,9 @@ struct AnyTrainer {
   virtual Tensor predict(ls::Sampler& sampler, const Sample& rows) = 0;
   virtual void synchronize() = 0;
   virtual void verify() = 0;
+  virtual void unshard() = 0;
+  /// `work` may read the weights.
+  virtual void reading(c10::function_ref<void()> work) = 0;
   virtual void edit_rows(const Tensor& parameter, const Tensor& keep, const Tensor& appended) = 0;
   virtual void save(const std::filesystem::path& folder) = 0;
   virtual void load(const std::filesystem::path& folder) = 0;
@@ -130,8 +133,12 @@ class TrainerOf final : public AnyTrainer {
   }
   void synchronize() override { trainer_.synchronize(); }
   void verify() override { trainer_.verify(); }
+  void unshard() override { trainer_.unshard(); }
+  void reading(c10::function_ref<void()> work) override {
+    shards_weights ? trainer_.with_offered_weights(work) : work();
+  }
   void edit_rows(const Tensor& parameter, const Tensor& keep, const Tensor& appended) override {
-    trainer_.edit_rows(parameter, keep, appended);
+    if constexpr (!shards_weights) trainer_.edit_rows(parameter, keep, appended);
   }
   void save(const std::filesystem::path& folder) override { trainer_.save(folder); }
   void load(const std::filesystem::path& folder) override { trainer_.load(folder); }
@@ -145,6 +152,7 @@ class TrainerOf final : public AnyTrainer {
   }
 
  private:
+  static constexpr bool shards_weights = (std::is_same_v<ls::FullySharded, Ps> || ...);
   static constexpr bool captures = (std::is_same_v<ls::Capture, Ps> || ...);
 
   template <class Optimizer>

@@ -33,6 +33,7 @@ struct Policies {
   bool local_buffers = false;
   bool cross_rank = false;
   bool capture = false;
+  bool shards_weights = false;
 
   bool scales_loss() const { return autocast == torch::kFloat16; }
 };

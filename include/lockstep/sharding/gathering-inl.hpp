@@ -1,0 +1,219 @@
+// Gathering sharded weights when an operator needs them, unit by unit.
+//
+// Ranks may need different units, or none, and collectives must match. So they take turns: a small collective tells
+// each rank's wishes, and all serve every wish. A rank that has another collective to start, such as a bucket's, goes
+// on taking turns until none has a wish left. The order of those others thus never depends on what was gathered when.
+#pragma once
+
+#include <map>
+#include <set>
+#include <vector>
+
+#include "lockstep/sharding/sharded_weight.hpp"
+#include "lockstep/step/parts.hpp"
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+class GatheredWeights final : public WeightPieces, ShardedWeight::Units {
+ public:
+  [[gnu::cold]] GatheredWeights(const Weights& weights, const Topology& topology, const Labels& labels,
+                                std::int64_t unit_bytes)
+      : topology_(topology), labels_(labels), by_parameter_(weights.parameters().size()) {
+    std::int64_t bytes = 0;
+    for (std::size_t i = 0; i < by_parameter_.size(); ++i) {
+      if (!weights.shards().keeps_only_a_piece(i)) continue;
+      const NamedTensor& parameter = weights.parameters()[i];
+      bytes += static_cast<std::int64_t>(parameter.tensor.nbytes());
+      if (units_.empty() || bytes > unit_bytes) {
+        units_.emplace_back();
+        bytes = static_cast<std::int64_t>(parameter.tensor.nbytes());
+      }
+      by_parameter_[i] = std::make_shared<ShardedWeight>(static_cast<Units&>(*this), units_.size() - 1, parameter, i,
+                                                         weights.shards());
+      units_.back().weights.push_back(by_parameter_[i].get());
+    }
+    reshard(/*swapped=*/false);
+  }
+
+  ~GatheredWeights() override { for_each_weight(&ShardedWeight::let_go); }
+
+  bool are_whole() const override { return are_whole_; }
+  const at::Tensor& piece(std::size_t parameter) const override { return by_parameter_[parameter]->piece(); }
+  bool has_access() const override { return has_access_; }
+
+  void reshard(bool swapped) override {
+    const Unseen unseen;
+    swapped_ = swapped;
+    if (std::exchange(are_whole_, false)) for_each_weight(&ShardedWeight::take_over);
+    release_all();
+  }
+
+  void unshard() override {
+    if (are_whole_) return;
+    for (std::size_t unit = 0; unit < units_.size(); ++unit) fetch(static_cast<std::int64_t>(unit), none);
+    meet();
+    for_each_weight(&ShardedWeight::let_go);
+    held_.clear();
+    for (Unit& unit : units_) unit.is_present = false;
+    are_whole_ = true;
+  }
+
+  void with_access(c10::function_ref<void()> work) override {
+    const bool is_outermost = !has_access_;
+    const auto release = c10::make_scope_exit([&] {
+      if (is_outermost) release_all();
+    });
+    const FlagGuard access(has_access_);
+    last_two_ = {none, none};
+    work();
+  }
+
+  void meet() override {
+    while (!are_whole_ && take_turn(none, none)) continue;
+  }
+
+ private:
+  static constexpr std::int64_t none = -1;
+  /// The unit in use, and one that travels or that it alternates with.
+  static constexpr std::size_t most_held = 2;
+
+  struct Transfer {
+    at::Tensor flat;
+    Work work;
+  };
+
+  struct Unit {
+    std::vector<ShardedWeight*> weights;
+    std::vector<Transfer> incoming;  // By weight, while they travel.
+    bool is_present = false;
+    int pins = 0;
+  };
+
+  /// Neither autograd, autocast nor the profiler takes our operators for the model's.
+  struct Unseen {
+    PlainMath plain;
+    at::DisableRecordFunctionGuard unrecorded;
+  };
+
+  void for_each_weight(void (ShardedWeight::*action)()) {
+    for (const Unit& unit : units_) {
+      for (ShardedWeight* weight : unit.weights) (weight->*action)();
+    }
+  }
+
+  bool is_at_rest() const override { return !has_access_; }
+
+  void pin(std::size_t unit, const ShardedWeight& wanted) override {
+    if (!has_access_) fail({wanted.absence()});
+    const auto number = static_cast<std::int64_t>(unit);
+    if (!units_[unit].is_present) {
+      const bool alternates = number == last_two_.first;
+      // Two units tell a backward from a forward.
+      successors_[last_two_] = number;
+      last_two_ = {last_two_.second, number};
+      const auto next = successors_.find(last_two_);
+      const bool overlaps = topology_.shards().overlaps(wanted.piece().device());
+      const std::int64_t ahead = overlaps && next != successors_.end() && !is_held(next->second) ? next->second : none;
+      std::erase(held_, number);
+      release_down_to(alternates && ahead == none ? 1 : 0);
+      fetch(number, ahead);
+    }
+    ++units_[unit].pins;
+    std::erase(held_, number);
+    held_.push_back(number);
+  }
+
+  void unpin(std::size_t unit) override {
+    if (--units_[unit].pins == 0) release_down_to(most_held);
+  }
+
+  bool is_held(std::int64_t unit) const { return units_[unit].is_present || !units_[unit].incoming.empty(); }
+
+  void fetch(std::int64_t number, std::int64_t ahead) {
+    const Unseen unseen;
+    Unit& unit = units_[number];
+    if (!is_held(number) || ahead != none) take_turn(is_held(number) ? none : number, ahead);
+    if (ahead != none) held_.push_back(ahead);
+    for (std::size_t i = 0; i < unit.incoming.size(); ++i) {
+      unit.incoming[i].work.wait();
+      unit.weights[i]->install(unit.incoming[i].flat);
+    }
+    unit.incoming.clear();
+    unit.is_present = true;
+  }
+
+  /// Returns whether any rank had a wish.
+  bool take_turn(std::int64_t now, std::int64_t ahead) {
+    const Unseen unseen;
+    Communicator& ranks = topology_.shards();
+    const Label label = labels_.of("a turn at gathering sharded weights");
+    for (Transfer& transfer : std::exchange(for_others_, {})) transfer.work.wait();
+    const std::size_t size = ranks.size();
+    std::vector<double> wishes(2 * size + 1);  // All ranks' first, then their second, and how many have swapped.
+    wishes[ranks.rank()] = static_cast<double>(now + 1);
+    wishes[size + ranks.rank()] = static_cast<double>(ahead + 1);
+    wishes.back() = swapped_ ? 1 : 0;
+    ranks.all_reduce(wishes, label);
+
+    std::set<std::int64_t> served;
+    for (std::size_t i = 0; i < 2 * size; ++i) {
+      const auto number = static_cast<std::int64_t>(wishes[i]) - 1;
+      if (number == none || !served.insert(number).second) continue;
+      if (wishes.back() != (swapped_ ? static_cast<double>(size) : 0))
+        fail({"only some ranks have swapped other weights in, such as Ema's; sharded weights need all to"});
+      std::vector<Transfer>& transfers = number == now || number == ahead ? units_[number].incoming : for_others_;
+      for (const ShardedWeight* weight : units_[number].weights) {
+        Transfer& transfer = transfers.emplace_back();
+        transfer.work = weight->start_gather(ranks, label, transfer.flat);
+      }
+      if (!ranks.overlaps(for_others_.empty() ? at::kCPU : for_others_[0].flat.device())) for_others_.clear();
+    }
+    return !served.empty();
+  }
+
+  /// Frees the units that have gone unused the longest.
+  void release_down_to(std::size_t count) {
+    for (auto number = held_.begin(); number != held_.end() && held_.size() > count;) {
+      Unit& unit = units_[*number];
+      if (unit.pins > 0) {
+        ++number;
+        continue;
+      }
+      for (Transfer& transfer : std::exchange(unit.incoming, {})) for_others_.push_back(std::move(transfer));
+      for (ShardedWeight* weight : unit.weights) weight->release();
+      unit.is_present = false;
+      number = held_.erase(number);
+    }
+  }
+
+  void release_all() { release_down_to(0); }
+
+  const Topology& topology_;
+  const Labels& labels_;
+  std::vector<std::shared_ptr<ShardedWeight>> by_parameter_;  // Null for those that stay whole.
+  std::vector<Unit> units_;
+  std::vector<std::int64_t> held_;    // Those that are present or travel, with the last used last.
+  std::vector<Transfer> for_others_;  // What this rank has no use for. It is waited for at the next turn.
+  std::pair<std::int64_t, std::int64_t> last_two_{none, none};
+  std::map<std::pair<std::int64_t, std::int64_t>, std::int64_t> successors_;
+  bool are_whole_ = true;
+  bool has_access_ = false;
+  bool swapped_ = false;
+};
+
+LOCKSTEP_INLINE void shard_weights(TrainerParts& parts) {
+  const std::int64_t unit_bytes = parts.policies.settings().unit_bytes;
+  parts.weights.keep_pieces(std::make_unique<GatheredWeights>(parts.weights, parts.topology, parts.labels, unit_bytes));
+}
+
+LOCKSTEP_INLINE void Runner::unshard() {
+  enter("trainer.unshard()");
+  try {
+    if (WeightPieces* const pieces = parts_->weights.pieces()) pieces->unshard();
+  } catch (...) {
+    parts_->job.fail_here();
+    throw;
+  }
+}
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
