@@ -83,8 +83,8 @@ def soak(program, kills, seed, kills_a_run=KILLS_A_RUN):
 
 
 def run_program(command, ranks, backend, interrupt=None):
-    """Returns the state that a start of a drawn program ends with, or None if `interrupt(process ids)` has cut it short,
-    and the seconds for which its ranks ran."""
+    """Returns the state that a start of a drawn program ends with, or None if `interrupt(process ids)` has cut it
+    short, and the seconds for which its ranks ran."""
     with launch(command, ranks, backend) as launcher:
         try:
             processes = [int(launcher.stdout.readline().split()[1]) for _ in range(ranks)]

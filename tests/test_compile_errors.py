@@ -50,7 +50,9 @@ MISUSES = {
     "(Net, not NetImpl)": used("NetImpl"),
     "Write one Wrapped<M1, M2>": used("Net, Net", "{net, net}"),
     "Write Accumulate<1> or more": used("Net, ls::Accumulate<0>"),
-    "Sharded cannot be combined": used("Net, ls::Sharded, ls::DiLoCo<2>", settings=", ls::DiLoCo<2>{.lr = 1}"),
+    "lockstep: Sharded cannot be combined": used(
+        "Net, ls::Sharded, ls::DiLoCo<2>", settings=", ls::DiLoCo<2>{.lr = 1}"
+    ),
     "Write a period K of 1 or more": used("Net, ls::LocalSGD<0>"),
     "Write a W of 0 or more": used("Net, ls::PostLocalSGD<1, -1>"),
     "take a 16-bit type": used("Net, ls::Autocast<torch::kFloat32>"),

@@ -183,6 +183,29 @@ def open_files(process):
     return {path: os.readlink(path) for path in Path(f"/proc/{process}/fd").iterdir() if path.exists()}
 
 
+@pytest.mark.parametrize(
+    ("fault", "starts", "status"),
+    [
+        ("kill", 3, 137),
+        pytest.param("stop", 2, 1, marks=pytest.mark.ci),
+        ("throw", 1, 1),
+        ("exit", 1, 3),
+        ("none", 1, 0),
+    ],
+)
+def test_the_launcher_restarts_only_a_job_that_has_lost_a_rank(run, fault, starts, status):
+    env = {"LOCKSTEP_RESTARTS": 1, "LOCKSTEP_TIMEOUT": 3} if fault == "stop" else {"LOCKSTEP_RESTARTS": 2}
+    done = run(FAULTS, fault, ranks=2, env=env, check=False)
+    assert (done.stderr.count("starts again") + 1, done.returncode) == (starts, status)
+
+
+def test_a_job_that_is_asked_to_end_is_not_restarted(build):
+    with running_job(build, "shm", LOCKSTEP_RESTARTS="2") as (launcher, _):
+        launcher.terminate()
+        assert launcher.wait(60) == 143
+        assert "starts again" not in launcher.stderr.read()
+
+
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_no_rank_outlives_its_launcher(build, number):
     with running_job(build, "shm") as (launcher, ranks):

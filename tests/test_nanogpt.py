@@ -1,5 +1,6 @@
 """The nanoGPT example as a long run: its event files, as TensorBoard reads them, and a scheduler's SIGTERM."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -25,6 +26,14 @@ def text(tmp_path):
 def logged(folder, phase):
     rows = [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()]
     return [row for row in rows if row["phase"] == phase]
+
+
+def child_of(parent):
+    for status in Path("/proc").glob("[0-9]*/status"):
+        with contextlib.suppress(OSError):
+            if f"PPid:\t{parent}\n" in status.read_text():
+                return int(status.parent.name)
+    raise AssertionError(f"process {parent} has no child")
 
 
 def test_it_is_short():
@@ -77,6 +86,27 @@ def test_sigterm_to_every_process_saves_and_the_next_start_goes_on(build, run, t
     run("examples/nanogpt", text, tmp_path / "unbroken", steps, ranks=2)
     assert not (folder / "log.jsonl.discarded").exists()
     assert log.read_text() == (tmp_path / "unbroken/log.jsonl").read_text()
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_launcher_brings_a_killed_run_to_the_end_of_an_unbroken_one(build, run, text, tmp_path, ranks):
+    folder, log, steps = tmp_path / "run", tmp_path / "run/log.jsonl", 12
+    run("examples/nanogpt", text, folder, 2, ranks=ranks)
+    saved = log.stat().st_size
+    env = os.environ | {"LOCKSTEP_RANKS": str(ranks), "LOCKSTEP_RESTARTS": "1"}
+    command = [build / "examples/nanogpt", text, folder, str(steps)]
+    with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True, start_new_session=True) as job:
+        try:
+            while log.stat().st_size <= saved:
+                assert job.poll() is None
+                time.sleep(0.005)
+            os.kill(child_of(job.pid), signal.SIGKILL)
+            assert "starts again (restart 1 of 1)" in job.communicate(timeout=120)[1]
+            assert job.returncode == 0
+        finally:
+            kill_group(job)
+    run("examples/nanogpt", text, tmp_path / "unbroken", steps, ranks=ranks)
+    assert logged(folder, "train") == logged(tmp_path / "unbroken", "train")
 
 
 @pytest.mark.parametrize(("content", "words"), [("", "is missing or empty"), ("too short", "too few for a context")])

@@ -29,11 +29,11 @@ ENVIRONMENT = os.environ | {
     "PYTHONPATH": str(ROOT / "include/lockstep"),
 }
 TUNED = {"gradient_checkpointing": False, "ddp_find_unused_parameters": False, "ddp_broadcast_buffers": False}
-PEERS = {
+GROUPED = TUNED | {"train_sampling_strategy": "group_by_length", "per_device_train_batch_size": 10}
+PEERS: dict[str, dict[str, Any]] = {
     "TRL's defaults": {},
-    "TRL, grouped": TUNED | {"train_sampling_strategy": "group_by_length", "per_device_train_batch_size": 10},
-    "TRL, rebalanced": TUNED
-    | {"train_sampling_strategy": "batch_rebalance", "accelerator_config": {"even_batches": False}},
+    "TRL, grouped": GROUPED,
+    "TRL, grouped, float32": GROUPED | {"bf16": False},
     "TRL, packed": TUNED | {"packing": True, "max_length": 512, "per_device_train_batch_size": 2},
 }
 OURS = {"lockstep": [], "lockstep, packed": ["--pack", "512"]}
@@ -63,7 +63,7 @@ def steps_of(commands: list[tuple[Command, dict[str, str]]]) -> list[tuple[float
         ]
         lines = (line for line in processes[0].stdout or () if line.startswith('{"step"') and '"evaluate"' not in line)
         steps = [(time.monotonic() - start, json.loads(line)) for line in lines]
-        if any([process.wait() for process in processes]):
+        if {process.wait() for process in processes} != {0}:
             errors.seek(0)
             sys.exit(errors.read())
     return steps
@@ -85,9 +85,9 @@ def ours(program: Path, job: Path, flags: list[str]) -> list[tuple[Command, dict
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
-    parser.add_argument("--layers", type=int, default=4, help="of the model's 30 (default 4)")
-    parser.add_argument("--rows", type=int, default=400, help="(default 400)")
-    parser.add_argument("--rounds", type=int, default=3, help="(default 3)")
+    parser.add_argument("--layers", type=int, default=2, help="of the model's 30 (default 2)")
+    parser.add_argument("--rows", type=int, default=160, help="(default 160)")
+    parser.add_argument("--rounds", type=int, default=1, help="(default 1)")
     parser.add_argument("--program", type=Path, default=ROOT / "build/examples/finetune")
     args = parser.parse_args()
 

@@ -4085,9 +4085,9 @@ struct HybridSharded {
 
 /// Weights are divided too, as in ZeRO-3, and each is gathered while an operator needs it.
 struct FullySharded {
-  std::int64_t unit_bytes = std::int64_t{8} << 20;  // Weights and gradients travel in units of about this size.
-  std::int64_t min_bytes = std::int64_t{64} << 10;  // A smaller parameter stays whole.
-  std::int64_t group_size = 0;                      // If given, within groups of so many consecutive ranks.
+  std::int64_t unit_bytes = 8 << 20;  // Weights and gradients travel in units of about this size.
+  std::int64_t min_bytes = 64 << 10;  // A smaller parameter stays whole.
+  std::int64_t group_size = 0;        // If given, within groups of so many consecutive ranks.
 
   static constexpr Declaration declaration{
       .name = "FullySharded", .slot = Slot::state, .traits = Trait::shards_weights, .hooks = {.configure = true}};
@@ -4598,6 +4598,7 @@ auto build_paged(const auto& construct) {
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -4622,11 +4623,15 @@ class PassCapture {
   virtual void confirm() = 0;
 };
 
+/// How many rows a batch of a window has, if its tensors tell.
+using RowsOfBatch = c10::function_ref<std::optional<std::int64_t>(std::size_t)>;
+
 /// A window.
 struct Passes {
   std::size_t count = 0;
   c10::function_ref<LossSum(std::size_t)> forward;
   PassCapture* capture = nullptr;
+  RowsOfBatch rows = {};  // If given, a bare mean counts once for each row.
 };
 
 struct BatchContents {
@@ -5980,6 +5985,8 @@ inline constexpr bool composable = detail::first_fault_among<Ps...>() == detail:
 // ---- lockstep/loop/epochs.hpp
 // The usual job: epochs or steps, with evaluation, checkpoints and logs. Only the pass over the data is a template.
 
+#include <c10/util/ScopeExit.h>
+
 #include <optional>
 
 // ---- lockstep/data/sampler.hpp
@@ -6217,6 +6224,8 @@ struct SamplerOptions {
   std::uint64_t seed = 0;
   bool shuffle = true;
   bool drop_last = false;  // Ends a pass once the rest cannot give every rank a full batch.
+  /// If given, the ranks divide batches of this size among them, and `batch_size` becomes this rank's share.
+  std::int64_t global_batch_size = 0;
 };
 
 /// How a sampler of a `Dataset` uses the rows' lengths.
@@ -6291,6 +6300,8 @@ struct SamplerState {
     std::shared_ptr<std::atomic<std::int64_t>> made = std::make_shared<std::atomic<std::int64_t>>(0);
   };
 
+  /// The samples in a full batch of all ranks together.
+  std::int64_t global_batch() const;
   /// How many batches `shard` has in a pass from `start`.
   std::int64_t batches(int shard, Position start) const;
   BatchSamples batch(int shard, Position start, std::int64_t number) const;
@@ -6486,6 +6497,74 @@ decltype(auto) pass_over(Sampler& sampler, Data& data) {
 
 }  // namespace detail
 }}  // namespace lockstep::LOCKSTEP_ABI
+
+// ---- lockstep/loop/batch_rows.hpp
+// How many rows a batch has, as far as its tensors tell.
+
+#include <cstdint>
+#include <optional>
+#include <utility>
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+template <std::size_t>
+struct AnyField {
+  template <class T>
+  operator T() const;
+};
+
+template <class T, std::size_t... I>
+constexpr bool takes_fields(std::index_sequence<I...>) {
+  return requires { T{AnyField<I>{}...}; };
+}
+
+/// `field_count` stops at a field without a default constructor, and `parts_of` would then not compile.
+template <class T>
+concept HasUncountedFields = PlainStruct<T> && takes_fields<T>(std::make_index_sequence<field_count<T>() + 1>());
+
+template <class T>
+concept CanBeTakenApart = !HasUncountedFields<T> && HasParts<T>;
+
+/// The first dimension that a batch's tensors have in common. Scalars, and whatever is no tensor, have no say.
+class BatchRows {
+ public:
+  template <class Batch>
+  static std::optional<std::int64_t> of(const Batch& batch) {
+    BatchRows rows;
+    rows.visit(batch);
+    return rows.agreed_ ? rows.rows_ : std::nullopt;
+  }
+
+ private:
+  void note(std::int64_t rows) {
+    agreed_ = agreed_ && rows_.value_or(rows) == rows;
+    rows_ = rows;
+  }
+
+  /// What a loader gives without a collation.
+  template <class Data, class Target>
+  void visit(const std::vector<torch::data::Example<Data, Target>>& examples) {
+    note(std::ssize(examples));
+  }
+
+  template <class T>
+  void visit(const T& part) {
+    if constexpr (std::is_same_v<T, at::Tensor>) {
+      if (part.defined() && part.dim() > 0) note(part.size(0));
+    } else if constexpr (Optional<T>) {
+      if (part) visit(*part);
+    } else if constexpr (Sequence<T> || requires { typename T::mapped_type; }) {
+      for (const auto& element : part) visit(element);
+    } else if constexpr (CanBeTakenApart<T>) {
+      std::apply([&](const auto&... field) { (this->visit(field), ...); }, detail::parts_of(const_cast<T&>(part)));
+    }
+  }
+
+  std::optional<std::int64_t> rows_;
+  bool agreed_ = true;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
 
 // ---- lockstep/loop/fit_options.hpp
 // What a long run does besides stepping.
@@ -7170,6 +7249,8 @@ class Runner {
   using RequestFlags = std::array<bool, request_bits>;
   /// Sets this rank's requests, for the next step only.
   void raise_requests(unsigned requests);
+  /// Until it is called again with none, a bare mean counts once for each row of its batch.
+  void weigh_means_by(RowsOfBatch rows) { rows_of_batch_ = rows; }
   /// The union of the requests that all ranks raised for the last step. It is empty, on all ranks, if they did not all
   /// share that step's counts.
   std::optional<unsigned> agreed_requests() const;
@@ -7177,6 +7258,7 @@ class Runner {
  private:
   std::shared_ptr<TrainerParts> parts_;
   RequestFlags raised_requests_{};
+  RowsOfBatch rows_of_batch_;
   bool shared_with_all_ = false;  // The last step.
 };
 
@@ -7377,8 +7459,14 @@ StepResult fit_epochs(auto& trainer, Runner& runner, Checkpointer& checkpointer,
     auto&& batches = pass_over(sampler, data);
     const SourceTraits source = traits_of(batches);
     WindowReader<decltype(batches)&> windows(runner, batches, expected_length(sampler, start, source));
-    train({source, windows.pass_end(), [&] { return windows.drop_batch(); }, [&] { return windows.read(); },
-           [&] { return trainer.step(windows.window(), loss); }});
+    const auto rows = [&](std::size_t i) { return BatchRows::of(unwrap(windows.window()[i])); };
+    const auto step = [&] {
+      // The ranks' shares of a global batch may differ, and must give the same step however it is divided.
+      if (sampler.options().global_batch_size > 0) runner.weigh_means_by(rows);
+      const auto end_weighing = c10::make_scope_exit([&] { runner.weigh_means_by({}); });
+      return trainer.step(windows.window(), loss);
+    };
+    train({source, windows.pass_end(), [&] { return windows.drop_batch(); }, [&] { return windows.read(); }, step});
   };
   const auto sum_of_data = [&] {
     double sum = 0;
@@ -7422,74 +7510,6 @@ StepResult fit_stream(auto& trainer, Runner& runner, Checkpointer& checkpointer,
 // Passes that do not train.
 
 #include <vector>
-
-// ---- lockstep/loop/batch_rows.hpp
-// How many rows a batch has, as far as its tensors tell.
-
-#include <cstdint>
-#include <optional>
-#include <utility>
-
-namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
-
-template <std::size_t>
-struct AnyField {
-  template <class T>
-  operator T() const;
-};
-
-template <class T, std::size_t... I>
-constexpr bool takes_fields(std::index_sequence<I...>) {
-  return requires { T{AnyField<I>{}...}; };
-}
-
-/// `field_count` stops at a field without a default constructor, and `parts_of` would then not compile.
-template <class T>
-concept HasUncountedFields = PlainStruct<T> && takes_fields<T>(std::make_index_sequence<field_count<T>() + 1>());
-
-template <class T>
-concept CanBeTakenApart = !HasUncountedFields<T> && HasParts<T>;
-
-/// The first dimension that a batch's tensors have in common. Scalars, and whatever is no tensor, have no say.
-class BatchRows {
- public:
-  template <class Batch>
-  static std::optional<std::int64_t> of(const Batch& batch) {
-    BatchRows rows;
-    rows.visit(batch);
-    return rows.agreed_ ? rows.rows_ : std::nullopt;
-  }
-
- private:
-  void note(std::int64_t rows) {
-    agreed_ = agreed_ && rows_.value_or(rows) == rows;
-    rows_ = rows;
-  }
-
-  /// What a loader gives without a collation.
-  template <class Data, class Target>
-  void visit(const std::vector<torch::data::Example<Data, Target>>& examples) {
-    note(std::ssize(examples));
-  }
-
-  template <class T>
-  void visit(const T& part) {
-    if constexpr (std::is_same_v<T, at::Tensor>) {
-      if (part.defined() && part.dim() > 0) note(part.size(0));
-    } else if constexpr (Optional<T>) {
-      if (part) visit(*part);
-    } else if constexpr (Sequence<T> || requires { typename T::mapped_type; }) {
-      for (const auto& element : part) visit(element);
-    } else if constexpr (CanBeTakenApart<T>) {
-      std::apply([&](const auto&... field) { (this->visit(field), ...); }, detail::parts_of(const_cast<T&>(part)));
-    }
-  }
-
-  std::optional<std::int64_t> rows_;
-  bool agreed_ = true;
-};
-
-}}}  // namespace lockstep::LOCKSTEP_ABI::detail
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -9915,6 +9935,8 @@ class Monitor {
     return text(
         {"rank ", rank_, " timed out after ", timeout_, " s (LOCKSTEP_TIMEOUT) in ", what, ", waiting for ", whom});
   }
+
+  bool has_timed_out() const { return failure_.find(" s (LOCKSTEP_TIMEOUT) in ") != std::string::npos; }
 
   /// The job's first cause of failure, as far as this rank knows; empty if none.
   const std::string& failure() const { return failure_; }
@@ -15227,9 +15249,13 @@ class Pass : Immovable {
       const AutocastGuard autocast(parts_.policies.settings().autocast, parts_.device.type());
       return loss();
     };
+    const std::optional<std::int64_t> rows = window_.rows ? window_.rows(batch) : std::nullopt;
     loss_ =
         window_.capture ? window_.capture->forward(batch, guarded) : guarded([&] { return window_.forward(batch); });
-    return count_ = count_of(loss_);
+    root_ = loss_.total;
+    count_ = count_of(loss_);
+    if (window_.rows) weigh_by(rows);
+    return count_;
   }
 
   const LossSum& loss() const { return loss_; }
@@ -15244,23 +15270,32 @@ class Pass : Immovable {
     const double factor = 1 / (seed * unit_);
     const bool send_early = reduces && parts_.gradients.reducer().sends_early(parts_.device);
     if (window_.capture) {
-      collector.collect_given(factor, send_early, window_.capture->backward(seed));
-    } else if (loss_.total.requires_grad()) {
-      collector.collect(factor, send_early, [&] { seeded_backward(loss_.total, seed); });
+      collector.collect_given(factor, send_early, window_.capture->backward(seed * weight_));
+    } else if (root_.requires_grad()) {
+      collector.collect(factor, send_early, [&] { seeded_backward(root_, seed * weight_); });
     }
   }
 
  private:
+  [[gnu::cold]] void weigh_by(std::optional<std::int64_t> rows) {
+    if (rows) {
+      if (!loss_.count.stated) count_ = weight_ = static_cast<double>(*rows);
+      loss_ = weigh_means(loss_, *rows);
+    } else if (!loss_.count.stated) {
+      fail({"a global_batch_size weighs a mean loss by its batch's rows, which are unclear here; return a LossSum"});
+    }
+  }
+
   /// The ranks' gradients mix on the way, so all take one seed. No bucket leaves, since it could cross an exchange.
   void backward_jointly(JointPass& joint) {
     std::vector<double> means{count_, parts_.policies.settings().loss_scale};
     joint.end_forward(means);
     const double seed = seed_for(means[0], means[1]);
     Tensors roots, seeds;
-    for (const at::Tensor& root : {loss_.total, joint.token}) {
+    for (const at::Tensor& root : {root_, joint.token}) {
       if (!root.defined() || !root.requires_grad()) continue;
       roots.push_back(root);
-      seeds.push_back(at::ones_like(root).mul_(seed));
+      seeds.push_back(at::ones_like(root).mul_(root.is_same(root_) ? seed * weight_ : seed));
     }
     if (roots.empty()) return;
     parts_.gradients.collector().collect(1 / (seed * unit_), /*send_early=*/false,
@@ -15274,6 +15309,8 @@ class Pass : Immovable {
   FlagGuard in_loss_;
   std::optional<JointPass> joint_;
   LossSum loss_;
+  at::Tensor root_;    // Where backward starts.
+  double weight_ = 1;  // The loss's total is so many times the root.
   double count_ = 0;
 };
 
@@ -19493,6 +19530,7 @@ class GroupingByLength final : public Grouping {
       : lengths_(std::move(lengths)), options_(options), by_length_(by_length), rows_(lengths_->rows) {
     const auto [group, tokens, pack] = by_length;
     if (tokens < 0 || pack < 0) fail({"a sampler's tokens and pack cannot be negative"});
+    if (options.global_batch_size != 0) fail({"batches by length cannot have a global_batch_size; give a batch_size"});
     if (tokens > 0 && options.batch_size > 1) fail({"give a sampler its batch_size or its tokens, not both"});
     if (lengths_->total == 0 && rows_ > 0) fail({"a sampler that goes by length needs a data set with a .pad"});
     if (pack > 0) lengths_->require_room("the sampler's .pack", pack);
@@ -19510,12 +19548,12 @@ class GroupingByLength final : public Grouping {
                   ")"});
   }
 
-  std::int64_t batches(std::int64_t epoch) override {
+  [[gnu::cold]] std::int64_t batches(std::int64_t epoch) override {
     const std::scoped_lock lock(mutex_);
     return first_batches(epoch).back();
   }
 
-  std::int64_t batch_at(Position position) override {
+  [[gnu::cold]] std::int64_t batch_at(Position position) override {
     const std::scoped_lock lock(mutex_);
     if (position.sample >= rows_) return first_batches(position.epoch).back();
     if (position == located_.first) return located_.second;
@@ -19529,7 +19567,7 @@ class GroupingByLength final : public Grouping {
     return number;
   }
 
-  std::pair<std::int64_t, BatchSamples> batch(std::int64_t epoch, std::int64_t number) override {
+  [[gnu::cold]] std::pair<std::int64_t, BatchSamples> batch(std::int64_t epoch, std::int64_t number) override {
     const std::scoped_lock lock(mutex_);
     const std::vector<std::int64_t>& firsts = first_batches(epoch);
     const std::int64_t index = std::upper_bound(firsts.begin(), firsts.end(), number) - firsts.begin() - 1;
@@ -20354,21 +20392,27 @@ LOCKSTEP_INLINE void Uploader::join() {
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 namespace detail {
 
+LOCKSTEP_INLINE std::int64_t SamplerState::global_batch() const {
+  if (options.global_batch_size > 0) return options.global_batch_size;
+  return options.batch_size > INT64_MAX / ranks ? INT64_MAX : options.batch_size * ranks;
+}
+
 LOCKSTEP_INLINE std::int64_t SamplerState::batches(int shard, Position start) const {
   const std::int64_t left =
       grouping ? grouping->batches(start.epoch) - grouping->batch_at(start) : samples - start.sample;
-  const std::int64_t in_batch = grouping ? 1 : options.batch_size;
-  return options.drop_last ? left / ranks / in_batch : divide_up(divide_up(left - shard, ranks), in_batch);
+  const std::int64_t at_once = grouping ? ranks : global_batch();
+  return options.drop_last ? left / at_once : divide_up(left - shard, at_once);
 }
 
 LOCKSTEP_INLINE BatchSamples SamplerState::batch(int shard, Position start, std::int64_t number) const {
   if (grouping) return grouping->batch(start.epoch, grouping->batch_at(start) + number * ranks + shard).second;
   const Order order(samples, options.seed, start.epoch, options.shuffle);
   const double* const cumulative = cumulative_weights.defined() ? cumulative_weights.const_data_ptr<double>() : nullptr;
-  const std::int64_t first = number * options.batch_size, size = divide_up(samples - start.sample - shard, ranks);
+  const std::int64_t first = start.sample + number * global_batch();
+  const std::int64_t size = divide_up(std::min(samples - first, global_batch()) - shard, ranks);
   BatchSamples found;
-  for (std::int64_t i = first; i < size && i - first < options.batch_size; ++i) {
-    const std::int64_t position = start.sample + shard + i * ranks;
+  for (std::int64_t i = 0; i < size; ++i) {
+    const std::int64_t position = first + shard + i * ranks;
     found.samples.push_back(cumulative ? order.draw(position, cumulative) : order[position]);
   }
   return found;
@@ -20401,6 +20445,14 @@ LOCKSTEP_INLINE Sampler::Sampler(int rank, int ranks, std::int64_t samples, Samp
   if (samples < 0) detail::fail({"a sampler needs 0 samples or more, not ", samples});
   if (options.batch_size < 1)
     detail::fail({"a sampler's batch_size is ", options.batch_size, ", but must be 1 or more"});
+  if (const std::int64_t global = options.global_batch_size; global != 0) {
+    if (global < ranks)
+      detail::fail({"a global_batch_size of ", global, " cannot give each of ", ranks, " ranks a sample"});
+    const std::int64_t share = detail::divide_up(global - rank, ranks);
+    if (options.batch_size != 1 && options.batch_size != share)
+      detail::fail({"give a sampler its batch_size or its global_batch_size, not both"});
+    options.batch_size = share;
+  }
   state_->rank = rank;
   state_->ranks = ranks;
   state_->samples = samples;
@@ -20457,9 +20509,8 @@ LOCKSTEP_INLINE Position Sampler::position_after(std::int64_t batches) const {
       return {start.epoch, samples()};
     return {start.epoch, grouping->batch(start.epoch, first + batches * state_->ranks).first};
   }
-  const std::int64_t full_batches = (samples() - start.sample) / state_->ranks / options().batch_size;
-  if (batches > full_batches) return {start.epoch, samples()};
-  return {start.epoch, start.sample + batches * options().batch_size * state_->ranks};
+  if (batches > (samples() - start.sample) / state_->global_batch()) return {start.epoch, samples()};
+  return {start.epoch, start.sample + batches * state_->global_batch()};
 }
 
 LOCKSTEP_INLINE std::int64_t Sampler::batches_left() const { return state_->batches(state_->rank, position()); }
@@ -22471,6 +22522,8 @@ class Environment {
     return placement ? 1 : otherwise;
   }
 
+  int restarts() const { return has("LOCKSTEP_RESTARTS") ? number("LOCKSTEP_RESTARTS", 0, 1'000'000) : 0; }
+
   /// Nothing if no launcher started this process. The innermost launcher wins, as torchrun does under srun. But one of
   /// a single rank gives way, since a container or a shell often has such variables from its own start.
   [[gnu::cold]] std::optional<Placement> placement(int parent) const {
@@ -23391,6 +23444,7 @@ class Signals {
   std::array<struct sigaction, numbers.size()> previous_{};
 };
 
+/// One start of the job. `Signals` must live meanwhile.
 class Spawner {
  public:
   /// Returns the job's exit status: that of the first rank to fail, or 0. Throws `Interrupted` if the ranks did.
@@ -23404,6 +23458,7 @@ class Spawner {
     }
     while (reap() > 0) {
       const unsigned received = Signals::take();
+      has_forwarded_ = has_forwarded_ || received != 0;
       for (const int number : Signals::numbers) {
         if ((received >> static_cast<unsigned>(number) & 1U) != 0) send(number);
       }
@@ -23416,6 +23471,9 @@ class Spawner {
     if (status_ == 0 && interrupted_by_ != 0) throw Interrupted{interrupted_by_};
     return status_;
   }
+
+  /// Whether it failed because a rank was killed or hung, and neither by its own fault nor on request.
+  bool has_lost_a_rank() const { return status_ != 0 && is_rank_lost_ && !has_forwarded_ && Signals::take() == 0; }
 
  private:
   /// After a failure the others get time to fail by themselves, with a message, and then to clean up.
@@ -23477,9 +23535,11 @@ class Spawner {
     const bool orderly = monitor.is_gone(rank);
     // The cause comes first, since a rank that sees only that this one is gone would report less.
     const auto gone = c10::make_scope_exit([&] { monitor.post_gone(rank); });
+    const bool killed = WIFSIGNALED(status);
+    // An uncaught exception aborts, and a terminal interrupts.
+    is_rank_lost_ |= killed && !terminated_ && WTERMSIG(status) != SIGABRT && WTERMSIG(status) != SIGINT;
     if (status == 0 || status_ != 0) return;
 
-    const bool killed = WIFSIGNALED(status);
     interrupted_by_ = monitor.interrupted_by();
     if (interrupted_by_ != 0 && !killed && WEXITSTATUS(status) == Interrupted{interrupted_by_}.exit_status()) return;
 
@@ -23487,6 +23547,7 @@ class Spawner {
                                              ::strsignal(WTERMSIG(status)), ")"})
                                      : text({"rank ", rank, " exited with status ", WEXITSTATUS(status)});
     monitor.report(cause);
+    is_rank_lost_ |= monitor.has_timed_out();
     if (killed || !orderly) warn({cause});
     const int own = killed ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
     const int first = monitor.exit_status();
@@ -23506,15 +23567,26 @@ class Spawner {
     }
   }
 
-  Signals signals_;
   c10::intrusive_ptr<AppendOnlyStore> store_ = c10::make_intrusive<AppendOnlyStore>(anonymous_file());
   std::vector<pid_t> children_;  // By rank; 0 once it has ended.
   int status_ = 0;
   Stopwatch since_failure_;
   bool terminated_ = false;
   bool asked_to_stop_ = false;
+  bool has_forwarded_ = false;
+  bool is_rank_lost_ = false;
   int interrupted_by_ = 0;
 };
+
+[[gnu::cold]] inline int spawn_ranks(int argc, char** argv, int ranks, int restarts) {
+  const Signals signals;
+  for (int restart = 1;; ++restart) {
+    Spawner spawner;
+    const int status = spawner.run(argc, argv, ranks);
+    if (restart > restarts || !spawner.has_lost_a_rank()) return status;
+    warn({"the job has lost a rank, and starts again (restart ", restart, " of ", restarts, ")"});
+  }
+}
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
 #endif  // LOCKSTEP_LAUNCH_SPAWN_HPP
@@ -23590,7 +23662,8 @@ LOCKSTEP_INLINE int launch_ranks(int argc, char** argv, c10::function_ref<int(Wo
     const auto placement = environment.placement(::getppid());
     require_one_job(environment, placement);
     const int ranks = environment.ranks_to_start(default_ranks, placement);
-    if (ranks > 1) return Spawner().run(argc, argv, ranks);
+    const int restarts = environment.restarts();
+    if (ranks > 1 || (restarts > 0 && !placement)) return spawn_ranks(argc, argv, ranks, restarts);
     return run_rank(World::from_env(), body);
   } catch (const Interrupted& interrupted) {
     ignore_stop_signals();
@@ -23711,11 +23784,12 @@ inline bool check_samplers_for_fit(Runner& runner, const Sampler& sampler) {
   Strings facts = order_facts(own);
   facts.push_back(text({own.ranks, " shards"}));
   facts.push_back(text({"a start at sample ", own.cursor.sought.sample}));
-  facts.push_back(own.options.drop_last ? text({"drop_last with batches of ", own.options.batch_size})
-                                        : "no drop_last");
+  const bool fixes_batches = own.options.drop_last || own.options.global_batch_size != 0;
+  facts.push_back(own.options.drop_last ? "drop_last" : "no drop_last");
+  facts.push_back(fixes_batches ? text({"global batches of ", own.global_batch()}) : "no global_batch_size");
   const auto kinds = runner.gather(hash_of_facts(facts), purpose);
   const auto shards = runner.gather(own.rank, purpose);
-  const auto batch_sizes = runner.gather(own.options.batch_size, purpose);
+  const auto batch_sizes = runner.gather(own.global_batch(), purpose);
 
   const int ranks = runner.world().size();
   const std::int64_t own_kind = kinds[runner.world().rank()];
@@ -23795,7 +23869,7 @@ inline void check_fit_options(Runner& runner, const FitOptions& options, const S
 
 [[noreturn]] inline void refuse_empty_pass(const SamplerState& sampler, std::int64_t steps) {
   if (sampler.stream != StreamKind::none) fail({"fit()'s stream has no batches left after step ", steps});
-  const std::int64_t global_batch = sampler.options.batch_size * sampler.ranks;
+  const std::int64_t global_batch = sampler.global_batch();
   const bool too_few = sampler.samples < global_batch;
   fail({"fit()'s data has no batches, so it trains nothing",
         too_few ? text({": it has ", sampler.samples, " samples, and drop_last would need ", global_batch}) : ""});
@@ -27323,15 +27397,15 @@ class ShardedWeight final : public ManagedMemory, public std::enable_shared_from
     for (const std::shared_ptr<Cast>& cast : std::vector(casts_)) cast->release();
   }
 
-  void pin(bool writes) override {
+  [[gnu::cold]] void pin(bool writes) override {
     if (writes && !units_.is_at_rest())
       fail({"parameter ", parameter_.name, " is sharded, and cannot be changed here; call trainer.unshard() first"});
     units_.pin(unit_, *this);
   }
-  void unpin() override { units_.unpin(unit_); }
+  [[gnu::cold]] void unpin() override { units_.unpin(unit_); }
 
   /// So `import_weights` needs no more than a piece.
-  bool takes_over_copy(const at::Tensor& to, const at::Tensor& from) override {
+  [[gnu::cold]] bool takes_over_copy(const at::Tensor& to, const at::Tensor& from) override {
     if (!units_.is_at_rest() || to.sizes() != parameter_.tensor.sizes() || to.strides() != parameter_.tensor.strides())
       return false;
     piece_.copy_(own_part_of(from.detach().expand(to.sizes())));
@@ -27339,7 +27413,7 @@ class ShardedWeight final : public ManagedMemory, public std::enable_shared_from
     return true;
   }
 
-  void note_cast(const at::Tensor& source, const at::Tensor& copy) override {
+  [[gnu::cold]] void note_cast(const at::Tensor& source, const at::Tensor& copy) override {
     if (!is_present_) return;
     set_managed_key(copy, true);
     set(&storage_of(copy), casts_.emplace_back(std::make_shared<Cast>(*this, source, copy)));
@@ -27357,7 +27431,7 @@ class ShardedWeight final : public ManagedMemory, public std::enable_shared_from
           strides_(copy.strides().vec()),
           options_(copy.options()) {}
 
-    void pin(bool writes) override {
+    [[gnu::cold]] void pin(bool writes) override {
       weight_.pin(/*writes=*/false);
       if (!std::exchange(is_present_, true)) {
         const PlainMath plain;
@@ -27366,7 +27440,7 @@ class ShardedWeight final : public ManagedMemory, public std::enable_shared_from
       }
       if (writes) let_go();  // It is no copy any more.
     }
-    void unpin() override { weight_.unpin(); }
+    [[gnu::cold]] void unpin() override { weight_.unpin(); }
 
     void release() {
       const auto storage = storage_.lock();
@@ -27413,6 +27487,7 @@ class ShardedWeight final : public ManagedMemory, public std::enable_shared_from
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
+/// Its virtual functions are cold, since g++ would else compile them into programs without the policy, on a guess.
 class GatheredWeights final : public WeightPieces, ShardedWeight::Units {
  public:
   [[gnu::cold]] GatheredWeights(const Weights& weights, const Topology& topology, const Labels& labels,
@@ -27434,20 +27509,22 @@ class GatheredWeights final : public WeightPieces, ShardedWeight::Units {
     reshard(/*swapped=*/false);
   }
 
-  ~GatheredWeights() override { for_each_weight(&ShardedWeight::let_go); }
+  [[gnu::cold]] ~GatheredWeights() override { for_each_weight(&ShardedWeight::let_go); }
 
-  bool are_whole() const override { return are_whole_; }
-  const at::Tensor& piece(std::size_t parameter) const override { return by_parameter_[parameter]->piece(); }
-  bool has_access() const override { return has_access_; }
+  [[gnu::cold]] bool are_whole() const override { return are_whole_; }
+  [[gnu::cold]] const at::Tensor& piece(std::size_t parameter) const override {
+    return by_parameter_[parameter]->piece();
+  }
+  [[gnu::cold]] bool has_access() const override { return has_access_; }
 
-  void reshard(bool swapped) override {
+  [[gnu::cold]] void reshard(bool swapped) override {
     const Unseen unseen;
     swapped_ = swapped;
     if (std::exchange(are_whole_, false)) for_each_weight(&ShardedWeight::take_over);
     release_all();
   }
 
-  void unshard() override {
+  [[gnu::cold]] void unshard() override {
     if (are_whole_) return;
     for (std::size_t unit = 0; unit < units_.size(); ++unit) fetch(static_cast<std::int64_t>(unit), none);
     meet();
@@ -27457,7 +27534,7 @@ class GatheredWeights final : public WeightPieces, ShardedWeight::Units {
     are_whole_ = true;
   }
 
-  void with_access(c10::function_ref<void()> work) override {
+  [[gnu::cold]] void with_access(c10::function_ref<void()> work) override {
     const bool is_outermost = !has_access_;
     const auto release = c10::make_scope_exit([&] {
       if (is_outermost) release_all();
@@ -27467,7 +27544,7 @@ class GatheredWeights final : public WeightPieces, ShardedWeight::Units {
     work();
   }
 
-  void meet() override {
+  [[gnu::cold]] void meet() override {
     while (!are_whole_ && take_turn(none, none)) continue;
   }
 
@@ -27500,9 +27577,9 @@ class GatheredWeights final : public WeightPieces, ShardedWeight::Units {
     }
   }
 
-  bool is_at_rest() const override { return !has_access_; }
+  [[gnu::cold]] bool is_at_rest() const override { return !has_access_; }
 
-  void pin(std::size_t unit, const ShardedWeight& wanted) override {
+  [[gnu::cold]] void pin(std::size_t unit, const ShardedWeight& wanted) override {
     if (!has_access_) fail({wanted.absence()});
     const auto number = static_cast<std::int64_t>(unit);
     if (!units_[unit].is_present) {
@@ -27522,7 +27599,7 @@ class GatheredWeights final : public WeightPieces, ShardedWeight::Units {
     held_.push_back(number);
   }
 
-  void unpin(std::size_t unit) override {
+  [[gnu::cold]] void unpin(std::size_t unit) override {
     if (--units_[unit].pins == 0) release_down_to(most_held);
   }
 
@@ -28712,6 +28789,7 @@ inline void verify_if_asked(TrainerParts& parts) {
 LOCKSTEP_INLINE StepResult Runner::step(Passes passes) {
   TrainerParts& parts = *parts_;
   const Phase phase("lockstep::step", parts.timing.total);
+  passes.rows = rows_of_batch_;
   refuse_inside_evaluation(parts, "trainer.step()");
   run_collectively(parts, "trainer.step()", [&] {
     change_weights([&] {

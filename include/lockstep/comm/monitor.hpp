@@ -75,6 +75,8 @@ class Monitor {
         {"rank ", rank_, " timed out after ", timeout_, " s (LOCKSTEP_TIMEOUT) in ", what, ", waiting for ", whom});
   }
 
+  bool has_timed_out() const { return failure_.find(" s (LOCKSTEP_TIMEOUT) in ") != std::string::npos; }
+
   /// The job's first cause of failure, as far as this rank knows; empty if none.
   const std::string& failure() const { return failure_; }
 

@@ -45,6 +45,7 @@ class GroupingByLength final : public Grouping {
       : lengths_(std::move(lengths)), options_(options), by_length_(by_length), rows_(lengths_->rows) {
     const auto [group, tokens, pack] = by_length;
     if (tokens < 0 || pack < 0) fail({"a sampler's tokens and pack cannot be negative"});
+    if (options.global_batch_size != 0) fail({"batches by length cannot have a global_batch_size; give a batch_size"});
     if (tokens > 0 && options.batch_size > 1) fail({"give a sampler its batch_size or its tokens, not both"});
     if (lengths_->total == 0 && rows_ > 0) fail({"a sampler that goes by length needs a data set with a .pad"});
     if (pack > 0) lengths_->require_room("the sampler's .pack", pack);
@@ -62,12 +63,12 @@ class GroupingByLength final : public Grouping {
                   ")"});
   }
 
-  std::int64_t batches(std::int64_t epoch) override {
+  [[gnu::cold]] std::int64_t batches(std::int64_t epoch) override {
     const std::scoped_lock lock(mutex_);
     return first_batches(epoch).back();
   }
 
-  std::int64_t batch_at(Position position) override {
+  [[gnu::cold]] std::int64_t batch_at(Position position) override {
     const std::scoped_lock lock(mutex_);
     if (position.sample >= rows_) return first_batches(position.epoch).back();
     if (position == located_.first) return located_.second;
@@ -81,7 +82,7 @@ class GroupingByLength final : public Grouping {
     return number;
   }
 
-  std::pair<std::int64_t, BatchSamples> batch(std::int64_t epoch, std::int64_t number) override {
+  [[gnu::cold]] std::pair<std::int64_t, BatchSamples> batch(std::int64_t epoch, std::int64_t number) override {
     const std::scoped_lock lock(mutex_);
     const std::vector<std::int64_t>& firsts = first_batches(epoch);
     const std::int64_t index = std::upper_bound(firsts.begin(), firsts.end(), number) - firsts.begin() - 1;

@@ -17,21 +17,27 @@
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 namespace detail {
 
+LOCKSTEP_INLINE std::int64_t SamplerState::global_batch() const {
+  if (options.global_batch_size > 0) return options.global_batch_size;
+  return options.batch_size > INT64_MAX / ranks ? INT64_MAX : options.batch_size * ranks;
+}
+
 LOCKSTEP_INLINE std::int64_t SamplerState::batches(int shard, Position start) const {
   const std::int64_t left =
       grouping ? grouping->batches(start.epoch) - grouping->batch_at(start) : samples - start.sample;
-  const std::int64_t in_batch = grouping ? 1 : options.batch_size;
-  return options.drop_last ? left / ranks / in_batch : divide_up(divide_up(left - shard, ranks), in_batch);
+  const std::int64_t at_once = grouping ? ranks : global_batch();
+  return options.drop_last ? left / at_once : divide_up(left - shard, at_once);
 }
 
 LOCKSTEP_INLINE BatchSamples SamplerState::batch(int shard, Position start, std::int64_t number) const {
   if (grouping) return grouping->batch(start.epoch, grouping->batch_at(start) + number * ranks + shard).second;
   const Order order(samples, options.seed, start.epoch, options.shuffle);
   const double* const cumulative = cumulative_weights.defined() ? cumulative_weights.const_data_ptr<double>() : nullptr;
-  const std::int64_t first = number * options.batch_size, size = divide_up(samples - start.sample - shard, ranks);
+  const std::int64_t first = start.sample + number * global_batch();
+  const std::int64_t size = divide_up(std::min(samples - first, global_batch()) - shard, ranks);
   BatchSamples found;
-  for (std::int64_t i = first; i < size && i - first < options.batch_size; ++i) {
-    const std::int64_t position = start.sample + shard + i * ranks;
+  for (std::int64_t i = 0; i < size; ++i) {
+    const std::int64_t position = first + shard + i * ranks;
     found.samples.push_back(cumulative ? order.draw(position, cumulative) : order[position]);
   }
   return found;
@@ -64,6 +70,14 @@ LOCKSTEP_INLINE Sampler::Sampler(int rank, int ranks, std::int64_t samples, Samp
   if (samples < 0) detail::fail({"a sampler needs 0 samples or more, not ", samples});
   if (options.batch_size < 1)
     detail::fail({"a sampler's batch_size is ", options.batch_size, ", but must be 1 or more"});
+  if (const std::int64_t global = options.global_batch_size; global != 0) {
+    if (global < ranks)
+      detail::fail({"a global_batch_size of ", global, " cannot give each of ", ranks, " ranks a sample"});
+    const std::int64_t share = detail::divide_up(global - rank, ranks);
+    if (options.batch_size != 1 && options.batch_size != share)
+      detail::fail({"give a sampler its batch_size or its global_batch_size, not both"});
+    options.batch_size = share;
+  }
   state_->rank = rank;
   state_->ranks = ranks;
   state_->samples = samples;
@@ -120,9 +134,8 @@ LOCKSTEP_INLINE Position Sampler::position_after(std::int64_t batches) const {
       return {start.epoch, samples()};
     return {start.epoch, grouping->batch(start.epoch, first + batches * state_->ranks).first};
   }
-  const std::int64_t full_batches = (samples() - start.sample) / state_->ranks / options().batch_size;
-  if (batches > full_batches) return {start.epoch, samples()};
-  return {start.epoch, start.sample + batches * options().batch_size * state_->ranks};
+  if (batches > (samples() - start.sample) / state_->global_batch()) return {start.epoch, samples()};
+  return {start.epoch, start.sample + batches * state_->global_batch()};
 }
 
 LOCKSTEP_INLINE std::int64_t Sampler::batches_left() const { return state_->batches(state_->rank, position()); }

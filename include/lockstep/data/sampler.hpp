@@ -25,6 +25,8 @@ struct SamplerOptions {
   std::uint64_t seed = 0;
   bool shuffle = true;
   bool drop_last = false;  // Ends a pass once the rest cannot give every rank a full batch.
+  /// If given, the ranks divide batches of this size among them, and `batch_size` becomes this rank's share.
+  std::int64_t global_batch_size = 0;
 };
 
 /// How a sampler of a `Dataset` uses the rows' lengths.
@@ -99,6 +101,8 @@ struct SamplerState {
     std::shared_ptr<std::atomic<std::int64_t>> made = std::make_shared<std::atomic<std::int64_t>>(0);
   };
 
+  /// The samples in a full batch of all ranks together.
+  std::int64_t global_batch() const;
   /// How many batches `shard` has in a pass from `start`.
   std::int64_t batches(int shard, Position start) const;
   BatchSamples batch(int shard, Position start, std::int64_t number) const;

@@ -65,6 +65,8 @@ class Environment {
     return placement ? 1 : otherwise;
   }
 
+  int restarts() const { return has("LOCKSTEP_RESTARTS") ? number("LOCKSTEP_RESTARTS", 0, 1'000'000) : 0; }
+
   /// Nothing if no launcher started this process. The innermost launcher wins, as torchrun does under srun. But one of
   /// a single rank gives way, since a container or a shell often has such variables from its own start.
   [[gnu::cold]] std::optional<Placement> placement(int parent) const {

@@ -62,7 +62,8 @@ LOCKSTEP_INLINE int launch_ranks(int argc, char** argv, c10::function_ref<int(Wo
     const auto placement = environment.placement(::getppid());
     require_one_job(environment, placement);
     const int ranks = environment.ranks_to_start(default_ranks, placement);
-    if (ranks > 1) return Spawner().run(argc, argv, ranks);
+    const int restarts = environment.restarts();
+    if (ranks > 1 || (restarts > 0 && !placement)) return spawn_ranks(argc, argv, ranks, restarts);
     return run_rank(World::from_env(), body);
   } catch (const Interrupted& interrupted) {
     ignore_stop_signals();

@@ -56,6 +56,7 @@ class Signals {
   std::array<struct sigaction, numbers.size()> previous_{};
 };
 
+/// One start of the job. `Signals` must live meanwhile.
 class Spawner {
  public:
   /// Returns the job's exit status: that of the first rank to fail, or 0. Throws `Interrupted` if the ranks did.
@@ -69,6 +70,7 @@ class Spawner {
     }
     while (reap() > 0) {
       const unsigned received = Signals::take();
+      has_forwarded_ = has_forwarded_ || received != 0;
       for (const int number : Signals::numbers) {
         if ((received >> static_cast<unsigned>(number) & 1U) != 0) send(number);
       }
@@ -81,6 +83,9 @@ class Spawner {
     if (status_ == 0 && interrupted_by_ != 0) throw Interrupted{interrupted_by_};
     return status_;
   }
+
+  /// Whether it failed because a rank was killed or hung, and neither by its own fault nor on request.
+  bool has_lost_a_rank() const { return status_ != 0 && is_rank_lost_ && !has_forwarded_ && Signals::take() == 0; }
 
  private:
   /// After a failure the others get time to fail by themselves, with a message, and then to clean up.
@@ -142,9 +147,11 @@ class Spawner {
     const bool orderly = monitor.is_gone(rank);
     // The cause comes first, since a rank that sees only that this one is gone would report less.
     const auto gone = c10::make_scope_exit([&] { monitor.post_gone(rank); });
+    const bool killed = WIFSIGNALED(status);
+    // An uncaught exception aborts, and a terminal interrupts.
+    is_rank_lost_ |= killed && !terminated_ && WTERMSIG(status) != SIGABRT && WTERMSIG(status) != SIGINT;
     if (status == 0 || status_ != 0) return;
 
-    const bool killed = WIFSIGNALED(status);
     interrupted_by_ = monitor.interrupted_by();
     if (interrupted_by_ != 0 && !killed && WEXITSTATUS(status) == Interrupted{interrupted_by_}.exit_status()) return;
 
@@ -152,6 +159,7 @@ class Spawner {
                                              ::strsignal(WTERMSIG(status)), ")"})
                                      : text({"rank ", rank, " exited with status ", WEXITSTATUS(status)});
     monitor.report(cause);
+    is_rank_lost_ |= monitor.has_timed_out();
     if (killed || !orderly) warn({cause});
     const int own = killed ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
     const int first = monitor.exit_status();
@@ -171,14 +179,25 @@ class Spawner {
     }
   }
 
-  Signals signals_;
   c10::intrusive_ptr<AppendOnlyStore> store_ = c10::make_intrusive<AppendOnlyStore>(anonymous_file());
   std::vector<pid_t> children_;  // By rank; 0 once it has ended.
   int status_ = 0;
   Stopwatch since_failure_;
   bool terminated_ = false;
   bool asked_to_stop_ = false;
+  bool has_forwarded_ = false;
+  bool is_rank_lost_ = false;
   int interrupted_by_ = 0;
 };
+
+[[gnu::cold]] inline int spawn_ranks(int argc, char** argv, int ranks, int restarts) {
+  const Signals signals;
+  for (int restart = 1;; ++restart) {
+    Spawner spawner;
+    const int status = spawner.run(argc, argv, ranks);
+    if (restart > restarts || !spawner.has_lost_a_rank()) return status;
+    warn({"the job has lost a rank, and starts again (restart ", restart, " of ", restarts, ")"});
+  }
+}
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

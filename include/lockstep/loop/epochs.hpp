@@ -1,10 +1,13 @@
 // The usual job: epochs or steps, with evaluation, checkpoints and logs. Only the pass over the data is a template.
 #pragma once
 
+#include <c10/util/ScopeExit.h>
+
 #include <optional>
 
 #include "lockstep/checkpoint/checkpointer.hpp"
 #include "lockstep/data/sampler.hpp"
+#include "lockstep/loop/batch_rows.hpp"
 #include "lockstep/loop/fit_options.hpp"
 #include "lockstep/loop/metrics_log.hpp"
 #include "lockstep/loop/progress.hpp"
@@ -48,8 +51,14 @@ StepResult fit_epochs(auto& trainer, Runner& runner, Checkpointer& checkpointer,
     auto&& batches = pass_over(sampler, data);
     const SourceTraits source = traits_of(batches);
     WindowReader<decltype(batches)&> windows(runner, batches, expected_length(sampler, start, source));
-    train({source, windows.pass_end(), [&] { return windows.drop_batch(); }, [&] { return windows.read(); },
-           [&] { return trainer.step(windows.window(), loss); }});
+    const auto rows = [&](std::size_t i) { return BatchRows::of(unwrap(windows.window()[i])); };
+    const auto step = [&] {
+      // The ranks' shares of a global batch may differ, and must give the same step however it is divided.
+      if (sampler.options().global_batch_size > 0) runner.weigh_means_by(rows);
+      const auto end_weighing = c10::make_scope_exit([&] { runner.weigh_means_by({}); });
+      return trainer.step(windows.window(), loss);
+    };
+    train({source, windows.pass_end(), [&] { return windows.drop_batch(); }, [&] { return windows.read(); }, step});
   };
   const auto sum_of_data = [&] {
     double sum = 0;

@@ -36,11 +36,12 @@ inline bool check_samplers_for_fit(Runner& runner, const Sampler& sampler) {
   Strings facts = order_facts(own);
   facts.push_back(text({own.ranks, " shards"}));
   facts.push_back(text({"a start at sample ", own.cursor.sought.sample}));
-  facts.push_back(own.options.drop_last ? text({"drop_last with batches of ", own.options.batch_size})
-                                        : "no drop_last");
+  const bool fixes_batches = own.options.drop_last || own.options.global_batch_size != 0;
+  facts.push_back(own.options.drop_last ? "drop_last" : "no drop_last");
+  facts.push_back(fixes_batches ? text({"global batches of ", own.global_batch()}) : "no global_batch_size");
   const auto kinds = runner.gather(hash_of_facts(facts), purpose);
   const auto shards = runner.gather(own.rank, purpose);
-  const auto batch_sizes = runner.gather(own.options.batch_size, purpose);
+  const auto batch_sizes = runner.gather(own.global_batch(), purpose);
 
   const int ranks = runner.world().size();
   const std::int64_t own_kind = kinds[runner.world().rank()];
@@ -120,7 +121,7 @@ inline void check_fit_options(Runner& runner, const FitOptions& options, const S
 
 [[noreturn]] inline void refuse_empty_pass(const SamplerState& sampler, std::int64_t steps) {
   if (sampler.stream != StreamKind::none) fail({"fit()'s stream has no batches left after step ", steps});
-  const std::int64_t global_batch = sampler.options.batch_size * sampler.ranks;
+  const std::int64_t global_batch = sampler.global_batch();
   const bool too_few = sampler.samples < global_batch;
   fail({"fit()'s data has no batches, so it trains nothing",
         too_few ? text({": it has ", sampler.samples, " samples, and drop_last would need ", global_batch}) : ""});

@@ -27,9 +27,9 @@ struct HybridSharded {
 
 /// Weights are divided too, as in ZeRO-3, and each is gathered while an operator needs it.
 struct FullySharded {
-  std::int64_t unit_bytes = std::int64_t{8} << 20;  // Weights and gradients travel in units of about this size.
-  std::int64_t min_bytes = std::int64_t{64} << 10;  // A smaller parameter stays whole.
-  std::int64_t group_size = 0;                      // If given, within groups of so many consecutive ranks.
+  std::int64_t unit_bytes = 8 << 20;  // Weights and gradients travel in units of about this size.
+  std::int64_t min_bytes = 64 << 10;  // A smaller parameter stays whole.
+  std::int64_t group_size = 0;        // If given, within groups of so many consecutive ranks.
 
   static constexpr Declaration declaration{
       .name = "FullySharded", .slot = Slot::state, .traits = Trait::shards_weights, .hooks = {.configure = true}};

@@ -14,6 +14,7 @@
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
+/// Its virtual functions are cold, since g++ would else compile them into programs without the policy, on a guess.
 class GatheredWeights final : public WeightPieces, ShardedWeight::Units {
  public:
   [[gnu::cold]] GatheredWeights(const Weights& weights, const Topology& topology, const Labels& labels,
@@ -35,20 +36,22 @@ class GatheredWeights final : public WeightPieces, ShardedWeight::Units {
     reshard(/*swapped=*/false);
   }
 
-  ~GatheredWeights() override { for_each_weight(&ShardedWeight::let_go); }
+  [[gnu::cold]] ~GatheredWeights() override { for_each_weight(&ShardedWeight::let_go); }
 
-  bool are_whole() const override { return are_whole_; }
-  const at::Tensor& piece(std::size_t parameter) const override { return by_parameter_[parameter]->piece(); }
-  bool has_access() const override { return has_access_; }
+  [[gnu::cold]] bool are_whole() const override { return are_whole_; }
+  [[gnu::cold]] const at::Tensor& piece(std::size_t parameter) const override {
+    return by_parameter_[parameter]->piece();
+  }
+  [[gnu::cold]] bool has_access() const override { return has_access_; }
 
-  void reshard(bool swapped) override {
+  [[gnu::cold]] void reshard(bool swapped) override {
     const Unseen unseen;
     swapped_ = swapped;
     if (std::exchange(are_whole_, false)) for_each_weight(&ShardedWeight::take_over);
     release_all();
   }
 
-  void unshard() override {
+  [[gnu::cold]] void unshard() override {
     if (are_whole_) return;
     for (std::size_t unit = 0; unit < units_.size(); ++unit) fetch(static_cast<std::int64_t>(unit), none);
     meet();
@@ -58,7 +61,7 @@ class GatheredWeights final : public WeightPieces, ShardedWeight::Units {
     are_whole_ = true;
   }
 
-  void with_access(c10::function_ref<void()> work) override {
+  [[gnu::cold]] void with_access(c10::function_ref<void()> work) override {
     const bool is_outermost = !has_access_;
     const auto release = c10::make_scope_exit([&] {
       if (is_outermost) release_all();
@@ -68,7 +71,7 @@ class GatheredWeights final : public WeightPieces, ShardedWeight::Units {
     work();
   }
 
-  void meet() override {
+  [[gnu::cold]] void meet() override {
     while (!are_whole_ && take_turn(none, none)) continue;
   }
 
@@ -101,9 +104,9 @@ class GatheredWeights final : public WeightPieces, ShardedWeight::Units {
     }
   }
 
-  bool is_at_rest() const override { return !has_access_; }
+  [[gnu::cold]] bool is_at_rest() const override { return !has_access_; }
 
-  void pin(std::size_t unit, const ShardedWeight& wanted) override {
+  [[gnu::cold]] void pin(std::size_t unit, const ShardedWeight& wanted) override {
     if (!has_access_) fail({wanted.absence()});
     const auto number = static_cast<std::int64_t>(unit);
     if (!units_[unit].is_present) {
@@ -123,7 +126,7 @@ class GatheredWeights final : public WeightPieces, ShardedWeight::Units {
     held_.push_back(number);
   }
 
-  void unpin(std::size_t unit) override {
+  [[gnu::cold]] void unpin(std::size_t unit) override {
     if (--units_[unit].pins == 0) release_down_to(most_held);
   }
 

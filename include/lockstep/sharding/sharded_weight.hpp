@@ -94,15 +94,15 @@ class ShardedWeight final : public ManagedMemory, public std::enable_shared_from
     for (const std::shared_ptr<Cast>& cast : std::vector(casts_)) cast->release();
   }
 
-  void pin(bool writes) override {
+  [[gnu::cold]] void pin(bool writes) override {
     if (writes && !units_.is_at_rest())
       fail({"parameter ", parameter_.name, " is sharded, and cannot be changed here; call trainer.unshard() first"});
     units_.pin(unit_, *this);
   }
-  void unpin() override { units_.unpin(unit_); }
+  [[gnu::cold]] void unpin() override { units_.unpin(unit_); }
 
   /// So `import_weights` needs no more than a piece.
-  bool takes_over_copy(const at::Tensor& to, const at::Tensor& from) override {
+  [[gnu::cold]] bool takes_over_copy(const at::Tensor& to, const at::Tensor& from) override {
     if (!units_.is_at_rest() || to.sizes() != parameter_.tensor.sizes() || to.strides() != parameter_.tensor.strides())
       return false;
     piece_.copy_(own_part_of(from.detach().expand(to.sizes())));
@@ -110,7 +110,7 @@ class ShardedWeight final : public ManagedMemory, public std::enable_shared_from
     return true;
   }
 
-  void note_cast(const at::Tensor& source, const at::Tensor& copy) override {
+  [[gnu::cold]] void note_cast(const at::Tensor& source, const at::Tensor& copy) override {
     if (!is_present_) return;
     set_managed_key(copy, true);
     set(&storage_of(copy), casts_.emplace_back(std::make_shared<Cast>(*this, source, copy)));
@@ -128,7 +128,7 @@ class ShardedWeight final : public ManagedMemory, public std::enable_shared_from
           strides_(copy.strides().vec()),
           options_(copy.options()) {}
 
-    void pin(bool writes) override {
+    [[gnu::cold]] void pin(bool writes) override {
       weight_.pin(/*writes=*/false);
       if (!std::exchange(is_present_, true)) {
         const PlainMath plain;
@@ -137,7 +137,7 @@ class ShardedWeight final : public ManagedMemory, public std::enable_shared_from
       }
       if (writes) let_go();  // It is no copy any more.
     }
-    void unpin() override { weight_.unpin(); }
+    [[gnu::cold]] void unpin() override { weight_.unpin(); }
 
     void release() {
       const auto storage = storage_.lock();

@@ -96,9 +96,13 @@ class Pass : Immovable {
       const AutocastGuard autocast(parts_.policies.settings().autocast, parts_.device.type());
       return loss();
     };
+    const std::optional<std::int64_t> rows = window_.rows ? window_.rows(batch) : std::nullopt;
     loss_ =
         window_.capture ? window_.capture->forward(batch, guarded) : guarded([&] { return window_.forward(batch); });
-    return count_ = count_of(loss_);
+    root_ = loss_.total;
+    count_ = count_of(loss_);
+    if (window_.rows) weigh_by(rows);
+    return count_;
   }
 
   const LossSum& loss() const { return loss_; }
@@ -113,23 +117,32 @@ class Pass : Immovable {
     const double factor = 1 / (seed * unit_);
     const bool send_early = reduces && parts_.gradients.reducer().sends_early(parts_.device);
     if (window_.capture) {
-      collector.collect_given(factor, send_early, window_.capture->backward(seed));
-    } else if (loss_.total.requires_grad()) {
-      collector.collect(factor, send_early, [&] { seeded_backward(loss_.total, seed); });
+      collector.collect_given(factor, send_early, window_.capture->backward(seed * weight_));
+    } else if (root_.requires_grad()) {
+      collector.collect(factor, send_early, [&] { seeded_backward(root_, seed * weight_); });
     }
   }
 
  private:
+  [[gnu::cold]] void weigh_by(std::optional<std::int64_t> rows) {
+    if (rows) {
+      if (!loss_.count.stated) count_ = weight_ = static_cast<double>(*rows);
+      loss_ = weigh_means(loss_, *rows);
+    } else if (!loss_.count.stated) {
+      fail({"a global_batch_size weighs a mean loss by its batch's rows, which are unclear here; return a LossSum"});
+    }
+  }
+
   /// The ranks' gradients mix on the way, so all take one seed. No bucket leaves, since it could cross an exchange.
   void backward_jointly(JointPass& joint) {
     std::vector<double> means{count_, parts_.policies.settings().loss_scale};
     joint.end_forward(means);
     const double seed = seed_for(means[0], means[1]);
     Tensors roots, seeds;
-    for (const at::Tensor& root : {loss_.total, joint.token}) {
+    for (const at::Tensor& root : {root_, joint.token}) {
       if (!root.defined() || !root.requires_grad()) continue;
       roots.push_back(root);
-      seeds.push_back(at::ones_like(root).mul_(seed));
+      seeds.push_back(at::ones_like(root).mul_(root.is_same(root_) ? seed * weight_ : seed));
     }
     if (roots.empty()) return;
     parts_.gradients.collector().collect(1 / (seed * unit_), /*send_early=*/false,
@@ -143,6 +156,8 @@ class Pass : Immovable {
   FlagGuard in_loss_;
   std::optional<JointPass> joint_;
   LossSum loss_;
+  at::Tensor root_;    // Where backward starts.
+  double weight_ = 1;  // The loss's total is so many times the root.
   double count_ = 0;
 };
 

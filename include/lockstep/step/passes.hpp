@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -32,11 +33,15 @@ class PassCapture {
   virtual void confirm() = 0;
 };
 
+/// How many rows a batch of a window has, if its tensors tell.
+using RowsOfBatch = c10::function_ref<std::optional<std::int64_t>(std::size_t)>;
+
 /// A window.
 struct Passes {
   std::size_t count = 0;
   c10::function_ref<LossSum(std::size_t)> forward;
   PassCapture* capture = nullptr;
+  RowsOfBatch rows = {};  // If given, a bare mean counts once for each row.
 };
 
 struct BatchContents {

@@ -46,6 +46,7 @@ inline void verify_if_asked(TrainerParts& parts) {
 LOCKSTEP_INLINE StepResult Runner::step(Passes passes) {
   TrainerParts& parts = *parts_;
   const Phase phase("lockstep::step", parts.timing.total);
+  passes.rows = rows_of_batch_;
   refuse_inside_evaluation(parts, "trainer.step()");
   run_collectively(parts, "trainer.step()", [&] {
     change_weights([&] {

@@ -122,6 +122,8 @@ class Runner {
   using RequestFlags = std::array<bool, request_bits>;
   /// Sets this rank's requests, for the next step only.
   void raise_requests(unsigned requests);
+  /// Until it is called again with none, a bare mean counts once for each row of its batch.
+  void weigh_means_by(RowsOfBatch rows) { rows_of_batch_ = rows; }
   /// The union of the requests that all ranks raised for the last step. It is empty, on all ranks, if they did not all
   /// share that step's counts.
   std::optional<unsigned> agreed_requests() const;
@@ -129,6 +131,7 @@ class Runner {
  private:
   std::shared_ptr<TrainerParts> parts_;
   RequestFlags raised_requests_{};
+  RowsOfBatch rows_of_batch_;
   bool shared_with_all_ = false;  // The last step.
 };
 
