@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-POLICIES = ["sync", "sharded", "each", "local", "post-local", "diloco", "power"]
+POLICIES = ["sync", "sharded", "each", "local", "post-local", "diloco", "power", "pieces"]
 MODES = ["blocking", "background", "joined", "background", "blocking"]  # Five, so that each meets every policy.
 JOBS = [(1, "shm"), (2, "shm"), (2, "gloo"), (3, "shm"), (3, "gloo"), (4, "shm"), (4, "gloo"), (5, "shm")]
 KILLS_A_RUN = 5

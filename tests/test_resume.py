@@ -20,7 +20,7 @@ KEPT = Path(__file__).resolve().parent / "checkpoints"
 
 
 def test_a_short_soak(build):
-    runs, differed, _ = soak.soak(build / "tests/soak", kills=14, seed=1, kills_a_run=2)
+    runs, differed, _ = soak.soak(build / "tests/soak", kills=16, seed=1, kills_a_run=2)
     assert (runs, differed) == (len(soak.POLICIES), 0)
 
 
@@ -153,6 +153,16 @@ def test_python_and_cpp_open_a_checkpoint_alike(run, tmp_path):
     assert total == pytest.approx(float(re.search(r"^sum (\S+)", printed, re.MULTILINE)[1]), abs=1e-4)
     assert lockstep_export.load_checkpoint(joined, key="counter") == {"count": 4}
     assert lockstep_export.load_checkpoint(joined, key="4").keys() == {"weight", "bias"}
+
+
+def test_python_puts_the_pieces_of_sharded_weights_together(run, tmp_path):
+    for policy in ("pieces", "hybrid"):
+        run("tests/soak", policy, tmp_path / policy, 4, ranks=2)
+    for ema in (False, True):
+        pieces, whole = (lockstep_export.load_checkpoint(tmp_path / name, ema=ema) for name in ("pieces", "hybrid"))
+        del pieces["0.bias"], whole["0.bias"]  # Before a BatchNorm its gradient is rounding, which Adam magnifies.
+        del pieces["1.running_mean"], whole["1.running_mean"]
+        torch.testing.assert_close(pieces, whole, rtol=0, atol=1e-5)
 
 
 def test_python_says_why_it_cannot_open_a_checkpoint(tmp_path):

@@ -61,6 +61,7 @@ void train(ls::World& world, const std::string& folder, std::int64_t steps, auto
     std::exit(0);
   }
 
+  trainer.unshard();
   ls::detail::Hash state;
   for (const auto& tensors : {net->parameters(), net->buffers(), trainer.template policy<ls::Ema>().state.averages}) {
     for (const torch::Tensor& tensor : tensors) state.word(ls::detail::checksum(tensor));
@@ -97,6 +98,8 @@ int main(int argc, char** argv) {
     if (policy == "power")
       return train<AdamW, ls::PowerSGD, ls::LocalBuffers>(world, folder, steps, ls::PowerSGD{.warmup = 0},
                                                           ls::LocalBuffers{.names = {"1"}});
+    if (policy == "pieces")
+      return train<AdamW, ls::FullySharded>(world, folder, steps, ls::FullySharded{.unit_bytes = 64, .min_bytes = 0});
     if (policy == "hybrid") return train<AdamW, ls::HybridSharded>(world, folder, steps, ls::HybridSharded{2});
     throw std::invalid_argument("unknown policy " + policy);
   });

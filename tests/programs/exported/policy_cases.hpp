@@ -43,6 +43,10 @@ TEST_CASE("exported: policies that share each gradient train it as they train th
                                                                              ls::LocalBuffers{.names = {"body.1"}});
 }
 
+TEST_CASE("exported: with sharded weights it trains as the eager model does") {
+  check_policies<ls::FullySharded, ls::Accumulate<2>>(1e-5, ls::FullySharded{.unit_bytes = 256, .min_bytes = 0});
+}
+
 TEST_CASE("exported: local policies train it as they train the eager model") {
   using Wire = ls::Compress<torch::kBFloat16>;
   check_policies<ls::LocalSGD<2>, Wire>(after_16_bits, Wire{.rounds = true});
