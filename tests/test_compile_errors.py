@@ -43,7 +43,7 @@ def used(policies, models="net", settings=""):
 
 MISUSES = {
     "FullySharded cannot be combined": used("Net, ls::FullySharded, ls::Capture"),
-    "reads all parameters and cannot be sharded": "torch::optim::LBFGS lbfgs(net->parameters()); "
+    "reads all parameters and cannot be sharded": "torch::optim::LBFGS lbfgs(optimizer.param_groups()[0].params()); "
     "ls::Trainer<Net, ls::Sharded> t(world, net, lbfgs);",
     "two policies take the same slot": used("Net, ls::SyncEvery, ls::LocalSGD<2>"),
     "neither a model nor a policy": used("Net, int"),
@@ -106,4 +106,4 @@ def test_misuse_is_named(errors, words):
 
 
 def test_there_is_no_other_error(errors):
-    assert len(errors) == len(MISUSES), errors
+    assert len(errors) == len(MISUSES), "\n".join(errors)
