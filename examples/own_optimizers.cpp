@@ -17,7 +17,7 @@ ls::LossSum loss(nn::Sequential& net, const Tensor& x) {
 }
 
 template <class Optimizer, class... Policies>
-void train(ls::World& world, const std::filesystem::path& path, auto... settings) {
+void train(ls::World& world, const std::filesystem::path& path, const auto&... settings) {
   torch::manual_seed(0);
   nn::Sequential net(nn::Linear(3, 15), nn::Tanh(), nn::Linear(15, 1));
   net->to(torch::kFloat64);
@@ -26,7 +26,7 @@ void train(ls::World& world, const std::filesystem::path& path, auto... settings
   if (world.rank() == 0) ls::export_weights(net, path.parent_path() / "start.pt");
 
   const Tensor rows = torch::arange(300, torch::kFloat64).square().sin().view({100, 3});
-  const Tensor own = rows.tensor_split(world.size())[world.rank()];
+  Tensor own = rows.tensor_split(world.size())[world.rank()];
   const auto evaluate = [&] { return trainer.evaluate(std::array{own}, loss); };
   const auto result = trainer.fit([&] { return own; }, loss, {.evaluate = evaluate, .progress = false, .steps = 100});
   examples::say(world, path.stem().string(), ": loss ", std::setprecision(12), result.loss.template item<double>());

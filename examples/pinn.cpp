@@ -29,7 +29,7 @@ int main(int argc, char** argv) {
     const auto own_of = [&](std::int64_t count) {
       return torch::linspace(-1, 1, count, torch::kFloat64).unsqueeze(1).tensor_split(world.size())[world.rank()];
     };
-    const Tensor points = own_of(64), held_out = own_of(301);
+    Tensor points = own_of(64), held_out = own_of(301);
 
     const auto train = [&](const char* name, auto&& optimizer, std::int64_t steps) {
       ls::Trainer<nn::Sequential> trainer(world, net, optimizer);

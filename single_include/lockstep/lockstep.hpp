@@ -10899,6 +10899,7 @@ class Reducer : Immovable {
   [[gnu::cold]] void reduce_late() {
     const PlainMath plain;
     std::vector<bool> flags;
+    flags.reserve(buckets_.slots.size());
     for (const GradientSlot& slot : buckets_.slots) flags.push_back(slot.late.defined());
     Trailer message;
     message.flags(flags);
@@ -14979,7 +14980,8 @@ class StartingValues : Immovable {
     Values given = given_;
     std::size_t position = 0;
     visit([&](Name name, double value) {
-      if (position >= remembered_.size() || remembered_[position++] != value) given[text(name)] = value;
+      if (position >= remembered_.size() || remembered_[position] != value) given[text(name)] = value;
+      ++position;
     });
     return given;
   }
@@ -22713,9 +22715,8 @@ inline constexpr std::array<SchedulerVariable, 10> scheduler_variables{{
     const bool alone = place.size == 1 || (unit == "hosts" && place.local_size == place.size);
     if (copies <= 1 || !alone) continue;
     fail({name, " shows ", copies, " ", unit,
-          ", but each would train by itself. Join them with torchrun --nnodes, or with RANK, WORLD_SIZE, MASTER_ADDR "
-          "and MASTER_PORT; if they are meant to be separate jobs, unset ",
-          name});
+          ", but each would train by itself. Join them with torchrun --nnodes, or with RANK, WORLD_SIZE, MASTER_ADDR ",
+          "and MASTER_PORT; if they are meant to be separate jobs, unset ", name});
   }
 }
 
@@ -22727,7 +22728,7 @@ inline constexpr std::array<SchedulerVariable, 10> scheduler_variables{{
   if (place.size == 1 || asked == 1 || asked == place.local_size) return;
   fail({"LOCKSTEP_RANKS is ", asked, ", but ", place.rank_variable, " shows that this process is already one of ",
         place.size,
-        " ranks, and a rank starts no others. Unset LOCKSTEP_RANKS, and have the launcher start every rank, as "
+        " ranks, and a rank starts no others. Unset LOCKSTEP_RANKS, and have the launcher start every rank, as ",
         "torchrun --nproc-per-node does"});
 }
 
@@ -27451,7 +27452,7 @@ class ShardedWeight final : public ManagedMemory, public std::enable_shared_from
 
     void let_go() {
       const auto self = std::ranges::find(weight_.casts_, this, &std::shared_ptr<Cast>::get);
-      const std::shared_ptr<Cast> kept = *self;
+      const std::shared_ptr<Cast> alive_until_return = std::move(*self);
       weight_.casts_.erase(self);
       set(address_, nullptr);
     }

@@ -11,6 +11,8 @@
 #undef CHECK_LE
 #undef CHECK_GT
 #undef CHECK_GE
+// Under clang 22 doctest would number cases by their lines, which clash between the files of one translation unit.
+#define DOCTEST_COUNTER __COUNTER__
 #include <doctest/doctest.h>
 
 #include <filesystem>

@@ -52,7 +52,8 @@ TEST_CASE("a checkpoint without master weights loads, and its optimizer state is
       trainer.resume(folder.path);
       trainer.step(2.0, linear_loss);
       trainer.save(folder.path);
-      const auto& state = static_cast<torch::optim::AdamParamState&>(*optimizer.state()[pair->w.unsafeGetTensorImpl()]);
+      const auto& state =
+          static_cast<torch::optim::AdamParamState&>(*optimizer.state().at(pair->w.unsafeGetTensorImpl()));
       CHECK(state.step() == (masters ? 2 : 1));
       CHECK(state.exp_avg().element_size() == (masters ? 4 : 2));
       CHECK(pair->w.item<double>() == (masters ? 0.75 : 0.875));

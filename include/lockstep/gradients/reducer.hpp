@@ -126,6 +126,7 @@ class Reducer : Immovable {
   [[gnu::cold]] void reduce_late() {
     const PlainMath plain;
     std::vector<bool> flags;
+    flags.reserve(buckets_.slots.size());
     for (const GradientSlot& slot : buckets_.slots) flags.push_back(slot.late.defined());
     Trailer message;
     message.flags(flags);

@@ -38,9 +38,8 @@ inline constexpr std::array<SchedulerVariable, 10> scheduler_variables{{
     const bool alone = place.size == 1 || (unit == "hosts" && place.local_size == place.size);
     if (copies <= 1 || !alone) continue;
     fail({name, " shows ", copies, " ", unit,
-          ", but each would train by itself. Join them with torchrun --nnodes, or with RANK, WORLD_SIZE, MASTER_ADDR "
-          "and MASTER_PORT; if they are meant to be separate jobs, unset ",
-          name});
+          ", but each would train by itself. Join them with torchrun --nnodes, or with RANK, WORLD_SIZE, MASTER_ADDR ",
+          "and MASTER_PORT; if they are meant to be separate jobs, unset ", name});
   }
 }
 
@@ -52,7 +51,7 @@ inline constexpr std::array<SchedulerVariable, 10> scheduler_variables{{
   if (place.size == 1 || asked == 1 || asked == place.local_size) return;
   fail({"LOCKSTEP_RANKS is ", asked, ", but ", place.rank_variable, " shows that this process is already one of ",
         place.size,
-        " ranks, and a rank starts no others. Unset LOCKSTEP_RANKS, and have the launcher start every rank, as "
+        " ranks, and a rank starts no others. Unset LOCKSTEP_RANKS, and have the launcher start every rank, as ",
         "torchrun --nproc-per-node does"});
 }
 

@@ -148,7 +148,7 @@ class ShardedWeight final : public ManagedMemory, public std::enable_shared_from
 
     void let_go() {
       const auto self = std::ranges::find(weight_.casts_, this, &std::shared_ptr<Cast>::get);
-      const std::shared_ptr<Cast> kept = *self;
+      const std::shared_ptr<Cast> alive_until_return = std::move(*self);
       weight_.casts_.erase(self);
       set(address_, nullptr);
     }

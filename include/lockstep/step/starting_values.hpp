@@ -166,7 +166,8 @@ class StartingValues : Immovable {
     Values given = given_;
     std::size_t position = 0;
     visit([&](Name name, double value) {
-      if (position >= remembered_.size() || remembered_[position++] != value) given[text(name)] = value;
+      if (position >= remembered_.size() || remembered_[position] != value) given[text(name)] = value;
+      ++position;
     });
     return given;
   }
