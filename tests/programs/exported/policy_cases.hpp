@@ -22,7 +22,9 @@ Tensors fit_and_evaluate(auto& trainer, const Loss& loss) {
   const Tensor trained = trainer.fit(batches, loss).loss;
   trainer.synchronize();
   trainer.verify();
-  return {trained, trainer.evaluate(batches, loss).loss};
+  const Tensor evaluated = trainer.evaluate(batches, loss).loss;
+  trainer.unshard();
+  return {trained, evaluated};
 }
 
 template <class... Policies>
