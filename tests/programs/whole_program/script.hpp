@@ -39,7 +39,17 @@ enum class Change : std::uint8_t {
   count
 };
 
-enum class Data : std::uint8_t { tensors, sorted, prefetched_noise, filtered_at_random, doubled, loader, count };
+enum class Data : std::uint8_t {
+  tensors,
+  sorted,
+  prefetched_noise,
+  filtered_at_random,
+  doubled,
+  loader,
+  own_range,
+  generator,
+  count
+};
 
 struct Call {
   std::vector<Change> changes_before;
@@ -54,6 +64,8 @@ struct Call {
   // What the callback does, at so many steps into the call.
   std::int64_t halves_rate_at = 0;
   std::int64_t freezes_statistics_at = 0;
+
+  bool has_sampler() const { return data < Data::own_range; }
 };
 
 struct Script {
@@ -75,7 +87,7 @@ struct Script {
       for (std::int64_t left = dice.between(0, 3); left > 0; --left)
         call.changes_before.push_back(static_cast<Change>(dice.between(0, static_cast<int>(Change::count) - 1)));
       call.data = static_cast<Data>(dice.between(0, static_cast<int>(Data::count) - 1));
-      call.more_steps = dice.sometimes(2, 12);
+      call.more_steps = call.has_sampler() ? dice.sometimes(2, 12) : dice.between(2, 12);
       call.more_epochs = dice.between(1, 2);
       call.save_every = dice.sometimes(1, 3);
       call.evaluate_every = dice.sometimes(1, 4);

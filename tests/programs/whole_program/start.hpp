@@ -168,9 +168,8 @@ class Start {
   void fit(const Call& call) {
     const std::int64_t first = trainer_->steps();
     // An epoch that a run by steps has begun may have no batch left.
-    epochs_ = std::max(epochs_, first_epoch_with_batches_) + call.more_epochs;
-    ls::FitOptions how{
-        .epochs = epochs_, .progress = false, .steps = call.more_steps > 0 ? first + call.more_steps : 0};
+    const std::int64_t epochs = std::max(epochs_, first_epoch_with_batches_) + call.more_epochs;
+    ls::FitOptions how{.epochs = epochs, .progress = false, .steps = call.more_steps > 0 ? first + call.more_steps : 0};
     how.on_step = [&](ls::FitStep& step) { on_step(call, step.steps() - first); };
     if (!folder_.empty()) {
       how.checkpoint = checkpoint_;
@@ -190,8 +189,10 @@ class Start {
     in_call_ = true;
     fit(call.data, how);
     in_call_ = false;
-    epochs_ = order_->position().epoch;
-    first_epoch_with_batches_ = world_.any(order_->position().sample > 0) ? epochs_ + 1 : 0;
+    if (call.has_sampler()) {
+      epochs_ = order_->position().epoch;
+      first_epoch_with_batches_ = world_.any(order_->position().sample > 0) ? epochs_ + 1 : 0;
+    }
     for (std::int64_t step = first + 1; step <= trainer_->steps(); ++step) steps_in_calls_.push_back(step);
   }
 
@@ -208,6 +209,12 @@ class Start {
         return fit_on([&] { return ls::prefetch(order_->batches(rows_) | views::transform(add_noise), torch::kCPU); });
       case Data::loader:
         return fit_on(torch::data::make_data_loader(Noisy(rows_), *order_, 3));
+      case Data::own_range:
+        trainer_->fit(std::vector<Rows>(3 + world_.rank(), {rows_.slice(0, world_.rank(), 9)}), loss(), how);
+        return;
+      case Data::generator:
+        trainer_->fit([&] { return add_noise({rows_.slice(0, 0, 3)}); }, loss(), how);
+        return;
       default:
         return fit_on([&] { return unsized_pass(data == Data::doubled); });
     }
