@@ -6,6 +6,7 @@
 #include <iostream>
 #include <lockstep/support/tensors.hpp>
 
+#include "../../examples/optimizers/schedule_free.hpp"
 #include "whole_program/start.hpp"
 
 namespace {
@@ -17,17 +18,23 @@ struct Outcome {
   std::vector<std::int64_t> steps_in_calls;
 };
 
-template <class... Policies>
+template <class Optimizer, class... Policies>
 Outcome start_with(ls::World& world, const Script& script, const std::string& folder, Mishap mishap) {
-  Start<Policies...> start(world, script, folder, mishap);
+  Start<Optimizer, Policies...> start(world, script, folder, mishap);
   const Tensor state = start.run();
   return {state, start.steps_in_calls()};
 }
 
 Outcome start(ls::World& world, const Script& script, const std::string& folder, Mishap mishap = {}) {
-  const std::array<decltype(&start_with<>), Script::mixes> starts{
-      start_with<>, start_with<ls::Accumulate<2>, ls::Sharded>, start_with<ls::LocalSGD<3>>, start_with<ls::DiLoCo<4>>,
-      start_with<ls::Accumulate<2>, ls::StreamingDiLoCo<4>>};
+  using torch::optim::AdamW;
+  const std::array<decltype(&start_with<AdamW>), Script::mixes> starts{
+      start_with<AdamW>,
+      start_with<AdamW, ls::Accumulate<2>, ls::Sharded>,
+      start_with<AdamW, ls::LocalSGD<3>>,
+      start_with<AdamW, ls::DiLoCo<4>>,
+      start_with<AdamW, ls::Accumulate<2>, ls::StreamingDiLoCo<4>>,
+      start_with<ScheduleFreeAdamW, ls::Sharded>,
+      start_with<torch::optim::LBFGS>};
   return starts[script.mix](world, script, folder, mishap);
 }
 

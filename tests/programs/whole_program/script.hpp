@@ -69,9 +69,9 @@ struct Call {
 };
 
 struct Script {
-  static constexpr int mixes = 5;
+  static constexpr int mixes = 7;
 
-  int mix = 0;  // Of policies.
+  int mix = 0;  // Of an optimizer and policies.
   bool folder_for_each_call = false;
   bool steps_scheduler = false;
   std::int64_t samples = 0;

@@ -40,7 +40,7 @@ struct Noisy : torch::data::datasets::BatchDataset<Noisy, Rows> {
 };
 
 /// Without a folder it neither saves, evaluates nor logs.
-template <class... Policies>
+template <class Optimizer, class... Policies>
 class Start {
  public:
   Start(ls::World& world, const Script& script, std::string folder, Mishap mishap)
@@ -100,16 +100,18 @@ class Start {
 
   void new_trainer() {
     trainer_.reset();
-    optimizer_.emplace(net_->parameters(), 0.02);
+    if constexpr (std::is_same_v<Optimizer, torch::optim::LBFGS>) {
+      optimizer_.emplace(net_->parameters(), torch::optim::LBFGSOptions(0.02).max_iter(2).history_size(3));
+    } else {
+      optimizer_.emplace(net_->parameters(), 0.02);
+    }
     scheduler_.emplace(*optimizer_, 3, 0.7);
     const ls::Schedule schedule{ls::warmup(3, ls::cosine(60, 0.2))};
     trainer_.emplace(world_, net_, *optimizer_, ls::ClipNorm{1}, schedule, ls::Ema{0.8});
     if (script_.steps_scheduler) trainer_->checkpoint_with("scheduler", *scheduler_);
   }
 
-  torch::optim::AdamWOptions& options() {
-    return static_cast<torch::optim::AdamWOptions&>(optimizer_->param_groups()[0].options());
-  }
+  torch::optim::OptimizerOptions& options() { return optimizer_->param_groups()[0].options(); }
 
   /// It uses the training sampler, and random numbers.
   ls::StepResult evaluate() {
@@ -123,10 +125,9 @@ class Start {
     const Tensor head = net_->parameters().back();
     switch (change) {
       case Change::scale_rate:
-        options().lr() *= 0.6;
-        return;
+        return options().set_lr(options().get_lr() * 0.6);
       case Change::set_weight_decay:
-        options().weight_decay(0.3);
+        if (auto* const adamw = dynamic_cast<torch::optim::AdamWOptions*>(&options())) adamw->weight_decay(0.3);
         return;
       case Change::freeze_or_thaw:
         head.set_requires_grad(!head.requires_grad());
@@ -158,7 +159,7 @@ class Start {
 
   void on_step(const Call& call, std::int64_t steps_into_call) {
     if (script_.steps_scheduler) scheduler_->step();
-    if (steps_into_call == call.halves_rate_at) options().lr() /= 2;
+    if (steps_into_call == call.halves_rate_at) options().set_lr(options().get_lr() / 2);
     if (steps_into_call == call.freezes_statistics_at) net_->ptr(1)->eval();
     if (++moments_ != mishap_.moment) return;
     if (mishap_.kind == Mishap::Kind::death) throw Died{};
@@ -243,7 +244,7 @@ class Start {
   Mishap mishap_;
 
   nn::Sequential net_, teacher_;
-  std::optional<torch::optim::AdamW> optimizer_;
+  std::optional<Optimizer> optimizer_;
   std::optional<torch::optim::StepLR> scheduler_;
   std::optional<Trainer> trainer_;
   std::optional<ls::Sampler> order_;
