@@ -15,7 +15,7 @@ WORKS = ("mlp", "small-gpt", "gpt-2", "llama", "resnet-18")
 # The slowest to compile comes first.
 PROGRAMS = (
     *("examples/bench_gpu", "tests/lockstep_tests", "tests/lockstep_gpu_tests", "tests/exported_checks"),
-    *("tests/faults", "examples/bench_aten_calls"),
+    *("tests/faults", "tests/rescue", "examples/bench_aten_calls"),
 )
 # Many stages share the cores. Inductor would start a compiler for each core in each of them.
 BESIDE_OTHERS = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "4"}
@@ -68,6 +68,7 @@ def all_stages(build: Path, machine: str, jobs: int) -> list[Stage]:
     for ranks in (2, 3):
         test(f"training-nccl-{ranks}", [*shared_card, "tests", programs["lockstep_gpu_tests"], f"--ranks={ranks}"])
         test(f"faults-nccl-{ranks}", [*shared_card, "faults", programs["faults"], f"--ranks={ranks}"])
+        test(f"rescue-nccl-{ranks}", [*shared_card, "rescue", programs["rescue"], f"--ranks={ranks}"])
 
     # A contender that lacks its program or its model fails by itself, and the others are still timed.
     for work in WORKS:

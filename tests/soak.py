@@ -1,6 +1,6 @@
 """Compares many drawn lives with the plain loop, and many drawn programs with themselves without folder, evaluations or
 mishaps. Then kills a random rank at random moments, and checks that each resumed run ends bit-identical to an unbroken
-one."""
+one: in a loop that saves all the time, and in a call of fit() that rescues its step."""
 
 import argparse
 import contextlib
@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -19,13 +20,16 @@ MODES = ["blocking", "background", "joined", "background", "blocking"]  # Five, 
 JOBS = [(1, "shm"), (2, "shm"), (2, "gloo"), (3, "shm"), (3, "gloo"), (4, "shm"), (4, "gloo"), (5, "shm")]
 KILLS_A_RUN = 5
 INTERRUPTS_A_PROGRAM = 3
+# Of programs/rescue.cpp. An odd number, so that each meets both transports.
+RESCUED = ["plain", "plain callback", "sam stream", "plain series", "plain background", "hybrid", "plain target"]
+KILLS_A_RESCUED_RUN = 24
 ENDLESS = 10**9
 
 
-def launch(command, ranks, backend):
-    env = os.environ | {"LOCKSTEP_RANKS": str(ranks), "LOCKSTEP_BACKEND": backend, "LOCKSTEP_TIMEOUT": "60"}
-    words = [str(word) for word in command]
-    return subprocess.Popen(words, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+def launch(command, ranks, backend, restarts=0, stderr=subprocess.PIPE):
+    settings = {"RANKS": ranks, "BACKEND": backend, "TIMEOUT": 60, "RESTARTS": restarts}
+    env = os.environ | {f"LOCKSTEP_{name}": str(value) for name, value in settings.items()}
+    return subprocess.Popen([str(word) for word in command], env=env, stdout=subprocess.PIPE, stderr=stderr, text=True)
 
 
 def start(program, policy, folder, steps, ranks, backend, mode="blocking"):
@@ -80,6 +84,57 @@ def soak(program, kills, seed, kills_a_run=KILLS_A_RUN):
         print(f"{policy}, {mode}, on {ranks} ranks over {backend}, {steps} steps: {verdict}", flush=True)
         runs, differed, kills = runs + 1, differed + (len(states) > 1), kills - kills_a_run
     return runs, differed, in_saves
+
+
+def kill_repeatedly(rng, command, ranks, backend, kills):
+    """Kills a random rank of each start, once that has taken a step and a random time more. Returns the last step that
+    was taken, and for each restart how many it took again."""
+    repeats, processes, steps, timers = [], [], [], []
+    with tempfile.TemporaryFile("w+") as errors, launch(command, ranks, backend, kills, errors) as launcher:
+        try:
+            for kind, number, *_ in map(str.split, launcher.stdout):
+                if kind == "process":
+                    processes.append(int(number))
+                    continue
+                if len(processes) > len(timers) * ranks:
+                    repeats += [max(steps) + 1 - int(number)] if steps else []
+                    steps = []
+                    ending = (launcher.pid, signal.SIGTERM)
+                    victim = (rng.choice(processes[-ranks:]), signal.SIGKILL) if len(timers) < kills else ending
+                    timers.append(threading.Timer(rng.uniform(0, 0.15), os.kill, victim))
+                    timers[-1].start()
+                steps.append(int(number))
+        finally:
+            for timer in timers:
+                timer.cancel()
+            launcher.kill()
+        errors.seek(0)
+        assert len(repeats) == kills, errors.read()
+    return max(steps), repeats
+
+
+def soak_rescues(program, kills, seed, kills_a_run=KILLS_A_RESCUED_RUN):
+    """Returns how many runs there were, how many of them differed, and how many steps each kill had taken again."""
+    rng = random.Random(seed)
+    runs, differed, repeats = 0, 0, []
+    while len(repeats) < kills:
+        (policy, *words), backend = RESCUED[runs % len(RESCUED)].split(), ["shm", "gloo"][runs % 2]
+        job = 4 if policy == "hybrid" else rng.choice([2, 2, 3]), backend
+        with tempfile.TemporaryDirectory() as temporary:
+            broken, unbroken = Path(temporary, "broken"), Path(temporary, "unbroken")
+            count = min(kills - len(repeats), kills_a_run)
+            steps, again = kill_repeatedly(rng, [program, policy, broken, ENDLESS, *words], *job, count)
+            endings = set()
+            for folder in (broken, unbroken):
+                with launch([program, policy, folder, steps + 11, *words], *job) as process:
+                    stdout, stderr = process.communicate()
+                assert process.returncode == 0, stderr
+                endings.add(re.search(r"^state .*", stdout, re.MULTILINE)[0] + folder.with_suffix(".jsonl").read_text())
+        verdict = "identical" if len(endings) == 1 else "DIFFERENT"
+        what = " ".join([policy, *words])
+        print(f"{what} on {job[0]} ranks over {backend}, steps taken again {again}: {verdict}", flush=True)
+        runs, differed, repeats = runs + 1, differed + (len(endings) > 1), repeats + again
+    return runs, differed, repeats
 
 
 def run_program(command, ranks, backend, interrupt=None):
@@ -163,7 +218,8 @@ def main():
     parser.add_argument(
         "--programs", type=int, default=100, help="for each of those, and as many again under real kills"
     )
-    parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--kills", type=int, default=200, help="of the loop that saves all the time")
+    parser.add_argument("--rescues", type=int, default=1000, help="kills in fit()")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     build = Path(os.environ.get("LOCKSTEP_BUILD", Path(__file__).resolve().parent.parent / "build"))
@@ -173,7 +229,11 @@ def main():
     print(f"{programs_differed} of {args.programs} programs differed, after {cut_short} kills and signals")
     runs, differed, in_saves = soak(build / "tests/soak", args.kills, args.seed)
     print(f"{args.kills} kills, {in_saves} of which left a save unfinished; {differed} of {runs} runs differed")
-    return int(failed + programs_differed + differed > 0 or max(runs, args.lives, args.programs) <= 0)
+    rescued, rescued_differed, repeats = soak_rescues(build / "tests/rescue", args.rescues, args.seed)
+    costs = f"{repeats.count(1)} cost one step, and {sum(count > 1 for count in repeats)} more than one"
+    print(f"{args.rescues} kills in fit(), of which {costs}; {rescued_differed} of {rescued} runs differed")
+    failed += programs_differed + differed + rescued_differed
+    return int(failed > 0 or max(runs, rescued, args.lives, args.programs) <= 0)
 
 
 if __name__ == "__main__":

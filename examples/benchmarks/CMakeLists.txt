@@ -3,7 +3,8 @@ lockstep_program(bench_gradient_memory gradient_memory.cpp)
 lockstep_program(bench_recipes recipes.cpp)
 lockstep_program(bench_save save.cpp OPTIMIZE EXCLUDE_FROM_ALL)
 lockstep_program(bench_sharding sharding.cpp OPTIMIZE EXCLUDE_FROM_ALL)
-add_custom_target(benchmarks DEPENDS bench_worker bench_sharding bench_gradient_memory bench_recipes bench_save)
+lockstep_program(bench_recovery recovery.cpp OPTIMIZE EXCLUDE_FROM_ALL)
+add_custom_target(benchmarks DEPENDS bench_worker bench_recovery bench_sharding bench_gradient_memory bench_recipes bench_save)
 add_subdirectory(gpu)
 
 # `bench.py compile` runs the compiler itself: this is its command, one word a line, as a consumer would get it.

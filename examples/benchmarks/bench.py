@@ -15,6 +15,7 @@ import growth
 import memory
 import network
 import recipes
+import recovery
 import save
 import sharding
 import speed
@@ -24,8 +25,9 @@ from measure import Pace, measure
 from report import Report, joined
 from team import BenchmarkError, Host, Job
 
-# What `--group` picks among. For the network, each has its rounds: the shorter a round, the more it needs.
+# What `--group` picks among. For recovery and the network, each has its rounds: the shorter a round, the more it needs.
 MEMORY_GROUPS = ("gradients", "sharding", "long-run")
+RECOVERY_GROUPS = {"upkeep": (recovery.run_upkeep, 61), "kills": (recovery.run_kills, 3)}
 NETWORK_GROUPS = {"cost-model": 5, "power-sgd": 21, "hierarchical": 21, "streaming": 21}
 
 
@@ -95,6 +97,10 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     saved.add_argument("--ranks", nargs="+", type=count, default=[1, 2], help="[1 2]")
     saved.add_argument("--layers", type=count, default=24, help="of 12.6 MB each [%(default)s]")
     saved.add_argument("--rounds", type=count, default=7, help="fresh jobs [%(default)s]")
+
+    lost = add("recovery", "a killed rank beside torchft and DDP, which needs root, and the upkeep of the rescue")
+    lost.add_argument("--group", nargs="+", choices=RECOVERY_GROUPS, default=list(RECOVERY_GROUPS), help="[all]")
+    lost.add_argument("--rounds", type=count, help="[61 for upkeep, and 3 for kills]")
 
     linked = add("network", "sync and wire policies over a slow link between two network namespaces; needs root")
     linked.add_argument("--mbit", type=count, default=200, help="the link's rate [%(default)s]")
@@ -182,6 +188,9 @@ def run(options: argparse.Namespace) -> None:
             report = recipes.run(built(options, "bench_recipes"), options.width, options.rounds)
         case "sharding":
             report = sharding.run(built(options, "bench_sharding"), options.size, options.ranks, options.rounds)
+        case "recovery":
+            program, groups = built(options, "bench_recovery"), map(RECOVERY_GROUPS.__getitem__, options.group)
+            report = joined([run_group(program, options.rounds or rounds) for run_group, rounds in groups])
         case "save":
             report = save.run(built(options, "bench_save"), out, options.ranks, options.layers, options.rounds)
         case "compile":

@@ -4868,6 +4868,7 @@ class PendingLoad {
   virtual void install() = 0;
 };
 
+class Moment;
 struct RankStateHandle;
 
 /// A trainer, or what has joined it. Only `check_replicas` and what reads sharded weights communicates, and but for
@@ -4900,10 +4901,19 @@ class Checkpointable {
   /// Null unless it is state of the user's own.
   virtual const RankStateHandle* rank_state() const { return nullptr; }
 
+  /// Null if a plain `Moment` keeps all that it has.
+  virtual std::shared_ptr<Moment> make_moment() { return nullptr; }
+
   // These frame a call of `fit`, as `StartingValues` describes.
   virtual std::uint64_t begin_fit(bool /*takes_saved*/) { return 0; }
   virtual void end_fit(bool /*has_returned*/) {}
 };
+
+struct CheckpointMember {
+  std::string name;
+  Checkpointable* state = nullptr;
+};
+using CheckpointMembers = std::vector<CheckpointMember>;
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
 
@@ -5042,6 +5052,13 @@ class Checkpointer {
   void check_finite();
   /// A collective. Saves the same state to each folder, in their order, if it is finite.
   void save_all(const Strings& folders, const Values& extra, const SaveOptions& options);
+
+  // These are for a rescue, and do not communicate.
+
+  CheckpointMembers members() const;
+  void refuse_non_finite() const;
+  /// Gives up a background save.
+  void abandon_save();
 
  private:
   struct Impl;
@@ -6637,6 +6654,7 @@ struct FitOptions {
   bool save_on_signal = true;  // With a folder, SIGTERM or SIGUSR1 to any rank makes all save, and ends the program...
   std::function<void()> on_signal = {};  // ...unless this is given. It is then called on every rank, and `fit` returns.
   double save_every_seconds = 1800;      // With a folder, also save whenever the last save is so old, unless it is 0.
+  bool rescue = true;                    // With a folder, save the last whole step if a rank is lost or throws.
 };
 
 }}  // namespace lockstep::LOCKSTEP_ABI
@@ -7165,6 +7183,12 @@ struct Blueprint {
   std::vector<PolicyHandle> policies;  // By `Entry::owner`.
 };
 
+/// What a step calls once each, at the same place among the collectives on all ranks.
+struct Interludes {
+  c10::function_ref<void()> during_reduction = {};  // The passes are over, and the last gradients are on their way.
+  c10::function_ref<void()> before_update = {};     // All that precedes it is done, whether or not it is skipped.
+};
+
 template <const Plan& plan>
 inline constexpr StepCode code_for{plan};
 
@@ -7251,6 +7275,8 @@ class Runner {
   void raise_requests(unsigned requests);
   /// Until it is called again with none, a bare mean counts once for each row of its batch.
   void weigh_means_by(RowsOfBatch rows) { rows_of_batch_ = rows; }
+  /// Until it is called again with none, each step makes these calls.
+  void interleave(Interludes interludes) { interludes_ = interludes; }
   /// The union of the requests that all ranks raised for the last step. It is empty, on all ranks, if they did not all
   /// share that step's counts.
   std::optional<unsigned> agreed_requests() const;
@@ -7259,6 +7285,7 @@ class Runner {
   std::shared_ptr<TrainerParts> parts_;
   RequestFlags raised_requests_{};
   RowsOfBatch rows_of_batch_;
+  Interludes interludes_;
   bool shared_with_all_ = false;  // The last step.
 };
 
@@ -9878,12 +9905,25 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 using StorePointer = c10::intrusive_ptr<c10d::Store>;
 
+/// What a rank throws because the job has failed, here or elsewhere.
+struct JobFailure : Error {
+  using Error::Error;
+};
+
+/// How far a rank is with saving the run after a failure.
+enum class RescueStage : std::uint8_t { none, ready, running, over };
+
 /// Knows whether the job has failed, and what this rank has started in each of its groups.
 class Monitor {
  public:
   /// Without a store, failures stay on this rank. `socket` is the store's connection, if it has one.
   Monitor(StorePointer store, int rank, int size, double timeout, int socket = -1)
       : store_(std::move(store)), socket_(socket), rank_(rank), size_(size), timeout_(timeout) {}
+
+  /// While set, the host waits for a GPU's collectives, so that no update is ever queued behind one that may fail.
+  bool host_awaits_gpu = false;
+  /// While set, a failure in another group does not end a short wait, since this rank may still complete its step.
+  bool finishes_step = false;
 
   int rank() const { return rank_; }
   int size() const { return size_; }
@@ -9918,6 +9958,12 @@ class Monitor {
   /// The signal for which the ranks have agreed to end the job, or 0.
   [[gnu::cold]] void post_interrupted(int signal) { post("interrupted", text({signal})); }
   [[gnu::cold]] int interrupted_by() { return parse_number<int>(read("interrupted").value_or("")).value_or(0); }
+
+  /// Our launcher spares the ranks that may yet save the run.
+  [[gnu::cold]] void post_rescue(RescueStage stage) { post(text({"rescue/", rank_}), text({static_cast<int>(stage)})); }
+  [[gnu::cold]] RescueStage rescue_of(std::int64_t rank) {
+    return static_cast<RescueStage>(parse_number<int>(read(text({"rescue/", rank})).value_or("")).value_or(0));
+  }
 
   /// Waits for another rank to post `key`.
   [[gnu::cold]] std::string await(const std::string& key, int from, const char* what) {
@@ -9961,7 +10007,7 @@ class Monitor {
 
   [[noreturn, gnu::cold]] void fail_job(const std::string& cause) {
     report(cause);
-    throw Error(failure_);
+    throw JobFailure(failure_);
   }
 
   [[gnu::cold]] void look_for_failure() {
@@ -9970,7 +10016,7 @@ class Monitor {
   }
 
   void throw_if_failed() const {
-    if (!failure_.empty()) fail({"the world has failed: ", failure_});
+    if (!failure_.empty()) throw JobFailure("the world has failed: " + failure_);
   }
 
   /// Begins the log of a group of ascending `ranks`, which include this one. It lives as long as the monitor.
@@ -10056,8 +10102,8 @@ class Wait {
 
   /// To be called about ten times a second while waiting. Throws when waiting has become pointless.
   [[gnu::cold]] void check() {
-    monitor_.look_for_failure();
     const double waited = stopwatch_.seconds();
+    if (!monitor_.finishes_step || waited > 5) monitor_.look_for_failure();
     if (!statuses_.empty() || waited > monitor_.seconds_before_status()) compare_statuses();
     if (waited > monitor_.timeout()) monitor_.fail_job(monitor_.timed_out(call_.purpose(), absent()));
   }
@@ -10076,7 +10122,9 @@ class Wait {
 
   /// The transport has failed, and does not know whose fault that is.
   [[noreturn, gnu::cold]] void broken(const std::string& reason) {
-    listen(2.0);
+    listen(0.3);
+    // The others post their status within a second, and the one that does not is the cause.
+    for (Stopwatch waited; monitor_.store() && waited.seconds() < 1.7 && count_absent() > 1;) listen(0.1);
     monitor_.fail_job(text({"lost contact with ", absent(), while_waiting(), ": ", reason}));
   }
 
@@ -10180,6 +10228,11 @@ class Wait {
     const Status& status = statuses_[rank];
     const bool world = std::ssize(status.member_ranks()) == monitor_.size();
     return text({"rank ", rank, " is in ", status.purpose, world ? "" : text({" (among ranks ", status.members, ")"})});
+  }
+
+  [[gnu::cold]] std::int64_t count_absent() const {
+    const auto is_absent = [&](int peer) { return peer != monitor_.rank() && statuses_[peer].behind(own()); };
+    return std::count_if(call_.log().ranks.begin(), call_.log().ranks.end(), is_absent);
   }
 
   /// The members that have not said that they are in this collective, or past it.
@@ -10865,14 +10918,15 @@ class Reducer : Immovable {
     for (GradientSlot& slot : buckets_.slots) trailer.flag(slot.used);
   }
 
-  /// Sends what is left, with `trailer` if given, waits for all, and delivers that.
-  void finish(Trailer* trailer = nullptr) {
+  /// Sends what is left, with `trailer` if given, waits for all, and delivers that. `meanwhile` runs before the wait.
+  void finish(Trailer* trailer = nullptr, c10::function_ref<void()> meanwhile = {}) {
     const std::size_t count = buckets_.buckets.size();
     const bool rides = trailer && has_room_for(*trailer);
     while (sent_ < count) send(rides && sent_ + 1 == count ? trailer : nullptr);
     Work trailer_work;
     if (trailer && !rides)
       trailer_work = route_.sharing->submit({Collective::Kind::all_reduce, trailer->cells(), label_});
+    if (meanwhile) meanwhile();
     learn_count();
     receive_all();
     trailer_work.wait();
@@ -12399,7 +12453,17 @@ inline constexpr std::int64_t riding_buffer_bytes = 32768;
 /// Rank 0 has nearly always run a batch, and the buffers that changed in one step mostly do in the next. So rank 0's
 /// copies of those ride in the trailer, and only a surprise costs a collective.
 class BufferSync {
+  struct Record {
+    std::uint64_t fingerprint = 0;  // When the ranks last agreed on it.
+    std::size_t riding_bytes = 0;
+    bool changed = true;  // On this rank, and once the trailer has been delivered, on any.
+    std::string cargo = {};
+  };
+
  public:
+  /// What `save` goes by, for each buffer: its fingerprint and its riding bytes.
+  using History = std::vector<std::pair<std::uint64_t, std::size_t>>;
+
   explicit BufferSync(Registry& registry) : registry_(registry) {}
 
   /// Forgets all: every buffer counts as changed.
@@ -12462,6 +12526,17 @@ class BufferSync {
     values["round/buffers"] = pack_strings(rows);
   }
 
+  History history() const {
+    History all;
+    for (const Record& record : records_) all.emplace_back(record.fingerprint, record.riding_bytes);
+    return all;
+  }
+
+  void go_back_to(const History& history) {
+    records_.clear();
+    for (const auto& [fingerprint, riding_bytes] : history) records_.push_back({fingerprint, riding_bytes});
+  }
+
   /// Once the buffers have their saved values.
   [[gnu::cold]] void load(const Values& values) {
     reset();
@@ -12481,13 +12556,6 @@ class BufferSync {
   }
 
  private:
-  struct Record {
-    std::uint64_t fingerprint = 0;  // When the ranks last agreed on it.
-    std::size_t riding_bytes = 0;
-    bool changed = true;  // On this rank, and once the trailer has been delivered, on any.
-    std::string cargo = {};
-  };
-
   /// On the CPU, the contents. Reading a GPU's would stall the host, so there it is autograd's count of writes.
   static std::uint64_t fingerprint(const at::Tensor& buffer) {
     Hash hash;
@@ -12735,6 +12803,9 @@ class Job {
 
   /// Fails the job with the exception being handled, since the others would wait for this rank in vain.
   [[gnu::cold]] void fail_here();
+
+  /// The job has failed: gives up whatever is in flight, which frees a GPU that waits for it.
+  [[gnu::cold]] void abandon_groups();
 
   /// Says that this rank is done, and stays a little, so that slower ranks still find the store and the connections.
   /// Throws if it turns out that they needed more of it.
@@ -14922,6 +14993,22 @@ class StartingValues : Immovable {
     return values;
   }
 
+  /// The values of `read` without their names, which is cheap enough for every step.
+  std::vector<double> list() {
+    std::vector<double> values;
+    const auto note = [&](Name, double value) { values.push_back(value); };
+    visit(note);
+    if (in_fit_) visit_modes(note);
+    return values;
+  }
+
+  [[gnu::cold]] void go_back_to(const std::vector<double>& listed) {
+    std::size_t next = 0;
+    const auto assign = [&](Name, double& value) { value = listed.at(next++); };
+    visit(assign);
+    if (in_fit_) visit_modes(assign);
+  }
+
   /// The program has not set these.
   [[gnu::cold]] void write(const Values& values) {
     const auto assign = [&](Name name, double& value) {
@@ -15009,7 +15096,8 @@ struct StepRecord {
   Passes passes;
   Regime regime;
   Runner::RequestFlags requests = {};  // This rank's; after the sweep, those of all sharing ranks.
-  const Entry* op = nullptr;           // The one that is running.
+  Interludes interludes = {};
+  const Entry* op = nullptr;  // The one that is running.
   StepResult result = {};
   LossTotals totals = {};  // From which the result's loss and metrics are divided.
   double own_count = 0;
@@ -15921,12 +16009,6 @@ inline unsigned& step_count_of(torch::optim::LRScheduler& scheduler) {
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-struct CheckpointMember {
-  std::string name;
-  Checkpointable* state = nullptr;
-};
-using CheckpointMembers = std::vector<CheckpointMember>;
-
 /// The tensors by which `Ownership` knows these models.
 [[gnu::cold]] inline std::vector<at::Tensor> identity_of(const CheckpointMembers& members) {
   std::vector<at::Tensor> all;
@@ -16319,6 +16401,17 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
   }
 }
 
+inline bool is_generation(std::string_view digits) {
+  return digits.size() == 16 && digits.find_first_not_of("0123456789abcdef") == std::string_view::npos;
+}
+
+/// A checkpoint's file never changes, so a hard link serves where the file system has those.
+[[gnu::cold]] inline void link_or_copy(const std::string& from, const std::string& to) {
+  ::unlink(to.c_str());
+  if (::link(from.c_str(), to.c_str()) != 0) std::filesystem::copy_file(from, to);
+  File(to, O_RDONLY).sync();
+}
+
 class Folder {
  public:
   /// A background save leaves this beside a finished part, for rank 0 to find.
@@ -16356,20 +16449,13 @@ class Folder {
     if (make_folders(path_)) File(file(".."), O_RDONLY).sync();
   }
 
-  /// A part never changes, so a hard link serves where the file system has those.
   [[gnu::cold]] void copy_to(const Folder& target) const {
-    namespace fs = std::filesystem;
     const Manifest copied = manifest().value();
     target.create();
-    const auto copy = [&](const std::string& from, const std::string& to) {
-      ::unlink(to.c_str());
-      if (::link(from.c_str(), to.c_str()) != 0) fs::copy_file(from, to);
-      File(to, O_RDONLY).sync();
-    };
     for (std::size_t rank = 0; rank < copied.parts.size(); ++rank)
-      copy(file(copied.part_file(rank)), target.file(copied.part_file(rank)));
+      link_or_copy(file(copied.part_file(rank)), target.file(copied.part_file(rank)));
     ::unlink(target.file(Manifest::file).c_str());  // A rename onto another link of the same file does nothing.
-    copy(file(Manifest::file), target.mark(copied.generation));
+    link_or_copy(file(Manifest::file), target.mark(copied.generation));
     publish(target.mark(copied.generation), target.file(Manifest::file));
   }
 
@@ -16415,10 +16501,6 @@ class Folder {
   static constexpr std::string_view mark_prefix = "checkpoint-";
 
   std::string mark(const std::string& generation) const { return file(text({mark_prefix, generation, ".draft"})); }
-
-  static bool is_generation(std::string_view digits) {
-    return digits.size() == 16 && digits.find_first_not_of("0123456789abcdef") == std::string_view::npos;
-  }
 
   /// Empty unless the name has the exact form of a part's or a receipt's.
   static std::string generation_of_part(std::string_view name) {
@@ -16476,11 +16558,16 @@ class WeakModel {
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-/// Takes an exclusive lock that ends with the file or the process. A job that was just killed gets a moment to end.
+/// Takes an exclusive lock that ends with the file or the process, unless another has it. Any other error says that
+/// this file system has no locks, which is no reason not to save.
+inline bool try_lock(const File& file) {
+  return ::flock(file.descriptor(), LOCK_EX | LOCK_NB) == 0 || (errno != EWOULDBLOCK && errno != EINTR);
+}
+
+/// A job that was just killed gets a moment to end.
 [[gnu::cold]] inline void lock_or_fail(const File& file, const Folder& folder) {
   for (int attempt = 0; attempt < 100; ++attempt) {
-    // Any other error says that this file system has no locks, which is no reason not to save.
-    if (::flock(file.descriptor(), LOCK_EX | LOCK_NB) == 0 || (errno != EWOULDBLOCK && errno != EINTR)) return;
+    if (try_lock(file)) return;
     ::usleep(20'000);
   }
   fail({"cannot save to ", folder.path(),
@@ -16905,6 +16992,29 @@ struct PartContents {
   std::string index;
 };
 
+/// One member's state on this rank. The tensors may be the live ones.
+struct MemberState {
+  [[gnu::cold]] MemberState(const CheckpointMember& member, std::size_t position, bool omit_frozen) {
+    member.state->refresh();
+    const ModelTensors model = member.state->tensors();
+    CollectedState state = member.state->collect(omit_frozen);
+    summary = state.summary;
+    optimizer_comparable = state.optimizer_comparable;
+    shared = {std::move(state.omitted), std::move(state.optimizer), std::move(state.policies)};
+    for (const NamedTensors* list : {&model.parameters, &model.buffers, &model.frozen}) {
+      for (const auto& [name, tensor] : *list) shared[model_section].emplace(name, tensor);
+    }
+    add_with_prefix(of_rank, section_prefix(position, rank_section), state.rank);
+    for (const auto& [name, tensor] : model.local_buffers)
+      of_rank[section_prefix(position, local_buffers_section) + name] = tensor;
+  }
+
+  CheckpointSummary summary;
+  bool optimizer_comparable = true;
+  std::array<Values, shared_sections.size()> shared;
+  Values of_rank;  // Under their names in a part.
+};
+
 /// Collects the members' state and finds this rank's part of it. Call one method, once. Each is a collective.
 class Selection {
  public:
@@ -16933,7 +17043,7 @@ class Selection {
   }
 
  private:
-  using Sections = std::array<Values, shared_sections.size()>;
+  using Sections = decltype(MemberState::shared);
   static constexpr std::size_t identity_digits = 16;
 
   [[gnu::cold]] void select(c10::function_ref<void()> then) {
@@ -16962,21 +17072,10 @@ class Selection {
 
   /// Returns `CollectedState::optimizer_comparable`.
   [[gnu::cold]] bool collect(std::size_t position) {
-    const CheckpointMember& member = members_[position];
-    Sections& shared = shared_[position];
-    member.state->refresh();
-    const ModelTensors model = member.state->tensors();
-    CollectedState state = member.state->collect(omit_frozen_);
-    contents_.members.push_back({member.name, state.summary, std::vector<Manifest::Owners>(world_.size())});
-    shared[model_section] = std::move(state.omitted);
-    for (const NamedTensors* list : {&model.parameters, &model.buffers, &model.frozen}) {
-      for (const auto& [name, tensor] : *list) shared[model_section].emplace(name, tensor);
-    }
-    shared[optimizer_section] = std::move(state.optimizer);
-    shared[policies_section] = std::move(state.policies);
-    add(section_prefix(position, rank_section), state.rank);
-    for (const auto& [name, tensor] : model.local_buffers)
-      contents_.values[section_prefix(position, local_buffers_section) + name] = tensor;
+    MemberState state(members_[position], position, omit_frozen_);
+    contents_.members.push_back({members_[position].name, state.summary, std::vector<Manifest::Owners>(world_.size())});
+    shared_[position] = std::move(state.shared);
+    add("", state.of_rank);
     return state.optimizer_comparable;
   }
 
@@ -17243,6 +17342,10 @@ class BackgroundSave {
       throw;
     }
   }
+
+  /// Ends it in silence, since a later state is about to be saved. Rank 0 still commits what the others complete in
+  /// time.
+  void abandon(bool job_has_failed) { join(job_has_failed ? 0 : patience_at_end(/*in_error=*/true)); }
 
  private:
   struct Running {
@@ -17972,22 +18075,30 @@ struct Checkpointer::Impl {
     if (const auto running = std::exchange(background, nullptr)) running->finish(job.world());
   }
 
+  CheckpointMembers list_members() {
+    CheckpointMembers members{{"", &trainer}};
+    for (const Companion& companion : companions) {
+      const std::shared_ptr<Impl> other = companion.trainer.lock();
+      if (!companion.module && !other) fail({"the trainer '", companion.name, "' of checkpoint_with() is destroyed"});
+      if (other && !other->companions.empty()) {
+        fail({"the trainer '", companion.name,
+              "' has called checkpoint_with() too; give everything to the one trainer that saves"});
+      }
+      members.push_back({companion.name, other ? &other->trainer : companion.module.get()});
+    }
+    return members;
+  }
+
   /// The start of a save or a load. The ranks must agree on `facts`, and on who takes part.
   [[gnu::cold]] CheckpointMembers enter(const char* what, Strings facts) {
     trainer.enter(what);
     wait();
-    CheckpointMembers members{{"", &trainer}};
+    CheckpointMembers members;
     run_on_all_ranks(job.world(), {what}, [&] {
-      for (const Companion& companion : companions) {
-        const std::shared_ptr<Impl> other = companion.trainer.lock();
-        if (!companion.module && !other) fail({"the trainer '", companion.name, "' of checkpoint_with() is destroyed"});
-        if (other && !other->companions.empty()) {
-          fail({"the trainer '", companion.name,
-                "' has called checkpoint_with() too; give everything to the one trainer that saves"});
-        }
-        members.push_back({companion.name, other ? &other->trainer : companion.module.get()});
-        members.back().state->enter(what);
-        facts.push_back(text({"checkpoint_with '", companion.name, "'"}));
+      members = list_members();
+      for (std::size_t i = 1; i < members.size(); ++i) {
+        members[i].state->enter(what);
+        facts.push_back(text({"checkpoint_with '", members[i].name, "'"}));
       }
     });
     agree(job.world(), facts, {what}, "the ranks' checkpoints differ");
@@ -18184,6 +18295,14 @@ LOCKSTEP_INLINE void Checkpointer::check_finite() {
   constexpr const char* what = "fit()'s check of the weights";
   const CheckpointMembers members = impl_->enter(what, {});
   run_on_all_ranks(impl_->job.world(), {what}, [&] { impl_->refuse_non_finite(members); });
+}
+
+LOCKSTEP_INLINE CheckpointMembers Checkpointer::members() const { return impl_->list_members(); }
+LOCKSTEP_INLINE void Checkpointer::refuse_non_finite() const { impl_->refuse_non_finite(members()); }
+
+LOCKSTEP_INLINE void Checkpointer::abandon_save() {
+  if (const auto running = std::exchange(impl_->background, nullptr))
+    running->abandon(!impl_->job.monitor().failure().empty());
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
@@ -18558,6 +18677,7 @@ LOCKSTEP_INLINE detail::Label Group::label_for(const char* method, const char* p
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <thread>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <vector>
 
@@ -18592,7 +18712,7 @@ struct C10dOperation final : Pending {
   void join() override {
     for (const auto& work : works) {
       if (call) {
-        poll(*work, *call);
+        on_stream ? poll_stream(*work, *call) : poll(*work, *call);
       } else {
         work->wait();  // Orders the streams. Given a timeout, it would block the host.
       }
@@ -18623,8 +18743,24 @@ struct C10dOperation final : Pending {
     }
   }
 
+  /// NCCL's work counts as completed after an error too, and `wait` then throws. Given a timeout, it would abort.
+  void poll_stream(c10d::Work& work, const LoggedCall& logged) const {
+    Wait wait(monitor, logged);
+    for (auto checked = Clock::now(); !work.isCompleted(); std::this_thread::yield()) {
+      if (seconds_since(checked) < 0.1) continue;
+      wait.check();
+      checked = Clock::now();
+    }
+    try {
+      work.wait();
+    } catch (const std::exception&) {
+      wait.broken(current_cause());
+    }
+  }
+
   Monitor& monitor;
-  std::optional<LoggedCall> call;  // None on a stream, for which the host never waits.
+  bool on_stream = false;
+  std::optional<LoggedCall> call;  // None if the host does not wait for it.
   std::uint64_t signature = 0;
   at::Tensor result;    // The caller's tensor.
   at::Tensor flat;      // What the backend works on: `result`, or a copy.
@@ -18650,7 +18786,9 @@ class C10dTransport final : public Transport {
     auto operation = std::make_unique<C10dOperation>(monitor_);
     const at::Tensor& result = operation->result = collective.flat;
     operation->signature = collective.signature();
-    if (!traits_.stream_device) operation->call.emplace(log_, collective.label, operation->signature, result);
+    operation->on_stream = traits_.stream_device.has_value();
+    if (!operation->on_stream || monitor_.host_awaits_gpu)
+      operation->call.emplace(log_, collective.label, operation->signature, result);
     // An operation outlives a failed wait, and so must not be left with memory that the caller only lent.
     const bool lent = result.storage().data_ptr().get_context() == nullptr;
     operation->flat = result.to(traits_.stream_device.value_or(result.device()), result.scalar_type(),
@@ -18920,7 +19058,10 @@ LOCKSTEP_INLINE Job::~Job() {
   const bool failed = !monitor_.failure().empty() || std::uncaught_exceptions() != exceptions_;
   // An orderly shutdown of NCCL would wait for a peer that has failed.
   if (!failed && !left_ && choice_.backend == "nccl") peer_failed_ = monitor_.read("failure").has_value();
-  if (!failed && !peer_failed_) return;
+  if (failed || peer_failed_) abandon_groups();
+}
+
+LOCKSTEP_INLINE void Job::abandon_groups() {
   // NCCL's communicators can deadlock if they are aborted one after another.
   std::vector<std::thread> aborts;
   aborts.reserve(groups_.size());
@@ -23479,8 +23620,27 @@ class Spawner {
  private:
   /// After a failure the others get time to fail by themselves, with a message, and then to clean up.
   void end_survivors() {
+    if (awaits_rescue() && for_rescue_.seconds() < timeout_) since_failure_ = {};
     if (since_failure_.seconds() > 5 && !std::exchange(terminated_, true)) send(SIGTERM);
     if (since_failure_.seconds() > 7) send(SIGKILL);
+  }
+
+  /// A rank in a long pass has yet to hear of the failure. One that is still silent after another's rescue hangs.
+  [[gnu::cold]] bool awaits_rescue() const {
+    Monitor monitor = monitor_of_job();
+    bool ready = false, over = false;
+    for (std::int64_t rank = 0; rank < std::ssize(children_); ++rank) {
+      const RescueStage stage = monitor.rescue_of(rank);
+      if (stage == RescueStage::running && children_[rank] != 0) return true;
+      ready = ready || (stage == RescueStage::ready && children_[rank] != 0);
+      over = over || stage == RescueStage::over;
+    }
+    return ready && !over;
+  }
+
+  [[gnu::cold]] Monitor monitor_of_job() const {
+    const auto prefix = Monitor(store_, 0, 1, 1).read(Rendezvous::prefix_key);
+    return {c10::make_intrusive<c10d::PrefixStore>(prefix.value_or(""), store_), 0, 1, 1};
   }
 
   /// Ranks are executed afresh, since a bare fork is unsafe once OpenMP, autograd or CUDA has started a thread.
@@ -23529,10 +23689,8 @@ class Spawner {
   }
 
   [[gnu::cold]] void ended(std::int64_t rank, int status) {
-    Monitor unprefixed(store_, 0, 1, 1);
-    unprefixed.post(Rendezvous::ended_key(rank), "yes");
-    const auto prefix = unprefixed.read(Rendezvous::prefix_key);
-    Monitor monitor(c10::make_intrusive<c10d::PrefixStore>(prefix.value_or(""), store_), 0, 1, 1);
+    Monitor(store_, 0, 1, 1).post(Rendezvous::ended_key(rank), "yes");
+    Monitor monitor = monitor_of_job();
     const bool orderly = monitor.is_gone(rank);
     // The cause comes first, since a rank that sees only that this one is gone would report less.
     const auto gone = c10::make_scope_exit([&] { monitor.post_gone(rank); });
@@ -23557,7 +23715,7 @@ class Spawner {
 
   void note_failure(int status) {
     status_ = status;
-    since_failure_ = {};
+    since_failure_ = for_rescue_ = {};
   }
 
   void send(int number) const {
@@ -23571,7 +23729,9 @@ class Spawner {
   c10::intrusive_ptr<AppendOnlyStore> store_ = c10::make_intrusive<AppendOnlyStore>(anonymous_file());
   std::vector<pid_t> children_;  // By rank; 0 once it has ended.
   int status_ = 0;
-  Stopwatch since_failure_;
+  double timeout_ = Environment().preferences().timeout;
+  Stopwatch since_failure_;  // Or since the rescue.
+  Stopwatch for_rescue_;
   bool terminated_ = false;
   bool asked_to_stop_ = false;
   bool has_forwarded_ = false;
@@ -23840,6 +24000,7 @@ inline void check_fit_options(Runner& runner, const FitOptions& options, const S
     flag("maximize", options.maximize);
     flag("on_signal", static_cast<bool>(options.on_signal));
     flag("on_step", static_cast<bool>(options.on_step));
+    flag("rescue", options.rescue);
     flag("save_on_signal", options.save_on_signal);
     facts.push_back(text({"monitor ", options.monitor, " with min_delta ", options.min_delta}));
 
@@ -23882,7 +24043,8 @@ inline void check_fit_options(Runner& runner, const FitOptions& options, const S
 // ---- lockstep/loop/fit_folder.hpp
 #ifndef LOCKSTEP_LOOP_FIT_FOLDER_HPP
 #define LOCKSTEP_LOOP_FIT_FOLDER_HPP
-// The care of a folder during one call of `fit`. checkpoint/series.hpp has the layout. Only rank 0 looks at the disk.
+// The care of a folder during one call of `fit`. checkpoint/series.hpp has the layout. Only rank 0 looks at the disk,
+// but for a rescue.
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -23892,6 +24054,134 @@ inline void check_fit_options(Runner& runner, const FitOptions& options, const S
 #include <string>
 #include <thread>
 #include <vector>
+
+// ---- lockstep/checkpoint/rescue_folder.hpp
+#ifndef LOCKSTEP_CHECKPOINT_RESCUE_FOLDER_HPP
+#define LOCKSTEP_CHECKPOINT_RESCUE_FOLDER_HPP
+// Where the survivors of a failure write a checkpoint, without a collective and without touching the one that stands:
+//
+//   FOLDER/MOMENT-SHARE.RANK/   a draft: some of the parts, and a manifest that has their sizes and checksums
+//   FOLDER/MOMENT-SHARE/        the same once it is whole
+//   FOLDER/lock-SHARE           by which the survivors take turns
+//   FOLDER/taken                made by the one survivor that moves the checkpoint to its place
+//
+// Unless the optimizer is sharded there is one share. Share k has the parts of the ranks with shard k, and any of those
+// can write it.
+
+#include <numeric>
+#include <optional>
+#include <string>
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+inline int count_shares(const Manifest& manifest) {
+  std::int64_t shares = 1;
+  for (const Manifest::Member& member : manifest.members) shares = std::lcm(shares, member.summary.shard_size);
+  return static_cast<int>(shares);
+}
+
+class RescueFolder {
+ public:
+  /// A checkpoint of which all shares are there.
+  struct Whole {
+    std::int64_t moment = 0;
+    Manifest manifest;
+  };
+
+  explicit RescueFolder(std::string path) : path_(std::move(path)) {}
+
+  /// Waits for those that write the same share. The turn ends with the result, or with this process.
+  [[gnu::cold]] File take_turn(int share, double timeout) const {
+    make_folders(path_);
+    File lock(text({path_, "/lock-", share}), O_RDWR | O_CREAT);
+    for (Stopwatch waited; !try_lock(lock); waited.pause()) {
+      if (waited.seconds() > timeout) fail({"another rank has been writing to ", path_, " for ", timeout, " s"});
+    }
+    return lock;
+  }
+
+  /// Writes the share of `rank`, unless that is there. `manifest` lacks only the parts' sizes and checksums.
+  [[gnu::cold]] void write_share(std::int64_t moment, int rank, Manifest manifest, mode_t permissions,
+                                 c10::function_ref<Values(int)> values_of_part) const {
+    const int shares = count_shares(manifest);
+    const Folder whole = folder_of(moment, rank % shares), draft(text({whole.path(), ".", rank}));
+    if (path_exists(whole.path())) return;
+    draft.create();
+    for (int part = rank % shares; part < std::ssize(manifest.parts); part += shares) {
+      const Values values = values_of_part(part);
+      File file(draft.file(manifest.part_file(part)), O_WRONLY | O_CREAT | O_EXCL, permissions);
+      manifest.parts[part] = write_part(std::move(file), index_of_part(values), values);
+    }
+    File file(draft.file(Manifest::file), O_WRONLY | O_CREAT | O_EXCL);
+    file.write(manifest.print());
+    file.sync_and_close();
+    draft.sync();
+    publish(draft.path(), whole.path());
+  }
+
+  /// The survivors may have stood at different moments.
+  [[gnu::cold]] std::optional<Whole> latest_whole() const {
+    std::optional<Whole> latest;
+    for (const std::string& name : names_in(path_)) {
+      std::string_view share = name;
+      const std::int64_t moment = take_number(share, '-');
+      if (moment < 0 || share != "0" || (latest && latest->moment > moment)) continue;
+      if (auto manifest = joined_manifest(moment)) latest = {moment, std::move(*manifest)};
+    }
+    return latest;
+  }
+
+  /// True for one caller only, even where locks do not reach from one machine to another.
+  bool take() const {
+    return static_cast<bool>(Descriptor(::open((path_ + "/taken").c_str(), O_CREAT | O_EXCL | O_CLOEXEC, 0666)));
+  }
+
+  /// Replaces the checkpoint in `target`, as a save does.
+  [[gnu::cold]] void commit(const Whole& whole, const Folder& target) const {
+    const Manifest& manifest = whole.manifest;
+    SaveLock lock;
+    lock.acquire(target);
+    const std::string replaced = target.manifest().value_or(Manifest{}).generation;
+    target.remove_marked_but(replaced);
+    target.mark_for_removal(manifest.generation);
+    target.sync();
+    for (int rank = 0; rank < std::ssize(manifest.parts); ++rank) {
+      const std::string part = manifest.part_file(rank);
+      link_or_copy(folder_of(whole.moment, rank % count_shares(manifest)).file(part), target.file(part));
+    }
+    target.commit(manifest, replaced);
+  }
+
+  /// What cannot be removed now is met again at the next start.
+  [[gnu::cold]] void remove() const {
+    for (const std::string& name : names_in(path_)) {
+      const Folder inner(text({path_, "/", name}));
+      for (const std::string& file : names_in(inner.path())) std::remove(inner.file(file).c_str());
+      std::remove(inner.path().c_str());
+    }
+    std::remove(path_.c_str());
+  }
+
+ private:
+  Folder folder_of(std::int64_t moment, int share) const { return Folder(text({path_, "/", moment, "-", share})); }
+
+  [[gnu::cold]] std::optional<Manifest> joined_manifest(std::int64_t moment) const {
+    std::optional<Manifest> joined = folder_of(moment, 0).manifest();
+    const int shares = joined ? count_shares(*joined) : 0;
+    for (int share = 1; share < shares; ++share) {
+      const std::optional<Manifest> other = folder_of(moment, share).manifest();
+      if (!other) return std::nullopt;
+      for (std::size_t rank = share; rank < joined->parts.size(); rank += shares)
+        joined->parts[rank] = other->parts.at(rank);
+    }
+    return joined;
+  }
+
+  std::string path_;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_CHECKPOINT_RESCUE_FOLDER_HPP
 
 // ---- lockstep/loop/log_file.hpp
 #ifndef LOCKSTEP_LOOP_LOG_FILE_HPP
@@ -23985,6 +24275,7 @@ inline bool ends_in_mid_line(const std::string& path) {
 
 #include <cmath>
 #include <limits>
+#include <optional>
 #include <string>
 
 // ---- lockstep/loop/escape.hpp
@@ -24125,6 +24416,8 @@ struct FitState {
   std::int64_t earlier_batches = 0;  // That the passes before it had room for.
   StepResult result;                 // Of the last step, or of an evaluation after it.
   bool evaluated = false;            // Since the last step.
+  bool step_is_open = false;         // The last step's log, evaluation and callback are still due.
+  double rate = NAN;                 // That step's, if it has one.
 
   // The job that saved. A position in mid-epoch holds only for `bound_to_ranks` ranks, unless that is 0.
   std::int64_t ranks = 0;
@@ -24152,6 +24445,28 @@ struct FitState {
     return extra;
   }
 
+  void open_step(const StepResult& its_result, std::optional<double> its_rate) {
+    step_is_open = true;
+    result = its_result;
+    rate = its_rate.value_or(NAN);
+  }
+
+  /// The values that may differ between ranks.
+  Values save_own() const {
+    Values extra;
+    visit_own(*this, [&](const char* key, const auto& value) { extra[key] = value; });
+    return extra;
+  }
+
+  /// Makes each rank's `save_own` what its `save` would give, once the ranks had agreed on the state of the pass.
+  [[gnu::cold]] void complete(std::vector<Values>& extras) {
+    for (const char* key : {"fit/pass/over", "fit/pass/follows_sampler"}) {
+      const bool on_all = std::ranges::all_of(extras, [&](const Values& extra) { return extra.at(key).toBool(); });
+      for (Values& extra : extras) extra[key] = on_all;
+    }
+    for (Values& extra : extras) extra.merge(save());
+  }
+
   /// What an older checkpoint lacks keeps its default.
   static FitState load(const Values& extra, at::Device device) {
     FitState state;
@@ -24172,29 +24487,35 @@ struct FitState {
  private:
   static constexpr const char* metric_prefix = "fit/result/metrics/";
 
+  static void visit_own(auto& state, const auto& field) {
+    field("epoch", state.position.epoch);
+    field("sample", state.position.sample);
+    field("fit/order", state.facts.order);
+    field("fit/data", state.facts.data);
+    field("fit/batch_size", state.batch_size);
+    field("fit/pass/start", state.pass.start);
+    field("fit/pass/batches", state.pass.count.batches);
+    field("fit/pass/promised", state.pass.count.promised);
+    field("fit/pass/seed", state.pass.seed);
+    field("fit/pass/over", state.pass.over);
+    field("fit/pass/replays", state.pass.replays);
+    field("fit/pass/follows_sampler", state.pass.follows_sampler);
+  }
+
   void visit(const auto& field) {
-    field("epoch", position.epoch);
-    field("sample", position.sample);
+    visit_own(*this, field);
     field("fit/call", call);
     field("fit/limit", facts.limit);
-    field("fit/order", facts.order);
-    field("fit/data", facts.data);
     field("fit/settings", facts.settings);
     field("fit/loaded", facts.loaded);
     field("fit/first_step", facts.steps);
     field("fit/returned", returned);
     field("fit/trained", trained);
-    field("fit/pass/start", pass.start);
-    field("fit/pass/batches", pass.count.batches);
-    field("fit/pass/promised", pass.count.promised);
-    field("fit/pass/seed", pass.seed);
-    field("fit/pass/over", pass.over);
-    field("fit/pass/replays", pass.replays);
-    field("fit/pass/follows_sampler", pass.follows_sampler);
     field("fit/earlier_batches", earlier_batches);
     field("fit/evaluated", evaluated);
+    field("fit/step_is_open", step_is_open);
+    field("fit/rate", rate);
     field("fit/ranks", ranks);
-    field("fit/batch_size", batch_size);
     field("fit/bound_to_ranks", bound_to_ranks);
     field("fit/goal", goal);
     field("fit/best", best);
@@ -24341,8 +24662,8 @@ class FitFolder {
     const std::string answer = runner_.from_rank_0(purpose, [&] {
       lock();
       mark_copied_steps();
-      const std::string newest = series_.newest(series_.marked_steps());
-      const SavedCalls saved(root_, newest.empty() ? root_ : newest, follows_passed_over ? number : 1);
+      if (lock_) clear_rescues();
+      const SavedCalls saved(root_, newest(), follows_passed_over ? number : 1);
       open_call_ = saved.open_call();
       const CallStart start = saved.find(number, facts);
       return text(
@@ -24384,17 +24705,46 @@ class FitFolder {
   /// A collective. Returns the folder to save this step to.
   std::string prepare_next() {
     wait_for_pruning();
-    return runner_.from_rank_0(purpose, [&] {
-      // A run that has begun a series goes on with it, or a later start would resume from an older step.
-      if (keep_ == 0) keep_ = std::ssize(series_.marked_steps());
-      if (keep_ == 0) return root_;
-      std::string folder = series_.folder_of(runner_.steps());
-      if (has_checkpoint(folder) && !path_exists(series_.mark_of(runner_.steps())))
-        fail({folder, " holds a checkpoint that fit() did not write; move it away"});
-      if (const auto in_root = Folder(root_).manifest()) series_.note_that_it_continues(*in_root);
-      series_.mark(runner_.steps());
-      return folder;
+    return runner_.from_rank_0(purpose, [&] { return prepare_folder_for(runner_.steps()); });
+  }
+
+  /// A collective, before the call trains. From now on only this start's ranks can rescue a step.
+  void begin_start() {
+    start_ = runner_.from_rank_0(purpose, [&] {
+      std::string start = text({call_, "-", hex(nonce())});
+      if (lock_) lock_->write_at(0, start + "\n");
+      if (lock_) lock_->sync();
+      return start;
     });
+  }
+
+  /// Whether the call has saved that step, or a later one.
+  bool has_step(std::int64_t steps) const { return has_step(call_, steps); }
+
+  std::string rescue_generation(std::int64_t moment) const { return hex(Hash().bytes(start_).word(moment).value()); }
+
+  /// For any rank that has survived. Whoever can lock the folder also puts the checkpoint in its place, and that is the
+  /// next start at the latest.
+  [[gnu::cold]] void rescue(std::int64_t moment, const Manifest& manifest, double timeout,
+                            c10::function_ref<Values(int)> values_of_part) {
+    const auto require_own_folder = [&] {
+      if (last_start() != start_) fail({"the job has been started again"});
+    };
+    const int rank = runner_.world().rank();
+    const RescueFolder rescued = rescue_of(start_);
+    wait_for_pruning();
+    require_own_folder();
+    const File turn = rescued.take_turn(rank % count_shares(manifest), timeout);
+    if (has_step(manifest.members[0].summary.steps)) return rescued.remove();
+    rescued.write_share(moment, rank, manifest, permissions_of(Folder(root_).file(Manifest::file)), values_of_part);
+
+    const File lock(lock_path(), O_RDWR);
+    if (!lock_ && !try_lock(lock)) return;
+    require_own_folder();
+    if (!rescued.latest_whole() || !rescued.take()) return;
+    adopt(start_);
+    rescued.remove();
+    if (keep_ > 0) prune_series();
   }
 
   /// Removes what newer checkpoints have made needless. Removing a large file takes about as long as copying it, so
@@ -24429,12 +24779,69 @@ class FitFolder {
 
   std::string log_note() const { return text({root_, "/.log-start-", call_}); }
 
+  /// It holds the name of the last start that has trained here: its call's number, and a random one.
+  std::string lock_path() const { return root_ + "/.fit.lock"; }
+
+  std::string last_start() const {
+    const std::string content = File(lock_path(), O_RDONLY).contents(100);
+    return content.substr(0, content.find('\n'));
+  }
+
+  RescueFolder rescue_of(const std::string& start) const { return RescueFolder(root_ + "/rescue-" + start); }
+
+  std::string newest() const {
+    const std::string in_series = series_.newest(series_.marked_steps());
+    return in_series.empty() ? root_ : in_series;
+  }
+
+  /// A checkpoint that cannot be read has none. Another survivor may be replacing it.
+  [[gnu::cold]] bool has_step(std::int64_t call, std::int64_t steps) const try {
+    const Folder folder(newest());
+    const std::optional<FitState> saved = fit_state_in(folder.path());
+    return saved && saved->call == call && folder.manifest().value().members[0].summary.steps >= steps;
+  } catch (const std::exception&) {
+    return false;
+  }
+
+  /// Under the lock. It never replaces a later step.
+  [[gnu::cold]] void adopt(std::string_view start) {
+    const RescueFolder rescued = rescue_of(std::string(start));
+    const auto whole = rescued.latest_whole();
+    const std::int64_t steps = whole ? whole->manifest.members[0].summary.steps : 0;
+    if (!whole || has_step(take_number(start, '-'), steps)) return;
+    rescued.commit(*whole, Folder(prepare_folder_for(steps)));
+    if (keep_ > 0) link_last(steps);
+  }
+
+  /// What an earlier start than the last has left comes from a rank that woke up late.
+  [[gnu::cold]] void clear_rescues() {
+    for (std::string_view name : names_in(root_)) {
+      if (take_until(name, '-') != "rescue") continue;
+      const std::string start(name);
+      if (take_number(name, '-') < 0 || !is_generation(name)) continue;
+      if (start == last_start()) adopt(start);
+      rescue_of(start).remove();
+    }
+  }
+
+  std::string prepare_folder_for(std::int64_t steps) {
+    // A run that has begun a series goes on with it, or a later start would resume from an older step.
+    if (keep_ == 0) keep_ = std::ssize(series_.marked_steps());
+    if (keep_ == 0) return root_;
+    std::string folder = series_.folder_of(steps);
+    if (has_checkpoint(folder) && !path_exists(series_.mark_of(steps)))
+      fail({folder, " holds a checkpoint that fit() did not write; move it away"});
+    if (const auto in_root = Folder(root_).manifest()) series_.note_that_it_continues(*in_root);
+    series_.mark(steps);
+    return folder;
+  }
+
   /// The lock on a file also holds between machines. A folder that cannot be written needs none.
   void lock() {
     const Folder root(root_);
     root.create();
     reservation_ = Ownership::of_process().reserve(root);
-    if (::access(root_.c_str(), W_OK) == 0) lock_or_fail(lock_.emplace(root.file(".fit.lock"), O_RDWR | O_CREAT), root);
+    if (::access(root_.c_str(), W_OK) == 0) lock_or_fail(lock_.emplace(lock_path(), O_RDWR | O_CREAT), root);
   }
 
   /// Many tools that copy or upload a folder leave its hidden files out.
@@ -24504,9 +24911,10 @@ class FitFolder {
   std::string root_;
   Series series_;
   std::int64_t call_ = 0;
+  std::string start_;
+  std::int64_t keep_ = options_.keep_last;
 
   // Only on rank 0.
-  std::int64_t keep_ = options_.keep_last;
   std::optional<std::int64_t> open_call_;
   std::optional<File> lock_;
   std::shared_ptr<File> reservation_;
@@ -24662,6 +25070,8 @@ class ProgramCall : Immovable {
     state.earlier_batches = saved.earlier_batches;
     state.result = saved.result;
     state.evaluated = saved.evaluated;
+    state.step_is_open = saved.step_is_open;
+    state.rate = saved.rate;
     if (saved.goal == state.goal) {
       state.best = saved.best;
       state.evaluations_since_best = saved.evaluations_since_best;
@@ -24737,10 +25147,9 @@ class Reporter {
   Reporter(Runner& runner, const FitOptions& options, const char* unit)
       : runner_(runner), options_(options), unit_(unit) {}
 
-  /// For rank 0. What an earlier start logged beyond this step will be logged again, and is dropped; in the JSON log,
-  /// only from byte `log_start` on. `evaluated` says whether this step's evaluation is behind us.
-  void open(std::int64_t log_start, bool evaluated) {
-    const std::int64_t steps = runner_.steps();
+  /// For rank 0. What an earlier start logged beyond `steps` will be logged again, and is dropped; in the JSON log,
+  /// only from byte `log_start` on. `evaluated` says whether that step's evaluation is behind us.
+  void open(std::int64_t log_start, std::int64_t steps, bool evaluated) {
     if (!options_.log.empty()) {
       rewind_log(options_.log, {.steps = steps, .evaluated = evaluated, .first_byte = log_start});
       log_.emplace(runner_.world(), options_.log);
@@ -24764,8 +25173,7 @@ class Reporter {
   }
 
   /// A mean loss counts 1 for a whole batch, so throughput goes by the sampler.
-  void step(StepResult result, std::int64_t samples) {
-    const std::optional<double> rate = runner_.learning_rate();
+  void step(StepResult result, std::int64_t samples, std::optional<double> rate) {
     std::map<std::string, double> more;
     if (rate) more["lr"] = *rate;
     write([&] {
@@ -24973,6 +25381,566 @@ class Requests {
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
 #endif  // LOCKSTEP_LOOP_REQUESTS_HPP
 
+// ---- lockstep/loop/rescue.hpp
+#ifndef LOCKSTEP_LOOP_RESCUE_HPP
+#define LOCKSTEP_LOOP_RESCUE_HPP
+// Saving the last whole step after a failure, which one surviving rank can do alone.
+//
+// Weights and optimizer state are on every replica, and change only in the update. So it is enough that the ranks tell
+// each other the little that is their own before any of them updates, and keep a `Moment` afterwards:
+//
+//     passes      if a rank is lost, the survivors go back to the moment after the last step
+//     reduction   beside it the ranks meet: each tells its generators and its place in the data
+//     update      needs no other rank, so a survivor completes it
+//     moment      the step is open: its log, evaluation and callback are due again if it is saved from here
+//
+// A callback that changes weights ends that moment. From then on the ranks also meet before and after each callback,
+// and keep a second moment after it.
+
+#include <c10/util/ScopeExit.h>
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+// ---- lockstep/checkpoint/lone_save.hpp
+#ifndef LOCKSTEP_CHECKPOINT_LONE_SAVE_HPP
+#define LOCKSTEP_CHECKPOINT_LONE_SAVE_HPP
+// A checkpoint's parts as one rank can make them alone: from its replica, and from what each rank has told it.
+
+#include <string>
+#include <vector>
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// An index, and then the records. The tensors are on the CPU.
+[[gnu::cold]] inline std::string pack_values(const Values& values) {
+  std::string records;
+  for (const auto& [name, value] : values) records += bytes_of(to_record(value));
+  return pack_strings({index_of_part(values), records});
+}
+
+[[gnu::cold]] inline Values unpack_values(std::string_view packed) {
+  const Strings fields = unpack_strings(packed);
+  std::string_view records = fields[1];
+  Values values;
+  for (const IndexEntry& entry : parse_index(fields[0])) {
+    const at::Tensor record = from_bytes(records, entry.sizes, record_type(entry.type).value());
+    records.remove_prefix(record.nbytes());
+    values[entry.name] = from_record(entry.type, record);
+  }
+  return values;
+}
+
+/// It takes all replicas to be equal, and holds the live tensors.
+class LoneSave {
+ public:
+  /// `own` has the names of this rank's values that are not every rank's.
+  [[gnu::cold]] LoneSave(const CheckpointMembers& members, bool omit_frozen, int ranks, const std::string& generation,
+                         const Values& own) {
+    manifest_.generation = manifest_.writer = generation;
+    manifest_.parts.assign(ranks, {.checksum = hex(0)});
+    for (std::size_t position = 0; position < members.size(); ++position) {
+      const MemberState& state = states_.emplace_back(members[position], position, omit_frozen);
+      Manifest::Member& member =
+          manifest_.members.emplace_back(Manifest::Member{members[position].name, state.summary});
+      for (int rank = 0; rank < ranks; ++rank)
+        member.owners.push_back({0, static_cast<int>(rank % state.summary.shard_size), 0});
+      add_with_prefix(in_every_part_, "", state.of_rank);
+    }
+    for (const auto& [name, value] : own) in_every_part_.erase(name);
+  }
+
+  /// Without the parts' sizes and checksums.
+  const Manifest& manifest() const { return manifest_; }
+
+  /// For a rank that has this rank's shards.
+  [[gnu::cold]] Values part_of(int rank, Values its_own) const {
+    add_with_prefix(its_own, "", in_every_part_);
+    for (std::size_t position = 0; position < states_.size(); ++position) {
+      for (std::size_t section = 0; section < shared_sections.size(); ++section) {
+        if (manifest_.members[position].owners[rank][section] != rank) continue;
+        add_with_prefix(its_own, section_prefix(position, shared_sections[section]), states_[position].shared[section]);
+      }
+    }
+    return its_own;
+  }
+
+ private:
+  Manifest manifest_;
+  std::vector<MemberState> states_;
+  Values in_every_part_;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_CHECKPOINT_LONE_SAVE_HPP
+
+// ---- lockstep/checkpoint/moment.hpp
+#ifndef LOCKSTEP_CHECKPOINT_MOMENT_HPP
+#define LOCKSTEP_CHECKPOINT_MOMENT_HPP
+// A checkpoint's member as it was between two steps, kept at a cost that every step can bear.
+
+#include <algorithm>
+#include <string>
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// Buffers are copied. Weights are too large for that, so a moment lasts only as long as they stay as they are.
+///
+/// As it is, this serves a module or a rank's own state. No method communicates.
+class Moment {
+ public:
+  explicit Moment(Checkpointable& member) : member_(member) {}
+  virtual ~Moment() = default;
+
+  /// Why no rank holds all of the next step's state, if that is so. It is the same on all ranks.
+  virtual const char* obstacle() const { return nullptr; }
+
+  /// Adds what belongs to this rank alone, as it is now, under its names in a part. `position` is the member's.
+  virtual void add_own_values(Values& values, std::size_t position) const {
+    if (const RankStateHandle* state = member_.rank_state())
+      add_with_prefix(values, section_prefix(position, rank_section), state->save());
+  }
+
+  virtual void take() {
+    const ModelTensors model = member_.tensors();
+    begin(model.buffers);
+    for (const NamedTensor& each : model.parameters) watch(each.tensor);
+    for (const NamedTensor& each : model.buffers) compare(each.tensor);
+  }
+
+  /// It differs between ranks whose moments differ, as far as a sample shows.
+  std::uint64_t digest() const { return digest_.value(); }
+
+  virtual bool can_restore() const {
+    Hash now;
+    for (const at::Tensor& tensor : watched_) now.word(stamp_of(tensor));
+    return now.value() == stamps_.value();
+  }
+
+  virtual void restore() { buffers_.restore(dense_only(member_.tensors().buffers)); }
+
+  /// A hash that changes with every write that autograd sees, however few elements that reaches.
+  virtual std::uint64_t writes() const {
+    Hash hash;
+    for (const at::Tensor& tensor : watched_) add_shape(hash, tensor).word(write_count(tensor));
+    return hash.value();
+  }
+
+ protected:
+  void begin(const NamedTensors& buffers) {
+    buffers_.take(dense_only(buffers));
+    watched_.clear();
+    stamps_ = digest_ = {};
+  }
+
+  /// The moment is over once this tensor has changed. All ranks should have the same.
+  void watch(const at::Tensor& tensor) {
+    const std::uint64_t stamp = stamp_of(watched_.emplace_back(tensor));
+    stamps_.word(stamp);
+    if (can_sample(tensor)) digest_.word(stamp);
+  }
+
+  /// All ranks should have the same.
+  void compare(const at::Tensor& tensor) {
+    if (can_sample(tensor)) digest_.word(stamp_of(tensor));
+  }
+
+  Snapshot buffers_;
+  Hash digest_;
+
+ private:
+  static bool can_sample(const at::Tensor& tensor) {
+    return tensor.is_cpu() && tensor.layout() == at::kStrided && tensor.is_non_overlapping_and_dense();
+  }
+
+  /// On the CPU, a sample of the bytes. Reading a GPU's would stall the host, so there it is autograd's count of
+  /// writes.
+  static std::uint64_t stamp_of(const at::Tensor& tensor) {
+    constexpr std::size_t samples = 4, sample_bytes = 64;
+    if (!can_sample(tensor)) return write_count(tensor);
+    const std::string_view bytes = bytes_of(tensor);
+    const std::size_t stride = std::max(bytes.size() / samples, sample_bytes);
+    Hash hash;
+    for (std::size_t at = 0; at < bytes.size(); at += stride) hash.bytes(bytes.substr(at, sample_bytes));
+    return hash.value();
+  }
+
+  Checkpointable& member_;
+  Tensors watched_;
+  Hash stamps_;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_CHECKPOINT_MOMENT_HPP
+
+// ---- lockstep/comm/mirror.hpp
+#ifndef LOCKSTEP_COMM_MIRROR_HPP
+#define LOCKSTEP_COMM_MIRROR_HPP
+// Every rank's copy of a short text of each rank's, which changes a little at a time.
+
+#include <algorithm>
+#include <string>
+#include <vector>
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// Only the blocks that have changed travel. That takes one all-reduce, in which each rank fills a slot of its own with
+/// a length and its changes, unless some rank has more of them than ever before.
+class Mirror {
+ public:
+  explicit Mirror(Communicator& group) : group_(group), texts_(group.size()) {}
+
+  /// By rank.
+  const Strings& texts() const { return texts_; }
+
+  /// Starts the collective.
+  void send(const std::string& own, const Label& label) {
+    own_changes_ = changes_to(own);
+    label_ = label;
+    slots_ = at::empty({static_cast<std::int64_t>(slot_words_ * texts_.size())}, at::kLong);
+    auto* const slots = slots_.mutable_data_ptr<std::int64_t>();
+    std::fill_n(slots, slots_.numel(), 0);
+    std::int64_t* const slot = slots + slot_words_ * group_.rank();
+    slot[0] = std::ssize(own_changes_);
+    own_changes_.copy(reinterpret_cast<char*>(slot + 1), room());
+    work_ = group_.submit({Collective::Kind::all_reduce, slots_, label});
+  }
+
+  /// Ends it. Only now do the texts change, and not if this throws.
+  void receive() {
+    const bool is_first = texts_[group_.rank()].empty();
+    const Strings changes = all_changes();
+    for (std::size_t rank = 0; rank < texts_.size(); ++rank) {
+      apply(changes[rank], texts_[rank]);
+      if (!is_first) slot_words_ = std::max(slot_words_, 2 + changes[rank].size() / word_bytes);
+    }
+  }
+
+ private:
+  static constexpr std::size_t block_bytes = 64;
+  static constexpr std::size_t word_bytes = sizeof(std::int64_t);
+
+  /// The text's new size, and then the offset and the bytes of each block.
+  std::string changes_to(const std::string& now) const {
+    const std::string& before = texts_[group_.rank()];
+    std::string changes = text({now.size(), " "});
+    for (std::size_t at = 0; at < now.size(); at += block_bytes) {
+      const std::string_view block = std::string_view(now).substr(at, block_bytes);
+      if (at >= before.size() || before.compare(at, block_bytes, block) != 0) changes += text({at, " ", block});
+    }
+    return changes;
+  }
+
+  static void apply(std::string_view changes, std::string& to) {
+    to.resize(take_number(changes));
+    while (!changes.empty()) {
+      const auto at = static_cast<std::size_t>(take_number(changes));
+      changes.remove_prefix(changes.copy(&to[at], std::min(block_bytes, to.size() - at)));
+    }
+  }
+
+  std::size_t room() const { return (slot_words_ - 1) * word_bytes; }
+
+  Strings all_changes() {
+    work_.wait();
+    Strings all;
+    for (std::size_t rank = 0; rank < texts_.size(); ++rank) {
+      const std::int64_t* const slot = slots_.const_data_ptr<std::int64_t>() + slot_words_ * rank;
+      if (std::cmp_greater(slot[0], room())) return gather_text(group_, own_changes_, label_);
+      all.emplace_back(reinterpret_cast<const char*>(slot + 1), slot[0]);
+    }
+    return all;
+  }
+
+  Communicator& group_;
+  Strings texts_;
+  std::size_t slot_words_ = 64;
+
+  // Between `send` and `receive`.
+  std::string own_changes_;
+  Label label_;
+  at::Tensor slots_;
+  Work work_;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_COMM_MIRROR_HPP
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// All methods but `attempt` are collectives, and do nothing unless it is armed. `state` is the loop's, and so is
+/// `best`, the monitored value that the folder's best checkpoint has or is being given.
+class Rescue : Immovable {
+ public:
+  /// The most bytes that belong to one rank alone.
+  static constexpr std::size_t most_own_bytes = 65536;
+
+  Rescue(Runner& runner, Checkpointer& checkpointer, FitFolder& folder, const FitOptions& options,
+         const FitState& state, const double& best)
+      : runner_(runner), checkpointer_(checkpointer), folder_(folder), options_(options), state_(state), best_(best) {}
+  ~Rescue() { monitor_.host_awaits_gpu = false; }
+
+  void arm() {
+    armed_ = true;
+    if (!is_alone()) monitor_.post_rescue(RescueStage::ready);
+    monitor_.host_awaits_gpu = !is_alone();
+  }
+
+  void disarm(std::string why) {
+    if (!std::exchange(armed_, false)) return;
+    lose_moment(std::move(why));
+    if (!is_alone()) monitor_.post_rescue(RescueStage::none);
+    monitor_.host_awaits_gpu = false;
+  }
+
+  /// The state has the position after this step already.
+  StepResult take_step(c10::function_ref<StepResult()> step) {
+    if (armed_) list_members();
+    for (const auto& moment : moments_) {
+      if (const char* obstacle = armed_ ? moment->obstacle() : nullptr) disarm(obstacle);
+    }
+    if (!armed_) return step();
+    const auto during_reduction = [&] {
+      if (!is_alone()) tell(packed_own_values());
+    };
+    const auto before_update = [&] {
+      if (!is_alone()) listen();
+      if (armed_) lose_moment("the failure has cut an update short");
+      monitor_.finishes_step = true;
+    };
+    runner_.interleave({during_reduction, before_update});
+    const auto end = c10::make_scope_exit([&] {
+      runner_.interleave({});
+      monitor_.finishes_step = false;
+    });
+    return step();
+  }
+
+  void after_step(const StepResult& result) {
+    if (!armed_) return;
+    std::string own = packed_own_values();
+    // What this rank has done to its own state since the meeting, the lost one has probably done too.
+    const bool told_all = !is_alone() && own == told_;
+    if (told_all) keep_moment(&result);
+    wants_more_meetings_ = wants_more_meetings_ || !told_all;
+    if (!meets_around_callback_) return;
+    tell(std::move(own));
+    listen();
+    if (!told_all) keep_moment(&result);
+  }
+
+  void before_callback() {
+    if (armed_) writes_before_callback_ = writes();
+  }
+
+  /// A callback that has stopped the run must do so again after a rescue, so it gets no moment.
+  void after_callback(bool run_goes_on) {
+    if (!armed_) return;
+    list_members();
+    if (has_moment_ && !can_restore()) {
+      lose_moment(state_has_changed);
+      wants_more_meetings_ = true;
+    }
+    writes_before_callback_.reset();
+    if (!meets_around_callback_ || !run_goes_on) return;
+    tell(packed_own_values());
+    listen();
+    keep_moment(nullptr);
+  }
+
+  /// After a failure. Returns what has become of the run, in words, or nothing if it was not meant to be rescued.
+  [[gnu::cold]] std::string attempt() {
+    if (!armed_ && obstacle_.empty()) return {};
+    post(RescueStage::running);
+    const auto end = c10::make_scope_exit([&] { give_up(); });
+    try {
+      if (!kept_) fail({obstacle_.empty() ? "the run had only just begun" : obstacle_});
+      return save();
+    } catch (const std::exception&) {
+      if (kept_ && folder_.has_step(kept_->steps)) return saved_in_words();  // Another survivor was quicker.
+      return text({"The last checkpoint stands, since ", current_cause()});
+    }
+  }
+
+  void give_up() { post(RescueStage::over); }
+
+ private:
+  struct Kept {
+    std::int64_t number = 0;  // The same on all ranks for the same moment.
+    std::int64_t steps = 0;
+    FitState state;
+    double best = 0;
+  };
+
+  // A rank's text in the mirror is one of these marks, its moments' digest, its own values and its own part of the
+  // state.
+  static constexpr char plain = '.', wants_more_meetings = '+', has_too_much = '!';
+  static constexpr std::size_t digest_digits = 16;
+  static constexpr const char* state_has_changed = "weights or optimizer state have changed since the last whole step";
+
+  bool is_alone() const { return job_.size() == 1; }
+
+  void post(RescueStage stage) {
+    if (armed_ && !is_alone()) monitor_.post_rescue(stage);
+  }
+
+  void lose_moment(std::string why) {
+    kept_.reset();
+    obstacle_ = std::move(why);
+  }
+
+  std::shared_ptr<Moment> make_moment(const CheckpointMember& member) const {
+    const std::shared_ptr<Moment> moment = member.state->make_moment();
+    return moment ? moment : std::make_shared<Moment>(*member.state);
+  }
+
+  void list_members() {
+    members_ = checkpointer_.members();
+    while (moments_.size() < members_.size()) {
+      moments_.push_back(make_moment(members_[moments_.size()]));
+      kept_.reset();
+      has_moment_ = false;
+    }
+  }
+
+  Values own_values() const {
+    Values values;
+    for (std::size_t position = 0; position < moments_.size(); ++position)
+      moments_[position]->add_own_values(values, position);
+    return values;
+  }
+
+  /// Nothing if they are too many to send at every step, or if reading them would stall a GPU.
+  std::string packed_own_values() const {
+    const Values values = own_values();
+    std::size_t bytes = 0;
+    for (const auto& [name, value] : values) {
+      if (value.isTensor() && !value.toTensor().is_cpu()) return {};
+      bytes += name.size() + (value.isString() ? value.toStringRef().size() : sizeof(double));
+      if (value.isTensor() && value.toTensor().layout() == at::kStrided) bytes += value.toTensor().nbytes();
+    }
+    return bytes > most_own_bytes ? "" : pack_values(values);
+  }
+
+  [[gnu::cold]] void tell(std::string own) {
+    const char mark = own.empty() ? has_too_much : wants_more_meetings_ ? wants_more_meetings : plain;
+    Hash digest;
+    for (const auto& moment : moments_) digest.word(moment->digest());
+    mirror_.send(mark + hex(digest.value()) + pack_strings({own, pack_values(state_.save_own())}),
+                 {"fit()'s preparation for a rescue", runner_.steps()});
+    told_ = std::move(own);
+  }
+
+  [[gnu::cold]] void listen() {
+    mirror_.receive();
+    has_compared_ = has_moment_ || is_alone();
+    for (const std::string& theirs : mirror_.texts()) {
+      meets_around_callback_ = meets_around_callback_ || theirs[0] == wants_more_meetings;
+      if (theirs[0] == has_too_much)
+        disarm(text({"a rank's own state is on a GPU, or has more than ", most_own_bytes, " bytes"}));
+      if (theirs.compare(1, digest_digits, mirror_.texts()[0], 1, digest_digits) != 0)
+        disarm("the ranks' policies or joined modules differ");
+    }
+  }
+
+  /// The step is open if it has a `result`.
+  [[gnu::cold]] void keep_moment(const StepResult* result) {
+    if (!armed_) return;
+    kept_.reset();
+    for (const auto& moment : moments_) moment->take();
+    has_moment_ = true;
+    if (!has_compared_ || !state_.trained) return lose_moment("the run had only just begun");
+    kept_ = {
+        .number = 2 * runner_.steps() + (result ? 0 : 1), .steps = runner_.steps(), .state = state_, .best = best_};
+    kept_->state.returned = false;
+    if (result) kept_->state.open_step(*result, runner_.learning_rate());
+  }
+
+  std::uint64_t writes() const {
+    Hash hash;
+    for (const auto& moment : moments_) hash.word(moment->writes());
+    return hash.value();
+  }
+
+  bool can_restore() const {
+    if (writes_before_callback_ && writes() != writes_before_callback_) return false;
+    return std::ranges::all_of(moments_, [](const auto& moment) { return moment->can_restore(); });
+  }
+
+  std::string saved_in_words() const { return text({"Step ", kept_->steps, " is saved in ", options_.checkpoint}); }
+
+  [[gnu::cold]] std::string save() {
+    const at::NoGradGuard no_grad;
+    if (!monitor_.failure().empty()) job_.abandon_groups();
+    if (checkpointer_.members().size() != moments_.size() || !can_restore()) fail({state_has_changed});
+    checkpointer_.abandon_save();
+    if (folder_.has_step(kept_->steps)) return saved_in_words();
+    if (options_.keep_best && kept_->best < folder_.value_of_best(state_.goal))
+      fail({"the best checkpoint is unfinished"});
+
+    // The program may go on with its trainers, so they go back only for the length of the save.
+    std::vector<std::shared_ptr<Moment>> now;
+    for (const CheckpointMember& member : members_) now.emplace_back(make_moment(member))->take();
+    std::exception_ptr error;
+    try {
+      for (const auto& moment : moments_) moment->restore();
+      write();
+    } catch (const std::exception&) {
+      error = std::current_exception();
+    }
+    for (const auto& moment : now) moment->restore();
+    if (error) std::rethrow_exception(error);
+    if (folder_.has_step(kept_->steps)) return saved_in_words();
+    return text({"This rank's copy of step ", kept_->steps, " is in ", options_.checkpoint,
+                 ", and the next start goes on from there if no shard is missing"});
+  }
+
+  [[gnu::cold]] void write() {
+    checkpointer_.refuse_non_finite();
+    const LoneSave save(members_, options_.save.omit_frozen, job_.size(), folder_.rescue_generation(kept_->number),
+                        own_values());
+    std::vector<Values> own, extras;
+    for (const std::string& theirs : mirror_.texts()) {
+      const Strings fields = unpack_strings(std::string_view(theirs).substr(1 + digest_digits));
+      own.push_back(unpack_values(fields[0]));
+      extras.push_back(unpack_values(fields[1]));
+    }
+    kept_->state.complete(extras);
+    folder_.rescue(kept_->number, save.manifest(), monitor_.timeout(), [&](int rank) {
+      add_with_prefix(own[rank], extra_section, extras[rank]);
+      return save.part_of(rank, own[rank]);
+    });
+  }
+
+  Runner& runner_;
+  Checkpointer& checkpointer_;
+  FitFolder& folder_;
+  const FitOptions& options_;
+  const FitState& state_;
+  const double& best_;
+  Job& job_ = job_of(runner_.world());
+  Monitor& monitor_ = job_.monitor();
+  Mirror mirror_{job_.world()};
+
+  bool armed_ = false;
+  CheckpointMembers members_;
+  std::vector<std::shared_ptr<Moment>> moments_;  // By member.
+  std::optional<Kept> kept_;
+  std::string obstacle_;  // Why nothing is kept.
+
+  std::optional<std::uint64_t> writes_before_callback_;  // While that runs.
+  std::string told_;                                     // This rank's own values at the last meeting.
+  bool has_moment_ = false;
+  bool has_compared_ = false;  // The ranks have been seen to have equal moments.
+  bool wants_more_meetings_ = false;
+  bool meets_around_callback_ = is_alone();  // The same on all ranks.
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_LOOP_RESCUE_HPP
+
 // ---- lockstep/loop/stream_replay.hpp
 #ifndef LOCKSTEP_LOOP_STREAM_REPLAY_HPP
 #define LOCKSTEP_LOOP_STREAM_REPLAY_HPP
@@ -25052,20 +26020,24 @@ class FitLoop {
         reporter_(runner, options, state_of(sampler).stream == StreamKind::none ? "samples" : "batches"),
         replay_(runner, checkpointer, state_of(sampler).stream) {}
 
+  /// An error of the library's own refuses the run as it is, so no checkpoint is made of it.
   StepResult run() {
-    state_ = call_.begin(folder_, calls_.sum_of_data);
-    in_mid_epoch_ = runner_.any(state_.position.sample > 0, "the start of fit()");
-    state_.pass.over = !runner_.any(!state_.pass.over, "the start of fit()");
-    if (call_.kind() != CallStart::Kind::afresh)
-      replay_.skip_ended_passes(calls_, state_, call_.is_behind_folder() || finished());
-    if (call_.is_behind_folder()) return end();
-    if (finished()) {
-      revisit_finished_run();
-    } else {
-      prepare();
-      while (!finished() && !requests_.stop_the_run()) run_pass();
+    try {
+      train();
+      end();
+    } catch (const JobFailure&) {
+      const std::string outcome = rescue_.attempt();
+      throw JobFailure(text({current_cause(), outcome.empty() ? "" : ". ", outcome}));
+    } catch (const Error&) {
+      rescue_.give_up();
+      throw;
+    } catch (...) {
+      if (const std::string outcome = rescue_.attempt(); !outcome.empty())
+        warn({"fit() ends in an exception on rank ", runner_.world().rank(), ". ", outcome});
+      throw;
     }
-    return end();
+    if (requests_.has(signal_requests)) end_on_signal();
+    return state_.result;
   }
 
  private:
@@ -25082,15 +26054,42 @@ class FitLoop {
     return options_.steps > 0 ? runner_.steps() >= options_.steps : state_.position.epoch >= options_.epochs;
   }
 
+  void train() {
+    state_ = call_.begin(folder_, calls_.sum_of_data);
+    in_mid_epoch_ = runner_.any(state_.position.sample > 0, "the start of fit()");
+    state_.pass.over = !runner_.any(!state_.pass.over, "the start of fit()");
+    if (state_.step_is_open && !call_.is_behind_folder()) close_rescued_step();
+    const bool has_ended = call_.is_behind_folder() || finished() || requests_.stop_the_run();
+    if (call_.kind() != CallStart::Kind::afresh) replay_.skip_ended_passes(calls_, state_, has_ended);
+    if (call_.is_behind_folder()) return;
+    if (finished()) return revisit_finished_run();
+    prepare();
+    while (!finished() && !requests_.stop_the_run()) run_pass();
+  }
+
+  void close_rescued_step() {
+    prepare();
+    state_.step_is_open = false;
+    move_sampler(state_.position);
+    const StepResult result = state_.result;
+    reporter_.step(result, 0, std::isnan(state_.rate) ? std::nullopt : std::optional(state_.rate));
+    close_step(result);
+  }
+
   void prepare() {
+    if (std::exchange(prepared_, true)) return;
     const bool afresh = call_.kind() == CallStart::Kind::afresh;
     runner_.run_on_all_ranks("the start of fit()", [&] {
       if (runner_.world().rank() != 0) return;
       if (options_.keep_best) value_of_kept_best_ = folder_.value_of_best(state_.goal);
       if (afresh && has_folder()) folder_.make_room();
-      reporter_.open(afresh ? folder_.log_start() : 0, state_.evaluated);
+      // An open step is logged again, since rank 0 may not have got that far.
+      const bool open = state_.step_is_open;
+      reporter_.open(afresh ? folder_.log_start() : 0, runner_.steps() - (open ? 1 : 0), state_.evaluated || open);
     });
     if (options_.keep_best) value_of_kept_best_ = from_rank_0([&] { return value_of_kept_best_; });
+    if (has_folder()) folder_.begin_start();
+    if (has_folder() && options_.rescue) rescue_.arm();
   }
 
   /// The logs stay as they are, since other runs may have gone on in them.
@@ -25112,12 +26111,13 @@ class FitLoop {
     if (!runner_.in_sync()) runner_.synchronize();
   }
 
-  StepResult end() {
+  void end() {
     runner_.confirm_replays();
     if (has_folder()) {
       checkpointer_.wait_for_save();
       if (has_saved_) folder_.prune(/*in_background=*/false);
     }
+    rescue_.disarm({});
     requests_.ask("the end of fit()");
     move_sampler(state_.position);
     state_of(sampler_).cursor.fit_pass = state_.pass;
@@ -25128,8 +26128,6 @@ class FitLoop {
     reporter_.finish();
     runner_.run_on_all_ranks("the end of fit()", [&] { reporter_.throw_failure(); });
     call_.end(interrupted());
-    if (requests_.has(signal_requests)) end_on_signal();
-    return state_.result;
   }
 
   bool interrupted() const {
@@ -25215,21 +26213,28 @@ class FitLoop {
   /// Returns whether the pass goes on.
   bool step(const DataPass& pass) {
     if (reporter_.has_failed()) requests_.own |= failure_request;
-    requests_.before_step();
-    const StepResult result = pass.step();
-    requests_.after_step();
-    const std::int64_t steps = runner_.steps();
     const std::int64_t samples = advance(pass);
+    requests_.before_step();
+    const StepResult result = rescue_.take_step(pass.step);
+    requests_.after_step();
     // A step on which this rank's group had no batch has no loss.
     if (result.count > 0 || !state_.result.loss.defined()) state_.result = result;
-    reporter_.step(result, samples);
+    state_.trained = state_.trained || (result.count > 0 && runner_.had_learning_rate());
+    rescue_.after_step(result);
+    reporter_.step(result, samples, runner_.learning_rate());
     check_step(result);
+    return close_step(result);
+  }
 
+  bool close_step(const StepResult& result) {
+    const std::int64_t steps = runner_.steps();
     if (options_.evaluate_every > 0 && steps % options_.evaluate_every == 0) evaluate();
     if (options_.on_step) {
       const SamplerLoan loan(state_of(sampler_));
       FitStep step(steps, state_.position, result, requests_.agreed, requests_.own);
+      rescue_.before_callback();
       options_.on_step(step);
+      rescue_.after_callback(!requests_.stop_the_run());
     }
     if (requests_.has(save_request) && !has_folder())
       fail({"on_step asks for a save, but fit() has no checkpoint folder"});
@@ -25239,7 +26244,7 @@ class FitLoop {
     return !requests_.stop_the_run();
   }
 
-  /// Returns how many samples the step has moved the position on.
+  /// Returns how many samples the next step moves the position on.
   std::int64_t advance(const DataPass& pass) {
     PassProgress& progress = state_.pass;
     progress.count = pass.end.count();
@@ -25255,7 +26260,6 @@ class FitLoop {
 
   /// Ends a run that has diverged or trains nothing, rather than let it use up its time.
   void check_step(const StepResult& result) {
-    state_.trained = state_.trained || (result.count > 0 && runner_.had_learning_rate());
     if (++steps_taken_ == most_idle_steps) require_training();
     if (result.ranks != runner_.world().size() || result.skipped || result.count == 0) return;
     const bool reads_loss = result.loss.is_cpu() || runner_.steps() % steps_between_reads == 0;
@@ -25375,6 +26379,8 @@ class FitLoop {
 
   std::int64_t steps_taken_ = 0;
   double value_of_kept_best_ = 0;
+  Rescue rescue_{runner_, checkpointer_, folder_, options_, state_, value_of_kept_best_};
+  bool prepared_ = false;
   bool in_mid_epoch_ = false;  // The same on all ranks. A position is not: a rank without samples stays at 0.
   bool known_trained_ = false;
   bool best_unsaved_ = false;
@@ -26907,6 +27913,107 @@ class PendingPolicies {
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
 #endif  // LOCKSTEP_SAVING_SAVED_POLICIES_HPP
 
+// ---- lockstep/saving/trainer_moment.hpp
+#ifndef LOCKSTEP_SAVING_TRAINER_MOMENT_HPP
+#define LOCKSTEP_SAVING_TRAINER_MOMENT_HPP
+// A trainer as it was between two steps: all that the next may change before its update.
+
+#include <vector>
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+class TrainerMoment final : public Moment {
+ public:
+  TrainerMoment(Checkpointable& trainer, TrainerParts& parts) : Moment(trainer), parts_(parts) {}
+
+  const char* obstacle() const override {
+    const int ranks = parts_.job.size();
+    if (parts_.weights.pieces()) return "the weights are sharded";
+    if (ranks > 1 && parts_.weights.shards().ranks() == ranks) return "each rank has its own shard of the optimizer";
+    const bool steps_apart = parts_.replicas.apart() || parts_.policies.is_local(parts_.clock.steps() + 1);
+    if (steps_apart || parts_.topology.ranks_with_equal_state() < ranks) return "the ranks take local steps";
+    return parts_.policies.codec() ? "each rank has its own state of the codec" : nullptr;
+  }
+
+  [[gnu::cold]] void add_own_values(Values& values, std::size_t position) const override {
+    add_with_prefix(values, section_prefix(position, rank_section) + "random/",
+                    Generators::read(parts_.weights.device()).save());
+    for (const auto& [name, tensor] : parts_.registry.buffers().local)
+      values[section_prefix(position, local_buffers_section) + name] = tensor;
+  }
+
+  [[gnu::cold]] void take() override {
+    const PlainMath plain;
+    Registry& registry = parts_.registry;
+    begin(registry.buffers().replicated);
+    for (const NamedTensor& each : registry.parameters()) watch(each.tensor);
+    for (const NamedTensor& each : registry.frozen()) watch(each.tensor);
+    steps_ = parts_.clock.steps();
+    metrics_ = parts_.metrics;
+    buffer_history_ = parts_.replicas.buffers.history();
+    settings_ = parts_.starting_values.list();
+    for (const double setting : settings_) digest_.real(setting);
+    policies_.clear();
+    for (const PolicyHandle& policy : parts_.policies.all()) {
+      if (policy.save) keep(policy);
+    }
+  }
+
+  [[gnu::cold]] bool can_restore() const override {
+    return Moment::can_restore() && parts_.clock.steps() == steps_ &&
+           parts_.starting_values.list().size() == settings_.size();
+  }
+
+  [[gnu::cold]] void restore() override {
+    const PlainMath plain;
+    buffers_.restore(dense_only(parts_.registry.buffers().replicated));
+    parts_.metrics = metrics_;
+    parts_.replicas.buffers.go_back_to(buffer_history_);
+    parts_.starting_values.go_back_to(settings_);
+    for (const auto& [policy, state] : policies_) policy->load(policy->policy, Step(parts_), state);
+    if (parts_.capture) parts_.capture->confirm();
+  }
+
+  [[gnu::cold]] std::uint64_t writes() const override {
+    Hash hash;
+    for (const ManagedOptimizer& optimizer : parts_.optimizers.all()) {
+      hash.word(optimizer.optimizer().state().size());
+      for (std::size_t i = 0; optimizer.rule() && i < optimizer.held.size(); ++i) {
+        for (const auto& [field, value] : optimizer.rule()->state_of(optimizer.held[i].tensor)) {
+          if (!value.isTensor()) continue;
+          const at::Tensor& state = value.toTensor();
+          hash.word(reinterpret_cast<std::uintptr_t>(state.const_data_ptr())).word(write_count(state));
+        }
+      }
+    }
+    return hash.word(Moment::writes()).value();
+  }
+
+ private:
+  /// A tensor of one element is copied, like a number.
+  [[gnu::cold]] void keep(const PolicyHandle& policy) {
+    for (auto& [name, value] : policies_.emplace_back(&policy, policy.save(policy.policy, Step(parts_))).second) {
+      if (!value.isTensor()) {
+        digest_.word(c10::IValue::hash(value));
+      } else if (value.toTensor().numel() > 1) {
+        watch(value.toTensor());
+      } else {
+        compare((value = value.toTensor().clone()).toTensor());
+      }
+    }
+  }
+
+  TrainerParts& parts_;
+  std::int64_t steps_ = 0;
+  MetricExchange metrics_;
+  BufferSync::History buffer_history_;
+  std::vector<double> settings_;
+  std::vector<std::pair<const PolicyHandle*, Values>> policies_;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_SAVING_TRAINER_MOMENT_HPP
+
 // ---- lockstep/step/run_checks.hpp
 #ifndef LOCKSTEP_STEP_RUN_CHECKS_HPP
 #define LOCKSTEP_STEP_RUN_CHECKS_HPP
@@ -27142,6 +28249,8 @@ class SavedTrainer final : public Checkpointable {
     unchanged_.of_frozen_models.note_start(tensors_of_frozen_models(parts_.registry));
     parts_.starting_values.note_construction();
   }
+
+  std::shared_ptr<Moment> make_moment() override { return std::make_shared<TrainerMoment>(*this, parts_); }
 
   [[gnu::cold]] std::uint64_t begin_fit(bool takes_saved) override {
     const PlainMath plain;
@@ -28292,7 +29401,7 @@ class Sweep : Immovable {
 
   /// Sends the last buckets with a trailer, to which `join` adds, and divides the gradient. Returns the sum of the
   /// counts. `non_finite` becomes true if it is on any rank.
-  double reduce(bool& non_finite, c10::function_ref<void(Trailer&)> join) {
+  double reduce(bool& non_finite, c10::function_ref<void(Trailer&)> join, c10::function_ref<void()> meanwhile = {}) {
     const Phase phase("lockstep::waiting", parts_.timing.waiting);
     Trailer& trailer = parts_.gradients.trailer();
     if (group_.communicates()) {
@@ -28302,7 +29411,7 @@ class Sweep : Immovable {
       join(trailer);
     }
     if (sums_gradients_) {
-      reducer_.finish(group_.communicates() ? &trailer : nullptr);
+      reducer_.finish(group_.communicates() ? &trailer : nullptr, meanwhile);
     } else {
       trailer.exchange(group_, label_);
     }
@@ -28474,12 +29583,13 @@ LOCKSTEP_INLINE void run_sweep(TrainerParts& parts) {
 
   // The last bucket leaves with the trailer, in which the ranks tell each other all the rest.
   bool state_replaced = parts.optimizers.take_state_replaced();
-  step.result.count = sweep.reduce(step.non_finite, [&](Trailer& trailer) {
+  const auto join = [&](Trailer& trailer) {
     trailer.flag(state_replaced);
     for (bool& request : step.requests) trailer.flag(request);
     parts.replicas.join(trailer, group, sweep.has_run_every_pass());
     parts.metrics.join(trailer, step.totals, device);
-  });
+  };
+  step.result.count = sweep.reduce(step.non_finite, join, step.interludes.during_reduction);
   if (group.communicates()) {
     const Phase phase("lockstep::waiting", parts.timing.waiting);
     parts.replicas.finish(group, label);
@@ -28558,6 +29668,8 @@ LOCKSTEP_INLINE void run_op(TrainerParts& parts, const Entry& op) {
 LOCKSTEP_INLINE void run_plan(TrainerParts& parts) {
   try {
     for (const Entry& op : parts.policies.plan()) {
+      if (op.stage == Stage::update && parts.step.interludes.before_update)
+        std::exchange(parts.step.interludes, {}).before_update();
       if (parts.step.regime.runs(op)) run_op(parts, op);
     }
   } catch (...) {
@@ -28797,6 +29909,7 @@ LOCKSTEP_INLINE StepResult Runner::step(Passes passes) {
       parts.clock.begin_step();
       const auto end = c10::make_scope_exit([&] { parts.clock.end_step(); });
       begin_step(parts, passes, std::exchange(raised_requests_, {}));
+      parts.step.interludes = interludes_;
       run_plan(parts);
       parts.starting_values.remember();
     });

@@ -80,6 +80,18 @@ def fault_handled(results, pattern, backend):
     return named and results[1][0] is not None
 
 
+def rescued(program, backend, size, mishap, step):
+    """Returns the results of the last job, and whether it went on from `step` to the state of an unbroken one."""
+    with tempfile.TemporaryDirectory() as folder:
+        runs = [("whole", "off"), ("broken", mishap), ("broken", mishap)]
+        whole, first, second = (
+            run_job([program, "plain", f"{folder}/{name}", "22", word], backend, size, limit=90) for name, word in runs
+        )
+    states = [re.findall(r"^state .*", results[0][1], re.MULTILINE) for results in (whole, second)]
+    resumed = re.findall(r"^step (\d+)", second[0][1], re.MULTILINE)[:1] == [str(step + 1)]
+    return second if resumed else first, resumed and states[0] == states[1] != []
+
+
 def report(name, results, passed):
     print(f"{name} on {len(results)} ranks: {'passed' if passed else 'FAILED'}", flush=True)
     if not passed:
@@ -90,7 +102,7 @@ def report(name, results, passed):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kind", choices=["tests", "faults"], help="a doctest program, or programs/faults.cpp")
+    parser.add_argument("kind", choices=["tests", "faults", "rescue"], help="a doctest program, or one of programs/")
     parser.add_argument("program")
     parser.add_argument("cases", nargs="*", help="doctest patterns, or names of faults (default: all)")
     parser.add_argument("--backend", choices=["nccl", "gloo"], default="nccl")
@@ -105,6 +117,10 @@ def main():
             filters = [f"--test-case={','.join(args.cases)}"] if args.cases else []
             results = run_job([args.program, *filters], args.backend, size, limit=400)
             verdicts.append(report(os.path.basename(args.program), results, tests_passed(results)))
+            continue
+        if args.kind == "rescue":
+            for mishap, step in [("kill:loss:1:17", 16), ("kill:after_step:0:17", 17)]:
+                verdicts.append(report(mishap, *rescued(args.program, args.backend, size, mishap, step)))
             continue
         for fault in args.cases or FAULTS:
             results = run_job([args.program, fault], args.backend, size, limit=90)

@@ -112,7 +112,8 @@ TEST_CASE("the last checkpoints and the best are kept, and patience runs out acr
          .monitor = "accuracy",
          .maximize = true,
          .min_delta = 0.1,
-         .on_step = dying_at(last)});
+         .on_step = dying_at(last),
+         .rescue = false});
     return run.trainer.steps();
   };
   CHECK_ERROR(start(3), "died");
@@ -183,7 +184,7 @@ TEST_CASE("a callback saves and stops at once on all ranks, or a step later at t
   const SharedFolder folder;
   const auto start = [&](const std::function<void(ls::FitStep&)>& on_step) {
     Start<> run;
-    error_of([&] { run.fit({.epochs = 9, .checkpoint = folder.path, .on_step = on_step}); });
+    error_of([&] { run.fit({.epochs = 9, .checkpoint = folder.path, .on_step = on_step, .rescue = false}); });
     return Steps{run.trainer.steps(), steps_saved_in(folder.path)};
   };
   CHECK(start([](ls::FitStep& step) {
@@ -214,11 +215,11 @@ TEST_CASE("a signal to one rank stops all at the next meeting, and the next star
 
 TEST_CASE("listening for signals adds no collective to a global step, and one to a round of local steps") {
   using namespace long_run;
-  const auto collectives_in_steps_2_to_5 = [](auto&& start) {
+  const auto collectives_in_steps_2_to_5 = [](auto&& start, bool rescue = true) {
     const SharedFolder folder;
     Steps sent;
     const auto note = [&](ls::FitStep&) { sent.push_back(world().traffic().collectives); };
-    start.fit({.checkpoint = folder.path, .on_step = note});
+    start.fit({.checkpoint = folder.path, .on_step = note, .rescue = rescue});
     return sent[4] - sent[0];
   };
   const auto by_hand = [](auto&& start) {
@@ -230,7 +231,9 @@ TEST_CASE("listening for signals adds no collective to a global step, and one to
         .collectives;
   };
   const std::int64_t one = traffic_of([] { world().any(false); }).collectives;
-  CHECK(collectives_in_steps_2_to_5(Start<>()) == by_hand(Start<>()));
+  CHECK(collectives_in_steps_2_to_5(Start<>(), /*rescue=*/false) == by_hand(Start<>()));
+  // To be ready for a rescue, the ranks meet once in each step.
+  CHECK(collectives_in_steps_2_to_5(Start<>()) == by_hand(Start<>()) + 4 * one);
   CHECK(collectives_in_steps_2_to_5(Start<ls::LocalSGD<4>>()) == by_hand(Start<ls::LocalSGD<4>>()) + one);
 }
 
@@ -327,7 +330,8 @@ TEST_CASE("a run that diverges throws, and replaces no checkpoint") {
 TEST_CASE("a run saves by the clock, and before it reports a log that cannot be written") {
   using namespace long_run;
   const SharedFolder folder;
-  const ls::FitOptions timed{.checkpoint = folder.path / "timed", .on_step = dying_at(4), .save_every_seconds = 1e-9};
+  const ls::FitOptions timed{
+      .checkpoint = folder.path / "timed", .on_step = dying_at(4), .save_every_seconds = 1e-9, .rescue = false};
   CHECK_ERROR(Start<>().fit(timed), "died");
   CHECK(steps_saved_in(folder.path / "timed") == 3);
 

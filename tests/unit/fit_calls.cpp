@@ -53,7 +53,7 @@ TEST_CASE("a program that has lost its first call goes on with the others, or sa
   Start<> whole, first, shortened, changed;
   train_on_files(whole, "", {1, 2, 3, 4}, -1);
   CHECK_ERROR(train_on_files(first, folder.path, {1, 2, 3, 4}, 20), "died");
-  CHECK(train_on_files(shortened, folder.path, {2, 3, 4}, -1) == 6);
+  CHECK(train_on_files(shortened, folder.path, {2, 3, 4}, -1) == 4);
   CHECK(shortened.applied() == whole.applied());
   CHECK_ERROR(changed.fit({.epochs = 9, .checkpoint = folder.path}), "call 1 was for 1 epochs");
 }
@@ -96,7 +96,7 @@ TEST_CASE("a call that is cut down to where it died has returned there") {
     run.fit({.checkpoint = checkpoint, .save_every = last > 0, .steps = 8, .on_step = dying_at(last)});
     return run.applied() + 1000 * between;
   };
-  CHECK_ERROR(Start<>().fit({.checkpoint = folder.path, .save_every = 1, .steps = 9, .on_step = dying_at(4)}), "died");
+  CHECK_ERROR(Start<>().fit({.checkpoint = folder.path, .save_every = 1, .steps = 9, .on_step = dying_at(3)}), "died");
   CHECK_ERROR(program(folder.path, 6), "died");
   CHECK(program(folder.path, -1) == program("", -1));
 }

@@ -43,6 +43,10 @@ class BackgroundSave {
     }
   }
 
+  /// Ends it in silence, since a later state is about to be saved. Rank 0 still commits what the others complete in
+  /// time.
+  void abandon(bool job_has_failed) { join(job_has_failed ? 0 : patience_at_end(/*in_error=*/true)); }
+
  private:
   struct Running {
     std::mutex mutex;

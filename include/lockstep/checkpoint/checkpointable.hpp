@@ -128,6 +128,7 @@ class PendingLoad {
   virtual void install() = 0;
 };
 
+class Moment;
 struct RankStateHandle;
 
 /// A trainer, or what has joined it. Only `check_replicas` and what reads sharded weights communicates, and but for
@@ -160,9 +161,18 @@ class Checkpointable {
   /// Null unless it is state of the user's own.
   virtual const RankStateHandle* rank_state() const { return nullptr; }
 
+  /// Null if a plain `Moment` keeps all that it has.
+  virtual std::shared_ptr<Moment> make_moment() { return nullptr; }
+
   // These frame a call of `fit`, as `StartingValues` describes.
   virtual std::uint64_t begin_fit(bool /*takes_saved*/) { return 0; }
   virtual void end_fit(bool /*has_returned*/) {}
 };
+
+struct CheckpointMember {
+  std::string name;
+  Checkpointable* state = nullptr;
+};
+using CheckpointMembers = std::vector<CheckpointMember>;
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

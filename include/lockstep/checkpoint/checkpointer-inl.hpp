@@ -43,22 +43,30 @@ struct Checkpointer::Impl {
     if (const auto running = std::exchange(background, nullptr)) running->finish(job.world());
   }
 
+  CheckpointMembers list_members() {
+    CheckpointMembers members{{"", &trainer}};
+    for (const Companion& companion : companions) {
+      const std::shared_ptr<Impl> other = companion.trainer.lock();
+      if (!companion.module && !other) fail({"the trainer '", companion.name, "' of checkpoint_with() is destroyed"});
+      if (other && !other->companions.empty()) {
+        fail({"the trainer '", companion.name,
+              "' has called checkpoint_with() too; give everything to the one trainer that saves"});
+      }
+      members.push_back({companion.name, other ? &other->trainer : companion.module.get()});
+    }
+    return members;
+  }
+
   /// The start of a save or a load. The ranks must agree on `facts`, and on who takes part.
   [[gnu::cold]] CheckpointMembers enter(const char* what, Strings facts) {
     trainer.enter(what);
     wait();
-    CheckpointMembers members{{"", &trainer}};
+    CheckpointMembers members;
     run_on_all_ranks(job.world(), {what}, [&] {
-      for (const Companion& companion : companions) {
-        const std::shared_ptr<Impl> other = companion.trainer.lock();
-        if (!companion.module && !other) fail({"the trainer '", companion.name, "' of checkpoint_with() is destroyed"});
-        if (other && !other->companions.empty()) {
-          fail({"the trainer '", companion.name,
-                "' has called checkpoint_with() too; give everything to the one trainer that saves"});
-        }
-        members.push_back({companion.name, other ? &other->trainer : companion.module.get()});
-        members.back().state->enter(what);
-        facts.push_back(text({"checkpoint_with '", companion.name, "'"}));
+      members = list_members();
+      for (std::size_t i = 1; i < members.size(); ++i) {
+        members[i].state->enter(what);
+        facts.push_back(text({"checkpoint_with '", members[i].name, "'"}));
       }
     });
     agree(job.world(), facts, {what}, "the ranks' checkpoints differ");
@@ -255,6 +263,14 @@ LOCKSTEP_INLINE void Checkpointer::check_finite() {
   constexpr const char* what = "fit()'s check of the weights";
   const CheckpointMembers members = impl_->enter(what, {});
   run_on_all_ranks(impl_->job.world(), {what}, [&] { impl_->refuse_non_finite(members); });
+}
+
+LOCKSTEP_INLINE CheckpointMembers Checkpointer::members() const { return impl_->list_members(); }
+LOCKSTEP_INLINE void Checkpointer::refuse_non_finite() const { impl_->refuse_non_finite(members()); }
+
+LOCKSTEP_INLINE void Checkpointer::abandon_save() {
+  if (const auto running = std::exchange(impl_->background, nullptr))
+    running->abandon(!impl_->job.monitor().failure().empty());
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

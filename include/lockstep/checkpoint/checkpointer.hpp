@@ -74,6 +74,13 @@ class Checkpointer {
   /// A collective. Saves the same state to each folder, in their order, if it is finite.
   void save_all(const Strings& folders, const Values& extra, const SaveOptions& options);
 
+  // These are for a rescue, and do not communicate.
+
+  CheckpointMembers members() const;
+  void refuse_non_finite() const;
+  /// Gives up a background save.
+  void abandon_save();
+
  private:
   struct Impl;
   std::shared_ptr<Impl> impl_;

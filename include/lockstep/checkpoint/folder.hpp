@@ -27,6 +27,17 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
   }
 }
 
+inline bool is_generation(std::string_view digits) {
+  return digits.size() == 16 && digits.find_first_not_of("0123456789abcdef") == std::string_view::npos;
+}
+
+/// A checkpoint's file never changes, so a hard link serves where the file system has those.
+[[gnu::cold]] inline void link_or_copy(const std::string& from, const std::string& to) {
+  ::unlink(to.c_str());
+  if (::link(from.c_str(), to.c_str()) != 0) std::filesystem::copy_file(from, to);
+  File(to, O_RDONLY).sync();
+}
+
 class Folder {
  public:
   /// A background save leaves this beside a finished part, for rank 0 to find.
@@ -64,20 +75,13 @@ class Folder {
     if (make_folders(path_)) File(file(".."), O_RDONLY).sync();
   }
 
-  /// A part never changes, so a hard link serves where the file system has those.
   [[gnu::cold]] void copy_to(const Folder& target) const {
-    namespace fs = std::filesystem;
     const Manifest copied = manifest().value();
     target.create();
-    const auto copy = [&](const std::string& from, const std::string& to) {
-      ::unlink(to.c_str());
-      if (::link(from.c_str(), to.c_str()) != 0) fs::copy_file(from, to);
-      File(to, O_RDONLY).sync();
-    };
     for (std::size_t rank = 0; rank < copied.parts.size(); ++rank)
-      copy(file(copied.part_file(rank)), target.file(copied.part_file(rank)));
+      link_or_copy(file(copied.part_file(rank)), target.file(copied.part_file(rank)));
     ::unlink(target.file(Manifest::file).c_str());  // A rename onto another link of the same file does nothing.
-    copy(file(Manifest::file), target.mark(copied.generation));
+    link_or_copy(file(Manifest::file), target.mark(copied.generation));
     publish(target.mark(copied.generation), target.file(Manifest::file));
   }
 
@@ -123,10 +127,6 @@ class Folder {
   static constexpr std::string_view mark_prefix = "checkpoint-";
 
   std::string mark(const std::string& generation) const { return file(text({mark_prefix, generation, ".draft"})); }
-
-  static bool is_generation(std::string_view digits) {
-    return digits.size() == 16 && digits.find_first_not_of("0123456789abcdef") == std::string_view::npos;
-  }
 
   /// Empty unless the name has the exact form of a part's or a receipt's.
   static std::string generation_of_part(std::string_view name) {

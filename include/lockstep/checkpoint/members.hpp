@@ -12,12 +12,6 @@
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-struct CheckpointMember {
-  std::string name;
-  Checkpointable* state = nullptr;
-};
-using CheckpointMembers = std::vector<CheckpointMember>;
-
 /// The tensors by which `Ownership` knows these models.
 [[gnu::cold]] inline std::vector<at::Tensor> identity_of(const CheckpointMembers& members) {
   std::vector<at::Tensor> all;

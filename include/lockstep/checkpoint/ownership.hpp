@@ -12,11 +12,16 @@
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-/// Takes an exclusive lock that ends with the file or the process. A job that was just killed gets a moment to end.
+/// Takes an exclusive lock that ends with the file or the process, unless another has it. Any other error says that
+/// this file system has no locks, which is no reason not to save.
+inline bool try_lock(const File& file) {
+  return ::flock(file.descriptor(), LOCK_EX | LOCK_NB) == 0 || (errno != EWOULDBLOCK && errno != EINTR);
+}
+
+/// A job that was just killed gets a moment to end.
 [[gnu::cold]] inline void lock_or_fail(const File& file, const Folder& folder) {
   for (int attempt = 0; attempt < 100; ++attempt) {
-    // Any other error says that this file system has no locks, which is no reason not to save.
-    if (::flock(file.descriptor(), LOCK_EX | LOCK_NB) == 0 || (errno != EWOULDBLOCK && errno != EINTR)) return;
+    if (try_lock(file)) return;
     ::usleep(20'000);
   }
   fail({"cannot save to ", folder.path(),

@@ -22,6 +22,29 @@ struct PartContents {
   std::string index;
 };
 
+/// One member's state on this rank. The tensors may be the live ones.
+struct MemberState {
+  [[gnu::cold]] MemberState(const CheckpointMember& member, std::size_t position, bool omit_frozen) {
+    member.state->refresh();
+    const ModelTensors model = member.state->tensors();
+    CollectedState state = member.state->collect(omit_frozen);
+    summary = state.summary;
+    optimizer_comparable = state.optimizer_comparable;
+    shared = {std::move(state.omitted), std::move(state.optimizer), std::move(state.policies)};
+    for (const NamedTensors* list : {&model.parameters, &model.buffers, &model.frozen}) {
+      for (const auto& [name, tensor] : *list) shared[model_section].emplace(name, tensor);
+    }
+    add_with_prefix(of_rank, section_prefix(position, rank_section), state.rank);
+    for (const auto& [name, tensor] : model.local_buffers)
+      of_rank[section_prefix(position, local_buffers_section) + name] = tensor;
+  }
+
+  CheckpointSummary summary;
+  bool optimizer_comparable = true;
+  std::array<Values, shared_sections.size()> shared;
+  Values of_rank;  // Under their names in a part.
+};
+
 /// Collects the members' state and finds this rank's part of it. Call one method, once. Each is a collective.
 class Selection {
  public:
@@ -50,7 +73,7 @@ class Selection {
   }
 
  private:
-  using Sections = std::array<Values, shared_sections.size()>;
+  using Sections = decltype(MemberState::shared);
   static constexpr std::size_t identity_digits = 16;
 
   [[gnu::cold]] void select(c10::function_ref<void()> then) {
@@ -79,21 +102,10 @@ class Selection {
 
   /// Returns `CollectedState::optimizer_comparable`.
   [[gnu::cold]] bool collect(std::size_t position) {
-    const CheckpointMember& member = members_[position];
-    Sections& shared = shared_[position];
-    member.state->refresh();
-    const ModelTensors model = member.state->tensors();
-    CollectedState state = member.state->collect(omit_frozen_);
-    contents_.members.push_back({member.name, state.summary, std::vector<Manifest::Owners>(world_.size())});
-    shared[model_section] = std::move(state.omitted);
-    for (const NamedTensors* list : {&model.parameters, &model.buffers, &model.frozen}) {
-      for (const auto& [name, tensor] : *list) shared[model_section].emplace(name, tensor);
-    }
-    shared[optimizer_section] = std::move(state.optimizer);
-    shared[policies_section] = std::move(state.policies);
-    add(section_prefix(position, rank_section), state.rank);
-    for (const auto& [name, tensor] : model.local_buffers)
-      contents_.values[section_prefix(position, local_buffers_section) + name] = tensor;
+    MemberState state(members_[position], position, omit_frozen_);
+    contents_.members.push_back({members_[position].name, state.summary, std::vector<Manifest::Owners>(world_.size())});
+    shared_[position] = std::move(state.shared);
+    add("", state.of_rank);
     return state.optimizer_comparable;
   }
 

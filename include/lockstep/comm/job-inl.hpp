@@ -31,7 +31,10 @@ LOCKSTEP_INLINE Job::~Job() {
   const bool failed = !monitor_.failure().empty() || std::uncaught_exceptions() != exceptions_;
   // An orderly shutdown of NCCL would wait for a peer that has failed.
   if (!failed && !left_ && choice_.backend == "nccl") peer_failed_ = monitor_.read("failure").has_value();
-  if (!failed && !peer_failed_) return;
+  if (failed || peer_failed_) abandon_groups();
+}
+
+LOCKSTEP_INLINE void Job::abandon_groups() {
   // NCCL's communicators can deadlock if they are aborted one after another.
   std::vector<std::thread> aborts;
   aborts.reserve(groups_.size());

@@ -110,6 +110,9 @@ class Job {
   /// Fails the job with the exception being handled, since the others would wait for this rank in vain.
   [[gnu::cold]] void fail_here();
 
+  /// The job has failed: gives up whatever is in flight, which frees a GPU that waits for it.
+  [[gnu::cold]] void abandon_groups();
+
   /// Says that this rank is done, and stays a little, so that slower ranks still find the store and the connections.
   /// Throws if it turns out that they needed more of it.
   [[gnu::cold]] void leave();

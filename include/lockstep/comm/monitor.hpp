@@ -17,12 +17,25 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 using StorePointer = c10::intrusive_ptr<c10d::Store>;
 
+/// What a rank throws because the job has failed, here or elsewhere.
+struct JobFailure : Error {
+  using Error::Error;
+};
+
+/// How far a rank is with saving the run after a failure.
+enum class RescueStage : std::uint8_t { none, ready, running, over };
+
 /// Knows whether the job has failed, and what this rank has started in each of its groups.
 class Monitor {
  public:
   /// Without a store, failures stay on this rank. `socket` is the store's connection, if it has one.
   Monitor(StorePointer store, int rank, int size, double timeout, int socket = -1)
       : store_(std::move(store)), socket_(socket), rank_(rank), size_(size), timeout_(timeout) {}
+
+  /// While set, the host waits for a GPU's collectives, so that no update is ever queued behind one that may fail.
+  bool host_awaits_gpu = false;
+  /// While set, a failure in another group does not end a short wait, since this rank may still complete its step.
+  bool finishes_step = false;
 
   int rank() const { return rank_; }
   int size() const { return size_; }
@@ -57,6 +70,12 @@ class Monitor {
   /// The signal for which the ranks have agreed to end the job, or 0.
   [[gnu::cold]] void post_interrupted(int signal) { post("interrupted", text({signal})); }
   [[gnu::cold]] int interrupted_by() { return parse_number<int>(read("interrupted").value_or("")).value_or(0); }
+
+  /// Our launcher spares the ranks that may yet save the run.
+  [[gnu::cold]] void post_rescue(RescueStage stage) { post(text({"rescue/", rank_}), text({static_cast<int>(stage)})); }
+  [[gnu::cold]] RescueStage rescue_of(std::int64_t rank) {
+    return static_cast<RescueStage>(parse_number<int>(read(text({"rescue/", rank})).value_or("")).value_or(0));
+  }
 
   /// Waits for another rank to post `key`.
   [[gnu::cold]] std::string await(const std::string& key, int from, const char* what) {
@@ -100,7 +119,7 @@ class Monitor {
 
   [[noreturn, gnu::cold]] void fail_job(const std::string& cause) {
     report(cause);
-    throw Error(failure_);
+    throw JobFailure(failure_);
   }
 
   [[gnu::cold]] void look_for_failure() {
@@ -109,7 +128,7 @@ class Monitor {
   }
 
   void throw_if_failed() const {
-    if (!failure_.empty()) fail({"the world has failed: ", failure_});
+    if (!failure_.empty()) throw JobFailure("the world has failed: " + failure_);
   }
 
   /// Begins the log of a group of ascending `ranks`, which include this one. It lives as long as the monitor.

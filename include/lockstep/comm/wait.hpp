@@ -17,8 +17,8 @@ class Wait {
 
   /// To be called about ten times a second while waiting. Throws when waiting has become pointless.
   [[gnu::cold]] void check() {
-    monitor_.look_for_failure();
     const double waited = stopwatch_.seconds();
+    if (!monitor_.finishes_step || waited > 5) monitor_.look_for_failure();
     if (!statuses_.empty() || waited > monitor_.seconds_before_status()) compare_statuses();
     if (waited > monitor_.timeout()) monitor_.fail_job(monitor_.timed_out(call_.purpose(), absent()));
   }
@@ -37,7 +37,9 @@ class Wait {
 
   /// The transport has failed, and does not know whose fault that is.
   [[noreturn, gnu::cold]] void broken(const std::string& reason) {
-    listen(2.0);
+    listen(0.3);
+    // The others post their status within a second, and the one that does not is the cause.
+    for (Stopwatch waited; monitor_.store() && waited.seconds() < 1.7 && count_absent() > 1;) listen(0.1);
     monitor_.fail_job(text({"lost contact with ", absent(), while_waiting(), ": ", reason}));
   }
 
@@ -141,6 +143,11 @@ class Wait {
     const Status& status = statuses_[rank];
     const bool world = std::ssize(status.member_ranks()) == monitor_.size();
     return text({"rank ", rank, " is in ", status.purpose, world ? "" : text({" (among ranks ", status.members, ")"})});
+  }
+
+  [[gnu::cold]] std::int64_t count_absent() const {
+    const auto is_absent = [&](int peer) { return peer != monitor_.rank() && statuses_[peer].behind(own()); };
+    return std::count_if(call_.log().ranks.begin(), call_.log().ranks.end(), is_absent);
   }
 
   /// The members that have not said that they are in this collective, or past it.

@@ -92,14 +92,15 @@ class Reducer : Immovable {
     for (GradientSlot& slot : buckets_.slots) trailer.flag(slot.used);
   }
 
-  /// Sends what is left, with `trailer` if given, waits for all, and delivers that.
-  void finish(Trailer* trailer = nullptr) {
+  /// Sends what is left, with `trailer` if given, waits for all, and delivers that. `meanwhile` runs before the wait.
+  void finish(Trailer* trailer = nullptr, c10::function_ref<void()> meanwhile = {}) {
     const std::size_t count = buckets_.buckets.size();
     const bool rides = trailer && has_room_for(*trailer);
     while (sent_ < count) send(rides && sent_ + 1 == count ? trailer : nullptr);
     Work trailer_work;
     if (trailer && !rides)
       trailer_work = route_.sharing->submit({Collective::Kind::all_reduce, trailer->cells(), label_});
+    if (meanwhile) meanwhile();
     learn_count();
     receive_all();
     trailer_work.wait();

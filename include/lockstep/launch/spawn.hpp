@@ -90,8 +90,27 @@ class Spawner {
  private:
   /// After a failure the others get time to fail by themselves, with a message, and then to clean up.
   void end_survivors() {
+    if (awaits_rescue() && for_rescue_.seconds() < timeout_) since_failure_ = {};
     if (since_failure_.seconds() > 5 && !std::exchange(terminated_, true)) send(SIGTERM);
     if (since_failure_.seconds() > 7) send(SIGKILL);
+  }
+
+  /// A rank in a long pass has yet to hear of the failure. One that is still silent after another's rescue hangs.
+  [[gnu::cold]] bool awaits_rescue() const {
+    Monitor monitor = monitor_of_job();
+    bool ready = false, over = false;
+    for (std::int64_t rank = 0; rank < std::ssize(children_); ++rank) {
+      const RescueStage stage = monitor.rescue_of(rank);
+      if (stage == RescueStage::running && children_[rank] != 0) return true;
+      ready = ready || (stage == RescueStage::ready && children_[rank] != 0);
+      over = over || stage == RescueStage::over;
+    }
+    return ready && !over;
+  }
+
+  [[gnu::cold]] Monitor monitor_of_job() const {
+    const auto prefix = Monitor(store_, 0, 1, 1).read(Rendezvous::prefix_key);
+    return {c10::make_intrusive<c10d::PrefixStore>(prefix.value_or(""), store_), 0, 1, 1};
   }
 
   /// Ranks are executed afresh, since a bare fork is unsafe once OpenMP, autograd or CUDA has started a thread.
@@ -140,10 +159,8 @@ class Spawner {
   }
 
   [[gnu::cold]] void ended(std::int64_t rank, int status) {
-    Monitor unprefixed(store_, 0, 1, 1);
-    unprefixed.post(Rendezvous::ended_key(rank), "yes");
-    const auto prefix = unprefixed.read(Rendezvous::prefix_key);
-    Monitor monitor(c10::make_intrusive<c10d::PrefixStore>(prefix.value_or(""), store_), 0, 1, 1);
+    Monitor(store_, 0, 1, 1).post(Rendezvous::ended_key(rank), "yes");
+    Monitor monitor = monitor_of_job();
     const bool orderly = monitor.is_gone(rank);
     // The cause comes first, since a rank that sees only that this one is gone would report less.
     const auto gone = c10::make_scope_exit([&] { monitor.post_gone(rank); });
@@ -168,7 +185,7 @@ class Spawner {
 
   void note_failure(int status) {
     status_ = status;
-    since_failure_ = {};
+    since_failure_ = for_rescue_ = {};
   }
 
   void send(int number) const {
@@ -182,7 +199,9 @@ class Spawner {
   c10::intrusive_ptr<AppendOnlyStore> store_ = c10::make_intrusive<AppendOnlyStore>(anonymous_file());
   std::vector<pid_t> children_;  // By rank; 0 once it has ended.
   int status_ = 0;
-  Stopwatch since_failure_;
+  double timeout_ = Environment().preferences().timeout;
+  Stopwatch since_failure_;  // Or since the rescue.
+  Stopwatch for_rescue_;
   bool terminated_ = false;
   bool asked_to_stop_ = false;
   bool has_forwarded_ = false;

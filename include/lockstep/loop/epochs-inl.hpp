@@ -10,6 +10,7 @@
 #include "lockstep/loop/program_call.hpp"
 #include "lockstep/loop/reporter.hpp"
 #include "lockstep/loop/requests.hpp"
+#include "lockstep/loop/rescue.hpp"
 #include "lockstep/loop/stream_replay.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
@@ -29,20 +30,24 @@ class FitLoop {
         reporter_(runner, options, state_of(sampler).stream == StreamKind::none ? "samples" : "batches"),
         replay_(runner, checkpointer, state_of(sampler).stream) {}
 
+  /// An error of the library's own refuses the run as it is, so no checkpoint is made of it.
   StepResult run() {
-    state_ = call_.begin(folder_, calls_.sum_of_data);
-    in_mid_epoch_ = runner_.any(state_.position.sample > 0, "the start of fit()");
-    state_.pass.over = !runner_.any(!state_.pass.over, "the start of fit()");
-    if (call_.kind() != CallStart::Kind::afresh)
-      replay_.skip_ended_passes(calls_, state_, call_.is_behind_folder() || finished());
-    if (call_.is_behind_folder()) return end();
-    if (finished()) {
-      revisit_finished_run();
-    } else {
-      prepare();
-      while (!finished() && !requests_.stop_the_run()) run_pass();
+    try {
+      train();
+      end();
+    } catch (const JobFailure&) {
+      const std::string outcome = rescue_.attempt();
+      throw JobFailure(text({current_cause(), outcome.empty() ? "" : ". ", outcome}));
+    } catch (const Error&) {
+      rescue_.give_up();
+      throw;
+    } catch (...) {
+      if (const std::string outcome = rescue_.attempt(); !outcome.empty())
+        warn({"fit() ends in an exception on rank ", runner_.world().rank(), ". ", outcome});
+      throw;
     }
-    return end();
+    if (requests_.has(signal_requests)) end_on_signal();
+    return state_.result;
   }
 
  private:
@@ -59,15 +64,42 @@ class FitLoop {
     return options_.steps > 0 ? runner_.steps() >= options_.steps : state_.position.epoch >= options_.epochs;
   }
 
+  void train() {
+    state_ = call_.begin(folder_, calls_.sum_of_data);
+    in_mid_epoch_ = runner_.any(state_.position.sample > 0, "the start of fit()");
+    state_.pass.over = !runner_.any(!state_.pass.over, "the start of fit()");
+    if (state_.step_is_open && !call_.is_behind_folder()) close_rescued_step();
+    const bool has_ended = call_.is_behind_folder() || finished() || requests_.stop_the_run();
+    if (call_.kind() != CallStart::Kind::afresh) replay_.skip_ended_passes(calls_, state_, has_ended);
+    if (call_.is_behind_folder()) return;
+    if (finished()) return revisit_finished_run();
+    prepare();
+    while (!finished() && !requests_.stop_the_run()) run_pass();
+  }
+
+  void close_rescued_step() {
+    prepare();
+    state_.step_is_open = false;
+    move_sampler(state_.position);
+    const StepResult result = state_.result;
+    reporter_.step(result, 0, std::isnan(state_.rate) ? std::nullopt : std::optional(state_.rate));
+    close_step(result);
+  }
+
   void prepare() {
+    if (std::exchange(prepared_, true)) return;
     const bool afresh = call_.kind() == CallStart::Kind::afresh;
     runner_.run_on_all_ranks("the start of fit()", [&] {
       if (runner_.world().rank() != 0) return;
       if (options_.keep_best) value_of_kept_best_ = folder_.value_of_best(state_.goal);
       if (afresh && has_folder()) folder_.make_room();
-      reporter_.open(afresh ? folder_.log_start() : 0, state_.evaluated);
+      // An open step is logged again, since rank 0 may not have got that far.
+      const bool open = state_.step_is_open;
+      reporter_.open(afresh ? folder_.log_start() : 0, runner_.steps() - (open ? 1 : 0), state_.evaluated || open);
     });
     if (options_.keep_best) value_of_kept_best_ = from_rank_0([&] { return value_of_kept_best_; });
+    if (has_folder()) folder_.begin_start();
+    if (has_folder() && options_.rescue) rescue_.arm();
   }
 
   /// The logs stay as they are, since other runs may have gone on in them.
@@ -89,12 +121,13 @@ class FitLoop {
     if (!runner_.in_sync()) runner_.synchronize();
   }
 
-  StepResult end() {
+  void end() {
     runner_.confirm_replays();
     if (has_folder()) {
       checkpointer_.wait_for_save();
       if (has_saved_) folder_.prune(/*in_background=*/false);
     }
+    rescue_.disarm({});
     requests_.ask("the end of fit()");
     move_sampler(state_.position);
     state_of(sampler_).cursor.fit_pass = state_.pass;
@@ -105,8 +138,6 @@ class FitLoop {
     reporter_.finish();
     runner_.run_on_all_ranks("the end of fit()", [&] { reporter_.throw_failure(); });
     call_.end(interrupted());
-    if (requests_.has(signal_requests)) end_on_signal();
-    return state_.result;
   }
 
   bool interrupted() const {
@@ -192,21 +223,28 @@ class FitLoop {
   /// Returns whether the pass goes on.
   bool step(const DataPass& pass) {
     if (reporter_.has_failed()) requests_.own |= failure_request;
-    requests_.before_step();
-    const StepResult result = pass.step();
-    requests_.after_step();
-    const std::int64_t steps = runner_.steps();
     const std::int64_t samples = advance(pass);
+    requests_.before_step();
+    const StepResult result = rescue_.take_step(pass.step);
+    requests_.after_step();
     // A step on which this rank's group had no batch has no loss.
     if (result.count > 0 || !state_.result.loss.defined()) state_.result = result;
-    reporter_.step(result, samples);
+    state_.trained = state_.trained || (result.count > 0 && runner_.had_learning_rate());
+    rescue_.after_step(result);
+    reporter_.step(result, samples, runner_.learning_rate());
     check_step(result);
+    return close_step(result);
+  }
 
+  bool close_step(const StepResult& result) {
+    const std::int64_t steps = runner_.steps();
     if (options_.evaluate_every > 0 && steps % options_.evaluate_every == 0) evaluate();
     if (options_.on_step) {
       const SamplerLoan loan(state_of(sampler_));
       FitStep step(steps, state_.position, result, requests_.agreed, requests_.own);
+      rescue_.before_callback();
       options_.on_step(step);
+      rescue_.after_callback(!requests_.stop_the_run());
     }
     if (requests_.has(save_request) && !has_folder())
       fail({"on_step asks for a save, but fit() has no checkpoint folder"});
@@ -216,7 +254,7 @@ class FitLoop {
     return !requests_.stop_the_run();
   }
 
-  /// Returns how many samples the step has moved the position on.
+  /// Returns how many samples the next step moves the position on.
   std::int64_t advance(const DataPass& pass) {
     PassProgress& progress = state_.pass;
     progress.count = pass.end.count();
@@ -232,7 +270,6 @@ class FitLoop {
 
   /// Ends a run that has diverged or trains nothing, rather than let it use up its time.
   void check_step(const StepResult& result) {
-    state_.trained = state_.trained || (result.count > 0 && runner_.had_learning_rate());
     if (++steps_taken_ == most_idle_steps) require_training();
     if (result.ranks != runner_.world().size() || result.skipped || result.count == 0) return;
     const bool reads_loss = result.loss.is_cpu() || runner_.steps() % steps_between_reads == 0;
@@ -352,6 +389,8 @@ class FitLoop {
 
   std::int64_t steps_taken_ = 0;
   double value_of_kept_best_ = 0;
+  Rescue rescue_{runner_, checkpointer_, folder_, options_, state_, value_of_kept_best_};
+  bool prepared_ = false;
   bool in_mid_epoch_ = false;  // The same on all ranks. A position is not: a rank without samples stays at 0.
   bool known_trained_ = false;
   bool best_unsaved_ = false;

@@ -91,6 +91,7 @@ inline void check_fit_options(Runner& runner, const FitOptions& options, const S
     flag("maximize", options.maximize);
     flag("on_signal", static_cast<bool>(options.on_signal));
     flag("on_step", static_cast<bool>(options.on_step));
+    flag("rescue", options.rescue);
     flag("save_on_signal", options.save_on_signal);
     facts.push_back(text({"monitor ", options.monitor, " with min_delta ", options.min_delta}));
 

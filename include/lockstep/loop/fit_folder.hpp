@@ -1,4 +1,5 @@
-// The care of a folder during one call of `fit`. checkpoint/series.hpp has the layout. Only rank 0 looks at the disk.
+// The care of a folder during one call of `fit`. checkpoint/series.hpp has the layout. Only rank 0 looks at the disk,
+// but for a rescue.
 #pragma once
 
 #include <fcntl.h>
@@ -10,7 +11,7 @@
 #include <thread>
 #include <vector>
 
-#include "lockstep/checkpoint/ownership.hpp"
+#include "lockstep/checkpoint/rescue_folder.hpp"
 #include "lockstep/comm/world.hpp"
 #include "lockstep/loop/fit_options.hpp"
 #include "lockstep/loop/log_file.hpp"
@@ -32,8 +33,8 @@ class FitFolder {
     const std::string answer = runner_.from_rank_0(purpose, [&] {
       lock();
       mark_copied_steps();
-      const std::string newest = series_.newest(series_.marked_steps());
-      const SavedCalls saved(root_, newest.empty() ? root_ : newest, follows_passed_over ? number : 1);
+      if (lock_) clear_rescues();
+      const SavedCalls saved(root_, newest(), follows_passed_over ? number : 1);
       open_call_ = saved.open_call();
       const CallStart start = saved.find(number, facts);
       return text(
@@ -75,17 +76,46 @@ class FitFolder {
   /// A collective. Returns the folder to save this step to.
   std::string prepare_next() {
     wait_for_pruning();
-    return runner_.from_rank_0(purpose, [&] {
-      // A run that has begun a series goes on with it, or a later start would resume from an older step.
-      if (keep_ == 0) keep_ = std::ssize(series_.marked_steps());
-      if (keep_ == 0) return root_;
-      std::string folder = series_.folder_of(runner_.steps());
-      if (has_checkpoint(folder) && !path_exists(series_.mark_of(runner_.steps())))
-        fail({folder, " holds a checkpoint that fit() did not write; move it away"});
-      if (const auto in_root = Folder(root_).manifest()) series_.note_that_it_continues(*in_root);
-      series_.mark(runner_.steps());
-      return folder;
+    return runner_.from_rank_0(purpose, [&] { return prepare_folder_for(runner_.steps()); });
+  }
+
+  /// A collective, before the call trains. From now on only this start's ranks can rescue a step.
+  void begin_start() {
+    start_ = runner_.from_rank_0(purpose, [&] {
+      std::string start = text({call_, "-", hex(nonce())});
+      if (lock_) lock_->write_at(0, start + "\n");
+      if (lock_) lock_->sync();
+      return start;
     });
+  }
+
+  /// Whether the call has saved that step, or a later one.
+  bool has_step(std::int64_t steps) const { return has_step(call_, steps); }
+
+  std::string rescue_generation(std::int64_t moment) const { return hex(Hash().bytes(start_).word(moment).value()); }
+
+  /// For any rank that has survived. Whoever can lock the folder also puts the checkpoint in its place, and that is the
+  /// next start at the latest.
+  [[gnu::cold]] void rescue(std::int64_t moment, const Manifest& manifest, double timeout,
+                            c10::function_ref<Values(int)> values_of_part) {
+    const auto require_own_folder = [&] {
+      if (last_start() != start_) fail({"the job has been started again"});
+    };
+    const int rank = runner_.world().rank();
+    const RescueFolder rescued = rescue_of(start_);
+    wait_for_pruning();
+    require_own_folder();
+    const File turn = rescued.take_turn(rank % count_shares(manifest), timeout);
+    if (has_step(manifest.members[0].summary.steps)) return rescued.remove();
+    rescued.write_share(moment, rank, manifest, permissions_of(Folder(root_).file(Manifest::file)), values_of_part);
+
+    const File lock(lock_path(), O_RDWR);
+    if (!lock_ && !try_lock(lock)) return;
+    require_own_folder();
+    if (!rescued.latest_whole() || !rescued.take()) return;
+    adopt(start_);
+    rescued.remove();
+    if (keep_ > 0) prune_series();
   }
 
   /// Removes what newer checkpoints have made needless. Removing a large file takes about as long as copying it, so
@@ -120,12 +150,69 @@ class FitFolder {
 
   std::string log_note() const { return text({root_, "/.log-start-", call_}); }
 
+  /// It holds the name of the last start that has trained here: its call's number, and a random one.
+  std::string lock_path() const { return root_ + "/.fit.lock"; }
+
+  std::string last_start() const {
+    const std::string content = File(lock_path(), O_RDONLY).contents(100);
+    return content.substr(0, content.find('\n'));
+  }
+
+  RescueFolder rescue_of(const std::string& start) const { return RescueFolder(root_ + "/rescue-" + start); }
+
+  std::string newest() const {
+    const std::string in_series = series_.newest(series_.marked_steps());
+    return in_series.empty() ? root_ : in_series;
+  }
+
+  /// A checkpoint that cannot be read has none. Another survivor may be replacing it.
+  [[gnu::cold]] bool has_step(std::int64_t call, std::int64_t steps) const try {
+    const Folder folder(newest());
+    const std::optional<FitState> saved = fit_state_in(folder.path());
+    return saved && saved->call == call && folder.manifest().value().members[0].summary.steps >= steps;
+  } catch (const std::exception&) {
+    return false;
+  }
+
+  /// Under the lock. It never replaces a later step.
+  [[gnu::cold]] void adopt(std::string_view start) {
+    const RescueFolder rescued = rescue_of(std::string(start));
+    const auto whole = rescued.latest_whole();
+    const std::int64_t steps = whole ? whole->manifest.members[0].summary.steps : 0;
+    if (!whole || has_step(take_number(start, '-'), steps)) return;
+    rescued.commit(*whole, Folder(prepare_folder_for(steps)));
+    if (keep_ > 0) link_last(steps);
+  }
+
+  /// What an earlier start than the last has left comes from a rank that woke up late.
+  [[gnu::cold]] void clear_rescues() {
+    for (std::string_view name : names_in(root_)) {
+      if (take_until(name, '-') != "rescue") continue;
+      const std::string start(name);
+      if (take_number(name, '-') < 0 || !is_generation(name)) continue;
+      if (start == last_start()) adopt(start);
+      rescue_of(start).remove();
+    }
+  }
+
+  std::string prepare_folder_for(std::int64_t steps) {
+    // A run that has begun a series goes on with it, or a later start would resume from an older step.
+    if (keep_ == 0) keep_ = std::ssize(series_.marked_steps());
+    if (keep_ == 0) return root_;
+    std::string folder = series_.folder_of(steps);
+    if (has_checkpoint(folder) && !path_exists(series_.mark_of(steps)))
+      fail({folder, " holds a checkpoint that fit() did not write; move it away"});
+    if (const auto in_root = Folder(root_).manifest()) series_.note_that_it_continues(*in_root);
+    series_.mark(steps);
+    return folder;
+  }
+
   /// The lock on a file also holds between machines. A folder that cannot be written needs none.
   void lock() {
     const Folder root(root_);
     root.create();
     reservation_ = Ownership::of_process().reserve(root);
-    if (::access(root_.c_str(), W_OK) == 0) lock_or_fail(lock_.emplace(root.file(".fit.lock"), O_RDWR | O_CREAT), root);
+    if (::access(root_.c_str(), W_OK) == 0) lock_or_fail(lock_.emplace(lock_path(), O_RDWR | O_CREAT), root);
   }
 
   /// Many tools that copy or upload a folder leave its hidden files out.
@@ -195,9 +282,10 @@ class FitFolder {
   std::string root_;
   Series series_;
   std::int64_t call_ = 0;
+  std::string start_;
+  std::int64_t keep_ = options_.keep_last;
 
   // Only on rank 0.
-  std::int64_t keep_ = options_.keep_last;
   std::optional<std::int64_t> open_call_;
   std::optional<File> lock_;
   std::shared_ptr<File> reservation_;

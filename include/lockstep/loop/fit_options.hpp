@@ -73,6 +73,7 @@ struct FitOptions {
   bool save_on_signal = true;  // With a folder, SIGTERM or SIGUSR1 to any rank makes all save, and ends the program...
   std::function<void()> on_signal = {};  // ...unless this is given. It is then called on every rank, and `fit` returns.
   double save_every_seconds = 1800;      // With a folder, also save whenever the last save is so old, unless it is 0.
+  bool rescue = true;                    // With a folder, save the last whole step if a rank is lost or throws.
 };
 
 }}  // namespace lockstep::LOCKSTEP_ABI

@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <limits>
+#include <optional>
 #include <string>
 
 #include "lockstep/data/sampler.hpp"
@@ -46,6 +47,8 @@ struct FitState {
   std::int64_t earlier_batches = 0;  // That the passes before it had room for.
   StepResult result;                 // Of the last step, or of an evaluation after it.
   bool evaluated = false;            // Since the last step.
+  bool step_is_open = false;         // The last step's log, evaluation and callback are still due.
+  double rate = NAN;                 // That step's, if it has one.
 
   // The job that saved. A position in mid-epoch holds only for `bound_to_ranks` ranks, unless that is 0.
   std::int64_t ranks = 0;
@@ -73,6 +76,28 @@ struct FitState {
     return extra;
   }
 
+  void open_step(const StepResult& its_result, std::optional<double> its_rate) {
+    step_is_open = true;
+    result = its_result;
+    rate = its_rate.value_or(NAN);
+  }
+
+  /// The values that may differ between ranks.
+  Values save_own() const {
+    Values extra;
+    visit_own(*this, [&](const char* key, const auto& value) { extra[key] = value; });
+    return extra;
+  }
+
+  /// Makes each rank's `save_own` what its `save` would give, once the ranks had agreed on the state of the pass.
+  [[gnu::cold]] void complete(std::vector<Values>& extras) {
+    for (const char* key : {"fit/pass/over", "fit/pass/follows_sampler"}) {
+      const bool on_all = std::ranges::all_of(extras, [&](const Values& extra) { return extra.at(key).toBool(); });
+      for (Values& extra : extras) extra[key] = on_all;
+    }
+    for (Values& extra : extras) extra.merge(save());
+  }
+
   /// What an older checkpoint lacks keeps its default.
   static FitState load(const Values& extra, at::Device device) {
     FitState state;
@@ -93,29 +118,35 @@ struct FitState {
  private:
   static constexpr const char* metric_prefix = "fit/result/metrics/";
 
+  static void visit_own(auto& state, const auto& field) {
+    field("epoch", state.position.epoch);
+    field("sample", state.position.sample);
+    field("fit/order", state.facts.order);
+    field("fit/data", state.facts.data);
+    field("fit/batch_size", state.batch_size);
+    field("fit/pass/start", state.pass.start);
+    field("fit/pass/batches", state.pass.count.batches);
+    field("fit/pass/promised", state.pass.count.promised);
+    field("fit/pass/seed", state.pass.seed);
+    field("fit/pass/over", state.pass.over);
+    field("fit/pass/replays", state.pass.replays);
+    field("fit/pass/follows_sampler", state.pass.follows_sampler);
+  }
+
   void visit(const auto& field) {
-    field("epoch", position.epoch);
-    field("sample", position.sample);
+    visit_own(*this, field);
     field("fit/call", call);
     field("fit/limit", facts.limit);
-    field("fit/order", facts.order);
-    field("fit/data", facts.data);
     field("fit/settings", facts.settings);
     field("fit/loaded", facts.loaded);
     field("fit/first_step", facts.steps);
     field("fit/returned", returned);
     field("fit/trained", trained);
-    field("fit/pass/start", pass.start);
-    field("fit/pass/batches", pass.count.batches);
-    field("fit/pass/promised", pass.count.promised);
-    field("fit/pass/seed", pass.seed);
-    field("fit/pass/over", pass.over);
-    field("fit/pass/replays", pass.replays);
-    field("fit/pass/follows_sampler", pass.follows_sampler);
     field("fit/earlier_batches", earlier_batches);
     field("fit/evaluated", evaluated);
+    field("fit/step_is_open", step_is_open);
+    field("fit/rate", rate);
     field("fit/ranks", ranks);
-    field("fit/batch_size", batch_size);
     field("fit/bound_to_ranks", bound_to_ranks);
     field("fit/goal", goal);
     field("fit/best", best);

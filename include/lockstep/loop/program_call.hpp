@@ -156,6 +156,8 @@ class ProgramCall : Immovable {
     state.earlier_batches = saved.earlier_batches;
     state.result = saved.result;
     state.evaluated = saved.evaluated;
+    state.step_is_open = saved.step_is_open;
+    state.rate = saved.rate;
     if (saved.goal == state.goal) {
       state.best = saved.best;
       state.evaluations_since_best = saved.evaluations_since_best;

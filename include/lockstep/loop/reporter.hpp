@@ -19,10 +19,9 @@ class Reporter {
   Reporter(Runner& runner, const FitOptions& options, const char* unit)
       : runner_(runner), options_(options), unit_(unit) {}
 
-  /// For rank 0. What an earlier start logged beyond this step will be logged again, and is dropped; in the JSON log,
-  /// only from byte `log_start` on. `evaluated` says whether this step's evaluation is behind us.
-  void open(std::int64_t log_start, bool evaluated) {
-    const std::int64_t steps = runner_.steps();
+  /// For rank 0. What an earlier start logged beyond `steps` will be logged again, and is dropped; in the JSON log,
+  /// only from byte `log_start` on. `evaluated` says whether that step's evaluation is behind us.
+  void open(std::int64_t log_start, std::int64_t steps, bool evaluated) {
     if (!options_.log.empty()) {
       rewind_log(options_.log, {.steps = steps, .evaluated = evaluated, .first_byte = log_start});
       log_.emplace(runner_.world(), options_.log);
@@ -46,8 +45,7 @@ class Reporter {
   }
 
   /// A mean loss counts 1 for a whole batch, so throughput goes by the sampler.
-  void step(StepResult result, std::int64_t samples) {
-    const std::optional<double> rate = runner_.learning_rate();
+  void step(StepResult result, std::int64_t samples, std::optional<double> rate) {
     std::map<std::string, double> more;
     if (rate) more["lr"] = *rate;
     write([&] {

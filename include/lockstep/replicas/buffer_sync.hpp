@@ -18,7 +18,17 @@ inline constexpr std::int64_t riding_buffer_bytes = 32768;
 /// Rank 0 has nearly always run a batch, and the buffers that changed in one step mostly do in the next. So rank 0's
 /// copies of those ride in the trailer, and only a surprise costs a collective.
 class BufferSync {
+  struct Record {
+    std::uint64_t fingerprint = 0;  // When the ranks last agreed on it.
+    std::size_t riding_bytes = 0;
+    bool changed = true;  // On this rank, and once the trailer has been delivered, on any.
+    std::string cargo = {};
+  };
+
  public:
+  /// What `save` goes by, for each buffer: its fingerprint and its riding bytes.
+  using History = std::vector<std::pair<std::uint64_t, std::size_t>>;
+
   explicit BufferSync(Registry& registry) : registry_(registry) {}
 
   /// Forgets all: every buffer counts as changed.
@@ -81,6 +91,17 @@ class BufferSync {
     values["round/buffers"] = pack_strings(rows);
   }
 
+  History history() const {
+    History all;
+    for (const Record& record : records_) all.emplace_back(record.fingerprint, record.riding_bytes);
+    return all;
+  }
+
+  void go_back_to(const History& history) {
+    records_.clear();
+    for (const auto& [fingerprint, riding_bytes] : history) records_.push_back({fingerprint, riding_bytes});
+  }
+
   /// Once the buffers have their saved values.
   [[gnu::cold]] void load(const Values& values) {
     reset();
@@ -100,13 +121,6 @@ class BufferSync {
   }
 
  private:
-  struct Record {
-    std::uint64_t fingerprint = 0;  // When the ranks last agreed on it.
-    std::size_t riding_bytes = 0;
-    bool changed = true;  // On this rank, and once the trailer has been delivered, on any.
-    std::string cargo = {};
-  };
-
   /// On the CPU, the contents. Reading a GPU's would stall the host, so there it is autograd's count of writes.
   static std::uint64_t fingerprint(const at::Tensor& buffer) {
     Hash hash;

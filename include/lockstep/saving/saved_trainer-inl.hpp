@@ -10,6 +10,7 @@
 #include "lockstep/checkpoint/members.hpp"
 #include "lockstep/saving/saved_optimizers.hpp"
 #include "lockstep/saving/saved_policies.hpp"
+#include "lockstep/saving/trainer_moment.hpp"
 #include "lockstep/step/run_checks.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
@@ -186,6 +187,8 @@ class SavedTrainer final : public Checkpointable {
     unchanged_.of_frozen_models.note_start(tensors_of_frozen_models(parts_.registry));
     parts_.starting_values.note_construction();
   }
+
+  std::shared_ptr<Moment> make_moment() override { return std::make_shared<TrainerMoment>(*this, parts_); }
 
   [[gnu::cold]] std::uint64_t begin_fit(bool takes_saved) override {
     const PlainMath plain;

@@ -111,12 +111,13 @@ LOCKSTEP_INLINE void run_sweep(TrainerParts& parts) {
 
   // The last bucket leaves with the trailer, in which the ranks tell each other all the rest.
   bool state_replaced = parts.optimizers.take_state_replaced();
-  step.result.count = sweep.reduce(step.non_finite, [&](Trailer& trailer) {
+  const auto join = [&](Trailer& trailer) {
     trailer.flag(state_replaced);
     for (bool& request : step.requests) trailer.flag(request);
     parts.replicas.join(trailer, group, sweep.has_run_every_pass());
     parts.metrics.join(trailer, step.totals, device);
-  });
+  };
+  step.result.count = sweep.reduce(step.non_finite, join, step.interludes.during_reduction);
   if (group.communicates()) {
     const Phase phase("lockstep::waiting", parts.timing.waiting);
     parts.replicas.finish(group, label);
@@ -195,6 +196,8 @@ LOCKSTEP_INLINE void run_op(TrainerParts& parts, const Entry& op) {
 LOCKSTEP_INLINE void run_plan(TrainerParts& parts) {
   try {
     for (const Entry& op : parts.policies.plan()) {
+      if (op.stage == Stage::update && parts.step.interludes.before_update)
+        std::exchange(parts.step.interludes, {}).before_update();
       if (parts.step.regime.runs(op)) run_op(parts, op);
     }
   } catch (...) {

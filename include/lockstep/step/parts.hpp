@@ -17,7 +17,8 @@ struct StepRecord {
   Passes passes;
   Regime regime;
   Runner::RequestFlags requests = {};  // This rank's; after the sweep, those of all sharing ranks.
-  const Entry* op = nullptr;           // The one that is running.
+  Interludes interludes = {};
+  const Entry* op = nullptr;  // The one that is running.
   StepResult result = {};
   LossTotals totals = {};  // From which the result's loss and metrics are divided.
   double own_count = 0;

@@ -53,6 +53,7 @@ LOCKSTEP_INLINE StepResult Runner::step(Passes passes) {
       parts.clock.begin_step();
       const auto end = c10::make_scope_exit([&] { parts.clock.end_step(); });
       begin_step(parts, passes, std::exchange(raised_requests_, {}));
+      parts.step.interludes = interludes_;
       run_plan(parts);
       parts.starting_values.remember();
     });

@@ -38,6 +38,12 @@ struct Blueprint {
   std::vector<PolicyHandle> policies;  // By `Entry::owner`.
 };
 
+/// What a step calls once each, at the same place among the collectives on all ranks.
+struct Interludes {
+  c10::function_ref<void()> during_reduction = {};  // The passes are over, and the last gradients are on their way.
+  c10::function_ref<void()> before_update = {};     // All that precedes it is done, whether or not it is skipped.
+};
+
 template <const Plan& plan>
 inline constexpr StepCode code_for{plan};
 
@@ -124,6 +130,8 @@ class Runner {
   void raise_requests(unsigned requests);
   /// Until it is called again with none, a bare mean counts once for each row of its batch.
   void weigh_means_by(RowsOfBatch rows) { rows_of_batch_ = rows; }
+  /// Until it is called again with none, each step makes these calls.
+  void interleave(Interludes interludes) { interludes_ = interludes; }
   /// The union of the requests that all ranks raised for the last step. It is empty, on all ranks, if they did not all
   /// share that step's counts.
   std::optional<unsigned> agreed_requests() const;
@@ -132,6 +140,7 @@ class Runner {
   std::shared_ptr<TrainerParts> parts_;
   RequestFlags raised_requests_{};
   RowsOfBatch rows_of_batch_;
+  Interludes interludes_;
   bool shared_with_all_ = false;  // The last step.
 };
 

@@ -108,6 +108,22 @@ class StartingValues : Immovable {
     return values;
   }
 
+  /// The values of `read` without their names, which is cheap enough for every step.
+  std::vector<double> list() {
+    std::vector<double> values;
+    const auto note = [&](Name, double value) { values.push_back(value); };
+    visit(note);
+    if (in_fit_) visit_modes(note);
+    return values;
+  }
+
+  [[gnu::cold]] void go_back_to(const std::vector<double>& listed) {
+    std::size_t next = 0;
+    const auto assign = [&](Name, double& value) { value = listed.at(next++); };
+    visit(assign);
+    if (in_fit_) visit_modes(assign);
+  }
+
   /// The program has not set these.
   [[gnu::cold]] void write(const Values& values) {
     const auto assign = [&](Name name, double& value) {

@@ -87,7 +87,7 @@ class Sweep : Immovable {
 
   /// Sends the last buckets with a trailer, to which `join` adds, and divides the gradient. Returns the sum of the
   /// counts. `non_finite` becomes true if it is on any rank.
-  double reduce(bool& non_finite, c10::function_ref<void(Trailer&)> join) {
+  double reduce(bool& non_finite, c10::function_ref<void(Trailer&)> join, c10::function_ref<void()> meanwhile = {}) {
     const Phase phase("lockstep::waiting", parts_.timing.waiting);
     Trailer& trailer = parts_.gradients.trailer();
     if (group_.communicates()) {
@@ -97,7 +97,7 @@ class Sweep : Immovable {
       join(trailer);
     }
     if (sums_gradients_) {
-      reducer_.finish(group_.communicates() ? &trailer : nullptr);
+      reducer_.finish(group_.communicates() ? &trailer : nullptr, meanwhile);
     } else {
       trailer.exchange(group_, label_);
     }

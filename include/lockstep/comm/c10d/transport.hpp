@@ -6,6 +6,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <thread>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <vector>
 
@@ -42,7 +43,7 @@ struct C10dOperation final : Pending {
   void join() override {
     for (const auto& work : works) {
       if (call) {
-        poll(*work, *call);
+        on_stream ? poll_stream(*work, *call) : poll(*work, *call);
       } else {
         work->wait();  // Orders the streams. Given a timeout, it would block the host.
       }
@@ -73,8 +74,24 @@ struct C10dOperation final : Pending {
     }
   }
 
+  /// NCCL's work counts as completed after an error too, and `wait` then throws. Given a timeout, it would abort.
+  void poll_stream(c10d::Work& work, const LoggedCall& logged) const {
+    Wait wait(monitor, logged);
+    for (auto checked = Clock::now(); !work.isCompleted(); std::this_thread::yield()) {
+      if (seconds_since(checked) < 0.1) continue;
+      wait.check();
+      checked = Clock::now();
+    }
+    try {
+      work.wait();
+    } catch (const std::exception&) {
+      wait.broken(current_cause());
+    }
+  }
+
   Monitor& monitor;
-  std::optional<LoggedCall> call;  // None on a stream, for which the host never waits.
+  bool on_stream = false;
+  std::optional<LoggedCall> call;  // None if the host does not wait for it.
   std::uint64_t signature = 0;
   at::Tensor result;    // The caller's tensor.
   at::Tensor flat;      // What the backend works on: `result`, or a copy.
@@ -100,7 +117,9 @@ class C10dTransport final : public Transport {
     auto operation = std::make_unique<C10dOperation>(monitor_);
     const at::Tensor& result = operation->result = collective.flat;
     operation->signature = collective.signature();
-    if (!traits_.stream_device) operation->call.emplace(log_, collective.label, operation->signature, result);
+    operation->on_stream = traits_.stream_device.has_value();
+    if (!operation->on_stream || monitor_.host_awaits_gpu)
+      operation->call.emplace(log_, collective.label, operation->signature, result);
     // An operation outlives a failed wait, and so must not be left with memory that the caller only lent.
     const bool lent = result.storage().data_ptr().get_context() == nullptr;
     operation->flat = result.to(traits_.stream_device.value_or(result.device()), result.scalar_type(),
