@@ -1,5 +1,7 @@
 """One small model with everything that is awkward to export."""
 
+import re
+
 import torch
 from torch import nn
 
@@ -74,3 +76,9 @@ def train_as_two_ranks(model, batches, forward, rate, head_rate):
             buffer.copy_(kept[name])
         optimizer.step()
     return losses
+
+
+def losses_and_memory(printed):
+    """From the output of `exported train`. The memory is a rank's at its start, and the most that any has had."""
+    losses = [float(loss) for loss in re.findall(r"^loss (\S+)$", printed, re.MULTILINE)]
+    return losses, *map(int, re.search(r"memory from (\d+) to (\d+)", printed).groups())

@@ -49,13 +49,13 @@ def test_exported_model_trains_as_in_pytorch_and_its_weights_load_there(run, fol
     batches = [[*exported_model.batch(*shape, seed=i)] for i, shape in enumerate(shapes)]
     batches = [[tokens, features, tokens.roll(1, 1)] for tokens, features in batches]
     torch.save(batches, folder / "batches.pt")
-    ours = re.findall(r"^loss (\S+)$", run(PROGRAM, "train", folder, 1e-4, 2e-4, ranks=2).stdout, re.MULTILINE)
+    ours = exported_model.losses_and_memory(run(PROGRAM, "train", folder, 1e-4, 2e-4, ranks=2).stdout)[0]
 
     model = exported_model.model()
     theirs = exported_model.train_as_two_ranks(
         model, batches, lambda t, f: model(t, features=f, scale=0.5)["logits"], 1e-4, 2e-4
     )
-    assert [float(loss) for loss in ours] == pytest.approx(theirs, abs=1e-5)
+    assert ours == pytest.approx(theirs, abs=1e-5)
     trained = exported_model.model()
     trained.load_state_dict(torch.load(folder / "trained.pt", weights_only=True))
     torch.testing.assert_close(trained.state_dict(), model.state_dict(), atol=2e-5, rtol=0)
@@ -192,6 +192,43 @@ def test_generated_kernels_hold_one_checkpointed_block_at_a_time(run, tmp_path):
 
     # Each block has two activations of 2 kB a row, so all of them would be 32 kB.
     assert 4 * 8192 < peak_kilobytes(8192) - peak_kilobytes(4) < 12 * 8192
+
+
+class Tower(nn.Sequential):
+    def __init__(self, layers, width):
+        super().__init__(*(nn.Sequential(nn.Linear(width, width), nn.LayerNorm(width)) for _ in range(layers)))
+
+    def train(self, mode=True):
+        return self  # So there is one program to compile.
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize(("fuse", "autocast"), [(False, None), (None, torch.bfloat16), (True, torch.bfloat16)])
+def test_weights_and_gradients_come_and_go_inside_the_compiled_graphs(run, tmp_path, fuse, autocast):
+    torch.manual_seed(0)
+    layers, width = 8, 2048
+    weight_bytes = 4 * layers * width**2
+    batches = [[torch.randn(2, width), torch.randint(width, (2,))] for _ in range(12)]
+    export(
+        Tower(layers, width), batches[0][:1], tmp_path / "model.lockstep", dynamic=False, fuse=fuse, autocast=autocast
+    )
+    torch.save(batches, tmp_path / "batches.pt")
+
+    def train(policy, backend):
+        env = {"MALLOC_MMAP_THRESHOLD_": 65536}
+        done = run(PROGRAM, "train", tmp_path, 1e-4, 2e-4, policy, ranks=4, backend=backend, env=env, timeout=300)
+        losses, start, peak = exported_model.losses_and_memory(done.stdout)
+        return losses, (peak - start - 150e6) / weight_bytes
+
+    plain, _ = train("SyncEvery", "shm")
+    sharded, sharded_growth = train("Sharded", "gloo")
+    pieces, growth = train("FullySharded", "shm")
+    assert len(plain) == 3
+    assert sharded == pytest.approx(plain, rel=1e-3) and pieces == pytest.approx(plain, rel=1e-3)
+    # Less code and what is in transit, a rank's shards of the gradient and the state are 3/4 of the weights. With its
+    # piece of those they are 1. A whole gradient or whole weights would add 1, and autocast's copies of all 1/2.
+    assert sharded_growth < 1.75 + bool(autocast) / 2
+    assert growth < 1
 
 
 def sources_in(path):

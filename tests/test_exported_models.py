@@ -4,7 +4,6 @@ The test runs this file as a script, under a Python that has the models' package
 """
 
 import copy
-import re
 import subprocess
 import sys
 import warnings
@@ -22,6 +21,35 @@ ROOT = Path(__file__).resolve().parent.parent
 @pytest.mark.parametrize(("job", "packages"), [("lora", ["transformers", "peft"]), ("resnet18", ["timm"])])
 def test_exported_published_model_trains_as_in_pytorch(job, packages, run, build, tmp_path):
     print(run(python_with(*packages), __file__, job, tmp_path, build / "tests/exported", ranks=2, timeout=1800).stdout)
+
+
+@pytest.mark.download
+def test_gpt2_fine_tunes_on_four_ranks_that_never_hold_its_state(run, tmp_path):
+    weight_bytes = int(run(python_with("transformers", "peft"), __file__, "gpt2", tmp_path, timeout=1800).stdout)
+    (plain, _, _), (pieces, _, peak) = (
+        exported_model.losses_and_memory(
+            run("tests/exported", "train", tmp_path, 5e-5, 1e-4, policy, ranks=4, timeout=900).stdout
+        )
+        for policy in ("SyncEvery", "FullySharded")
+    )
+    print(f"The losses are {pieces}, for {plain}. A rank peaks at {peak >> 20} MiB, for {4 * weight_bytes >> 20}.")
+    assert len(plain) == 5 and plain[-1] < plain[0]
+    assert pieces == pytest.approx(plain, abs=1e-4)
+    assert peak < 4 * weight_bytes
+
+
+def export_gpt2(folder):
+    """Returns the bytes of its weights. Each step has the same four batches, with dropout."""
+    import transformers
+    from exporting import export
+
+    model = transformers.AutoModelForCausalLM.from_pretrained("openai-community/gpt2").train()
+    tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
+    rows = torch.tensor(tokenizer((ROOT / "docs/python.md").read_text(), verbose=False)["input_ids"]).unfold(0, 33, 33)
+    batches = [[rows[i : i + 2, :-1].contiguous(), rows[i : i + 2, 1:].contiguous()] for i in range(0, 8, 2)] * 5
+    export(model, (), folder / "model.lockstep", {"input_ids": batches[0][0], "use_cache": False}, dynamic=False)
+    torch.save(batches, folder / "batches.pt")
+    return sum(weight.nbytes for weight in model.parameters())
 
 
 def lora():
@@ -87,7 +115,7 @@ def main(job, folder, program):
     torch.save(batches, folder / "batches.pt")
     command = [program, "train", folder, *map(str, rates)]
     printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-    ours = [float(loss) for loss in re.findall(r"^loss (\S+)$", printed, re.MULTILINE)]
+    ours = exported_model.losses_and_memory(printed)[0]
 
     def forward(net, *inputs):
         args, kwargs = arguments(*inputs)
@@ -109,4 +137,7 @@ def main(job, folder, program):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]), sys.argv[3])
+    if sys.argv[1] == "gpt2":
+        print(export_gpt2(Path(sys.argv[2])))
+    else:
+        main(sys.argv[1], Path(sys.argv[2]), sys.argv[3])

@@ -432,11 +432,11 @@ def test_checkpointed_blocks_keep_only_their_inputs_and_masks(kind, fuse, progra
 
 def test_calls_through_the_dispatcher_name_no_gpu():
     calls = '[{"as_device": {"type": "cuda", "index": 10}}, {"as_int": 1, "index": 0}]'
-    assert compat.without_device_indices(calls) == calls.replace("10", "null")
+    assert compat.inductor.without_device_indices(calls) == calls.replace("10", "null")
 
 
 def test_only_compat_uses_pytorchs_private_interfaces():
-    files = [path for path in Path(lockstep_export.__file__).parent.glob("*.py") if path.name != "compat.py"]
+    files = list(Path(lockstep_export.__file__).parent.glob("*.py"))
     private = re.compile(r"(?<!self)(?<!sys)\._[a-zA-Z]|import _|\.node\.")
     assert len(files) > 10
     assert [path.name for path in files if private.search(path.read_text())] == []

@@ -8080,6 +8080,28 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 inline constexpr c10::DispatchKey managed_key = c10::DispatchKey::DeferredInit;
 
+inline c10::StorageImpl& storage_of(const at::Tensor& tensor) { return *tensor.storage().unsafeGetStorageImpl(); }
+
+// LibTorch 2.10 cannot undo `take_memory`, but for a private flag. An explicit instantiation may name that.
+inline bool& throws_on_access(c10::StorageImpl& storage);
+template <auto Flag>
+struct ThrowsOnAccess {
+  friend bool& throws_on_access(c10::StorageImpl& storage) { return storage.*Flag; }
+};
+template struct ThrowsOnAccess<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
+
+/// Frees the memory, and keeps its size. Every access then throws `message`; with a size of 0, many would crash.
+inline void take_memory(c10::StorageImpl& storage, std::string message) {
+  storage.set_data_ptr_noswap(at::DataPtr(nullptr, storage.device()));
+  storage.release_data_and_set_meta_custom_data_ptr_error_msg_(std::move(message));
+}
+
+/// `from` is a new tensor, and is left without any.
+inline void give_memory(c10::StorageImpl& storage, const at::Tensor& from) {
+  throws_on_access(storage) = false;
+  storage.set_data_ptr_noswap(storage_of(from).set_data_ptr(at::DataPtr(nullptr, from.device())));
+}
+
 /// The manager of one storage.
 class ManagedMemory : Immovable {
  public:
@@ -8127,12 +8149,15 @@ class ManagedMemory : Immovable {
 /// Keeps the memory of some tensors present while it lives.
 class Pins : Immovable {
  public:
-  ~Pins() {
-    for (const auto& each : pinned_) each->unpin();
+  ~Pins() { clear(); }
+
+  void clear() {
+    for (const auto& each : std::exchange(pinned_, {})) each->unpin();
   }
 
-  void add(const at::Tensor& tensor, bool writes = false) {
-    std::shared_ptr<ManagedMemory> manager = ManagedMemory::of(tensor);
+  void add(const at::Tensor& tensor, bool writes = false) { add(ManagedMemory::of(tensor), writes); }
+
+  void add(std::shared_ptr<ManagedMemory> manager, bool writes = false) {
     if (!manager) return;
     manager->pin(writes);
     pinned_.push_back(std::move(manager));
@@ -8710,8 +8735,10 @@ inline std::shared_ptr<GraphRecorder> make_recorder(c10::Device device) {
 
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/function_hook.h>
+#include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/variable.h>
 
+#include <algorithm>
 #include <memory>
 #include <utility>
 
@@ -8748,6 +8775,36 @@ class GradientHook {
     return node_ && torch::autograd::impl::try_get_grad_accumulator(leaf) == node_;
   }
 
+  /// For each edge of a node that is running: the leaf's accumulator if the node may `deliver` to it now, or else null.
+  /// It may if nothing could tell that from the engine's own delivery, but for the hooks of this class.
+  static std::vector<torch::autograd::Node*> open_to_delivery(const torch::autograd::Node& running) {
+    using torch::autograd::Node;
+    std::vector<Node*> open(running.num_outputs());
+    const auto* const chosen = torch::autograd::get_current_graph_task_exec_info();
+    if (!chosen || !chosen->empty()) return open;  // As under autograd::grad.
+    for (std::size_t i = 0; i < open.size(); ++i) {
+      Node* const node = running.next_edge(i).function.get();
+      if (!node || node->post_hooks().empty() || !std::ranges::all_of(node->post_hooks(), call_in)) continue;
+      if (node->pre_hooks().empty() && node->tensor_pre_hooks().empty() && !node->tensor_post_acc_grad_hooks())
+        open[i] = node;
+    }
+    if (std::ranges::count(open, nullptr) == std::ssize(open)) return open;
+    ska::flat_hash_set<const Node*> has_other_source;
+    for (const Node* const other : *torch::autograd::get_current_graph_task_nodes_in_graph()) {
+      if (other == &running) continue;
+      for (const torch::autograd::Edge& edge : other->next_edges()) has_other_source.insert(edge.function.get());
+    }
+    for (Node*& node : open) node = has_other_source.count(node) > 0 ? nullptr : node;
+    return open;
+  }
+
+  static void deliver(torch::autograd::Node& accumulator, at::Tensor gradient) {
+    torch::autograd::variable_list gradients;
+    gradients.push_back(std::move(gradient));
+    accumulator(std::move(gradients));
+    for (const auto& hook : accumulator.post_hooks()) (*call_in(hook))({}, {});
+  }
+
  private:
   struct Call final : torch::autograd::FunctionPostHook {
     Call(Listener& listener, std::size_t index) : listener(listener), index(index) {}
@@ -8759,6 +8816,10 @@ class GradientHook {
     Listener& listener;
     std::size_t index;
   };
+
+  static Call* call_in(const std::unique_ptr<torch::autograd::FunctionPostHook>& hook) {
+    return dynamic_cast<Call*>(hook.get());
+  }
 
   // The pointer's type differs between LibTorch versions.
   decltype(torch::autograd::impl::grad_accumulator(std::declval<at::Tensor>())) node_;
@@ -10447,6 +10508,13 @@ class ShardMap {
     return count / ranks_ + ((rank - first_[parameter] + ranks_) % ranks_ < count % ranks_ ? 1 : 0);
   }
 
+  /// Rank r's elements are those from `bounds[r]` up to `bounds[r + 1]`.
+  std::vector<std::int64_t> bounds(std::size_t parameter, std::int64_t count) const {
+    std::vector<std::int64_t> all{0};
+    for (int rank = 0; rank < ranks_; ++rank) all.push_back(all.back() + length(parameter, count, rank));
+    return all;
+  }
+
   /// This rank's elements, of a parameter that has `count`.
   Span own(std::size_t parameter, std::int64_t count) const {
     Span span{.length = length(parameter, count, rank_)};
@@ -10562,6 +10630,11 @@ class Buckets {
           add_all_like(i, parameters, shards, placed);
       }
     }
+    most_pooled_bytes_ = std::min(options.transient_bytes, std::int64_t{1} << 40);
+    for (const GradientSlot& slot : slots) {
+      const std::int64_t bytes = gradient_bytes(slot.weight);
+      if (bytes <= bucket_bytes) most_pooled_bytes_ = std::max(most_pooled_bytes_, bytes);
+    }
     // A transient one takes memory until all before it have left, so they leave in the order in which they fill.
     if (options.transient)
       std::ranges::stable_sort(buckets, std::greater(), [&](const Bucket& each) { return earliest_in(each); });
@@ -10608,7 +10681,7 @@ class Buckets {
 
  private:
   /// With room for padding.
-  std::int64_t block_bytes() const { return std::min(options.transient_bytes, std::int64_t{1} << 40) + (1 << 16); }
+  std::int64_t block_bytes() const { return most_pooled_bytes_ + (1 << 16); }
 
   /// Many buckets pass a few blocks of one size around, since allocating each anew leaves the CPU's heap full of holes.
   bool is_pooled(const Bucket& bucket) const {
@@ -10709,6 +10782,7 @@ class Buckets {
     return views;
   }
 
+  std::int64_t most_pooled_bytes_ = 0;  // A parameter that is larger than a unit has a bucket to itself.
   Tensors idle_blocks_;
 };
 
@@ -14207,9 +14281,7 @@ class Weights : Immovable {
   [[gnu::cold]] at::Tensor whole_of(std::size_t parameter, const at::Tensor& own, const Label& label) const {
     if (!shards_.sharded()) return own;
     const at::Tensor whole = at::empty(parameters()[parameter].tensor.sizes(), own.options());
-    std::vector<std::int64_t> bounds{0};
-    for (int rank = 0; rank < shards_.ranks(); ++rank)
-      bounds.push_back(bounds.back() + shards_.length(parameter, whole.numel(), rank));
+    const std::vector<std::int64_t> bounds = shards_.bounds(parameter, whole.numel());
     if (shards_.owns(parameter)) shards_.part_of(whole, parameter).copy_(own);
     Group(topology_.shards(), label).all_gather(whole.view(-1), bounds, label.what).wait();
     return whole;
@@ -18717,7 +18789,7 @@ struct C10dOperation final : Pending {
         work->wait();  // Orders the streams. Given a timeout, it would block the host.
       }
     }
-    if (received.defined() && own.numel() > 0) at::sum_out(own, received.view({-1, own.numel()}), 0);
+    if (received.defined() && own.numel() > 0) add_up_received();
     if (!flat.is_same(result)) result.copy_(flat);
   }
 
@@ -18726,6 +18798,15 @@ struct C10dOperation final : Pending {
       if (!work->isCompleted()) return false;
     }
     return true;
+  }
+
+  /// On the CPU, ATen's sum over so few rows is several times slower than adding them.
+  void add_up_received() {
+    const at::Tensor rows = received.view({-1, own.numel()});
+    if (!own.is_cpu() || own.element_size() < 4 || rows.size(0) < 2)
+      return static_cast<void>(at::sum_out(own, rows, 0));
+    at::add_out(own, rows[0], rows[1]);
+    for (std::int64_t row = 2; row < rows.size(0); ++row) own.add_(rows[row]);
   }
 
   void poll(c10d::Work& work, const LoggedCall& logged) const {
@@ -21019,6 +21100,16 @@ LOCKSTEP_INLINE std::array<at::Tensor, 2> TokenFile::batch(at::IntArrayRef sampl
 #include <utility>
 #include <vector>
 
+// ---- lockstep/exported/package_run.hpp
+#ifndef LOCKSTEP_EXPORTED_PACKAGE_RUN_HPP
+#define LOCKSTEP_EXPORTED_PACKAGE_RUN_HPP
+// One run of a compiled graph, during which sharded weights come and go.
+
+#include <c10/util/FunctionRef.h>
+
+#include <memory>
+#include <vector>
+
 // ---- lockstep/exported/program.hpp
 #ifndef LOCKSTEP_EXPORTED_PROGRAM_HPP
 #define LOCKSTEP_EXPORTED_PROGRAM_HPP
@@ -21052,6 +21143,7 @@ LOCKSTEP_INLINE std::array<at::Tensor, 2> TokenFile::batch(at::IntArrayRef sampl
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <sstream>
 #include <string>
 #include <string_view>
@@ -21121,6 +21213,58 @@ class UnpackedPackage {
   std::vector<std::string> paths_;
 };
 
+/// What a package tells its host between its kernels. lockstep_export/compat/host_calls.py writes the other side.
+class PackageListener {
+ public:
+  /// The next kernels read this argument, or a view of it.
+  virtual void needs(std::size_t argument) = 0;
+  /// All kernels so far have been started. This also comes first of all.
+  virtual void needs_nothing() = 0;
+  /// No later kernel touches this result. If it is moved from, the package lets go of it and returns a stand-in.
+  virtual void has_made(std::size_t result, at::Tensor& tensor) = 0;
+
+ protected:
+  ~PackageListener() = default;
+};
+
+/// While it lives, a package's calls on this thread reach a listener. No exception passes through the package.
+class HostCalls : Immovable {
+ public:
+  enum Event : std::uint8_t { needs, needs_nothing, has_made };
+  /// Returns whether the package has to stop. `result` is a view of `memory`, or the same.
+  using Function = bool (*)(void* host, int event, int index, at::Tensor* result, at::Tensor* memory);
+  using Connect = void (*)(Function, void* host);
+
+  HostCalls(Connect connect, PackageListener& listener) : connect_(connect), listener_(listener) {
+    connect(receive, this);
+  }
+  ~HostCalls() { connect_(nullptr, nullptr); }
+
+  void rethrow() const {
+    if (error_) std::rethrow_exception(error_);
+  }
+
+ private:
+  static bool receive(void* host, int event, int index, at::Tensor* result, at::Tensor* memory) {
+    HostCalls& self = *static_cast<HostCalls*>(host);
+    try {
+      if (event == needs) self.listener_.needs(index);
+      if (event == needs_nothing) self.listener_.needs_nothing();
+      if (event != has_made) return false;
+      const at::TensorOptions options = result->options();
+      self.listener_.has_made(index, *result);
+      if (!result->defined()) *memory = *result = at::empty({0}, options);
+    } catch (...) {
+      self.error_ = std::current_exception();
+    }
+    return self.error_ != nullptr;
+  }
+
+  Connect connect_;
+  PackageListener& listener_;
+  std::exception_ptr error_;
+};
+
 /// One compiled graph. It checks nothing of what it is given, and knows nothing of autograd.
 class AotiPackage {
  public:
@@ -21130,11 +21274,19 @@ class AotiPackage {
     const auto make = torch::inductor::getAOTIModelRunnerRegistry().at(c10::DeviceTypeName(device.type(), true));
     // Without its own threads and events, a package may run while a CUDA graph is being captured.
     runner_ = make(files_->library, 1, device.str(), files_->folder, /*run_single_threaded=*/true);
+    // The runner has it open, and keeps it so.
+    if (void* const library = ::dlopen(files_->library.c_str(), RTLD_LAZY | RTLD_NOLOAD)) {
+      connect_ = reinterpret_cast<HostCalls::Connect>(::dlsym(library, "lockstep_connect"));
+      ::dlclose(library);
+    }
     if (!files_->has_kernel_files) files_.reset();
   }
 
+  /// False for one in the first release's files.
+  bool calls_its_host() const { return connect_ != nullptr; }
+
   /// Frees each argument after its last use, if nothing else holds it. On a GPU it runs on the current stream.
-  std::vector<at::Tensor> run(std::vector<at::Tensor> arguments) {
+  std::vector<at::Tensor> run(std::vector<at::Tensor> arguments, PackageListener* listener) {
     // The graph has its casts already, and it calls ATen for some operators.
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     const at::AutoDispatchBelowADInplaceOrView no_autograd;
@@ -21143,9 +21295,16 @@ class AotiPackage {
     // An OperatorWatch must see one operator. The package allocates behind the dispatcher's back, so its own calls
     // would seem to write to tensors that are older than the watch.
     RECORD_FUNCTION("lockstep::compiled", std::vector<c10::IValue>(arguments.begin(), arguments.end()));
-    std::vector<at::Tensor> results = runner_->boxed_run(std::move(arguments));
-    RECORD_OUTPUTS(results);
-    return results;
+    std::optional<HostCalls> calls;
+    if (listener && connect_) calls.emplace(connect_, *listener);
+    try {
+      std::vector<at::Tensor> results = runner_->boxed_run(std::move(arguments));
+      RECORD_OUTPUTS(results);
+      return results;
+    } catch (const std::exception&) {
+      if (calls) calls->rethrow();
+      throw;
+    }
   }
 
   /// Packages depend on libtorch.so, which linkers drop from a program because it has no symbols of its own.
@@ -21161,6 +21320,7 @@ class AotiPackage {
   at::Device device_;
   std::unique_ptr<UnpackedPackage> files_ = std::make_unique<UnpackedPackage>();
   std::unique_ptr<torch::inductor::AOTIModelContainerRunner> runner_;
+  HostCalls::Connect connect_ = nullptr;
   std::mutex mutex_;
 };
 
@@ -21201,6 +21361,13 @@ struct Backward {
   Numbers sources = {};    // For each result, a bit for each output's gradient that it depends on; the 63rd is shared.
 };
 
+/// A result of the forward that is autocast's copy of this view of a primal.
+struct SavedCast {
+  std::int64_t result = 0, primal = 0;
+  Numbers sizes = {}, strides = {};
+  std::int64_t offset = 0;
+};
+
 /// A forward and its backwards, for some modes and sizes. The forward returns the outputs, then the new values of the
 /// `updated` buffers, and then whatever else the backwards take.
 struct Program {
@@ -21214,6 +21381,7 @@ struct Program {
   Numbers differentiable_primals = {}, differentiable_outputs = {};
   std::vector<Numbers> gradient_orders = {};  // The layout of each differentiable output's gradient.
   std::vector<Backward> backwards = {};       // The cheapest first.
+  std::vector<SavedCast> casts = {};
 };
 
 /// Shared by the module and by the autograd nodes that it has made, which may outlive it.
@@ -21226,17 +21394,6 @@ struct CompiledModel {
   std::size_t state_count = 0;
   std::vector<Program> programs;
   std::vector<std::shared_ptr<void>> packages;  // Each is an AotiPackage.
-
-  std::vector<at::Tensor> run(std::int64_t package, std::vector<at::Tensor> arguments) const {
-    Pins pins;
-    for (const at::Tensor& argument : arguments) pins.add(argument);
-    try {
-      return static_cast<AotiPackage*>(packages.at(package).get())->run(std::move(arguments));
-    } catch (const std::exception&) {
-      const std::string cause = current_cause();
-      fail({path, ": ", cause.substr(0, cause.find("\nException raised from"))});  // A backtrace follows.
-    }
-  }
 };
 
 inline bool contains(const Numbers& sorted, std::int64_t number) {
@@ -21261,7 +21418,9 @@ inline at::Tensor copy_in_order(const at::Tensor& tensor, const Numbers& order) 
 /// The tensor, or a copy, whose memory is as compiled code takes it to be. GPU kernels assume 16-byte alignment.
 inline at::Tensor in_order(const at::Tensor& tensor, const Numbers& order) {
   const bool plain = !tensor.is_conj() && !tensor.is_neg() && has_order(tensor, order);
-  const bool aligned = tensor.is_cpu() || reinterpret_cast<std::uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
+  const bool is_managed = tensor.key_set().has(managed_key) && tensor.storage_offset() == 0;
+  const bool aligned =
+      tensor.is_cpu() || is_managed || reinterpret_cast<std::uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
   if (!plain || !aligned) return copy_in_order(tensor, order);
   if (has_order(tensor, order, /*exactly=*/true)) return tensor;
   // Even the stride of a size 1 may decide in which layout a convolution returns its result.
@@ -21270,6 +21429,72 @@ inline at::Tensor in_order(const at::Tensor& tensor, const Numbers& order) {
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail::exported
 #endif  // LOCKSTEP_EXPORTED_PROGRAM_HPP
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::exported {
+
+class PackageRun final : PackageListener, Immovable {
+ public:
+  /// As `PackageListener::has_made`.
+  using TakeResult = c10::function_ref<void(std::size_t, at::Tensor&)>;
+
+  PackageRun(const CompiledModel& model, std::int64_t package, TakeResult take)
+      : model_(model), package_(*static_cast<AotiPackage*>(model.packages.at(package).get())), take_(take) {}
+  ~PackageRun() { show_absence(); }
+
+  std::vector<at::Tensor> operator()(std::vector<at::Tensor> arguments) {
+    for (std::size_t i = 0; i < arguments.size(); ++i) look_at(arguments[i], i);
+    // A GPU's package starts by checking each argument's alignment, which a null pointer passes.
+    std::erase_if(absent_, [](c10::Storage& each) { return !throws_on_access(*each.unsafeGetStorageImpl()); });
+    for (const c10::Storage& each : absent_) throws_on_access(*each.unsafeGetStorageImpl()) = false;
+    try {
+      return package_.run(std::move(arguments), take_ || !managers_.empty() ? this : nullptr);
+    } catch (const Error&) {
+      throw;
+    } catch (const std::exception&) {
+      const std::string cause = current_cause();
+      fail({model_.path, ": ", cause.substr(0, cause.find("\nException raised from"))});  // A backtrace follows.
+    }
+  }
+
+ private:
+  void look_at(const at::Tensor& argument, std::size_t index) {
+    std::shared_ptr<ManagedMemory> manager = ManagedMemory::of(argument);
+    if (!manager) return;
+    const bool is_aligned = argument.storage_offset() * argument.element_size() % 16 == 0;
+    if (!package_.calls_its_host() || !is_aligned) return for_the_whole_run_.add(std::move(manager));
+    managers_.resize(index + 1);
+    managers_[index] = std::move(manager);
+    absent_.push_back(argument.storage());
+  }
+
+  void show_absence() {
+    for (const c10::Storage& each : std::exchange(absent_, {})) throws_on_access(*each.unsafeGetStorageImpl()) = true;
+  }
+
+  void needs(std::size_t argument) override {
+    if (argument < managers_.size()) for_now_.add(managers_[argument]);
+  }
+
+  void needs_nothing() override {
+    show_absence();
+    for_now_.clear();
+  }
+
+  void has_made(std::size_t result, at::Tensor& tensor) override {
+    if (take_) take_(result, tensor);
+  }
+
+  const CompiledModel& model_;
+  AotiPackage& package_;
+  TakeResult take_;
+  std::vector<std::shared_ptr<ManagedMemory>> managers_;  // By argument, up to the last that has one.
+  std::vector<c10::Storage> absent_;                      // Until the package's first call, these seem to be there.
+  Pins for_the_whole_run_;
+  Pins for_now_;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail::exported
+#endif  // LOCKSTEP_EXPORTED_PACKAGE_RUN_HPP
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::exported {
 
@@ -21325,10 +21550,22 @@ class BackwardNode final : public CustomNode {
     }
 
     // A parameter that only feeds unused outputs gets no gradient rather than zeros, so that optimizers skip it.
-    std::vector<at::Tensor> results = model_->run(backward_->package, std::move(arguments));
-    for (std::size_t i = 0; i < results.size(); ++i) {
+    const auto is_unused = [&](std::size_t i) {
       const auto sources = static_cast<std::uint64_t>(backward_->sources.at(i));
-      if (sources != 0 && (sources & given) == 0) results[i].reset();
+      return sources != 0 && (sources & given) == 0;
+    };
+    // A trainer takes each gradient as soon as it is made, so that it can travel and be freed while the rest runs.
+    const std::vector<Node*> takers = GradientHook::open_to_delivery(*this);
+    std::vector<bool> delivered(takers.size());
+    const auto deliver = [&](std::size_t i, at::Tensor& gradient) {
+      delivered.at(i) = takers.at(i) && !is_unused(i);
+      if (delivered[i]) GradientHook::deliver(*takers[i], std::move(gradient));
+    };
+    const bool has_taker = std::ranges::count(takers, nullptr) < std::ssize(takers);
+    PackageRun run(*model_, backward_->package, has_taker ? PackageRun::TakeResult(deliver) : PackageRun::TakeResult());
+    std::vector<at::Tensor> results = run(std::move(arguments));
+    for (std::size_t i = 0; i < results.size(); ++i) {
+      if (delivered.at(i) || is_unused(i)) results[i].reset();
     }
     return results;
   }
@@ -21688,6 +21925,8 @@ class ManifestReader {
  public:
   explicit ManifestReader(std::string_view manifest) : rest_(manifest) {}
 
+  bool at_end() const { return rest_.empty(); }
+
   std::int64_t number(char separator = ' ') {
     const auto value = parse_number<std::int64_t>(take_until(rest_, separator));
     if (!value) fail({"it is damaged: its manifest is malformed"});
@@ -21748,6 +21987,15 @@ class ManifestReader {
                                  .sources = in.numbers()});
   }
   return program;
+}
+
+/// They end the manifest, except in the first release's files.
+[[gnu::cold]] inline void read_casts(ManifestReader& in, std::vector<Program>& programs) {
+  if (in.at_end() || in.number() != std::ssize(programs)) return;
+  for (Program& program : programs) {
+    for (std::int64_t left = in.number(); left > 0; --left)
+      program.casts.push_back({in.number(), in.number(), in.numbers(), in.numbers(), in.number()});
+  }
 }
 
 /// The first processor's entry in /proc/cpuinfo, with a space around each word.
@@ -21831,6 +22079,26 @@ inline void require_loss_scaling(const CompiledModel& model, bool autocast) {
   fail({model.path, " computes in float16, and would lose small gradients; train it under Autocast<torch::kFloat16>"});
 }
 
+/// Autocast's copy of a sharded weight goes with that weight, and is made again for backward.
+inline std::vector<at::Tensor> run_forward(const CompiledModel& model, const Program& program,
+                                           const std::vector<at::Tensor>& primals) {
+  std::map<std::size_t, at::Tensor> copies;
+  const auto keep_cast = [&](std::size_t result, at::Tensor& copy) {
+    const auto cast = std::ranges::find(program.casts, static_cast<std::int64_t>(result), &SavedCast::result);
+    if (cast == program.casts.end()) return;
+    const at::Tensor& weight = primals.at(cast->primal);
+    const auto manager = ManagedMemory::of(weight);
+    if (!manager || !copy.is_non_overlapping_and_dense() || copy.nbytes() != copy.storage().nbytes()) return;
+    manager->note_cast(alias(weight, cast->offset, cast->sizes, cast->strides), copies[result] = std::move(copy));
+  };
+  const bool may_be_sharded = std::ranges::any_of(
+      program.casts, [&](const SavedCast& cast) { return primals.at(cast.primal).key_set().has(managed_key); });
+  std::vector<at::Tensor> results = PackageRun(
+      model, program.package, may_be_sharded ? PackageRun::TakeResult(keep_cast) : PackageRun::TakeResult())(primals);
+  for (auto& [result, copy] : copies) results[result] = std::move(copy);
+  return results;
+}
+
 inline void update_buffers(const Program& program, at::TensorList state, at::TensorList results) {
   const at::NoGradGuard no_grad;
   // A GPU copies a list in one launch only if it has one type, and BatchNorm's counters are integers.
@@ -21885,6 +22153,7 @@ LOCKSTEP_INLINE ExportedModule::ExportedModule(const std::string& path, at::Devi
     Strings packages;
     for (std::int64_t left = in.number(); left > 0; --left) packages.push_back(records.next());
     for (std::int64_t left = in.number(); left > 0; --left) model.programs.push_back(exported::read_program(in));
+    exported::read_casts(in, model.programs);
     AotiPackage::load_dependencies();
     const c10::DeviceGuard on_device(model.device);  // A package that loads makes its GPU the current one.
     for (const std::string& package : packages)
@@ -21935,7 +22204,7 @@ LOCKSTEP_INLINE std::vector<at::Tensor> ExportedModule::outputs(at::TensorList i
     if (backward != nullptr && exported::contains(program.read, place))
       values.at(place) = exported::copy_in_order(values.at(place), model.primals[place].order);
   }
-  const std::vector<at::Tensor> results = model.run(program.package, values);
+  const std::vector<at::Tensor> results = exported::run_forward(model, program, values);
   exported::update_buffers(program, state_, results);
   std::vector<at::Tensor> outputs = at::TensorList(results).slice(0, program.output_count).vec();
 
@@ -28300,6 +28569,9 @@ LOCKSTEP_INLINE std::shared_ptr<Checkpointable> Runner::checkpointable() {
 // Ranks may need different units, or none, and collectives must match. So they take turns: a small collective tells
 // each rank's wishes, and all serve every wish. A rank that has another collective to start, such as a bucket's, goes
 // on taking turns until none has a wish left. The order of those others thus never depends on what was gathered when.
+//
+// In shared memory a rank serves itself. One turn with a wish shows that all have finished writing their pieces, and
+// that holds until a turn without any, after which they may write again.
 
 #include <map>
 #include <set>
@@ -28329,28 +28601,6 @@ LOCKSTEP_INLINE std::shared_ptr<Checkpointable> Runner::checkpointable() {
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
-
-inline c10::StorageImpl& storage_of(const at::Tensor& tensor) { return *tensor.storage().unsafeGetStorageImpl(); }
-
-// LibTorch 2.10 cannot undo `take_memory`, but for a private flag. An explicit instantiation may name that.
-bool& throws_on_access(c10::StorageImpl& storage);
-template <auto Flag>
-struct ThrowsOnAccess {
-  friend bool& throws_on_access(c10::StorageImpl& storage) { return storage.*Flag; }
-};
-template struct ThrowsOnAccess<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
-
-/// Frees the memory, and keeps its size. Every access then throws `message`; with a size of 0, many would crash.
-inline void take_memory(c10::StorageImpl& storage, std::string message) {
-  storage.set_data_ptr_noswap(at::DataPtr(nullptr, storage.device()));
-  storage.release_data_and_set_meta_custom_data_ptr_error_msg_(std::move(message));
-}
-
-/// `from` is a new tensor, and is left without any.
-inline void give_memory(c10::StorageImpl& storage, const at::Tensor& from) {
-  throws_on_access(storage) = false;
-  storage.set_data_ptr_noswap(storage_of(from).set_data_ptr(at::DataPtr(nullptr, from.device())));
-}
 
 /// While one is `current`, it hears of each tensor that an operator returns on this thread.
 class ResultListener {
@@ -28423,6 +28673,62 @@ inline void set_managed_key(const at::Tensor& tensor, bool managed) {
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
 #endif  // LOCKSTEP_COMPAT_OPERATOR_FALLBACK_HPP
 
+// ---- lockstep/sharding/shared_weights.hpp
+#ifndef LOCKSTEP_SHARDING_SHARED_WEIGHTS_HPP
+#define LOCKSTEP_SHARDING_SHARED_WEIGHTS_HPP
+// On one machine's CPU the ranks keep their pieces side by side in shared memory, so gathering a weight copies nothing.
+
+#include <sys/mman.h>
+
+#include <memory>
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+inline std::size_t page_bytes() { return static_cast<std::size_t>(::sysconf(_SC_PAGESIZE)); }
+inline std::size_t whole_pages(std::size_t bytes) { return (bytes + page_bytes() - 1) / page_bytes() * page_bytes(); }
+
+/// A collective. Returns a flat tensor for each weight, over the same memory on all ranks, or none if they cannot
+/// share.
+[[gnu::cold]] inline Tensors share_room_for(const Tensors& weights, Communicator& ranks, const Label& label) {
+  std::size_t bytes = 0;
+  for (const at::Tensor& weight : weights) bytes += whole_pages(weight.nbytes());
+  if (!ranks.shares_memory() || bytes == 0 || !std::ranges::all_of(weights, &at::Tensor::is_cpu)) return {};
+
+  std::shared_ptr<Segment> segment;
+  Address address;
+  try {
+    run_on_all_ranks(ranks, label, [&] {
+      if (ranks.rank() == 0) address = (segment = std::make_shared<Segment>(bytes))->address();
+    });
+    ranks.broadcast(at::from_blob(&address, {sizeof address}, at::kByte), 0, label);
+    run_on_all_ranks(ranks, label, [&] { segment = segment ? segment : std::make_shared<Segment>(address); });
+  } catch (const Error&) {
+    if (ranks.rank() == 0) warn({current_cause(), "; gathering the weights in chunks instead"});
+    return {};
+  }
+  segment->disown();
+  segment->close_descriptor();
+  Tensors flats;
+  char* next = segment->data();
+  for (const at::Tensor& weight : weights) {
+    flats.push_back(at::from_blob(next, {weight.numel()}, [segment](void*) {}, weight.options()));
+    next += whole_pages(weight.nbytes());
+  }
+  return flats;
+}
+
+/// Takes the other ranks' pages of such a tensor out of this process's resident memory. They keep their contents.
+inline void unmap_all_but(Span own, const at::Tensor& shared) {
+  char* const start = static_cast<char*>(shared.mutable_data_ptr());
+  const std::size_t before = own.begin * shared.itemsize() / page_bytes() * page_bytes();
+  const std::size_t after = whole_pages((own.begin + own.length) * shared.itemsize());
+  ::madvise(start, before, MADV_DONTNEED);
+  ::madvise(start + after, whole_pages(shared.nbytes()) - after, MADV_DONTNEED);
+}
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_SHARDING_SHARED_WEIGHTS_HPP
+
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// Gives a tensor memory of its own, unless it has that, so that no other tensor loses it.
@@ -28445,8 +28751,15 @@ class ShardedWeight final : public ManagedMemory, public std::enable_shared_from
     ~Units() = default;
   };
 
-  ShardedWeight(Units& units, std::size_t unit, NamedTensor parameter, std::size_t index, const ShardMap& shards)
-      : units_(units), unit_(unit), parameter_(std::move(parameter)), index_(index), shards_(shards) {}
+  /// `shared` is undefined, or from `share_room_for`.
+  ShardedWeight(Units& units, std::size_t unit, NamedTensor parameter, std::size_t index, const ShardMap& shards,
+                at::Tensor shared)
+      : units_(units),
+        unit_(unit),
+        parameter_(std::move(parameter)),
+        index_(index),
+        shards_(shards),
+        shared_(std::move(shared)) {}
 
   const at::Tensor& piece() const { return piece_; }
 
@@ -28456,12 +28769,21 @@ class ShardedWeight final : public ManagedMemory, public std::enable_shared_from
                  "trainer.unshard() on all ranks first"});
   }
 
+  /// While it was whole, it may have moved to another type or device.
+  bool fits_shared_memory() const {
+    const at::Tensor& weight = parameter_.tensor;
+    return shared_.defined() && weight.is_cpu() && weight.dtype() == shared_.dtype() &&
+           weight.numel() == shared_.numel();
+  }
+  void leave_shared_memory() { shared_.reset(); }
+
   /// The parameter is whole. From now on this manages its memory, which it frees.
   void take_over() {
     const at::Tensor& weight = parameter_.tensor;
     if (const auto paged = of(weight)) paged->settle();
     own_its_memory(weight);
-    at::Tensor own = own_part_of(weight.detach()).clone();
+    at::Tensor own = own_part_of(weight.detach());
+    own = shared_.defined() ? alias(shared_, span().begin, own.sizes()).copy_(own) : own.clone();
     if (piece_.defined()) {
       piece_.set_data(own);
     } else {
@@ -28484,9 +28806,7 @@ class ShardedWeight final : public ManagedMemory, public std::enable_shared_from
   Work start_gather(Communicator& ranks, const Label& label, at::Tensor& flat) const {
     const std::int64_t count = parameter_.tensor.numel();
     flat = at::empty({count}, piece_.options());
-    std::vector<std::int64_t> bounds{0};
-    for (int rank = 0; rank < shards_.ranks(); ++rank)
-      bounds.push_back(bounds.back() + shards_.length(index_, count, rank));
+    std::vector<std::int64_t> bounds = shards_.bounds(index_, count);
     flat.narrow(0, bounds[shards_.rank()], piece_.numel()).copy_(piece_);
     for (std::int64_t& bound : bounds) bound *= flat.element_size();
     return ranks.submit({Collective::Kind::all_gather, as_bytes(flat), label, bounds});
@@ -28501,7 +28821,13 @@ class ShardedWeight final : public ManagedMemory, public std::enable_shared_from
     is_present_ = true;
   }
 
+  /// In place of a gather. A `copy` stays as it is when the pieces change.
+  void install_shared(bool copy) {
+    install(copy ? shared_.clone() : at::from_blob(shared_.data_ptr(), shared_.sizes(), shared_.options()));
+  }
+
   void release() {
+    if (shared_.defined()) unmap_all_but(span(), shared_);
     take_memory(*storage_.unsafeGetStorageImpl(), "lockstep: " + absence());
     is_present_ = false;
     for (const std::shared_ptr<Cast>& cast : std::vector(casts_)) cast->release();
@@ -28524,9 +28850,9 @@ class ShardedWeight final : public ManagedMemory, public std::enable_shared_from
   }
 
   [[gnu::cold]] void note_cast(const at::Tensor& source, const at::Tensor& copy) override {
-    if (!is_present_) return;
     set_managed_key(copy, true);
     set(&storage_of(copy), casts_.emplace_back(std::make_shared<Cast>(*this, source, copy)));
+    if (!is_present_) casts_.back()->release();
   }
 
  private:
@@ -28577,15 +28903,17 @@ class ShardedWeight final : public ManagedMemory, public std::enable_shared_from
   };
 
   at::Tensor own_part_of(const at::Tensor& whole) const {
-    const Span own = shards_.own(index_, whole.numel());
-    return whole.reshape(-1).narrow(0, own.begin, own.length);
+    return whole.reshape(-1).narrow(0, span().begin, span().length);
   }
+
+  Span span() const { return shards_.own(index_, parameter_.tensor.numel()); }
 
   Units& units_;
   std::size_t unit_;
   NamedTensor parameter_;
   std::size_t index_;
   const ShardMap& shards_;
+  at::Tensor shared_;
   at::Tensor piece_;
   c10::Storage storage_;  // Null while the parameter is left to itself.
   bool is_present_ = false;
@@ -28603,8 +28931,14 @@ class GatheredWeights final : public WeightPieces, ShardedWeight::Units {
   [[gnu::cold]] GatheredWeights(const Weights& weights, const Topology& topology, const Labels& labels,
                                 std::int64_t unit_bytes)
       : topology_(topology), labels_(labels), by_parameter_(weights.parameters().size()) {
-    std::int64_t bytes = 0;
+    Tensors sharded;
     for (std::size_t i = 0; i < by_parameter_.size(); ++i) {
+      if (weights.shards().keeps_only_a_piece(i)) sharded.push_back(weights.parameters()[i].tensor);
+    }
+    Tensors shared = share_room_for(sharded, topology.shards(), labels.of("sharding the weights"));
+    shared.resize(sharded.size());
+    std::int64_t bytes = 0;
+    for (std::size_t i = 0, next = 0; i < by_parameter_.size(); ++i) {
       if (!weights.shards().keeps_only_a_piece(i)) continue;
       const NamedTensor& parameter = weights.parameters()[i];
       bytes += static_cast<std::int64_t>(parameter.tensor.nbytes());
@@ -28613,7 +28947,7 @@ class GatheredWeights final : public WeightPieces, ShardedWeight::Units {
         bytes = static_cast<std::int64_t>(parameter.tensor.nbytes());
       }
       by_parameter_[i] = std::make_shared<ShardedWeight>(static_cast<Units&>(*this), units_.size() - 1, parameter, i,
-                                                         weights.shards());
+                                                         weights.shards(), shared[next++]);
       units_.back().weights.push_back(by_parameter_[i].get());
     }
     reshard(/*swapped=*/false);
@@ -28628,15 +28962,21 @@ class GatheredWeights final : public WeightPieces, ShardedWeight::Units {
   [[gnu::cold]] bool has_access() const override { return has_access_; }
 
   [[gnu::cold]] void reshard(bool swapped) override {
+    if (swapped && has_access_) fail({"swap other weights in before the loss or with_offered_weights(), not inside"});
     const Unseen unseen;
     swapped_ = swapped;
-    if (std::exchange(are_whole_, false)) for_each_weight(&ShardedWeight::take_over);
+    if (std::exchange(are_whole_, false)) {
+      are_shared_ = std::ranges::all_of(by_parameter_, [](auto& each) { return !each || each->fits_shared_memory(); });
+      if (!are_shared_) for_each_weight(&ShardedWeight::leave_shared_memory);
+      for_each_weight(&ShardedWeight::take_over);
+    }
     release_all();
   }
 
   [[gnu::cold]] void unshard() override {
     if (are_whole_) return;
-    for (std::size_t unit = 0; unit < units_.size(); ++unit) fetch(static_cast<std::int64_t>(unit), none);
+    for (std::size_t unit = 0; unit < units_.size(); ++unit)
+      fetch(static_cast<std::int64_t>(unit), none, /*keeps=*/true);
     meet();
     for_each_weight(&ShardedWeight::let_go);
     held_.clear();
@@ -28715,10 +29055,15 @@ class GatheredWeights final : public WeightPieces, ShardedWeight::Units {
 
   bool is_held(std::int64_t unit) const { return units_[unit].is_present || !units_[unit].incoming.empty(); }
 
-  void fetch(std::int64_t number, std::int64_t ahead) {
+  void fetch(std::int64_t number, std::int64_t ahead, bool keeps = false) {
     const Unseen unseen;
     Unit& unit = units_[number];
-    if (!is_held(number) || ahead != none) take_turn(is_held(number) ? none : number, ahead);
+    if (are_shared_) {
+      if (!may_read_shared_) take_turn(number, none);
+      for (ShardedWeight* weight : unit.weights) weight->install_shared(/*copy=*/keeps);
+    } else if (!is_held(number) || ahead != none) {
+      take_turn(is_held(number) ? none : number, ahead);
+    }
     if (ahead != none) held_.push_back(ahead);
     for (std::size_t i = 0; i < unit.incoming.size(); ++i) {
       unit.incoming[i].work.wait();
@@ -28747,6 +29092,7 @@ class GatheredWeights final : public WeightPieces, ShardedWeight::Units {
       if (number == none || !served.insert(number).second) continue;
       if (wishes.back() != (swapped_ ? static_cast<double>(size) : 0))
         fail({"only some ranks have swapped other weights in, such as Ema's; sharded weights need all to"});
+      if (are_shared_) continue;
       std::vector<Transfer>& transfers = number == now || number == ahead ? units_[number].incoming : for_others_;
       for (const ShardedWeight* weight : units_[number].weights) {
         Transfer& transfer = transfers.emplace_back();
@@ -28754,7 +29100,7 @@ class GatheredWeights final : public WeightPieces, ShardedWeight::Units {
       }
       if (!ranks.overlaps(for_others_.empty() ? at::kCPU : for_others_[0].flat.device())) for_others_.clear();
     }
-    return !served.empty();
+    return may_read_shared_ = !served.empty();
   }
 
   /// Frees the units that have gone unused the longest.
@@ -28782,6 +29128,8 @@ class GatheredWeights final : public WeightPieces, ShardedWeight::Units {
   std::vector<Transfer> for_others_;  // What this rank has no use for. It is waited for at the next turn.
   std::pair<std::int64_t, std::int64_t> last_two_{none, none};
   std::map<std::pair<std::int64_t, std::int64_t>, std::int64_t> successors_;
+  bool are_shared_ = false;
+  bool may_read_shared_ = false;
   bool are_whole_ = true;
   bool has_access_ = false;
   bool swapped_ = false;
@@ -29060,10 +29408,14 @@ class StateComparison {
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
+/// The size from which a rank keeps only a piece of a parameter.
+inline std::int64_t min_sharded_bytes(const TrainerParts& parts) {
+  return parts.code.shards_weights ? parts.policies.settings().min_sharded_bytes : INT64_MAX;
+}
+
 LOCKSTEP_INLINE void divide_into_shards(TrainerParts& parts) {
   const int ranks = parts.policies.shard_size();
-  const std::int64_t least = parts.code.shards_weights ? parts.policies.settings().min_sharded_bytes : INT64_MAX;
-  parts.weights.shard(parts.optimizers.divide(parts.job.rank() % ranks, ranks, least));
+  parts.weights.shard(parts.optimizers.divide(parts.job.rank() % ranks, ranks, min_sharded_bytes(parts)));
 }
 
 /// Only parameters that are about to be sharded, and have their memory to themselves, may stay in a file.
@@ -29090,8 +29442,7 @@ LOCKSTEP_INLINE void divide_into_shards(TrainerParts& parts) {
   run_on_all_ranks(job.world(), label, [&] {
     parts.policies.read_settings();
     parts.registry = Registry(roles, parts.policies.settings().local_buffers);
-    settle_managed_memory(parts.registry,
-                          parts.code.shards_weights ? parts.policies.settings().min_sharded_bytes : INT64_MAX);
+    settle_managed_memory(parts.registry, min_sharded_bytes(parts));
     shard_ranks = parts.policies.shard_size();
     sharing_ranks = parts.policies.sharing_size(1);
     for (const int size : {sharing_ranks, parts.policies.sharing_size(late_step)})

@@ -27,12 +27,14 @@ Tensor trained(int cpu_steps, auto... settings) {
   torch::optim::AdamW optimizer(net->parameters(), torch::optim::AdamWOptions(0.01).eps(1e-3));
   ls::Trainer<nn::Sequential, ls::Accumulate<2>, Policies...> trainer(world(), net, optimizer, settings...);
   for (int step = 0; step < 6; ++step) {
+    if (step == cpu_steps) trainer.unshard();
     if (step == cpu_steps) net->to(gpu());
     const at::Device device = step < cpu_steps ? torch::kCPU : gpu();
     trainer.step(ls::Window{on(device, 2 * step), on(device, 2 * step + 1)}, summed_loss);
   }
   trainer.synchronize();
   trainer.verify();
+  trainer.unshard();
   return weights_of(net);
 }
 
@@ -49,6 +51,13 @@ TEST_CASE("the GPU matches the CPU, from the start and after a move in mid-run")
   check_against_the_cpu<>();
   check_against_the_cpu<ls::Sharded, ls::SyncEveryBatch, ls::ClipNorm, ls::GlobalSAM>(ls::ClipNorm{0.5});
   check_against_the_cpu<ls::DiLoCo<2>, ls::SAM, ls::Ema>(ls::Ema{0.9});
+}
+
+TEST_CASE("sharded weights on the GPU match the CPU, and under autocast whole weights") {
+  using Brain = ls::Autocast<torch::kBFloat16>;
+  const ls::FullySharded each_alone{.unit_bytes = 1, .min_bytes = 0};
+  check_against_the_cpu<ls::FullySharded, ls::ClipNorm, ls::Ema>(each_alone, ls::ClipNorm{0.5}, ls::Ema{0.9});
+  CHECK(distance(trained<ls::FullySharded, Brain>(0, each_alone), trained<Brain>(0)) < 1e-3);
 }
 
 TEST_CASE("both 16-bit types stay close to 32 bits") {

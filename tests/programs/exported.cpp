@@ -1,7 +1,9 @@
 // Runs an exported model for test_exported.py and test_exported_models.py, which compare the results with PyTorch's.
 //
 //   exported load FILE                      Loads the file, and prints why if it cannot.
-//   exported train FOLDER RATE HEAD_RATE    Trains FOLDER/model.lockstep on FOLDER/batches.pt, and prints the losses.
+//   exported train FOLDER RATE HEAD_RATE    Trains FOLDER/model.lockstep on FOLDER/batches.pt under Sharded, or the
+//   policy
+//     [POLICY]                              SyncEvery or FullySharded. It prints the losses and the ranks' memory.
 //   exported call FOLDER                    Saves the first output and the gradients for each call in FOLDER/calls.pt,
 //                                           and prints the process's status, which has its peak memory.
 //   exported reload FILE                    Prints by how many kB the process's mappings grow in 30 further loads.
@@ -34,15 +36,28 @@ std::vector<Tensors> read_lists(const std::string& path) {
   return lists;
 }
 
+/// From a line of /proc/self/status.
+std::int64_t bytes_of(const std::string& field) {
+  std::ifstream status("/proc/self/status");
+  std::int64_t kilobytes = 0;
+  for (std::string word; status >> word;) {
+    if (word == field) status >> kilobytes;
+  }
+  return 1024 * kilobytes;
+}
+
 /// The ranks take the batches in turn. The last tensor of each holds the classes. The head is the last two parameters.
+template <class Policy>
 void train(ls::World& world, const std::string& folder, double rate, double head_rate) {
-  ls::Exported net(folder + "/model.lockstep");
+  const std::int64_t at_start = bytes_of("VmRSS:");
+  const auto load = [&] { return ls::Exported(folder + "/model.lockstep"); };
+  ls::Exported net = std::same_as<Policy, ls::FullySharded> ? ls::build_paged(load) : load();
   const Tensors weights = net->parameters();
   const torch::optim::OptimizerParamGroup body(Tensors(weights.begin(), weights.end() - 2));
   const torch::optim::OptimizerParamGroup head(Tensors(weights.end() - 2, weights.end()));
   torch::optim::AdamW optimizer({body, head}, rate);
   optimizer.param_groups()[1].options().set_lr(head_rate);
-  ls::Trainer<ls::Exported, ls::Sharded> trainer(world, net, optimizer);
+  ls::Trainer<ls::Exported, Policy> trainer(world, net, optimizer);
   const auto loss = [](ls::Exported& model, const Tensors& batch) {
     const Tensor logits = model(Tensors(batch.begin(), batch.end() - 1)).flatten(0, -2);
     return ls::LossSum{torch::cross_entropy_loss(logits, batch.back().flatten(), {}, at::Reduction::Sum),
@@ -51,10 +66,14 @@ void train(ls::World& world, const std::string& folder, double rate, double head
   const std::vector<Tensors> batches = read_lists(folder + "/batches.pt");
   torch::manual_seed(world.rank());
   for (std::size_t i = world.rank(); i < batches.size(); i += world.size()) {
-    const auto value = trainer.step(batches[i], loss).loss.item<double>();
+    const auto value = trainer.step(batches[i], loss).loss.template item<double>();
     if (world.rank() == 0) std::cout << "loss " << std::setprecision(9) << value << '\n';
   }
-  if (world.rank() == 0) ls::export_weights(net, folder + "/trained.pt");
+  trainer.with_offered_weights([&] {
+    if (world.rank() == 0) ls::export_weights(net, folder + "/trained.pt");
+  });
+  const std::int64_t peak = std::ranges::max(world.gather(bytes_of("VmHWM:")));
+  if (world.rank() == 0) std::cout << "memory from " << at_start << " to " << peak << '\n';
 }
 
 void call(const std::string& folder) {
@@ -89,7 +108,10 @@ void reload(const std::string& path) {
 int main(int argc, char** argv) {
   return ls::launch(argc, argv, [&](ls::World& world) {
     const std::vector<std::string> words(argv, argv + argc);
-    if (words.at(1) == "train") return train(world, words.at(2), std::stod(words.at(3)), std::stod(words.at(4)));
+    auto* const run = words.back() == "SyncEvery"      ? train<ls::SyncEvery>
+                      : words.back() == "FullySharded" ? train<ls::FullySharded>
+                                                       : train<ls::Sharded>;
+    if (words.at(1) == "train") return run(world, words.at(2), std::stod(words.at(3)), std::stod(words.at(4)));
     if (words.at(1) == "call") return call(words.at(2));
     const ls::Exported loaded(words.at(2));
     if (words.at(1) == "reload") reload(words.at(2));

@@ -118,6 +118,14 @@ TEST_CASE("a sharded weight outside a pass is an error that names unshard, which
   CHECK_ERROR(writing.trainer.step(ls::Window{Route()}, clamp), "0.weight is sharded, and cannot be changed here");
 }
 
+TEST_CASE("sharded weights are not swapped while other ranks may be reading them") {
+  using namespace fully_sharded;
+  Run<AdamW, ls::FullySharded, ls::Ema> run(world(), each_alone, ls::Ema{0.5});
+  const Tensor before = run.train(2).weights();
+  CHECK_ERROR(run.trainer.with_offered_weights([&] { run.averages(); }), "not inside");
+  CHECK(run.weights().equal(before));
+}
+
 TEST_CASE("checkpoints move between sharded weights, a sharded optimizer and neither, and between sizes") {
   using namespace fully_sharded;
   const SharedFolder folder;
@@ -213,8 +221,8 @@ TEST_CASE("no rank holds the whole model, from its construction to its export") 
   trainer.with_offered_weights([&] {
     if (rank() == 0) ls::export_weights(net, folder.path / "end.safetensors");
   });
-  // Over Gloo, weights and gradients also travel while others are in use.
-  CHECK(peak_in_units() < 4 * share + (world().backend() == "shm" ? 4 : 8));
+  // Over Gloo, weights and gradients also travel while others are in use, and its threads may let go of them late.
+  CHECK(peak_in_units() < 4 * share + (world().backend() == "shm" ? 4 : 10));
 
   const Experts exported(width, torch::kFloat32);
   world().barrier();

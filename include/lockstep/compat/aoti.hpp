@@ -15,6 +15,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <sstream>
 #include <string>
 #include <string_view>
@@ -22,6 +23,7 @@
 #include <vector>
 
 #include "lockstep/support/file.hpp"
+#include "lockstep/support/guards.hpp"
 #include "lockstep/support/xxh64.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
@@ -87,6 +89,58 @@ class UnpackedPackage {
   std::vector<std::string> paths_;
 };
 
+/// What a package tells its host between its kernels. lockstep_export/compat/host_calls.py writes the other side.
+class PackageListener {
+ public:
+  /// The next kernels read this argument, or a view of it.
+  virtual void needs(std::size_t argument) = 0;
+  /// All kernels so far have been started. This also comes first of all.
+  virtual void needs_nothing() = 0;
+  /// No later kernel touches this result. If it is moved from, the package lets go of it and returns a stand-in.
+  virtual void has_made(std::size_t result, at::Tensor& tensor) = 0;
+
+ protected:
+  ~PackageListener() = default;
+};
+
+/// While it lives, a package's calls on this thread reach a listener. No exception passes through the package.
+class HostCalls : Immovable {
+ public:
+  enum Event : std::uint8_t { needs, needs_nothing, has_made };
+  /// Returns whether the package has to stop. `result` is a view of `memory`, or the same.
+  using Function = bool (*)(void* host, int event, int index, at::Tensor* result, at::Tensor* memory);
+  using Connect = void (*)(Function, void* host);
+
+  HostCalls(Connect connect, PackageListener& listener) : connect_(connect), listener_(listener) {
+    connect(receive, this);
+  }
+  ~HostCalls() { connect_(nullptr, nullptr); }
+
+  void rethrow() const {
+    if (error_) std::rethrow_exception(error_);
+  }
+
+ private:
+  static bool receive(void* host, int event, int index, at::Tensor* result, at::Tensor* memory) {
+    HostCalls& self = *static_cast<HostCalls*>(host);
+    try {
+      if (event == needs) self.listener_.needs(index);
+      if (event == needs_nothing) self.listener_.needs_nothing();
+      if (event != has_made) return false;
+      const at::TensorOptions options = result->options();
+      self.listener_.has_made(index, *result);
+      if (!result->defined()) *memory = *result = at::empty({0}, options);
+    } catch (...) {
+      self.error_ = std::current_exception();
+    }
+    return self.error_ != nullptr;
+  }
+
+  Connect connect_;
+  PackageListener& listener_;
+  std::exception_ptr error_;
+};
+
 /// One compiled graph. It checks nothing of what it is given, and knows nothing of autograd.
 class AotiPackage {
  public:
@@ -96,11 +150,19 @@ class AotiPackage {
     const auto make = torch::inductor::getAOTIModelRunnerRegistry().at(c10::DeviceTypeName(device.type(), true));
     // Without its own threads and events, a package may run while a CUDA graph is being captured.
     runner_ = make(files_->library, 1, device.str(), files_->folder, /*run_single_threaded=*/true);
+    // The runner has it open, and keeps it so.
+    if (void* const library = ::dlopen(files_->library.c_str(), RTLD_LAZY | RTLD_NOLOAD)) {
+      connect_ = reinterpret_cast<HostCalls::Connect>(::dlsym(library, "lockstep_connect"));
+      ::dlclose(library);
+    }
     if (!files_->has_kernel_files) files_.reset();
   }
 
+  /// False for one in the first release's files.
+  bool calls_its_host() const { return connect_ != nullptr; }
+
   /// Frees each argument after its last use, if nothing else holds it. On a GPU it runs on the current stream.
-  std::vector<at::Tensor> run(std::vector<at::Tensor> arguments) {
+  std::vector<at::Tensor> run(std::vector<at::Tensor> arguments, PackageListener* listener) {
     // The graph has its casts already, and it calls ATen for some operators.
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     const at::AutoDispatchBelowADInplaceOrView no_autograd;
@@ -109,9 +171,16 @@ class AotiPackage {
     // An OperatorWatch must see one operator. The package allocates behind the dispatcher's back, so its own calls
     // would seem to write to tensors that are older than the watch.
     RECORD_FUNCTION("lockstep::compiled", std::vector<c10::IValue>(arguments.begin(), arguments.end()));
-    std::vector<at::Tensor> results = runner_->boxed_run(std::move(arguments));
-    RECORD_OUTPUTS(results);
-    return results;
+    std::optional<HostCalls> calls;
+    if (listener && connect_) calls.emplace(connect_, *listener);
+    try {
+      std::vector<at::Tensor> results = runner_->boxed_run(std::move(arguments));
+      RECORD_OUTPUTS(results);
+      return results;
+    } catch (const std::exception&) {
+      if (calls) calls->rethrow();
+      throw;
+    }
   }
 
   /// Packages depend on libtorch.so, which linkers drop from a program because it has no symbols of its own.
@@ -127,6 +196,7 @@ class AotiPackage {
   at::Device device_;
   std::unique_ptr<UnpackedPackage> files_ = std::make_unique<UnpackedPackage>();
   std::unique_ptr<torch::inductor::AOTIModelContainerRunner> runner_;
+  HostCalls::Connect connect_ = nullptr;
   std::mutex mutex_;
 };
 

@@ -17,6 +17,28 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 inline constexpr c10::DispatchKey managed_key = c10::DispatchKey::DeferredInit;
 
+inline c10::StorageImpl& storage_of(const at::Tensor& tensor) { return *tensor.storage().unsafeGetStorageImpl(); }
+
+// LibTorch 2.10 cannot undo `take_memory`, but for a private flag. An explicit instantiation may name that.
+inline bool& throws_on_access(c10::StorageImpl& storage);
+template <auto Flag>
+struct ThrowsOnAccess {
+  friend bool& throws_on_access(c10::StorageImpl& storage) { return storage.*Flag; }
+};
+template struct ThrowsOnAccess<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
+
+/// Frees the memory, and keeps its size. Every access then throws `message`; with a size of 0, many would crash.
+inline void take_memory(c10::StorageImpl& storage, std::string message) {
+  storage.set_data_ptr_noswap(at::DataPtr(nullptr, storage.device()));
+  storage.release_data_and_set_meta_custom_data_ptr_error_msg_(std::move(message));
+}
+
+/// `from` is a new tensor, and is left without any.
+inline void give_memory(c10::StorageImpl& storage, const at::Tensor& from) {
+  throws_on_access(storage) = false;
+  storage.set_data_ptr_noswap(storage_of(from).set_data_ptr(at::DataPtr(nullptr, from.device())));
+}
+
 /// The manager of one storage.
 class ManagedMemory : Immovable {
  public:
@@ -64,12 +86,15 @@ class ManagedMemory : Immovable {
 /// Keeps the memory of some tensors present while it lives.
 class Pins : Immovable {
  public:
-  ~Pins() {
-    for (const auto& each : pinned_) each->unpin();
+  ~Pins() { clear(); }
+
+  void clear() {
+    for (const auto& each : std::exchange(pinned_, {})) each->unpin();
   }
 
-  void add(const at::Tensor& tensor, bool writes = false) {
-    std::shared_ptr<ManagedMemory> manager = ManagedMemory::of(tensor);
+  void add(const at::Tensor& tensor, bool writes = false) { add(ManagedMemory::of(tensor), writes); }
+
+  void add(std::shared_ptr<ManagedMemory> manager, bool writes = false) {
     if (!manager) return;
     manager->pin(writes);
     pinned_.push_back(std::move(manager));

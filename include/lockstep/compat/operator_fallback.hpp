@@ -13,28 +13,6 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
 
-inline c10::StorageImpl& storage_of(const at::Tensor& tensor) { return *tensor.storage().unsafeGetStorageImpl(); }
-
-// LibTorch 2.10 cannot undo `take_memory`, but for a private flag. An explicit instantiation may name that.
-bool& throws_on_access(c10::StorageImpl& storage);
-template <auto Flag>
-struct ThrowsOnAccess {
-  friend bool& throws_on_access(c10::StorageImpl& storage) { return storage.*Flag; }
-};
-template struct ThrowsOnAccess<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
-
-/// Frees the memory, and keeps its size. Every access then throws `message`; with a size of 0, many would crash.
-inline void take_memory(c10::StorageImpl& storage, std::string message) {
-  storage.set_data_ptr_noswap(at::DataPtr(nullptr, storage.device()));
-  storage.release_data_and_set_meta_custom_data_ptr_error_msg_(std::move(message));
-}
-
-/// `from` is a new tensor, and is left without any.
-inline void give_memory(c10::StorageImpl& storage, const at::Tensor& from) {
-  throws_on_access(storage) = false;
-  storage.set_data_ptr_noswap(storage_of(from).set_data_ptr(at::DataPtr(nullptr, from.device())));
-}
-
 /// While one is `current`, it hears of each tensor that an operator returns on this thread.
 class ResultListener {
  public:

@@ -10,7 +10,8 @@
 #include <vector>
 
 #include "lockstep/compat/custom_node.hpp"
-#include "lockstep/exported/program.hpp"
+#include "lockstep/compat/gradient_hook.hpp"
+#include "lockstep/exported/package_run.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::exported {
 
@@ -66,10 +67,22 @@ class BackwardNode final : public CustomNode {
     }
 
     // A parameter that only feeds unused outputs gets no gradient rather than zeros, so that optimizers skip it.
-    std::vector<at::Tensor> results = model_->run(backward_->package, std::move(arguments));
-    for (std::size_t i = 0; i < results.size(); ++i) {
+    const auto is_unused = [&](std::size_t i) {
       const auto sources = static_cast<std::uint64_t>(backward_->sources.at(i));
-      if (sources != 0 && (sources & given) == 0) results[i].reset();
+      return sources != 0 && (sources & given) == 0;
+    };
+    // A trainer takes each gradient as soon as it is made, so that it can travel and be freed while the rest runs.
+    const std::vector<Node*> takers = GradientHook::open_to_delivery(*this);
+    std::vector<bool> delivered(takers.size());
+    const auto deliver = [&](std::size_t i, at::Tensor& gradient) {
+      delivered.at(i) = takers.at(i) && !is_unused(i);
+      if (delivered[i]) GradientHook::deliver(*takers[i], std::move(gradient));
+    };
+    const bool has_taker = std::ranges::count(takers, nullptr) < std::ssize(takers);
+    PackageRun run(*model_, backward_->package, has_taker ? PackageRun::TakeResult(deliver) : PackageRun::TakeResult());
+    std::vector<at::Tensor> results = run(std::move(arguments));
+    for (std::size_t i = 0; i < results.size(); ++i) {
+      if (delivered.at(i) || is_unused(i)) results[i].reset();
     }
     return results;
   }

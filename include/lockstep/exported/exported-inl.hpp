@@ -48,6 +48,26 @@ inline void require_loss_scaling(const CompiledModel& model, bool autocast) {
   fail({model.path, " computes in float16, and would lose small gradients; train it under Autocast<torch::kFloat16>"});
 }
 
+/// Autocast's copy of a sharded weight goes with that weight, and is made again for backward.
+inline std::vector<at::Tensor> run_forward(const CompiledModel& model, const Program& program,
+                                           const std::vector<at::Tensor>& primals) {
+  std::map<std::size_t, at::Tensor> copies;
+  const auto keep_cast = [&](std::size_t result, at::Tensor& copy) {
+    const auto cast = std::ranges::find(program.casts, static_cast<std::int64_t>(result), &SavedCast::result);
+    if (cast == program.casts.end()) return;
+    const at::Tensor& weight = primals.at(cast->primal);
+    const auto manager = ManagedMemory::of(weight);
+    if (!manager || !copy.is_non_overlapping_and_dense() || copy.nbytes() != copy.storage().nbytes()) return;
+    manager->note_cast(alias(weight, cast->offset, cast->sizes, cast->strides), copies[result] = std::move(copy));
+  };
+  const bool may_be_sharded = std::ranges::any_of(
+      program.casts, [&](const SavedCast& cast) { return primals.at(cast.primal).key_set().has(managed_key); });
+  std::vector<at::Tensor> results = PackageRun(
+      model, program.package, may_be_sharded ? PackageRun::TakeResult(keep_cast) : PackageRun::TakeResult())(primals);
+  for (auto& [result, copy] : copies) results[result] = std::move(copy);
+  return results;
+}
+
 inline void update_buffers(const Program& program, at::TensorList state, at::TensorList results) {
   const at::NoGradGuard no_grad;
   // A GPU copies a list in one launch only if it has one type, and BatchNorm's counters are integers.
@@ -102,6 +122,7 @@ LOCKSTEP_INLINE ExportedModule::ExportedModule(const std::string& path, at::Devi
     Strings packages;
     for (std::int64_t left = in.number(); left > 0; --left) packages.push_back(records.next());
     for (std::int64_t left = in.number(); left > 0; --left) model.programs.push_back(exported::read_program(in));
+    exported::read_casts(in, model.programs);
     AotiPackage::load_dependencies();
     const c10::DeviceGuard on_device(model.device);  // A package that loads makes its GPU the current one.
     for (const std::string& package : packages)
@@ -152,7 +173,7 @@ LOCKSTEP_INLINE std::vector<at::Tensor> ExportedModule::outputs(at::TensorList i
     if (backward != nullptr && exported::contains(program.read, place))
       values.at(place) = exported::copy_in_order(values.at(place), model.primals[place].order);
   }
-  const std::vector<at::Tensor> results = model.run(program.package, values);
+  const std::vector<at::Tensor> results = exported::run_forward(model, program, values);
   exported::update_buffers(program, state_, results);
   std::vector<at::Tensor> outputs = at::TensorList(results).slice(0, program.output_count).vec();
 

@@ -82,6 +82,8 @@ class ManifestReader {
  public:
   explicit ManifestReader(std::string_view manifest) : rest_(manifest) {}
 
+  bool at_end() const { return rest_.empty(); }
+
   std::int64_t number(char separator = ' ') {
     const auto value = parse_number<std::int64_t>(take_until(rest_, separator));
     if (!value) fail({"it is damaged: its manifest is malformed"});
@@ -142,6 +144,15 @@ class ManifestReader {
                                  .sources = in.numbers()});
   }
   return program;
+}
+
+/// They end the manifest, except in the first release's files.
+[[gnu::cold]] inline void read_casts(ManifestReader& in, std::vector<Program>& programs) {
+  if (in.at_end() || in.number() != std::ssize(programs)) return;
+  for (Program& program : programs) {
+    for (std::int64_t left = in.number(); left > 0; --left)
+      program.casts.push_back({in.number(), in.number(), in.numbers(), in.numbers(), in.number()});
+  }
 }
 
 /// The first processor's entry in /proc/cpuinfo, with a space around each word.

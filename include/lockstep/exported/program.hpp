@@ -35,6 +35,13 @@ struct Backward {
   Numbers sources = {};    // For each result, a bit for each output's gradient that it depends on; the 63rd is shared.
 };
 
+/// A result of the forward that is autocast's copy of this view of a primal.
+struct SavedCast {
+  std::int64_t result = 0, primal = 0;
+  Numbers sizes = {}, strides = {};
+  std::int64_t offset = 0;
+};
+
 /// A forward and its backwards, for some modes and sizes. The forward returns the outputs, then the new values of the
 /// `updated` buffers, and then whatever else the backwards take.
 struct Program {
@@ -48,6 +55,7 @@ struct Program {
   Numbers differentiable_primals = {}, differentiable_outputs = {};
   std::vector<Numbers> gradient_orders = {};  // The layout of each differentiable output's gradient.
   std::vector<Backward> backwards = {};       // The cheapest first.
+  std::vector<SavedCast> casts = {};
 };
 
 /// Shared by the module and by the autograd nodes that it has made, which may outlive it.
@@ -60,17 +68,6 @@ struct CompiledModel {
   std::size_t state_count = 0;
   std::vector<Program> programs;
   std::vector<std::shared_ptr<void>> packages;  // Each is an AotiPackage.
-
-  std::vector<at::Tensor> run(std::int64_t package, std::vector<at::Tensor> arguments) const {
-    Pins pins;
-    for (const at::Tensor& argument : arguments) pins.add(argument);
-    try {
-      return static_cast<AotiPackage*>(packages.at(package).get())->run(std::move(arguments));
-    } catch (const std::exception&) {
-      const std::string cause = current_cause();
-      fail({path, ": ", cause.substr(0, cause.find("\nException raised from"))});  // A backtrace follows.
-    }
-  }
 };
 
 inline bool contains(const Numbers& sorted, std::int64_t number) {
@@ -95,7 +92,9 @@ inline at::Tensor copy_in_order(const at::Tensor& tensor, const Numbers& order) 
 /// The tensor, or a copy, whose memory is as compiled code takes it to be. GPU kernels assume 16-byte alignment.
 inline at::Tensor in_order(const at::Tensor& tensor, const Numbers& order) {
   const bool plain = !tensor.is_conj() && !tensor.is_neg() && has_order(tensor, order);
-  const bool aligned = tensor.is_cpu() || reinterpret_cast<std::uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
+  const bool is_managed = tensor.key_set().has(managed_key) && tensor.storage_offset() == 0;
+  const bool aligned =
+      tensor.is_cpu() || is_managed || reinterpret_cast<std::uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
   if (!plain || !aligned) return copy_in_order(tensor, order);
   if (has_order(tensor, order, /*exactly=*/true)) return tensor;
   // Even the stride of a size 1 may decide in which layout a convolution returns its result.

@@ -110,6 +110,11 @@ class Buckets {
           add_all_like(i, parameters, shards, placed);
       }
     }
+    most_pooled_bytes_ = std::min(options.transient_bytes, std::int64_t{1} << 40);
+    for (const GradientSlot& slot : slots) {
+      const std::int64_t bytes = gradient_bytes(slot.weight);
+      if (bytes <= bucket_bytes) most_pooled_bytes_ = std::max(most_pooled_bytes_, bytes);
+    }
     // A transient one takes memory until all before it have left, so they leave in the order in which they fill.
     if (options.transient)
       std::ranges::stable_sort(buckets, std::greater(), [&](const Bucket& each) { return earliest_in(each); });
@@ -156,7 +161,7 @@ class Buckets {
 
  private:
   /// With room for padding.
-  std::int64_t block_bytes() const { return std::min(options.transient_bytes, std::int64_t{1} << 40) + (1 << 16); }
+  std::int64_t block_bytes() const { return most_pooled_bytes_ + (1 << 16); }
 
   /// Many buckets pass a few blocks of one size around, since allocating each anew leaves the CPU's heap full of holes.
   bool is_pooled(const Bucket& bucket) const {
@@ -257,6 +262,7 @@ class Buckets {
     return views;
   }
 
+  std::int64_t most_pooled_bytes_ = 0;  // A parameter that is larger than a unit has a bucket to itself.
   Tensors idle_blocks_;
 };
 

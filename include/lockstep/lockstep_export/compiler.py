@@ -10,6 +10,7 @@ import torch
 from torch.fx import Graph, GraphModule
 
 from . import compat, graphs
+from .compat import inductor
 from .operators import aten, can_call_aten, refuses_negative_indices
 
 
@@ -31,7 +32,7 @@ def _leave_to_aten(graph: Graph) -> None:
         if takes_number and node.target in (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor):
             node.target = node.target.overloadpacket.Scalar
         if compat.is_operator(node.target) and not can_call_aten(node):
-            compat.mark_for_inductor(node)
+            inductor.mark_for_inductor(node)
 
 
 class Compiler:
@@ -46,15 +47,15 @@ class Compiler:
         fakes = [node.meta["val"] for node in graphs.placeholders(graph)]
         examples = tuple(compat.example_of(each, each.device) for each in fakes)
         dynamic = any(isinstance(size, torch.SymInt) for each in fakes for size in each.shape)
-        options = compat.inductor_options(self.fuse, dynamic) | dict(self.overrides)
+        options = inductor.inductor_options(self.fuse, dynamic) | dict(self.overrides)
         path = self.folder / f"{len(self.packages)}.pt2"
-        with torch.no_grad(), contextlib.nullcontext() if self.fuse else compat.lite_mode(can_call_aten):
+        with torch.no_grad(), contextlib.nullcontext() if self.fuse else inductor.lite_mode(can_call_aten):
             (_spoil_negative_indices if self.fuse else _leave_to_aten)(graph)
-            compat.compile_package(GraphModule(module, graph), examples, options, path)
+            inductor.compile_package(GraphModule(module, graph), examples, options, path)
         self.packages.append(path)
         return len(self.packages) - 1
 
     def run(self, package: int, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         if package not in self.loaded:
-            self.loaded[package] = compat.load_package(self.packages[package])
+            self.loaded[package] = inductor.load_package(self.packages[package])
         return self.loaded[package](list(arguments))

@@ -77,6 +77,7 @@ def _manifest(call: Call, programs: Sequence[Program], package_count: int) -> by
             [(name, each.dtype, order) for name, each, order in inputs],
             package_count,
             [describe_program(program) for program in programs],
+            [program.casts for program in programs],
         )
     )
 

@@ -30,6 +30,21 @@ def memory_of(node: Node) -> Node:
     return node
 
 
+def cast_of_argument(node: Node) -> tuple[Node, list[int], list[int], int] | None:
+    """If the node is a narrower copy of a view of an argument: the argument, and that view's sizes, strides and offset."""
+    cast = memory_of(node)
+    if cast.target not in (compat.TO_COPY, torch.ops.prims.convert_element_type.default):
+        return None
+    source, copy, view = cast.args[0].meta["val"], cast.meta["val"], node.meta["val"]
+    numbers = [*view.shape, *view.stride(), view.storage_offset(), source.storage_offset(), *source.shape]
+    if memory_of(cast.args[0]).op != "placeholder" or not all(isinstance(each, int) for each in numbers):
+        return None
+    narrows = copy.is_floating_point() and view.dtype == copy.dtype and copy.itemsize < source.itemsize
+    if not narrows or (copy.device, copy.stride()) != (source.device, source.stride()):
+        return None
+    return memory_of(cast.args[0]), [*view.shape], [*view.stride()], source.storage_offset() + view.storage_offset()
+
+
 def drop_copies(graph: Graph, results: Iterable[Node]) -> None:
     """Removes the copies of primals and results that tracing needed. A graph changes no tensor, so none is missed."""
     results = set(results)

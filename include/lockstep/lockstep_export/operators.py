@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from . import compat
-from .compat import pytree
+from .compat import inductor, pytree
 
 aten = torch.ops.aten
 
@@ -90,7 +90,7 @@ def can_call_aten(node: Node) -> bool:
     if "as_strided" in node.target.name() or not any(isinstance(each, torch.Tensor) for each in results):
         return False
     declarations = compat.declared_arguments(node.target)
-    if compat.has_c_function(node.target):
+    if inductor.has_c_function(node.target):
         # These have a C function of their own, which takes every number as a double.
         tensors = [each.meta["val"] for each in node.all_input_nodes if is_tensor(each)]
         if any("number" in str(each.type) for each in declarations) and not all(map(torch.is_floating_point, tensors)):

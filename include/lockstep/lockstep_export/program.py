@@ -64,6 +64,7 @@ class Program:
         self.tangent_orders: list[list[int]] = []
         self.updated: list[int] = []
         self.read: list[int] = []  # The primals and outputs that must not change before backward.
+        self.casts: list[tuple[Any, ...]] = []  # Saved results that are autocast's copies of a primal.
         if trace.backward is not None:
             self._make_backwards(call.needs_gradient if training else [])
         self.forward = self._make_forward()
@@ -78,7 +79,7 @@ class Program:
         self.tangent_orders = [dimension_order(compat.example_of(node.meta["val"], "meta")) for node in tangents]
 
     def _make_forward(self) -> GraphModule:
-        """Also sets `updated` and `read`, and turns the names of the backwards' arguments into places."""
+        """Also sets `updated`, `read` and `casts`, and turns the names of the backwards' arguments into places."""
         trace, graph = self.trace, self.trace.forward.graph
         names = [node.name for node in graphs.results_of(graph)]
         first_saved = trace.output_count + len(trace.buffers)
@@ -98,6 +99,9 @@ class Program:
             backward.arguments = [places.setdefault(node, len(places)) for node in nodes]
             read |= {owners[memory] for memory in map(graphs.memory_of, nodes) if memory in owners}
         self.read = sorted(read)
+        for node, place in list(places.items())[len(primals) + len(returned) :]:
+            if cast := graphs.cast_of_argument(node):
+                self.casts.append((place - len(primals), places[cast[0]], *cast[1:]))
         return graphs.finish(trace.forward, graph, list(places)[len(primals) :])
 
     def compile(self, compiler: Compiler) -> None:

@@ -132,9 +132,7 @@ class Weights : Immovable {
   [[gnu::cold]] at::Tensor whole_of(std::size_t parameter, const at::Tensor& own, const Label& label) const {
     if (!shards_.sharded()) return own;
     const at::Tensor whole = at::empty(parameters()[parameter].tensor.sizes(), own.options());
-    std::vector<std::int64_t> bounds{0};
-    for (int rank = 0; rank < shards_.ranks(); ++rank)
-      bounds.push_back(bounds.back() + shards_.length(parameter, whole.numel(), rank));
+    const std::vector<std::int64_t> bounds = shards_.bounds(parameter, whole.numel());
     if (shards_.owns(parameter)) shards_.part_of(whole, parameter).copy_(own);
     Group(topology_.shards(), label).all_gather(whole.view(-1), bounds, label.what).wait();
     return whole;

@@ -76,6 +76,13 @@ class ShardMap {
     return count / ranks_ + ((rank - first_[parameter] + ranks_) % ranks_ < count % ranks_ ? 1 : 0);
   }
 
+  /// Rank r's elements are those from `bounds[r]` up to `bounds[r + 1]`.
+  std::vector<std::int64_t> bounds(std::size_t parameter, std::int64_t count) const {
+    std::vector<std::int64_t> all{0};
+    for (int rank = 0; rank < ranks_; ++rank) all.push_back(all.back() + length(parameter, count, rank));
+    return all;
+  }
+
   /// This rank's elements, of a parameter that has `count`.
   Span own(std::size_t parameter, std::int64_t count) const {
     Span span{.length = length(parameter, count, rank_)};

@@ -3,6 +3,9 @@
 // Ranks may need different units, or none, and collectives must match. So they take turns: a small collective tells
 // each rank's wishes, and all serve every wish. A rank that has another collective to start, such as a bucket's, goes
 // on taking turns until none has a wish left. The order of those others thus never depends on what was gathered when.
+//
+// In shared memory a rank serves itself. One turn with a wish shows that all have finished writing their pieces, and
+// that holds until a turn without any, after which they may write again.
 #pragma once
 
 #include <map>
@@ -20,8 +23,14 @@ class GatheredWeights final : public WeightPieces, ShardedWeight::Units {
   [[gnu::cold]] GatheredWeights(const Weights& weights, const Topology& topology, const Labels& labels,
                                 std::int64_t unit_bytes)
       : topology_(topology), labels_(labels), by_parameter_(weights.parameters().size()) {
-    std::int64_t bytes = 0;
+    Tensors sharded;
     for (std::size_t i = 0; i < by_parameter_.size(); ++i) {
+      if (weights.shards().keeps_only_a_piece(i)) sharded.push_back(weights.parameters()[i].tensor);
+    }
+    Tensors shared = share_room_for(sharded, topology.shards(), labels.of("sharding the weights"));
+    shared.resize(sharded.size());
+    std::int64_t bytes = 0;
+    for (std::size_t i = 0, next = 0; i < by_parameter_.size(); ++i) {
       if (!weights.shards().keeps_only_a_piece(i)) continue;
       const NamedTensor& parameter = weights.parameters()[i];
       bytes += static_cast<std::int64_t>(parameter.tensor.nbytes());
@@ -30,7 +39,7 @@ class GatheredWeights final : public WeightPieces, ShardedWeight::Units {
         bytes = static_cast<std::int64_t>(parameter.tensor.nbytes());
       }
       by_parameter_[i] = std::make_shared<ShardedWeight>(static_cast<Units&>(*this), units_.size() - 1, parameter, i,
-                                                         weights.shards());
+                                                         weights.shards(), shared[next++]);
       units_.back().weights.push_back(by_parameter_[i].get());
     }
     reshard(/*swapped=*/false);
@@ -45,15 +54,21 @@ class GatheredWeights final : public WeightPieces, ShardedWeight::Units {
   [[gnu::cold]] bool has_access() const override { return has_access_; }
 
   [[gnu::cold]] void reshard(bool swapped) override {
+    if (swapped && has_access_) fail({"swap other weights in before the loss or with_offered_weights(), not inside"});
     const Unseen unseen;
     swapped_ = swapped;
-    if (std::exchange(are_whole_, false)) for_each_weight(&ShardedWeight::take_over);
+    if (std::exchange(are_whole_, false)) {
+      are_shared_ = std::ranges::all_of(by_parameter_, [](auto& each) { return !each || each->fits_shared_memory(); });
+      if (!are_shared_) for_each_weight(&ShardedWeight::leave_shared_memory);
+      for_each_weight(&ShardedWeight::take_over);
+    }
     release_all();
   }
 
   [[gnu::cold]] void unshard() override {
     if (are_whole_) return;
-    for (std::size_t unit = 0; unit < units_.size(); ++unit) fetch(static_cast<std::int64_t>(unit), none);
+    for (std::size_t unit = 0; unit < units_.size(); ++unit)
+      fetch(static_cast<std::int64_t>(unit), none, /*keeps=*/true);
     meet();
     for_each_weight(&ShardedWeight::let_go);
     held_.clear();
@@ -132,10 +147,15 @@ class GatheredWeights final : public WeightPieces, ShardedWeight::Units {
 
   bool is_held(std::int64_t unit) const { return units_[unit].is_present || !units_[unit].incoming.empty(); }
 
-  void fetch(std::int64_t number, std::int64_t ahead) {
+  void fetch(std::int64_t number, std::int64_t ahead, bool keeps = false) {
     const Unseen unseen;
     Unit& unit = units_[number];
-    if (!is_held(number) || ahead != none) take_turn(is_held(number) ? none : number, ahead);
+    if (are_shared_) {
+      if (!may_read_shared_) take_turn(number, none);
+      for (ShardedWeight* weight : unit.weights) weight->install_shared(/*copy=*/keeps);
+    } else if (!is_held(number) || ahead != none) {
+      take_turn(is_held(number) ? none : number, ahead);
+    }
     if (ahead != none) held_.push_back(ahead);
     for (std::size_t i = 0; i < unit.incoming.size(); ++i) {
       unit.incoming[i].work.wait();
@@ -164,6 +184,7 @@ class GatheredWeights final : public WeightPieces, ShardedWeight::Units {
       if (number == none || !served.insert(number).second) continue;
       if (wishes.back() != (swapped_ ? static_cast<double>(size) : 0))
         fail({"only some ranks have swapped other weights in, such as Ema's; sharded weights need all to"});
+      if (are_shared_) continue;
       std::vector<Transfer>& transfers = number == now || number == ahead ? units_[number].incoming : for_others_;
       for (const ShardedWeight* weight : units_[number].weights) {
         Transfer& transfer = transfers.emplace_back();
@@ -171,7 +192,7 @@ class GatheredWeights final : public WeightPieces, ShardedWeight::Units {
       }
       if (!ranks.overlaps(for_others_.empty() ? at::kCPU : for_others_[0].flat.device())) for_others_.clear();
     }
-    return !served.empty();
+    return may_read_shared_ = !served.empty();
   }
 
   /// Frees the units that have gone unused the longest.
@@ -199,6 +220,8 @@ class GatheredWeights final : public WeightPieces, ShardedWeight::Units {
   std::vector<Transfer> for_others_;  // What this rank has no use for. It is waited for at the next turn.
   std::pair<std::int64_t, std::int64_t> last_two_{none, none};
   std::map<std::pair<std::int64_t, std::int64_t>, std::int64_t> successors_;
+  bool are_shared_ = false;
+  bool may_read_shared_ = false;
   bool are_whole_ = true;
   bool has_access_ = false;
   bool swapped_ = false;

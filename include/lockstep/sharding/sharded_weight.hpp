@@ -8,7 +8,7 @@
 
 #include "lockstep/comm/communicator.hpp"
 #include "lockstep/compat/operator_fallback.hpp"
-#include "lockstep/parameters/shard_map.hpp"
+#include "lockstep/sharding/shared_weights.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -32,8 +32,15 @@ class ShardedWeight final : public ManagedMemory, public std::enable_shared_from
     ~Units() = default;
   };
 
-  ShardedWeight(Units& units, std::size_t unit, NamedTensor parameter, std::size_t index, const ShardMap& shards)
-      : units_(units), unit_(unit), parameter_(std::move(parameter)), index_(index), shards_(shards) {}
+  /// `shared` is undefined, or from `share_room_for`.
+  ShardedWeight(Units& units, std::size_t unit, NamedTensor parameter, std::size_t index, const ShardMap& shards,
+                at::Tensor shared)
+      : units_(units),
+        unit_(unit),
+        parameter_(std::move(parameter)),
+        index_(index),
+        shards_(shards),
+        shared_(std::move(shared)) {}
 
   const at::Tensor& piece() const { return piece_; }
 
@@ -43,12 +50,21 @@ class ShardedWeight final : public ManagedMemory, public std::enable_shared_from
                  "trainer.unshard() on all ranks first"});
   }
 
+  /// While it was whole, it may have moved to another type or device.
+  bool fits_shared_memory() const {
+    const at::Tensor& weight = parameter_.tensor;
+    return shared_.defined() && weight.is_cpu() && weight.dtype() == shared_.dtype() &&
+           weight.numel() == shared_.numel();
+  }
+  void leave_shared_memory() { shared_.reset(); }
+
   /// The parameter is whole. From now on this manages its memory, which it frees.
   void take_over() {
     const at::Tensor& weight = parameter_.tensor;
     if (const auto paged = of(weight)) paged->settle();
     own_its_memory(weight);
-    at::Tensor own = own_part_of(weight.detach()).clone();
+    at::Tensor own = own_part_of(weight.detach());
+    own = shared_.defined() ? alias(shared_, span().begin, own.sizes()).copy_(own) : own.clone();
     if (piece_.defined()) {
       piece_.set_data(own);
     } else {
@@ -71,9 +87,7 @@ class ShardedWeight final : public ManagedMemory, public std::enable_shared_from
   Work start_gather(Communicator& ranks, const Label& label, at::Tensor& flat) const {
     const std::int64_t count = parameter_.tensor.numel();
     flat = at::empty({count}, piece_.options());
-    std::vector<std::int64_t> bounds{0};
-    for (int rank = 0; rank < shards_.ranks(); ++rank)
-      bounds.push_back(bounds.back() + shards_.length(index_, count, rank));
+    std::vector<std::int64_t> bounds = shards_.bounds(index_, count);
     flat.narrow(0, bounds[shards_.rank()], piece_.numel()).copy_(piece_);
     for (std::int64_t& bound : bounds) bound *= flat.element_size();
     return ranks.submit({Collective::Kind::all_gather, as_bytes(flat), label, bounds});
@@ -88,7 +102,13 @@ class ShardedWeight final : public ManagedMemory, public std::enable_shared_from
     is_present_ = true;
   }
 
+  /// In place of a gather. A `copy` stays as it is when the pieces change.
+  void install_shared(bool copy) {
+    install(copy ? shared_.clone() : at::from_blob(shared_.data_ptr(), shared_.sizes(), shared_.options()));
+  }
+
   void release() {
+    if (shared_.defined()) unmap_all_but(span(), shared_);
     take_memory(*storage_.unsafeGetStorageImpl(), "lockstep: " + absence());
     is_present_ = false;
     for (const std::shared_ptr<Cast>& cast : std::vector(casts_)) cast->release();
@@ -111,9 +131,9 @@ class ShardedWeight final : public ManagedMemory, public std::enable_shared_from
   }
 
   [[gnu::cold]] void note_cast(const at::Tensor& source, const at::Tensor& copy) override {
-    if (!is_present_) return;
     set_managed_key(copy, true);
     set(&storage_of(copy), casts_.emplace_back(std::make_shared<Cast>(*this, source, copy)));
+    if (!is_present_) casts_.back()->release();
   }
 
  private:
@@ -164,15 +184,17 @@ class ShardedWeight final : public ManagedMemory, public std::enable_shared_from
   };
 
   at::Tensor own_part_of(const at::Tensor& whole) const {
-    const Span own = shards_.own(index_, whole.numel());
-    return whole.reshape(-1).narrow(0, own.begin, own.length);
+    return whole.reshape(-1).narrow(0, span().begin, span().length);
   }
+
+  Span span() const { return shards_.own(index_, parameter_.tensor.numel()); }
 
   Units& units_;
   std::size_t unit_;
   NamedTensor parameter_;
   std::size_t index_;
   const ShardMap& shards_;
+  at::Tensor shared_;
   at::Tensor piece_;
   c10::Storage storage_;  // Null while the parameter is left to itself.
   bool is_present_ = false;

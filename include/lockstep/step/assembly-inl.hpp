@@ -6,10 +6,14 @@
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
+/// The size from which a rank keeps only a piece of a parameter.
+inline std::int64_t min_sharded_bytes(const TrainerParts& parts) {
+  return parts.code.shards_weights ? parts.policies.settings().min_sharded_bytes : INT64_MAX;
+}
+
 LOCKSTEP_INLINE void divide_into_shards(TrainerParts& parts) {
   const int ranks = parts.policies.shard_size();
-  const std::int64_t least = parts.code.shards_weights ? parts.policies.settings().min_sharded_bytes : INT64_MAX;
-  parts.weights.shard(parts.optimizers.divide(parts.job.rank() % ranks, ranks, least));
+  parts.weights.shard(parts.optimizers.divide(parts.job.rank() % ranks, ranks, min_sharded_bytes(parts)));
 }
 
 /// Only parameters that are about to be sharded, and have their memory to themselves, may stay in a file.
@@ -36,8 +40,7 @@ LOCKSTEP_INLINE void divide_into_shards(TrainerParts& parts) {
   run_on_all_ranks(job.world(), label, [&] {
     parts.policies.read_settings();
     parts.registry = Registry(roles, parts.policies.settings().local_buffers);
-    settle_managed_memory(parts.registry,
-                          parts.code.shards_weights ? parts.policies.settings().min_sharded_bytes : INT64_MAX);
+    settle_managed_memory(parts.registry, min_sharded_bytes(parts));
     shard_ranks = parts.policies.shard_size();
     sharing_ranks = parts.policies.sharing_size(1);
     for (const int size : {sharing_ranks, parts.policies.sharing_size(late_step)})

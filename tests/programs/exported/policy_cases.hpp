@@ -49,6 +49,38 @@ TEST_CASE("exported: with sharded weights it trains as the eager model does") {
   check_policies<ls::FullySharded, ls::Accumulate<2>>(1e-5, ls::FullySharded{.unit_bytes = 256, .min_bytes = 0});
 }
 
+TEST_CASE("exported: sharded weights change nothing of what its kernels compute" * doctest::test_suite("any kernels")) {
+  const auto train = []<class Policy>(Policy policy) {
+    ls::Exported net = load();
+    torch::optim::SGD optimizer = sgd_for(net->parameters());
+    ls::Trainer<ls::Exported, Policy> trainer(world(), net, optimizer, policy);
+    torch::manual_seed(rank());
+    fit_and_evaluate(trainer, [](ls::Exported& model, const Batch& b) { return Forward{true}.loss(model, b); });
+    return flat(state_of(net));
+  };
+  CHECK(distance(train(ls::FullySharded{.unit_bytes = 1, .min_bytes = 0}), train(ls::Sharded{})) < 1e-5);
+}
+
+TEST_CASE("exported: gradients that a hook changes, or that have other sources, are not handed over early") {
+  check_against_eager([](ls::Exported& net, Forward forward) {
+    const auto parameters = net->named_parameters();
+    parameters["body.1.bias"].register_hook([](const Tensor& gradient) { return gradient.tanh(); });
+    torch::optim::SGD optimizer = sgd_for(net->parameters());
+    ls::Trainer<ls::Exported, ls::FullySharded> trainer(world(), net, optimizer, ls::FullySharded{1, 0});
+    const Loss penalized = [&](ls::Exported& model, const Batch& b) {
+      return parameters["body.0.weight"].square().sum() + forward.loss(model, b);
+    };
+    const Loss twice = [&](ls::Exported& model, const Batch& b) {
+      const Tensor first = forward.loss(model, b);
+      return first * forward.loss(model, batch_of(9));
+    };
+    Tensors losses;
+    for (const Loss& loss : {penalized, twice, penalized}) losses.push_back(trainer.step(batch_of(0), loss).loss);
+    trainer.unshard();
+    return losses;
+  });
+}
+
 TEST_CASE("exported: local policies train it as they train the eager model") {
   using Wire = ls::Compress<torch::kBFloat16>;
   check_policies<ls::LocalSGD<2>, Wire>(after_16_bits, Wire{.rounds = true});

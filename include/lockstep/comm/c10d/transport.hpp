@@ -48,7 +48,7 @@ struct C10dOperation final : Pending {
         work->wait();  // Orders the streams. Given a timeout, it would block the host.
       }
     }
-    if (received.defined() && own.numel() > 0) at::sum_out(own, received.view({-1, own.numel()}), 0);
+    if (received.defined() && own.numel() > 0) add_up_received();
     if (!flat.is_same(result)) result.copy_(flat);
   }
 
@@ -57,6 +57,15 @@ struct C10dOperation final : Pending {
       if (!work->isCompleted()) return false;
     }
     return true;
+  }
+
+  /// On the CPU, ATen's sum over so few rows is several times slower than adding them.
+  void add_up_received() {
+    const at::Tensor rows = received.view({-1, own.numel()});
+    if (!own.is_cpu() || own.element_size() < 4 || rows.size(0) < 2)
+      return static_cast<void>(at::sum_out(own, rows, 0));
+    at::add_out(own, rows[0], rows[1]);
+    for (std::int64_t row = 2; row < rows.size(0); ++row) own.add_(rows[row]);
   }
 
   void poll(c10d::Work& work, const LoggedCall& logged) const {
