@@ -5,7 +5,9 @@ import signal
 import struct
 import zipfile
 import zlib
+from contextlib import nullcontext
 from io import BytesIO
+from unittest import mock
 
 import exported_model
 import pytest
@@ -19,11 +21,15 @@ CHECKS = "tests/exported_checks"
 MAGIC = b"lockstep exported 1\n"
 
 
+def export_the_small_model(path):
+    tokens, features = exported_model.batch(4, 5, seed=0)
+    export(exported_model.model(), (tokens,), path, {"features": features, "scale": 0.5})
+
+
 @pytest.fixture(scope="session")
 def exported(tmp_path_factory):
     path = tmp_path_factory.mktemp("exported") / "model.lockstep"
-    tokens, features = exported_model.batch(4, 5, seed=0)
-    export(exported_model.model(), (tokens,), path, {"features": features, "scale": 0.5})
+    export_the_small_model(path)
     return path
 
 
@@ -107,6 +113,16 @@ def test_exported_file_is_refused_with_its_cause(kind, run, exported, tmp_path):
     assert result.returncode == 1
     assert f"cannot load the exported model {tmp_path / 'bad'}: " in result.stderr
     assert cause in result.stderr
+
+
+@pytest.mark.ci
+def test_exported_by_the_first_release_still_trains(run, tmp_path):
+    """Its packages never call the host, and its manifest ends before the lists of casts."""
+    path = tmp_path / "model.lockstep"
+    with mock.patch("lockstep_export.compat.inductor.calls_to_the_host", nullcontext):
+        export_the_small_model(path)
+    path.write_bytes(with_manifest(path.read_bytes(), rb"[1-9] (0 )+$", b""))
+    check_on_two_ranks(run, path, "--test-suite-exclude=bf16 layer")
 
 
 @pytest.mark.ci
