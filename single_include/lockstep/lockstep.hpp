@@ -28761,6 +28761,7 @@ class ShardedWeight final : public ManagedMemory, public std::enable_shared_from
         shards_(shards),
         shared_(std::move(shared)) {}
 
+  const at::Tensor& parameter() const { return parameter_.tensor; }
   const at::Tensor& piece() const { return piece_; }
 
   std::string absence() const {
@@ -28803,10 +28804,8 @@ class ShardedWeight final : public ManagedMemory, public std::enable_shared_from
   }
 
   /// Starts a collective that fills `flat` with all elements.
-  Work start_gather(Communicator& ranks, const Label& label, at::Tensor& flat) const {
-    const std::int64_t count = parameter_.tensor.numel();
-    flat = at::empty({count}, piece_.options());
-    std::vector<std::int64_t> bounds = shards_.bounds(index_, count);
+  Work start_gather(Communicator& ranks, const Label& label, const at::Tensor& flat) const {
+    std::vector<std::int64_t> bounds = shards_.bounds(index_, flat.numel());
     flat.narrow(0, bounds[shards_.rank()], piece_.numel()).copy_(piece_);
     for (std::int64_t& bound : bounds) bound *= flat.element_size();
     return ranks.submit({Collective::Kind::all_gather, as_bytes(flat), label, bounds});
@@ -28922,6 +28921,66 @@ class ShardedWeight final : public ManagedMemory, public std::enable_shared_from
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
 #endif  // LOCKSTEP_SHARDING_SHARDED_WEIGHT_HPP
+
+// ---- lockstep/sharding/unit_memory.hpp
+#ifndef LOCKSTEP_SHARDING_UNIT_MEMORY_HPP
+#define LOCKSTEP_SHARDING_UNIT_MEMORY_HPP
+// The memory into which units of weights are gathered.
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <cstddef>
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// On the CPU, units pass a few blocks around. Were each freed, activations would settle in it, and the heap would grow
+/// by the size of the model.
+class UnitMemory {
+ public:
+  /// An uninitialised flat tensor for each weight, each with a storage of its own.
+  Tensors room_for(const Tensors& weights) {
+    std::size_t bytes = 0;
+    for (const at::Tensor& weight : weights) bytes += aligned_bytes(weight);
+    const bool is_pooled = bytes <= most_bytes && std::ranges::all_of(weights, &at::Tensor::is_cpu);
+    const at::Tensor block = is_pooled ? idle_block(bytes) : at::Tensor();
+
+    Tensors flats;
+    char* next = block.defined() ? static_cast<char*>(block.data_ptr()) : nullptr;
+    for (const at::Tensor& weight : weights) {
+      if (!block.defined()) {
+        flats.push_back(at::empty({weight.numel()}, weight.options()));
+        continue;
+      }
+      flats.push_back(at::from_blob(next, {weight.numel()}, [block](void*) {}, weight.options()));
+      next += aligned_bytes(weight);
+    }
+    return flats;
+  }
+
+ private:
+  static constexpr std::size_t most_blocks = 4;
+  /// glibc maps larger blocks by themselves, so they leave no hole.
+  static constexpr std::size_t most_bytes = std::size_t{32} << 20;
+
+  static std::size_t aligned_bytes(const at::Tensor& weight) { return (weight.nbytes() + 63) / 64 * 64; }
+
+  /// Undefined if all are in use.
+  at::Tensor idle_block(std::size_t bytes) {
+    if (bytes > block_bytes_) blocks_.clear();
+    block_bytes_ = std::max(block_bytes_, bytes);
+    const auto idle = std::ranges::find(blocks_, 1U, &at::Tensor::use_count);
+    if (idle != blocks_.end()) return *idle;
+    if (blocks_.size() == most_blocks) return {};
+    return blocks_.emplace_back(at::empty({static_cast<std::int64_t>(block_bytes_)}, at::kByte));
+  }
+
+  std::size_t block_bytes_ = 0;
+  Tensors blocks_;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_SHARDING_UNIT_MEMORY_HPP
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -29094,10 +29153,12 @@ class GatheredWeights final : public WeightPieces, ShardedWeight::Units {
         fail({"only some ranks have swapped other weights in, such as Ema's; sharded weights need all to"});
       if (are_shared_) continue;
       std::vector<Transfer>& transfers = number == now || number == ahead ? units_[number].incoming : for_others_;
-      for (const ShardedWeight* weight : units_[number].weights) {
-        Transfer& transfer = transfers.emplace_back();
-        transfer.work = weight->start_gather(ranks, label, transfer.flat);
-      }
+      const std::vector<ShardedWeight*>& weights = units_[number].weights;
+      Tensors parameters;
+      for (const ShardedWeight* weight : weights) parameters.push_back(weight->parameter());
+      const Tensors flats = memory_.room_for(parameters);
+      for (std::size_t k = 0; k < flats.size(); ++k)
+        transfers.push_back({flats[k], weights[k]->start_gather(ranks, label, flats[k])});
       if (!ranks.overlaps(for_others_.empty() ? at::kCPU : for_others_[0].flat.device())) for_others_.clear();
     }
     return may_read_shared_ = !served.empty();
@@ -29124,6 +29185,7 @@ class GatheredWeights final : public WeightPieces, ShardedWeight::Units {
   const Labels& labels_;
   std::vector<std::shared_ptr<ShardedWeight>> by_parameter_;  // Null for those that stay whole.
   std::vector<Unit> units_;
+  UnitMemory memory_;
   std::vector<std::int64_t> held_;    // Those that are present or travel, with the last used last.
   std::vector<Transfer> for_others_;  // What this rank has no use for. It is waited for at the next turn.
   std::pair<std::int64_t, std::int64_t> last_two_{none, none};

@@ -31,7 +31,7 @@ def memory_of(node: Node) -> Node:
 
 
 def cast_of_argument(node: Node) -> tuple[Node, list[int], list[int], int] | None:
-    """If the node is a narrower copy of a view of an argument: the argument, and that view's sizes, strides and offset."""
+    """For a narrower copy of a view of an argument: the argument, and that view's sizes, strides and offset."""
     cast = memory_of(node)
     if cast.target not in (compat.TO_COPY, torch.ops.prims.convert_element_type.default):
         return None

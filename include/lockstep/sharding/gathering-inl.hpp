@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "lockstep/sharding/sharded_weight.hpp"
+#include "lockstep/sharding/unit_memory.hpp"
 #include "lockstep/step/parts.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
@@ -186,10 +187,12 @@ class GatheredWeights final : public WeightPieces, ShardedWeight::Units {
         fail({"only some ranks have swapped other weights in, such as Ema's; sharded weights need all to"});
       if (are_shared_) continue;
       std::vector<Transfer>& transfers = number == now || number == ahead ? units_[number].incoming : for_others_;
-      for (const ShardedWeight* weight : units_[number].weights) {
-        Transfer& transfer = transfers.emplace_back();
-        transfer.work = weight->start_gather(ranks, label, transfer.flat);
-      }
+      const std::vector<ShardedWeight*>& weights = units_[number].weights;
+      Tensors parameters;
+      for (const ShardedWeight* weight : weights) parameters.push_back(weight->parameter());
+      const Tensors flats = memory_.room_for(parameters);
+      for (std::size_t k = 0; k < flats.size(); ++k)
+        transfers.push_back({flats[k], weights[k]->start_gather(ranks, label, flats[k])});
       if (!ranks.overlaps(for_others_.empty() ? at::kCPU : for_others_[0].flat.device())) for_others_.clear();
     }
     return may_read_shared_ = !served.empty();
@@ -216,6 +219,7 @@ class GatheredWeights final : public WeightPieces, ShardedWeight::Units {
   const Labels& labels_;
   std::vector<std::shared_ptr<ShardedWeight>> by_parameter_;  // Null for those that stay whole.
   std::vector<Unit> units_;
+  UnitMemory memory_;
   std::vector<std::int64_t> held_;    // Those that are present or travel, with the last used last.
   std::vector<Transfer> for_others_;  // What this rank has no use for. It is waited for at the next turn.
   std::pair<std::int64_t, std::int64_t> last_two_{none, none};

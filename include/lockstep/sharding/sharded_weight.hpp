@@ -42,6 +42,7 @@ class ShardedWeight final : public ManagedMemory, public std::enable_shared_from
         shards_(shards),
         shared_(std::move(shared)) {}
 
+  const at::Tensor& parameter() const { return parameter_.tensor; }
   const at::Tensor& piece() const { return piece_; }
 
   std::string absence() const {
@@ -84,10 +85,8 @@ class ShardedWeight final : public ManagedMemory, public std::enable_shared_from
   }
 
   /// Starts a collective that fills `flat` with all elements.
-  Work start_gather(Communicator& ranks, const Label& label, at::Tensor& flat) const {
-    const std::int64_t count = parameter_.tensor.numel();
-    flat = at::empty({count}, piece_.options());
-    std::vector<std::int64_t> bounds = shards_.bounds(index_, count);
+  Work start_gather(Communicator& ranks, const Label& label, const at::Tensor& flat) const {
+    std::vector<std::int64_t> bounds = shards_.bounds(index_, flat.numel());
     flat.narrow(0, bounds[shards_.rank()], piece_.numel()).copy_(piece_);
     for (std::int64_t& bound : bounds) bound *= flat.element_size();
     return ranks.submit({Collective::Kind::all_gather, as_bytes(flat), label, bounds});
