@@ -29,6 +29,8 @@ using torch::Tensor;
 
 namespace {
 
+constexpr std::int64_t save_every = 10;
+
 std::string folder;
 std::vector<std::string> words;
 int own_rank = 0;
@@ -37,9 +39,9 @@ std::atomic<std::int64_t> step_number = 0;
 bool has(const std::string& word) { return std::ranges::find(words, word) != words.end(); }
 void print(const std::string& line) { std::cout << line + "\n" << std::flush; }
 
-void pass_by(const std::string& place) {
+void pass_by(const std::string& place, std::int64_t step = step_number) {
   for (const std::string what : {"kill", "stop", "throw"}) {
-    const std::string mishap = ls::detail::text({what, ":", place, ":", own_rank, ":", step_number.load()});
+    const std::string mishap = ls::detail::text({what, ":", place, ":", own_rank, ":", step});
     if (!has(mishap) || std::filesystem::exists(folder + "." + mishap)) continue;
     const std::ofstream happened(folder + "." + mishap);
     if (what == "throw") throw std::runtime_error("the " + place + " broke");
@@ -116,7 +118,7 @@ void train(ls::World& world, std::int64_t steps, auto... settings) {
   ls::Sampler order(world, 192, has("elastic") ? ls::SamplerOptions{.global_batch_size = 12} : ls::SamplerOptions{4});
   ls::Sampler in_order(world, 12, {.batch_size = 12, .shuffle = false});
 
-  ls::FitOptions options{.checkpoint = folder, .save_every = 10, .log = folder + ".jsonl", .progress = false};
+  ls::FitOptions options{.checkpoint = folder, .save_every = save_every, .log = folder + ".jsonl", .progress = false};
   options.steps = steps;
   options.evaluate_every = 4;
   options.evaluate = [&] {
@@ -158,7 +160,8 @@ void train(ls::World& world, std::int64_t steps, auto... settings) {
 }  // namespace
 
 extern "C" int fsync(int descriptor) {  // NOLINT(readability-inconsistent-declaration-parameter-name)
-  pass_by("fsync");
+  // A background save may get here some steps after its own.
+  pass_by("fsync", has("background") ? step_number / save_every * save_every : step_number.load());
   return static_cast<int>(::syscall(SYS_fsync, descriptor));
 }
 
