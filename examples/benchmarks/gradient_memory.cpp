@@ -6,7 +6,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <fstream>
 #include <iostream>
 #include <memory>
 #include <string>
@@ -15,6 +14,7 @@
 #include "../common/flags.hpp"
 #include "counting_allocator.hpp"
 #include "models.hpp"
+#include "process_status.hpp"
 
 namespace bench { namespace {
 
@@ -30,15 +30,6 @@ struct Options {
   std::int64_t batch = 4;
   int accumulate = 1;
 };
-
-std::int64_t status_bytes(const std::string& field) {
-  std::ifstream status("/proc/self/status");
-  for (std::string word; status >> word;) {
-    std::int64_t kilobytes = 0;
-    if (word == field + ":" && status >> kilobytes) return 1024 * kilobytes;
-  }
-  examples::fail("/proc/self/status has no ", field);
-}
 
 /// The highest use of memory between `start` and `stop`, beyond the use at its construction.
 struct Peak {

@@ -3,13 +3,13 @@
 
 #include <algorithm>
 #include <chrono>
-#include <fstream>
 #include <string>
 #include <vector>
 
 #include "../common/report.hpp"
 #include "../gpt/model.hpp"
 #include "counting_allocator.hpp"
+#include "process_status.hpp"
 
 namespace bench { namespace {
 
@@ -23,19 +23,9 @@ struct Options {
   bool counts_tensors = false;
 };
 
-/// From a line of /proc/self/status.
-std::int64_t bytes_of(const std::string& field) {
-  std::ifstream status("/proc/self/status");
-  std::int64_t kilobytes = 0;
-  for (std::string word; status >> word;) {
-    if (word == field) status >> kilobytes;
-  }
-  return 1024 * kilobytes;
-}
-
 template <class Policy>
 void train(ls::World& world, const Options& options, bool reports) {
-  const std::int64_t before = bytes_of("VmRSS:");
+  const std::int64_t before = status_bytes("VmRSS");
   const auto construct = [&] { return gpt::Gpt(options.shape); };
   gpt::Gpt model = std::same_as<Policy, ls::FullySharded> ? ls::build_paged(construct) : construct();
   torch::optim::AdamW adamw(model->parameters());
@@ -53,7 +43,7 @@ void train(ls::World& world, const Options& options, bool reports) {
   std::ranges::sort(seconds);
   const auto most = [&](auto own) { return std::ranges::max(world.gather(own)); };
   examples::say(world, R"({"seconds": )", most(seconds[seconds.size() / 2]), R"(, "resident": )",
-                most(bytes_of("VmHWM:") - before), R"(, "live": )", most(CountingAllocator::peak_bytes()), "}");
+                most(status_bytes("VmHWM") - before), R"(, "live": )", most(CountingAllocator::peak_bytes()), "}");
 }
 
 }}  // namespace bench

@@ -18,6 +18,8 @@
 #include <string>
 #include <vector>
 
+#include "../../examples/benchmarks/process_status.hpp"
+
 namespace {
 
 namespace ls = lockstep;
@@ -36,20 +38,10 @@ std::vector<Tensors> read_lists(const std::string& path) {
   return lists;
 }
 
-/// From a line of /proc/self/status.
-std::int64_t bytes_of(const std::string& field) {
-  std::ifstream status("/proc/self/status");
-  std::int64_t kilobytes = 0;
-  for (std::string word; status >> word;) {
-    if (word == field) status >> kilobytes;
-  }
-  return 1024 * kilobytes;
-}
-
 /// The ranks take the batches in turn. The last tensor of each holds the classes. The head is the last two parameters.
 template <class Policy>
 void train(ls::World& world, const std::string& folder, double rate, double head_rate) {
-  const std::int64_t at_start = bytes_of("VmRSS:");
+  const std::int64_t at_start = bench::status_bytes("VmRSS");
   const auto load = [&] { return ls::Exported(folder + "/model.lockstep"); };
   ls::Exported net = std::same_as<Policy, ls::FullySharded> ? ls::build_paged(load) : load();
   const Tensors weights = net->parameters();
@@ -72,7 +64,7 @@ void train(ls::World& world, const std::string& folder, double rate, double head
   trainer.with_offered_weights([&] {
     if (world.rank() == 0) ls::export_weights(net, folder + "/trained.pt");
   });
-  const std::int64_t peak = std::ranges::max(world.gather(bytes_of("VmHWM:")));
+  const std::int64_t peak = std::ranges::max(world.gather(bench::status_bytes("VmHWM")));
   if (world.rank() == 0) std::cout << "memory from " << at_start << " to " << peak << '\n';
 }
 
