@@ -41,7 +41,7 @@ PLAIN_USES = (
         "c10::impl::VirtualGuardImpl",
         "torch::detail::ModuleHolderIndicator",
         "._is_zerotensor",
-        "->_ivalue",
+        "._ivalue",
     ),
     *("._unsafe_get_target", "._reduce_scatter_base", "._allgather_base"),
 )

@@ -15,6 +15,7 @@
 #include "lockstep/loop/predictions.hpp"
 #include "lockstep/loop/windows.hpp"
 #include "lockstep/step/runner.hpp"
+#include "lockstep/support/on_demand.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 
@@ -233,7 +234,7 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
   /// Made on first use, so that a program without checkpoints generates no code for them.
   detail::Checkpointer& checkpointer() {
     if (!saved_) saved_ = runner_.checkpointable();
-    if (!checkpointer_) checkpointer_ = std::make_shared<detail::Checkpointer>(runner_.world(), *saved_);
+    if (!checkpointer_) checkpointer_ = detail::new_shared<detail::Checkpointer>(runner_.world(), *saved_);
     return *checkpointer_;
   }
 

@@ -483,6 +483,32 @@ class Reader<Function> {
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
 
+// ---- lockstep/support/on_demand.hpp
+// Shared objects and threads that cost compile time only in the programs that use them.
+//
+// For each virtual call, g++ compiles every override that it knows of, and all that those call, in case it can guess
+// the target. The standard library destroys a shared object, and runs a thread, by a virtual call with an override for
+// each type. Here those go through a pointer to a function.
+
+#include <functional>
+#include <memory>
+#include <thread>
+#include <utility>
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// In place of `std::make_shared`.
+template <class T, class... Arguments>
+std::shared_ptr<T> new_shared(Arguments&&... arguments) {
+  void (*const destroy)(const void*) = [](const void* object) { delete static_cast<const T*>(object); };
+  T* const made = new T(std::forward<Arguments>(arguments)...);
+  return {std::shared_ptr<const void>(static_cast<const void*>(made), destroy), made};
+}
+
+inline std::thread start_thread(std::function<void()> work) { return std::thread(std::move(work)); }
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 namespace detail {
 
@@ -581,7 +607,7 @@ class Prefetched : public ranges::view_base {
 
   Prefetched() = default;
   Prefetched(Source&& source, at::Device device)
-      : state_(std::make_shared<State>(std::forward<Source>(source), device)) {}
+      : state_(detail::new_shared<State>(std::forward<Source>(source), device)) {}
 
   Iterator begin() const {
     state_->reader.emplace(iterable(state_->source));
@@ -1344,10 +1370,11 @@ void add_group(torch::optim::Optimizer& optimizer, std::vector<at::Tensor> param
 
 #include <concepts>
 #include <memory>
-#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
+
+#include <optional>
 
 // ---- lockstep/support/values.hpp
 // Named values, for checkpoints.
@@ -1417,7 +1444,7 @@ class Model {
   explicit Model(const M& holder) : module_(holder.is_empty() ? nullptr : holder.ptr()) {}
   template <ModulePointer M>
   explicit Model(const M& pointer) : module_(pointer) {}
-  explicit Model(const torch::jit::Module& script) : script_(script) {}
+  explicit Model(const torch::jit::Module& script) : script_(script._ivalue()) {}
 
   bool empty() const { return !module_ && !script_; }
 
@@ -1426,71 +1453,76 @@ class Model {
   std::vector<NamedTensor> buffers() const { return list(&torch::nn::Module::named_buffers, false); }
 
   /// A scripted forward may replace a buffer with a new tensor, so a list of them does not keep.
-  bool replaces_buffers() const { return script_.has_value(); }
+  bool replaces_buffers() const { return script_.defined(); }
 
   /// Every submodule's training flag, parents first.
   std::vector<bool> modes() const {
     std::vector<bool> flags;
-    for (const Model& part : parts()) {
-      flags.push_back(part.script_ ? part.script_->is_training() : part.module_->is_training());
-    }
+    visit_modes([&](bool training) {
+      flags.push_back(training);
+      return std::nullopt;
+    });
     return flags;
   }
 
-  void set_modes(const std::vector<bool>& flags) {
-    std::vector<Model> all = parts();
-    for (std::size_t i = 0; i < all.size() && i < flags.size(); ++i) all[i].train(flags[i]);
+  void set_modes(const std::vector<bool>& flags) const {
+    std::size_t next = 0;
+    visit_modes([&](bool) { return next < flags.size() ? std::optional(flags[next++]) : std::nullopt; });
   }
 
-  void train(bool on) {
-    if (module_) module_->train(on);
-    // A frozen script has lost its flag.
-    if (script_ && script_->hasattr("training")) script_->train(on);
+  void train(bool on) const {
+    module_ ? module_->train(on) : visit_modes([&](bool) { return on; });
   }
 
  private:
+  using Script = c10::ivalue::Object;
   using Lister = torch::OrderedDict<std::string, at::Tensor> (torch::nn::Module::*)(bool) const;
 
-  [[gnu::cold]] std::vector<NamedTensor> list(Lister lister, bool parameters) const {
-    std::vector<NamedTensor> found;
-    if (script_) list_script(*script_->_ivalue(), "", parameters, found);
-    if (module_) {
-      for (const auto& item : ((*module_).*lister)(true)) {
-        if (item.value().defined()) found.push_back({item.key(), item.value()});
-      }
+  /// Calls `visit(module, prefix of its names)` for a script and its submodules, parents first.
+  [[gnu::cold]] static void visit_scripts(Script& script, const std::string& prefix,
+                                          c10::function_ref<void(Script&, const std::string&)> visit) {
+    visit(script, prefix);
+    for (std::size_t i = 0; i < script.slots().size(); ++i) {
+      if (script.getSlot(i).isModule())
+        visit_scripts(script.getSlot(i).toObjectRef(), text({prefix, script.type()->getAttributeName(i), "."}), visit);
     }
+  }
+
+  [[gnu::cold]] NamedTensors list(Lister lister, bool parameters) const {
+    NamedTensors found;
+    const auto add = [&](const std::string& name, const at::Tensor& tensor) {
+      if (tensor.defined()) found.push_back({name, tensor});
+    };
+    const auto add_own = [&](const Script& script, const std::string& prefix) {
+      const auto type = script.type();
+      for (std::size_t i = 0; i < type->numAttributes(); ++i) {
+        if (script.getSlot(i).isTensor() && (parameters ? type->is_parameter(i) : type->is_buffer(i)))
+          add(prefix + type->getAttributeName(i), script.getSlot(i).toTensor());
+      }
+    };
+    if (script_) visit_scripts(*script_, "", add_own);
+    if (!module_) return found;
+    for (const auto& item : ((*module_).*lister)(true)) add(item.key(), item.value());
     return found;
   }
 
-  [[gnu::cold]] static void list_script(const c10::ivalue::Object& object, const std::string& prefix, bool parameters,
-                                        std::vector<NamedTensor>& found) {
-    const auto type = object.type();
-    for (std::size_t i = 0; i < type->numAttributes(); ++i) {
-      const c10::IValue& value = object.getSlot(i);
-      if (value.isTensor() && (parameters ? type->is_parameter(i) : type->is_buffer(i)) && value.toTensor().defined()) {
-        found.push_back({prefix + type->getAttributeName(i), value.toTensor()});
-      }
-    }
-    for (std::size_t i = 0; i < type->numAttributes(); ++i) {
-      const c10::IValue& value = object.getSlot(i);
-      if (value.isModule())
-        list_script(value.toObjectRef(), prefix + type->getAttributeName(i) + ".", parameters, found);
-    }
-  }
-
-  std::vector<Model> parts() const {
-    std::vector<Model> all;
-    if (script_) {
-      for (const torch::jit::Module& part : script_->modules()) all.emplace_back(part);
-    } else {
-      all.push_back(*this);
-      for (const auto& part : module_->modules(false)) all.emplace_back(part);
-    }
-    return all;
+  /// A submodule takes the flag that `visit` returns for its own, if any.
+  [[gnu::cold]] void visit_modes(c10::function_ref<std::optional<bool>(bool)> visit) const {
+    const auto visit_module = [&](torch::nn::Module& module) {
+      if (const auto wanted = visit(module.is_training())) module.train(*wanted);
+    };
+    const auto visit_script = [&](Script& script, const std::string&) {
+      const auto slot = script.type()->findAttributeSlot("training");  // A frozen script has lost it.
+      const auto wanted = visit(!slot || script.getSlot(*slot).toBool());
+      if (slot && wanted) script.setSlot(*slot, *wanted);
+    };
+    if (script_) return visit_scripts(*script_, "", visit_script);
+    visit_module(*module_);
+    for (const auto& part : module_->modules(/*include_self=*/false)) visit_module(*part);
   }
 
   std::shared_ptr<torch::nn::Module> module_;
-  std::optional<torch::jit::Module> script_;
+  c10::intrusive_ptr<Script> script_;
 };
 
 /// A model, and whether it is `Frozen`.
@@ -4605,22 +4637,17 @@ auto build_paged(const auto& construct) {
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// Runs the halves of a pass in place of the loss and of autograd. A trainer that has none compiles none.
-class PassCapture {
- public:
+struct PassCapture {
   /// Calls a loss under the guards of a forward.
   using ForwardGuards = c10::function_ref<LossSum(c10::function_ref<LossSum()>)>;
 
-  virtual ~PassCapture() = default;
-
   /// Returns whether it takes this step's passes.
-  virtual bool begin_step() = 0;
+  c10::function_ref<bool()> begin_step;
   /// The result has no history, and is valid until the next forward.
-  virtual LossSum forward(std::size_t batch, ForwardGuards guards) = 0;
+  c10::function_ref<LossSum(std::size_t batch, ForwardGuards guards)> forward;
   /// The gradient of `seed` times the total, by parameter, and undefined for an unused one. The tensors are dense, may
   /// be changed in place, and are valid until the next forward.
-  virtual Tensors backward(double seed) = 0;
-  /// Throws if the steps replayed since the last check may differ from plain ones. It is called between steps.
-  virtual void confirm() = 0;
+  c10::function_ref<Tensors(double seed)> backward;
 };
 
 /// How many rows a batch of a window has, if its tensors tell.
@@ -4630,7 +4657,7 @@ using RowsOfBatch = c10::function_ref<std::optional<std::int64_t>(std::size_t)>;
 struct Passes {
   std::size_t count = 0;
   c10::function_ref<LossSum(std::size_t)> forward;
-  PassCapture* capture = nullptr;
+  const PassCapture* capture = nullptr;
   RowsOfBatch rows = {};  // If given, a bare mean counts once for each row.
 };
 
@@ -6314,7 +6341,7 @@ struct SamplerState {
     std::int64_t taken = 0;  // How many of its batches a loader has asked for.
     std::int64_t passes_since_seek = 0;
     /// How many batches of the latest pass have been made, or -1 once one was made out of turn.
-    std::shared_ptr<std::atomic<std::int64_t>> made = std::make_shared<std::atomic<std::int64_t>>(0);
+    std::shared_ptr<std::atomic<std::int64_t>> made = detail::new_shared<std::atomic<std::int64_t>>(0);
   };
 
   /// The samples in a full batch of all ranks together.
@@ -6470,12 +6497,12 @@ class Sampler : public torch::data::samplers::Sampler<> {
     return next_pass([data](const detail::BatchSamples& batch) { return data.batch(batch.samples, batch.packs); });
   }
 
-  // What a torch::data loader calls.
+  // What a torch::data loader calls. Were they not declared inline, every file would generate their code.
 
-  void reset(std::optional<std::size_t> samples = std::nullopt) override;
-  std::optional<std::vector<std::size_t>> next(std::size_t batch_size) override;
-  void save(torch::serialize::OutputArchive& archive) const override;
-  void load(torch::serialize::InputArchive& archive) override;
+  LOCKSTEP_INLINE void reset(std::optional<std::size_t> samples = std::nullopt) override;
+  LOCKSTEP_INLINE std::optional<std::vector<std::size_t>> next(std::size_t batch_size) override;
+  LOCKSTEP_INLINE void save(torch::serialize::OutputArchive& archive) const override;
+  LOCKSTEP_INLINE void load(torch::serialize::InputArchive& archive) override;
 
  private:
   /// The library's own way in.
@@ -7415,7 +7442,7 @@ class Windows : public ranges::view_base {
   };
 
   Windows() = default;
-  Windows(Runner& runner, Source&& source) : state_(std::make_shared<State>(runner, std::forward<Source>(source))) {}
+  Windows(Runner& runner, Source&& source) : state_(new_shared<State>(runner, std::forward<Source>(source))) {}
 
   Iterator begin() const {
     state_->reader.restart();
@@ -7804,7 +7831,7 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
   /// Made on first use, so that a program without checkpoints generates no code for them.
   detail::Checkpointer& checkpointer() {
     if (!saved_) saved_ = runner_.checkpointable();
-    if (!checkpointer_) checkpointer_ = std::make_shared<detail::Checkpointer>(runner_.world(), *saved_);
+    if (!checkpointer_) checkpointer_ = detail::new_shared<detail::Checkpointer>(runner_.world(), *saved_);
     return *checkpointer_;
   }
 
@@ -7910,7 +7937,8 @@ detail::weights::Unmatched import_weights(const detail::ModelHandle auto& model,
 
 #include <memory>
 #include <utility>
-#include <vector>
+
+#include <functional>
 
 // ---- lockstep/compat/storage.hpp
 #ifndef LOCKSTEP_COMPAT_STORAGE_HPP
@@ -7969,33 +7997,43 @@ inline void swap_memory(const at::Tensor& a, const at::Tensor& b) {
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-class CustomNode : public torch::autograd::Node {
- protected:
-  /// From a gradient for each output to one for each input; any may be undefined. `keep` is retain_graph.
-  virtual std::vector<at::Tensor> backward(std::vector<at::Tensor> gradients, bool keep) = 0;
+/// From a gradient for each output to one for each input; any may be undefined. `keep` is retain_graph.
+using NodeBackward = std::function<Tensors(const torch::autograd::Node& node, Tensors gradients, bool keep)>;
+
+/// It holds a function and has no subclasses, for the reason in support/on_demand.hpp.
+class CustomNode final : public torch::autograd::Node {
+ public:
+  CustomNode(const char* name, NodeBackward backward) : name_(name), backward_(std::move(backward)) {}
+
+  std::string name() const override { return name_; }
 
  private:
-  void will_release_variables() final { keep_ = false; }
-  std::vector<at::Tensor> apply(std::vector<at::Tensor>&& gradients) final {
+  void will_release_variables() override { keep_ = false; }
+
+  Tensors apply(Tensors&& gradients) override {
     const std::scoped_lock lock(mutex_);
-    return backward(std::move(gradients), keep_);
+    return backward_(*this, std::move(gradients), keep_);
   }
 
+  const char* name_;
+  NodeBackward backward_;
   bool keep_ = true;
 };
 
-/// Makes a `Node` the grad_fn of `outputs`, with `inputs` as what they were computed from.
-template <class Node, class Pointer = decltype(torch::autograd::Edge::function)>
-Node& attach_node(const std::vector<at::Tensor>& inputs, const std::vector<at::Tensor>& outputs) {
+/// Makes a node the grad_fn of `outputs`, with `inputs` as what they were computed from.
+template <class Node = CustomNode, class Pointer = decltype(torch::autograd::Edge::function)>
+torch::autograd::Node& attach_node(const char* name, const Tensors& inputs, const Tensors& outputs,
+                                   NodeBackward backward) {
   Pointer node;
   if constexpr (requires { node.use_count(), std::weak_ptr(node); }) {
-    node = Pointer(new Node(), [](auto* dying) { deleteNode(dying); });  // LibTorch 2.10's deleter avoids recursion.
+    // LibTorch 2.10's deleter avoids recursion.
+    node = Pointer(new Node(name, std::move(backward)), [](auto* dying) { deleteNode(dying); });
   } else {
-    node = c10::make_intrusive<Node>();
+    node = c10::make_intrusive<Node>(name, std::move(backward));
   }
   node->set_next_edges(torch::autograd::collect_next_edges(inputs));
   torch::autograd::set_history(outputs, node);
-  return static_cast<Node&>(*node);
+  return *node;
 }
 
 /// The tensor's memory and count of changes, without its history. A node that held its own output would never die.
@@ -8658,7 +8696,7 @@ class CudaGraphRecorder final : public GraphRecorder {
   std::shared_ptr<DeviceGraph> record(c10::function_ref<void()> work, DeviceGraph* neighbour) override {
     // A graph has memory of its own, and nothing cached can be freed for it while it is recorded.
     c10::cuda::CUDACachingAllocator::emptyCache();
-    const auto made = std::make_shared<Graph>();
+    const auto made = new_shared<Graph>();
     made->pool = neighbour != nullptr ? static_cast<Graph*>(neighbour)->pool : at::cuda::graph_pool_handle();
     run([&] {
       // Other threads go on using CUDA meanwhile, as NCCL's watchdog does.
@@ -8712,7 +8750,7 @@ inline std::shared_ptr<GraphRecorder> (*make_cpu_recorder)() = nullptr;
 /// Null if this build cannot record on that device.
 inline std::shared_ptr<GraphRecorder> make_recorder(c10::Device device) {
 #if LOCKSTEP_WITH_NCCL
-  if (device.is_cuda()) return std::make_shared<CudaGraphRecorder>(device);
+  if (device.is_cuda()) return new_shared<CudaGraphRecorder>(device);
 #endif
   return device.is_cpu() && make_cpu_recorder != nullptr ? make_cpu_recorder() : nullptr;
 }
@@ -9147,7 +9185,6 @@ inline void transfer(const at::Tensor& to, const at::Tensor& from, CopyList& lat
 #define LOCKSTEP_GRADIENTS_REDUCER_HPP
 // Sends the buckets, in their order, and waits for them.
 
-#include <functional>
 #include <vector>
 
 // ---- lockstep/comm/communicator.hpp
@@ -10350,8 +10387,8 @@ class ShmTransport final : public Transport {
 
     std::shared_ptr<Segment> control;
     try {
-      if (rank == 0) control = std::make_shared<Segment>(Exchange::control_bytes(log.size()));
-      if (rank > 0) control = std::make_shared<Segment>(address);
+      if (rank == 0) control = new_shared<Segment>(Exchange::control_bytes(log.size()));
+      if (rank > 0) control = new_shared<Segment>(address);
       control->disown();
       control->mark(rank);
       address = control->address();
@@ -10948,7 +10985,7 @@ class Reducer : Immovable {
   }
 
   /// For ranks that may start other collectives during a pass: `meet` returns once all have stopped doing that.
-  void precede_collectives(std::function<void()> meet) { meet_ = std::move(meet); }
+  void precede_collectives(c10::function_ref<void()> meet) { meet_ = meet; }
 
   bool reduces_each_pass() const { return route_.into_shard && buckets_.options.accumulate; }
 
@@ -11167,7 +11204,7 @@ class Reducer : Immovable {
   Buckets& buckets_;
   Route route_;
   Label label_;
-  std::function<void()> meet_;
+  c10::function_ref<void()> meet_;
   bool transient_ = false;
   bool any_late_ = false;
   std::size_t sent_ = 0;
@@ -13173,7 +13210,7 @@ class Replicas : Immovable {
 
   Job& job_;
   Registry& registry_;
-  std::shared_ptr<TrainerRecord> record_ = std::make_shared<TrainerRecord>();
+  std::shared_ptr<TrainerRecord> record_ = new_shared<TrainerRecord>();
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
@@ -14064,32 +14101,29 @@ class Topology {
 #define LOCKSTEP_OPTIM_WEIGHT_PIECES_HPP
 // What the owner of the weights knows of those that a rank holds only a piece of. sharding/ has the rest.
 
-#include <ATen/core/Tensor.h>
 #include <c10/util/FunctionRef.h>
+#include <functional>
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-class WeightPieces : Immovable {
- public:
-  virtual ~WeightPieces() = default;
-
+/// It has no virtual functions, for the reason in support/on_demand.hpp.
+struct WeightPieces {
+  /// By parameter: this rank's elements, flat, if it is sharded. Each stays the same tensor.
+  Tensors own = {};
   /// From `unshard` to `reshard`, the parameters are ordinary tensors, and their pieces may be out of date.
-  virtual bool are_whole() const = 0;
-  /// This rank's elements, flat. It stays the same tensor.
-  virtual const at::Tensor& piece(std::size_t parameter) const = 0;
+  bool are_whole = true;
+  bool has_access = false;
 
   /// Takes the pieces from the parameters, if those are whole, and frees all that has been gathered. `swapped` says
   /// whether the pieces are about to hold other weights than the trained ones.
-  virtual void reshard(bool swapped) = 0;
+  std::function<void(bool swapped)> reshard;
 
   // The rest are collectives among the shards' ranks.
-
-  virtual void unshard() = 0;
+  std::function<void()> unshard;
   /// While `work` runs, a weight is gathered when an operator needs it. `meet` must follow before any other collective.
-  virtual void with_access(c10::function_ref<void()> work) = 0;
+  std::function<void(c10::function_ref<void()> work)> with_access;
   /// Serves the others' wishes for weights, until all have come here.
-  virtual void meet() = 0;
-  virtual bool has_access() const = 0;
+  std::function<void()> meet;
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
@@ -14181,12 +14215,12 @@ class Weights : Immovable {
     if (shards_.sharded()) check_shards_ = &Weights::refuse_new_overlaps;
   }
 
-  [[gnu::cold]] void keep_pieces(std::unique_ptr<WeightPieces> pieces) { pieces_ = std::move(pieces); }
+  [[gnu::cold]] void keep_pieces(std::shared_ptr<WeightPieces> pieces) { pieces_ = std::move(pieces); }
   /// Null unless the weights themselves are sharded.
   WeightPieces* pieces() const { return pieces_.get(); }
   /// Whether the parameter lacks its memory just now.
   bool is_in_pieces(std::size_t parameter) const {
-    return pieces_ && !pieces_->are_whole() && shards_.keeps_only_a_piece(parameter);
+    return pieces_ && !pieces_->are_whole && shards_.keeps_only_a_piece(parameter);
   }
 
   /// A collective among the shards' ranks, in which `work` may read the weights, on all of them or on some.
@@ -14254,7 +14288,7 @@ class Weights : Immovable {
     at::Tensor weight = parameters()[parameter].tensor;
     if (is_in_pieces(parameter)) {
       mark_changed(weight);
-      const at::Tensor& piece = pieces_->piece(parameter);
+      const at::Tensor& piece = pieces_->own[parameter];
       weight = shards_.in_pieces(parameter) ? piece : piece.view(weight.sizes());
       // An optimizer without a rule may give it other memory.
       if (!must_be_dense) weight = from_dense_copies_.add(weight, alias(weight, 0, weight.sizes()));
@@ -14379,7 +14413,7 @@ class Weights : Immovable {
   const Registry& registry_;
   const Topology& topology_;
   ShardMap shards_;
-  std::unique_ptr<WeightPieces> pieces_;
+  std::shared_ptr<WeightPieces> pieces_;
   void (Weights::*check_shards_)(bool) = nullptr;  // Only a program that shards generates its code.
   bool uses_masters_ = false;
   Tensors masters_;
@@ -14950,8 +14984,8 @@ class Labels : Immovable {
   OptimizerSet& optimizers_;
   std::int64_t trainer_number_ = 0;
   std::uint64_t layout_ = 0;
-  std::shared_ptr<Explain> explain_ = std::make_shared<Explain>([this] { return facts(false); });
-  std::shared_ptr<Explain> explain_with_options_ = std::make_shared<Explain>([this] { return facts(true); });
+  std::shared_ptr<Explain> explain_ = new_shared<Explain>([this] { return facts(false); });
+  std::shared_ptr<Explain> explain_with_options_ = new_shared<Explain>([this] { return facts(true); });
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
@@ -15163,6 +15197,8 @@ class StartingValues : Immovable {
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
+class CapturedPasses;
+
 /// It starts afresh with each step.
 struct StepRecord {
   Passes passes;
@@ -15203,7 +15239,9 @@ struct TrainerParts : Immovable {
   StartingValues starting_values{policies, optimizers, registry};
   Timing timing;
   StepRecord step;
-  std::shared_ptr<PassCapture> capture;  // From the first step with `Trait::captures_passes`.
+  // From the first step with `Trait::captures_passes`.
+  std::shared_ptr<CapturedPasses> capture;
+  std::function<void()> confirm_replays;
 
   std::uint64_t layout = 0;  // A hash of the parameters and the optimizers' groups, as of the last `refresh`.
   bool inspected = false;    // Inside `Runner::with_synchronized_weights`.
@@ -15215,7 +15253,7 @@ inline void enter(const TrainerParts& parts, const char* what) {
   parts.job.forbid_in_loss(what);
   if (parts.clock.running()) fail({what, " was called inside this trainer's own step"});
   parts.job.throw_if_failed();
-  if (parts.weights.pieces() && parts.weights.pieces()->has_access()) parts.weights.pieces()->meet();
+  if (parts.weights.pieces() && parts.weights.pieces()->has_access) parts.weights.pieces()->meet();
 }
 
 /// The end of an evaluation would undo a part of what a step or a load had done.
@@ -15308,6 +15346,12 @@ class JointPass : Immovable {
   void end_forward(std::vector<double>& numbers) const {
     group_.all_reduce(numbers, label_);
     for (double& number : numbers) number /= group_.size();
+  }
+
+  /// A backward of the loss's own has reached `node` without retaining the graph. If that made the last token, nothing
+  /// of the chain is left to run.
+  void note_spent(const torch::autograd::Node& node) {
+    if (token.defined() && token.grad_fn().get() == &node) token.reset();
   }
 
   at::Tensor token;  // Undefined while there is no backward collective to run.
@@ -15483,22 +15527,21 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// A plain pass gets the same copies of its batch as a replay, and hands over its gradients in the same way. So results
 /// do not depend on which passes are replays, and a resumed run, which warms up anew, equals an unbroken one.
-class CapturedPasses final : public PassCapture, Immovable {
+class CapturedPasses : Immovable {
  public:
   CapturedPasses(Job& job, const PolicySet& policies, Registry& registry, const Weights& weights, Collector& collector)
       : job_(job), settings_(policies.settings()), registry_(registry), weights_(weights), collector_(collector) {}
 
-  /// It is borrowed for the next step.
-  void set_window(const BatchAccess& access) { access_ = &access; }
-
-  bool begin_step() override {
+  /// It borrows the window for this step.
+  bool begin_step(const BatchAccess& window) {
+    access_ = &window;
     if (steps_++ == 0 || device_ != weights_.device()) move_to(weights_.device());
     // A hook would keep an autograd node of the default stream alive, which spoils a recording.
     collector_.use_hooks(!recorder_);
     return recorder_ != nullptr;
   }
 
-  LossSum forward(std::size_t index, ForwardGuards guards) override {
+  LossSum forward(std::size_t index, PassCapture::ForwardGuards guards) {
     const auto loss = [&](const Tensors& tensors) { return guards([&] { return access_->forward(index, tensors); }); };
     const BatchContents batch = access_->contents(index);
     const bool recordable = drop_stale_graphs() && is_recordable(batch.tensors);
@@ -15519,7 +15562,7 @@ class CapturedPasses final : public PassCapture, Immovable {
     return shape_->recorded->forward(batch.tensors);
   }
 
-  Tensors backward(double seed) override {
+  Tensors backward(double seed) {
     if (!replaying()) return plain_backward(seed);
     const Tensors& gradients = shape_->recorded->backward(seed);
     if (!expected_backward_.empty())
@@ -15527,8 +15570,8 @@ class CapturedPasses final : public PassCapture, Immovable {
     return gradients;
   }
 
-  /// Checks the last batch of each shape again, with today's weights, and leaves no trace.
-  [[gnu::cold]] void confirm() override {
+  /// Checks the last batch of each shape again, with today's weights, and leaves no trace. It is called between steps.
+  [[gnu::cold]] void confirm() {
     if (!failure_.empty()) fail({failure_});
     const c10::InferenceMode tracked(false);
     const FrozenGuard frozen(registry_);
@@ -15667,7 +15710,7 @@ class CapturedPasses final : public PassCapture, Immovable {
     const RecordedPass* neighbour = nullptr;
     for (const Shape& shape : shapes_) neighbour = shape.recorded ? shape.recorded.get() : neighbour;
     shape_->recorded =
-        std::make_shared<RecordedPass>(registry_.parameters(), device_, *recorder_, neighbour, state, batch, loss);
+        new_shared<RecordedPass>(registry_.parameters(), device_, *recorder_, neighbour, state, batch, loss);
     shape_->checks = CheckCalendar(steps_);
     ++recorded_shapes_;
     drop_stale_graphs();
@@ -15832,11 +15875,18 @@ class CapturedPasses final : public PassCapture, Immovable {
 LOCKSTEP_INLINE StepResult Runner::step(Passes passes, const BatchAccess& access) {
   enter("trainer.step()");
   TrainerParts& parts = *parts_;
-  if (!parts.capture)
-    parts.capture = std::make_shared<CapturedPasses>(parts.job, parts.policies, parts.registry, parts.weights,
-                                                     parts.gradients.collector());
-  static_cast<CapturedPasses&>(*parts.capture).set_window(access);
-  passes.capture = parts.capture.get();
+  if (!parts.capture) {
+    parts.capture = new_shared<CapturedPasses>(parts.job, parts.policies, parts.registry, parts.weights,
+                                               parts.gradients.collector());
+    parts.confirm_replays = [&parts] { parts.capture->confirm(); };
+  }
+  const auto begin_step = [&] { return parts.capture->begin_step(access); };
+  const auto forward = [&](std::size_t batch, PassCapture::ForwardGuards guards) {
+    return parts.capture->forward(batch, guards);
+  };
+  const auto backward = [&](double seed) { return parts.capture->backward(seed); };
+  const PassCapture capture{begin_step, forward, backward};
+  passes.capture = &capture;
   return step(passes);
 }
 
@@ -16662,7 +16712,7 @@ class SaveLock {
     path_ = folder.file("checkpoint.lock");
     // The last holder removes the file, and a lock on a removed file keeps nobody out.
     while (!file_) {
-      const auto file = std::make_shared<File>(path_, O_RDWR | O_CREAT);
+      const auto file = new_shared<File>(path_, O_RDWR | O_CREAT);
       lock_or_fail(*file, folder);
       struct stat named{};
       if (::stat(path_.c_str(), &named) == 0 && same_file(named, file->status())) file_ = file;
@@ -16691,7 +16741,7 @@ class Ownership {
   /// Keeps other jobs on this machine from saving to the folder for as long as the result lives.
   [[gnu::cold]] std::shared_ptr<File> reserve(const Folder& folder) {
     const std::scoped_lock guard(mutex_);
-    auto opened = std::make_shared<File>(folder.path(), O_RDONLY);
+    auto opened = new_shared<File>(folder.path(), O_RDONLY);
     std::erase_if(reserved_, [](const std::weak_ptr<File>& each) { return each.expired(); });
     for (const std::weak_ptr<File>& each : reserved_) {
       if (auto held = each.lock(); held && same_file(held->status(), opened->status())) return held;
@@ -16753,7 +16803,6 @@ class Ownership {
 
 #include <exception>
 #include <map>
-#include <memory>
 #include <string>
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
@@ -16804,7 +16853,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 class PartReader final : public SavedValues {
  public:
   [[gnu::cold]] PartReader(const File& file, std::int64_t version)
-      : bytes_(static_cast<std::int64_t>(file.size())), archive_(std::make_shared<Source>(file)) {
+      : bytes_(static_cast<std::int64_t>(file.size())), archive_(new_shared<Source>(file)) {
     const std::size_t size = archive_.getRecordSize("index");
     if (size > max_metadata_bytes) fail({"its index is larger than ", max_metadata_bytes, " bytes"});
     std::string index(size, '\0');
@@ -16937,7 +16986,7 @@ class PagePopulator {
   [[gnu::cold]] void start(std::vector<at::Tensor> fresh) {
     wait();
     cancelled_ = false;
-    thread_ = std::thread([this, fresh = std::move(fresh)] {
+    thread_ = start_thread([this, fresh = std::move(fresh)] {
       for (const at::Tensor& tensor : fresh) populate_in_pieces(tensor);
     });
   }
@@ -17398,7 +17447,7 @@ class BackgroundSave {
   /// `timeout` is how many seconds rank 0 gives the other ranks if the program ends without `finish`.
   [[gnu::cold]] void start(double timeout) {
     timeout_ = timeout;
-    thread_ = std::thread([this] { run(); });
+    thread_ = start_thread([this] { run(); });
     const std::scoped_lock guard(running().mutex);
     running().saves.push_back(this);
   }
@@ -17911,7 +17960,7 @@ class CheckpointReader {
   std::string path_of(std::size_t rank) const { return folder_.file(manifest_.part_file(rank)); }
 
   std::shared_ptr<File> file(std::size_t rank) const {
-    return rank < files_.size() ? files_[rank] : std::make_shared<File>(path_of(rank), O_RDONLY);
+    return rank < files_.size() ? files_[rank] : new_shared<File>(path_of(rank), O_RDONLY);
   }
 
   template <class Checksum>
@@ -18209,7 +18258,7 @@ struct Checkpointer::Impl {
     for (std::size_t i = 0; i < members.size(); ++i) {
       if (!contents.members[i].has_one_replica()) members[i].state->check_replicas();
     }
-    const auto running = std::make_shared<BackgroundSave>();
+    const auto running = new_shared<BackgroundSave>();
     for (const std::string& folder : folders) {
       Save& save = running->saves.emplace_back();
       save.begin(world, members, folder, contents);
@@ -18232,11 +18281,11 @@ struct Checkpointer::Impl {
 };
 
 LOCKSTEP_INLINE Checkpointer::Checkpointer(World& world, Checkpointable& trainer)
-    : impl_(std::make_shared<Impl>(job_of(world), trainer)) {}
+    : impl_(new_shared<Impl>(job_of(world), trainer)) {}
 
 LOCKSTEP_INLINE void Checkpointer::add(const std::string& name, const Model& module) {
   if (module.empty()) fail({"checkpoint_with() was given an empty handle as '", name, "'; construct the module first"});
-  impl_->add({name, std::make_shared<SavedModule>(module), {}});
+  impl_->add({name, new_shared<SavedModule>(module), {}});
 }
 
 LOCKSTEP_INLINE void Checkpointer::add(const std::string& name, Checkpointer& trainer) {
@@ -18247,11 +18296,11 @@ LOCKSTEP_INLINE void Checkpointer::add(const std::string& name, Checkpointer& tr
 }
 
 LOCKSTEP_INLINE void Checkpointer::add(const std::string& name, torch::optim::LRScheduler& scheduler) {
-  impl_->add({name, std::make_shared<SavedScheduler>(scheduler), {}});
+  impl_->add({name, new_shared<SavedScheduler>(scheduler), {}});
 }
 
 LOCKSTEP_INLINE void Checkpointer::add(const std::string& name, RankStateHandle state) {
-  impl_->add({name, std::make_shared<SavedRankState>(std::move(state), impl_->job.rank(), impl_->job.size()), {}});
+  impl_->add({name, new_shared<SavedRankState>(std::move(state), impl_->job.rank(), impl_->job.size()), {}});
 }
 
 LOCKSTEP_INLINE std::vector<const RankStateHandle*> Checkpointer::rank_states() const {
@@ -18510,7 +18559,7 @@ LOCKSTEP_INLINE void Communicator::start(const Collective& collective, Work& wor
     std::unique_ptr<Pending> pending = transport.submit(collective);
     if (!pending) return;
     if (!work.state_) {
-      work.state_ = unfinished_.emplace_back(std::make_shared<WorkState>());
+      work.state_ = unfinished_.emplace_back(new_shared<WorkState>());
       work.state_->owner = this;
       work.state_->what = collective.label.what;
     }
@@ -19146,7 +19195,7 @@ LOCKSTEP_INLINE void Job::abandon_groups() {
   // NCCL's communicators can deadlock if they are aborted one after another.
   std::vector<std::thread> aborts;
   aborts.reserve(groups_.size());
-  for (const auto& group : groups_) aborts.emplace_back(&Communicator::abandon, group.get());
+  for (const auto& group : groups_) aborts.push_back(start_thread([&] { group->abandon(); }));
   for (std::thread& abort : aborts) abort.join();
 }
 
@@ -19349,11 +19398,24 @@ class TensorExchange {
   }
 
  private:
-  struct Node;
-
   static bool needs_gradient(const at::Tensor& tensor) { return at::GradMode::is_enabled() && tensor.requires_grad(); }
 
-  at::Tensor record(const at::Tensor& input, const at::Tensor& output) const;
+  /// Some rank needs a gradient, so every rank makes the node, even one that has gradients turned off.
+  at::Tensor record(const at::Tensor& input, const at::Tensor& output) const {
+    const auto transpose = [*this, sizes = output.sizes().vec(), options = output.options()](
+                               const torch::autograd::Node& node, Tensors gradients, bool keep) {
+      if (!keep && job_->joint_pass) job_->joint_pass->note_spent(node);
+      const bool has_gradient = gradients[0].defined();
+      return Tensors{backward(has_gradient ? gradients[0] : at::zeros(sizes, options), has_gradient), {}};
+    };
+    JointPass* const pass = job_->joint_pass;
+    const bool tracked = at::GradMode::is_enabled();
+    const at::Tensor token = at::zeros({});
+    attach_node("ExchangeBackward", {tracked ? input : at::Tensor(), pass ? pass->token : at::Tensor()},
+                {tracked ? output : without_history(output), token}, transpose);
+    if (pass) pass->token = token;
+    return output;
+  }
 
   /// The transposed exchange. Its result is undefined if no rank had a gradient, so that unused parameters stay unused.
   at::Tensor backward(const at::Tensor& gradient, bool has_gradient) const {
@@ -19379,7 +19441,7 @@ class TensorExchange {
 
   void run(Collective::Kind kind, const at::Tensor& flat, at::IntArrayRef bounds = {}) const {
     if (flat.numel() == 0 || !group_->communicates()) return;
-    const auto explain = std::make_shared<const std::function<Strings()>>([this] { return facts_; });
+    const auto explain = detail::new_shared<const std::function<Strings()>>([this] { return facts_; });
     const Label label{what_.c_str(), step_, Hash().bytes(facts_[0]).bytes(facts_[1]).value(), explain};
     const at::RecordFunctionGuard unwatched(false);  // `recompute` must not take a transport's memory for a buffer.
     group_->submit({kind, flat, label, bounds}).wait();
@@ -19442,35 +19504,6 @@ class TensorExchange {
   std::vector<std::int64_t> row_bounds_;  // Member m has the rows [m] to [m + 1].
 };
 
-struct TensorExchange::Node final : CustomNode {
-  std::vector<at::Tensor> backward(std::vector<at::Tensor> gradients, bool keep) override {
-    const TensorExchange& call = *exchange;
-    const bool has_gradient = gradients[0].defined();
-    // The loss has run a backward of its own, which leaves nothing of the chain to run.
-    JointPass* const pass = call.job_->joint_pass;
-    if (!keep && pass && pass->token.defined() && pass->token.grad_fn().get() == this) pass->token.reset();
-    return {call.backward(has_gradient ? gradients[0] : at::zeros(sizes, options), has_gradient), {}};
-  }
-
-  std::shared_ptr<TensorExchange> exchange;
-  std::vector<std::int64_t> sizes;  // The output's.
-  at::TensorOptions options;
-};
-
-/// Some rank needs a gradient, so every rank makes the node, even one that has gradients turned off.
-inline at::Tensor TensorExchange::record(const at::Tensor& input, const at::Tensor& output) const {
-  JointPass* const pass = job_->joint_pass;
-  const bool tracked = at::GradMode::is_enabled();
-  const at::Tensor token = at::zeros({});
-  Node& node = attach_node<Node>({tracked ? input : at::Tensor(), pass ? pass->token : at::Tensor()},
-                                 {tracked ? output : without_history(output), token});
-  node.exchange = std::make_shared<TensorExchange>(*this);
-  node.sizes = output.sizes().vec();
-  node.options = output.options();
-  if (pass) pass->token = token;
-  return output;
-}
-
 inline void require_real_and_dense(const at::Tensor& tensor, const char* what) {
   if (!tensor.defined() || tensor.layout() != at::kStrided) fail({what, " needs a defined, dense tensor"});
   if (tensor.is_complex()) fail({what, " takes no complex tensor; pass torch::view_as_real of it"});
@@ -19520,7 +19553,7 @@ namespace detail {
 struct ShapeLabel {
   ShapeLabel(const at::Tensor& tensor, const char* method, int root = -1) {
     const std::string shape = text({shape_of(tensor), root < 0 ? "" : text({" from rank ", root})});
-    explain = std::make_shared<const std::function<Strings()>>([shape] { return Strings{shape}; });
+    explain = detail::new_shared<const std::function<Strings()>>([shape] { return Strings{shape}; });
     label = {method, -1, Hash().bytes(shape).value(), explain};
   }
 
@@ -19772,12 +19805,12 @@ class GroupingByLength final : public Grouping {
                   ")"});
   }
 
-  [[gnu::cold]] std::int64_t batches(std::int64_t epoch) override {
+  std::int64_t batches(std::int64_t epoch) override {
     const std::scoped_lock lock(mutex_);
     return first_batches(epoch).back();
   }
 
-  [[gnu::cold]] std::int64_t batch_at(Position position) override {
+  std::int64_t batch_at(Position position) override {
     const std::scoped_lock lock(mutex_);
     if (position.sample >= rows_) return first_batches(position.epoch).back();
     if (position == located_.first) return located_.second;
@@ -19791,7 +19824,7 @@ class GroupingByLength final : public Grouping {
     return number;
   }
 
-  [[gnu::cold]] std::pair<std::int64_t, BatchSamples> batch(std::int64_t epoch, std::int64_t number) override {
+  std::pair<std::int64_t, BatchSamples> batch(std::int64_t epoch, std::int64_t number) override {
     const std::scoped_lock lock(mutex_);
     const std::vector<std::int64_t>& firsts = first_batches(epoch);
     const std::int64_t index = std::upper_bound(firsts.begin(), firsts.end(), number) - firsts.begin() - 1;
@@ -20484,12 +20517,12 @@ class Dataset::Source final : public detail::RowLengths {
   std::string path_;
   DatasetOptions options_;
   std::optional<detail::File> file_;
-  std::shared_ptr<detail::Strings> names_ = std::make_shared<detail::Strings>();
+  std::shared_ptr<detail::Strings> names_ = detail::new_shared<detail::Strings>();
   std::vector<Column> columns_;  // In the order of the names.
 };
 
 LOCKSTEP_INLINE Dataset::Dataset(const std::filesystem::path& path, DatasetOptions options)
-    : source_(std::make_shared<Source>(path.string(), std::move(options))) {}
+    : source_(detail::new_shared<Source>(path.string(), std::move(options))) {}
 
 LOCKSTEP_INLINE std::int64_t Dataset::samples() const { return source_->rows; }
 
@@ -20503,7 +20536,7 @@ LOCKSTEP_INLINE Sampler::Sampler(const World& world, const Dataset& data, Sample
                                  LengthOptions by_length)
     : Sampler(world, data.samples(), options) {
   if (by_length.group || by_length.tokens != 0 || by_length.pack != 0)
-    state_->grouping = std::make_shared<detail::GroupingByLength>(data.source_, options, by_length);
+    state_->grouping = detail::new_shared<detail::GroupingByLength>(data.source_, options, by_length);
 }
 
 LOCKSTEP_INLINE const Rows::Column& Rows::find(std::string_view column) const {
@@ -20664,7 +20697,7 @@ LOCKSTEP_INLINE Sampler::Sampler(const World& world, std::int64_t samples, Sampl
     : Sampler(world.rank(), world.size(), samples, options) {}
 
 LOCKSTEP_INLINE Sampler::Sampler(int rank, int ranks, std::int64_t samples, SamplerOptions options)
-    : state_(std::make_shared<detail::SamplerState>()) {
+    : state_(detail::new_shared<detail::SamplerState>()) {
   if (rank < 0 || rank >= ranks) detail::fail({"a sampler for rank ", rank, " of ", ranks, " is impossible"});
   if (samples < 0) detail::fail({"a sampler needs 0 samples or more, not ", samples});
   if (options.batch_size < 1)
@@ -20750,7 +20783,7 @@ LOCKSTEP_INLINE void Sampler::reset(std::optional<std::size_t> samples) {
   detail::SamplerState::Cursor& cursor = state_->cursor;
   cursor.pass = std::exchange(cursor.next, {cursor.next.epoch + 1, 0});
   cursor.taken = 0;
-  cursor.made = std::make_shared<std::atomic<std::int64_t>>(0);
+  cursor.made = detail::new_shared<std::atomic<std::int64_t>>(0);
   ++cursor.passes_since_seek;
   // During a loan, workers may still be busy with the pass that it interrupts.
   if (state_->loans == 0) state_->generator_epoch = cursor.pass.epoch;
@@ -21057,7 +21090,7 @@ LOCKSTEP_INLINE TokenFile::TokenFile(const std::vector<std::filesystem::path>& p
     : context_(options.context) {
   if (paths.empty()) detail::fail({"a TokenFile needs a file, but the list is empty"});
   for (const std::filesystem::path& path : paths) {
-    const Source& file = *files_.emplace_back(std::make_shared<Source>(path.string(), options));
+    const Source& file = *files_.emplace_back(detail::new_shared<Source>(path.string(), options));
     first_samples_.push_back(samples() + file.samples());
     tokens_ += file.tokens();
   }
@@ -21498,16 +21531,13 @@ class PackageRun final : PackageListener, Immovable {
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::exported {
 
-/// Each call of the model has a node of its own, with all that its backward needs.
-class BackwardNode final : public CustomNode {
+/// The `NodeBackward` of one call of the model, with all that it needs.
+class CompiledBackward {
  public:
   /// `values` are the primals, as the forward took them, and its results.
-  void save(std::shared_ptr<CompiledModel> model, const Program& program, const Backward& backward, Numbers sizes,
-            const std::vector<at::Tensor>& values) {
-    model_ = std::move(model);
-    program_ = &program;
-    backward_ = &backward;
-
+  CompiledBackward(std::shared_ptr<CompiledModel> model, const Program& program, const Backward& backward,
+                   Numbers sizes, const Tensors& values)
+      : model_(std::move(model)), program_(&program), backward_(&backward) {
     sizes.insert(sizes.begin(), 0);
     const at::TensorOptions bytes = at::device(model_->device).dtype(at::kByte);
     arguments_.push_back(at::empty_strided(sizes, Numbers(sizes.size(), 0), bytes));
@@ -21523,16 +21553,7 @@ class BackwardNode final : public CustomNode {
     }
   }
 
-  std::string name() const override { return "ExportedBackward"; }
-
-  void release_variables() override {
-    const std::scoped_lock lock(mutex_);
-    arguments_.clear();
-    read_.clear();
-  }
-
- private:
-  std::vector<at::Tensor> backward(std::vector<at::Tensor> gradients, bool keep) override {
+  Tensors operator()(const torch::autograd::Node& node, Tensors gradients, bool keep) {
     check_usable();
     std::vector<at::Tensor> arguments = keep ? arguments_ : std::exchange(arguments_, {});
     if (!keep) read_.clear();
@@ -21555,7 +21576,7 @@ class BackwardNode final : public CustomNode {
       return sources != 0 && (sources & given) == 0;
     };
     // A trainer takes each gradient as soon as it is made, so that it can travel and be freed while the rest runs.
-    const std::vector<Node*> takers = GradientHook::open_to_delivery(*this);
+    const std::vector<torch::autograd::Node*> takers = GradientHook::open_to_delivery(node);
     std::vector<bool> delivered(takers.size());
     const auto deliver = [&](std::size_t i, at::Tensor& gradient) {
       delivered.at(i) = takers.at(i) && !is_unused(i);
@@ -21570,6 +21591,7 @@ class BackwardNode final : public CustomNode {
     return results;
   }
 
+ private:
   void check_usable() const {
     const std::string& path = model_->path;
     if (at::GradMode::is_enabled()) fail({path, ": an exported model has no second derivative; turn create_graph off"});
@@ -21584,8 +21606,8 @@ class BackwardNode final : public CustomNode {
   }
 
   std::shared_ptr<CompiledModel> model_;
-  const Program* program_ = nullptr;
-  const Backward* backward_ = nullptr;
+  const Program* program_;
+  const Backward* backward_;
   std::vector<at::Tensor> arguments_, read_;
   Numbers write_counts_, output_types_;
   std::vector<Numbers> output_sizes_;
@@ -22117,7 +22139,7 @@ inline void update_buffers(const Program& program, at::TensorList state, at::Ten
 }  // namespace exported
 
 LOCKSTEP_INLINE ExportedModule::ExportedModule(const std::string& path, at::Device device)
-    : Module("lockstep::Exported"), compiled_(std::make_shared<exported::CompiledModel>()) {
+    : Module("lockstep::Exported"), compiled_(new_shared<exported::CompiledModel>()) {
   exported::CompiledModel& model = *compiled_;
   model.path = path;
   try {
@@ -22157,7 +22179,7 @@ LOCKSTEP_INLINE ExportedModule::ExportedModule(const std::string& path, at::Devi
     AotiPackage::load_dependencies();
     const c10::DeviceGuard on_device(model.device);  // A package that loads makes its GPU the current one.
     for (const std::string& package : packages)
-      model.packages.emplace_back(std::make_shared<AotiPackage>(package, model.device));
+      model.packages.emplace_back(new_shared<AotiPackage>(package, model.device));
   } catch (const std::exception&) {
     fail({"cannot load the exported model ", path, ": ", current_cause()});
   }
@@ -22215,8 +22237,8 @@ LOCKSTEP_INLINE std::vector<at::Tensor> ExportedModule::outputs(at::TensorList i
     for (const std::int64_t place : backward->receivers) receivers.push_back(primals.at(place));
     for (const std::int64_t output : program.differentiable_outputs) differentiable.push_back(outputs.at(output));
     values.insert(values.end(), results.begin(), results.end());
-    attach_node<exported::BackwardNode>(receivers, differentiable)
-        .save(compiled_, program, *backward, std::move(sizes), values);
+    attach_node("ExportedBackward", receivers, differentiable,
+                exported::CompiledBackward(compiled_, program, *backward, std::move(sizes), values));
   }
 
   // Without autocast of its own, the caller's loss would be computed in 16 bits.
@@ -25024,7 +25046,7 @@ class FitFolder {
     if (!in_background) ::unlink(log_note().c_str());
     if (keep_ == 0) return;
     if (in_background) {
-      pruning_ = std::thread([this] { prune_series(); });
+      pruning_ = start_thread([this] { prune_series(); });
     } else {
       prune_series();
     }
@@ -26062,7 +26084,7 @@ class Rescue : Immovable {
 
   std::shared_ptr<Moment> make_moment(const CheckpointMember& member) const {
     const std::shared_ptr<Moment> moment = member.state->make_moment();
-    return moment ? moment : std::make_shared<Moment>(*member.state);
+    return moment ? moment : new_shared<Moment>(*member.state);
   }
 
   void list_members() {
@@ -27316,7 +27338,12 @@ class GraphSlice {
     const auto reconnect = c10::make_scope_exit([&] {
       for (const Exit& exit : exits_) exit.lead_to(exit.target);
     });
-    Sink* const sink = wanted.empty() ? nullptr : &attach_node<Sink>({}, stand_ins);
+    Tensors results;
+    const auto receive = [&](const Node&, Tensors received, bool) {
+      results = std::move(received);
+      return Tensors();
+    };
+    if (!wanted.empty()) attach_node("SliceExit", {}, stand_ins, receive);
     for (const Exit& exit : exits_) exit.lead_to({});
     for (std::size_t i = 0; i < wanted.size(); ++i) exits_[wanted[i]].lead_to(edge_of(stand_ins[i]));
 
@@ -27324,7 +27351,7 @@ class GraphSlice {
     WithoutCycleWarning handler;
     const c10::WarningUtils::WarningHandlerGuard filtered(&handler);
     if (!roots.empty()) torch::autograd::backward(roots, gradients, /*retain_graph=*/again, /*create_graph=*/again);
-    std::vector<at::Tensor> results = sink ? std::move(sink->received) : std::vector<at::Tensor>();
+
     results.resize(wanted.size());
     return results;
   }
@@ -27347,14 +27374,6 @@ class GraphSlice {
       auto* const wrapper = dynamic_cast<torch::autograd::CopySlices*>(node);
       if (wrapper && wrapper->fn && index > 0) wrapper->fn->next_edges()[index] = edge;
     }
-  };
-
-  struct Sink final : CustomNode {
-    std::vector<at::Tensor> backward(std::vector<at::Tensor> gradients, bool) override {
-      received = std::move(gradients);
-      return {};
-    }
-    std::vector<at::Tensor> received;
   };
 
   /// With create_graph, backward warns of a cycle between a leaf and its gradient, but ours reaches no leaf.
@@ -27488,29 +27507,26 @@ struct Replay {
   }
 };
 
-/// It has an edge for each one that left the dropped graph, in the order in which that graph would have used them. So
-/// each parameter's gradient is accumulated once, and from the same terms in the same order. The last edge and the last
-/// output are for the tokens of a joint pass.
-struct RecomputeNode final : CustomNode {
-  Tensors backward(Tensors gradients, bool keep) override {
+/// The node has an edge for each one that left the dropped graph, in the order in which that graph would have used
+/// them. So each parameter's gradient is accumulated once, and from the same terms in the same order. The last edge and
+/// the last output are for the tokens of a joint pass.
+inline NodeBackward backward_through(std::shared_ptr<Replay> replay) {
+  return [replay = std::move(replay)](const torch::autograd::Node& node, const Tensors& gradients, bool keep) mutable {
     if (!replay) fail({"backward ran twice through ls::recompute; pass retain_graph to the first"});
     const std::shared_ptr<Replay> held = keep ? replay : std::exchange(replay, nullptr);
     JointPass* const joint = held->joint_pass();
-    // As with an exchange: a backward of the loss's own leaves nothing of the chain to run.
-    if (!keep && joint && joint->token.defined() && joint->token.grad_fn().get() == this) joint->token.reset();
+    if (!keep && joint) joint->note_spent(node);
     // Other ranks may be waiting for this one's part in an exchange.
     bool needed = joint != nullptr;
     for (const at::Tensor& gradient : gradients) needed = needed || gradient.defined();
     Tensors results = needed ? held->backward(gradients) : Tensors();
-    results.resize(num_outputs());
+    results.resize(node.num_outputs());
     return results;
-  }
-
-  std::shared_ptr<Replay> replay;
-};
+  };
+}
 
 LOCKSTEP_INLINE Tensors run_without_activations(c10::function_ref<Tensors()> first, Recomputation again) {
-  const auto replay = std::make_shared<Replay>();
+  const auto replay = new_shared<Replay>();
   replay->call = std::move(again);
   // A view may make its node only when asked, and that must not count as new.
   for (const at::Tensor& input : replay->call.inputs) GraphSlice::edge_of(input);
@@ -27548,9 +27564,7 @@ LOCKSTEP_INLINE Tensors run_without_activations(c10::function_ref<Tensors()> fir
     edges.push_back(target.edge);
   }
   if (exchanged) edges.push_back(token_before);
-  RecomputeNode& node = attach_node<RecomputeNode>({}, fresh);
-  node.set_next_edges(std::move(edges));
-  node.replay = replay;
+  attach_node("RecomputeBackward", {}, fresh, backward_through(replay)).set_next_edges(std::move(edges));
   return outputs;
 }
 
@@ -28061,7 +28075,7 @@ inline std::string prefix_of(const PolicyHandle& policy) {
 
 [[gnu::cold]] inline HeldPiece piece_of(const Weights& weights, std::size_t parameter) {
   const Span own = weights.shards().own(parameter, weights.parameters()[parameter].tensor.numel());
-  return {weights.pieces()->piece(parameter), own.begin};
+  return {weights.pieces()->own[parameter], own.begin};
 }
 
 [[gnu::cold]] inline void omit_frozen_copies(const PolicySet& policies, const NamedTensors& parameters,
@@ -28240,7 +28254,7 @@ class TrainerMoment final : public Moment {
     parts_.replicas.buffers.go_back_to(buffer_history_);
     parts_.starting_values.go_back_to(settings_);
     for (const auto& [policy, state] : policies_) policy->load(policy->policy, Step(parts_), state);
-    if (parts_.capture) parts_.capture->confirm();
+    if (parts_.capture) parts_.confirm_replays();
   }
 
   [[gnu::cold]] std::uint64_t writes() const override {
@@ -28519,7 +28533,7 @@ class SavedTrainer final : public Checkpointable {
     parts_.starting_values.note_construction();
   }
 
-  std::shared_ptr<Moment> make_moment() override { return std::make_shared<TrainerMoment>(*this, parts_); }
+  std::shared_ptr<Moment> make_moment() override { return new_shared<TrainerMoment>(*this, parts_); }
 
   [[gnu::cold]] std::uint64_t begin_fit(bool takes_saved) override {
     const PlainMath plain;
@@ -28542,7 +28556,7 @@ class SavedTrainer final : public Checkpointable {
     for (std::size_t i = 0; i < weights.parameters().size(); ++i) {
       const std::string& name = weights.parameters()[i].name;
       if (weights.is_in_pieces(i) && !state.omitted.contains(name))
-        state.omitted[name] = stand_in(model_section, name, i, weights.pieces()->piece(i));
+        state.omitted[name] = stand_in(model_section, name, i, weights.pieces()->own[i]);
     }
     visit_policy_pieces(parts_.policies, weights, [&](const std::string& key, std::size_t i) {
       if (state.policies.contains(key)) state.policies[key] = stand_in(policies_section, key, i, state.policies[key]);
@@ -28555,7 +28569,7 @@ class SavedTrainer final : public Checkpointable {
 };
 
 LOCKSTEP_INLINE std::shared_ptr<Checkpointable> Runner::checkpointable() {
-  return std::make_shared<SavedTrainer>(*this, *parts_);
+  return new_shared<SavedTrainer>(*this, *parts_);
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
@@ -28698,10 +28712,10 @@ inline std::size_t whole_pages(std::size_t bytes) { return (bytes + page_bytes()
   Address address;
   try {
     run_on_all_ranks(ranks, label, [&] {
-      if (ranks.rank() == 0) address = (segment = std::make_shared<Segment>(bytes))->address();
+      if (ranks.rank() == 0) address = (segment = new_shared<Segment>(bytes))->address();
     });
     ranks.broadcast(at::from_blob(&address, {sizeof address}, at::kByte), 0, label);
-    run_on_all_ranks(ranks, label, [&] { segment = segment ? segment : std::make_shared<Segment>(address); });
+    run_on_all_ranks(ranks, label, [&] { segment = segment ? segment : new_shared<Segment>(address); });
   } catch (const Error&) {
     if (ranks.rank() == 0) warn({current_cause(), "; gathering the weights in chunks instead"});
     return {};
@@ -28738,7 +28752,7 @@ inline void own_its_memory(const at::Tensor& tensor) {
   tensor.set_data(tensor.detach().clone());
 }
 
-class ShardedWeight final : public ManagedMemory, public std::enable_shared_from_this<ShardedWeight> {
+class ShardedWeight final : public ManagedMemory {
  public:
   /// Decides when the weights of a unit come and go.
   struct Units {
@@ -28778,8 +28792,8 @@ class ShardedWeight final : public ManagedMemory, public std::enable_shared_from
   }
   void leave_shared_memory() { shared_.reset(); }
 
-  /// The parameter is whole. From now on this manages its memory, which it frees.
-  void take_over() {
+  /// The parameter is whole. From now on this, which `self` owns, manages its memory, and frees it.
+  void take_over(std::shared_ptr<ManagedMemory> self) {
     const at::Tensor& weight = parameter_.tensor;
     if (const auto paged = of(weight)) paged->settle();
     own_its_memory(weight);
@@ -28792,7 +28806,7 @@ class ShardedWeight final : public ManagedMemory, public std::enable_shared_from
     }
     storage_ = weight.storage();
     set_managed_key(weight, true);
-    set(storage_.unsafeGetStorageImpl(), shared_from_this());
+    set(storage_.unsafeGetStorageImpl(), std::move(self));
     release();
   }
 
@@ -28832,15 +28846,15 @@ class ShardedWeight final : public ManagedMemory, public std::enable_shared_from
     for (const std::shared_ptr<Cast>& cast : std::vector(casts_)) cast->release();
   }
 
-  [[gnu::cold]] void pin(bool writes) override {
+  void pin(bool writes) override {
     if (writes && !units_.is_at_rest())
       fail({"parameter ", parameter_.name, " is sharded, and cannot be changed here; call trainer.unshard() first"});
     units_.pin(unit_, *this);
   }
-  [[gnu::cold]] void unpin() override { units_.unpin(unit_); }
+  void unpin() override { units_.unpin(unit_); }
 
   /// So `import_weights` needs no more than a piece.
-  [[gnu::cold]] bool takes_over_copy(const at::Tensor& to, const at::Tensor& from) override {
+  bool takes_over_copy(const at::Tensor& to, const at::Tensor& from) override {
     if (!units_.is_at_rest() || to.sizes() != parameter_.tensor.sizes() || to.strides() != parameter_.tensor.strides())
       return false;
     piece_.copy_(own_part_of(from.detach().expand(to.sizes())));
@@ -28848,9 +28862,9 @@ class ShardedWeight final : public ManagedMemory, public std::enable_shared_from
     return true;
   }
 
-  [[gnu::cold]] void note_cast(const at::Tensor& source, const at::Tensor& copy) override {
+  void note_cast(const at::Tensor& source, const at::Tensor& copy) override {
     set_managed_key(copy, true);
-    set(&storage_of(copy), casts_.emplace_back(std::make_shared<Cast>(*this, source, copy)));
+    set(&storage_of(copy), casts_.emplace_back(new_shared<Cast>(*this, source, copy)));
     if (!is_present_) casts_.back()->release();
   }
 
@@ -28866,7 +28880,7 @@ class ShardedWeight final : public ManagedMemory, public std::enable_shared_from
           strides_(copy.strides().vec()),
           options_(copy.options()) {}
 
-    [[gnu::cold]] void pin(bool writes) override {
+    void pin(bool writes) override {
       weight_.pin(/*writes=*/false);
       if (!std::exchange(is_present_, true)) {
         const PlainMath plain;
@@ -28875,7 +28889,7 @@ class ShardedWeight final : public ManagedMemory, public std::enable_shared_from
       }
       if (writes) let_go();  // It is no copy any more.
     }
-    [[gnu::cold]] void unpin() override { weight_.unpin(); }
+    void unpin() override { weight_.unpin(); }
 
     void release() {
       const auto storage = storage_.lock();
@@ -28984,8 +28998,7 @@ class UnitMemory {
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-/// Its virtual functions are cold, since g++ would else compile them into programs without the policy, on a guess.
-class GatheredWeights final : public WeightPieces, ShardedWeight::Units {
+class GatheredWeights final : ShardedWeight::Units, Immovable {
  public:
   [[gnu::cold]] GatheredWeights(const Weights& weights, const Topology& topology, const Labels& labels,
                                 std::int64_t unit_bytes)
@@ -29005,59 +29018,62 @@ class GatheredWeights final : public WeightPieces, ShardedWeight::Units {
         units_.emplace_back();
         bytes = static_cast<std::int64_t>(parameter.tensor.nbytes());
       }
-      by_parameter_[i] = std::make_shared<ShardedWeight>(static_cast<Units&>(*this), units_.size() - 1, parameter, i,
-                                                         weights.shards(), shared[next++]);
+      by_parameter_[i] = new_shared<ShardedWeight>(static_cast<Units&>(*this), units_.size() - 1, parameter, i,
+                                                   weights.shards(), shared[next++]);
       units_.back().weights.push_back(by_parameter_[i].get());
     }
     reshard(/*swapped=*/false);
+    for (const auto& weight : by_parameter_) pieces.own.push_back(weight ? weight->piece() : at::Tensor());
   }
 
-  [[gnu::cold]] ~GatheredWeights() override { for_each_weight(&ShardedWeight::let_go); }
+  ~GatheredWeights() { for_each_weight(&ShardedWeight::let_go); }
 
-  [[gnu::cold]] bool are_whole() const override { return are_whole_; }
-  [[gnu::cold]] const at::Tensor& piece(std::size_t parameter) const override {
-    return by_parameter_[parameter]->piece();
-  }
-  [[gnu::cold]] bool has_access() const override { return has_access_; }
+  WeightPieces pieces{.reshard = [this](bool swapped) { reshard(swapped); },
+                      .unshard = [this] { unshard(); },
+                      .with_access = [this](c10::function_ref<void()> work) { with_access(work); },
+                      .meet = [this] { meet(); }};
 
-  [[gnu::cold]] void reshard(bool swapped) override {
-    if (swapped && has_access_) fail({"swap other weights in before the loss or with_offered_weights(), not inside"});
+ private:
+  void reshard(bool swapped) {
+    if (swapped && pieces.has_access)
+      fail({"swap other weights in before the loss or with_offered_weights(), not inside"});
     const Unseen unseen;
     swapped_ = swapped;
-    if (std::exchange(are_whole_, false)) {
+    if (std::exchange(pieces.are_whole, false)) {
       are_shared_ = std::ranges::all_of(by_parameter_, [](auto& each) { return !each || each->fits_shared_memory(); });
       if (!are_shared_) for_each_weight(&ShardedWeight::leave_shared_memory);
-      for_each_weight(&ShardedWeight::take_over);
+      for (const auto& weight : by_parameter_) {
+        if (weight) weight->take_over(weight);
+      }
     }
     release_all();
   }
 
-  [[gnu::cold]] void unshard() override {
-    if (are_whole_) return;
+  void unshard() {
+    if (pieces.are_whole) return;
     for (std::size_t unit = 0; unit < units_.size(); ++unit)
       fetch(static_cast<std::int64_t>(unit), none, /*keeps=*/true);
     meet();
     for_each_weight(&ShardedWeight::let_go);
     held_.clear();
     for (Unit& unit : units_) unit.is_present = false;
-    are_whole_ = true;
+    pieces.are_whole = true;
   }
 
-  [[gnu::cold]] void with_access(c10::function_ref<void()> work) override {
-    const bool is_outermost = !has_access_;
+  void with_access(c10::function_ref<void()> work) {
+    const bool is_outermost = !pieces.has_access;
     const auto release = c10::make_scope_exit([&] {
       if (is_outermost) release_all();
     });
-    const FlagGuard access(has_access_);
+    const FlagGuard access(pieces.has_access);
     last_two_ = {none, none};
     work();
   }
 
-  [[gnu::cold]] void meet() override {
-    while (!are_whole_ && take_turn(none, none)) continue;
+  void meet() {
+    while (!pieces.are_whole && take_turn(none, none)) continue;
   }
 
- private:
   static constexpr std::int64_t none = -1;
   /// The unit in use, and one that travels or that it alternates with.
   static constexpr std::size_t most_held = 2;
@@ -29086,10 +29102,10 @@ class GatheredWeights final : public WeightPieces, ShardedWeight::Units {
     }
   }
 
-  [[gnu::cold]] bool is_at_rest() const override { return !has_access_; }
+  bool is_at_rest() const override { return !pieces.has_access; }
 
-  [[gnu::cold]] void pin(std::size_t unit, const ShardedWeight& wanted) override {
-    if (!has_access_) fail({wanted.absence()});
+  void pin(std::size_t unit, const ShardedWeight& wanted) override {
+    if (!pieces.has_access) fail({wanted.absence()});
     const auto number = static_cast<std::int64_t>(unit);
     if (!units_[unit].is_present) {
       const bool alternates = number == last_two_.first;
@@ -29108,7 +29124,7 @@ class GatheredWeights final : public WeightPieces, ShardedWeight::Units {
     held_.push_back(number);
   }
 
-  [[gnu::cold]] void unpin(std::size_t unit) override {
+  void unpin(std::size_t unit) override {
     if (--units_[unit].pins == 0) release_down_to(most_held);
   }
 
@@ -29192,14 +29208,13 @@ class GatheredWeights final : public WeightPieces, ShardedWeight::Units {
   std::map<std::pair<std::int64_t, std::int64_t>, std::int64_t> successors_;
   bool are_shared_ = false;
   bool may_read_shared_ = false;
-  bool are_whole_ = true;
-  bool has_access_ = false;
   bool swapped_ = false;
 };
 
 LOCKSTEP_INLINE void shard_weights(TrainerParts& parts) {
   const std::int64_t unit_bytes = parts.policies.settings().unit_bytes;
-  parts.weights.keep_pieces(std::make_unique<GatheredWeights>(parts.weights, parts.topology, parts.labels, unit_bytes));
+  const auto gathered = new_shared<GatheredWeights>(parts.weights, parts.topology, parts.labels, unit_bytes);
+  parts.weights.keep_pieces({gathered, &gathered->pieces});
 }
 
 LOCKSTEP_INLINE void Runner::unshard() {
@@ -29323,13 +29338,13 @@ class Pager final : ResultListener, Immovable {
     // Memory that another tensor has too was not made here.
     if (tensor.storage().use_count() > 1 || !tensor.storage().resizable() || ManagedMemory::of(tensor)) return;
     set_managed_key(tensor, true);
-    ManagedMemory::set(&storage_of(tensor), paged_.emplace_back(std::make_shared<PagedTensor>(book_, tensor)));
+    ManagedMemory::set(&storage_of(tensor), paged_.emplace_back(new_shared<PagedTensor>(book_, tensor)));
     Pins().add(tensor);
   }
 
   ResultListener* outer_ = current;
   c10::impl::IncludeDispatchKeyGuard sees_every_operator_{managed_key};
-  std::shared_ptr<PagedTensor::Book> book_ = std::make_shared<PagedTensor::Book>();
+  std::shared_ptr<PagedTensor::Book> book_ = new_shared<PagedTensor::Book>();
   std::vector<std::shared_ptr<PagedTensor>> paged_;
 };
 
@@ -29539,7 +29554,7 @@ LOCKSTEP_INLINE void divide_into_shards(TrainerParts& parts) {
 
 LOCKSTEP_INLINE Runner::Runner(World& world, const std::vector<Role>& roles, const Optimizers& optimizers,
                                Blueprint blueprint)
-    : parts_(std::make_shared<TrainerParts>(world, std::move(blueprint))) {
+    : parts_(new_shared<TrainerParts>(world, std::move(blueprint))) {
   assemble(*parts_, roles, optimizers);
 }
 
@@ -29789,7 +29804,7 @@ class Sweep : Immovable {
         sums_gradients_(route.sharing == &group),
         unit_(static_cast<double>(parts.policies.settings().batches) * group.size()) {
     parts.gradients.begin_sweep(route, label_);
-    if (parts.pieces) reducer_.precede_collectives([pieces = parts.pieces] { pieces->meet(); });
+    if (parts.pieces) reducer_.precede_collectives(parts.pieces->meet);
   }
 
   /// Returns this rank's loss and metrics.
@@ -29860,7 +29875,7 @@ class Sweep : Immovable {
   }
 
   void run_pass(const Passes& window, std::size_t batch, bool reduces, LossTotals* totals) {
-    if (parts_.pieces && !parts_.pieces->has_access())
+    if (parts_.pieces && !parts_.pieces->has_access)
       return parts_.pieces->with_access([&] { run_pass(window, batch, reduces, totals); });
     Pass pass(parts_, window, unit_, pass_groups_.of(batch));
     const double count = pass.forward(batch);
@@ -29914,7 +29929,7 @@ inline void begin_step(TrainerParts& parts, Passes window, Runner::RequestFlags 
   if (std::cmp_greater(window.count, policies.settings().batches))
     fail({"the window has ", window.count, " batches, but Accumulate allows ", policies.settings().batches});
   if (policies.averager()) parts.code.regroup(parts);
-  if (parts.weights.pieces() && parts.weights.pieces()->are_whole()) reshard(parts);
+  if (parts.weights.pieces() && parts.weights.pieces()->are_whole) reshard(parts);
 
   const bool local = policies.is_local(parts.clock.number());
   const bool round_end = local && policies.steps_to_meeting(parts.clock.number()) == 1;
@@ -30067,7 +30082,7 @@ LOCKSTEP_INLINE void run_op(TrainerParts& parts, const Entry& op) {
   // Each rank may move the weights its own way, so from there to the end of the sweep it holds them all.
   WeightPieces* const pieces = parts.weights.pieces();
   if (pieces && op.stage == Stage::perturb) pieces->unshard();
-  if (pieces && op.stage > Stage::restore && pieces->are_whole()) pieces->reshard(/*swapped=*/false);
+  if (pieces && op.stage > Stage::restore && pieces->are_whole) pieces->reshard(/*swapped=*/false);
   if (op.owner == Entry::trainer) {
     parts.code.at(op.stage)(parts);
   } else {
@@ -30252,7 +30267,7 @@ class OfferedWeights : Immovable {
       for (const HeldParameter& each : optimizer.held) {
         if (!parts.weights.has_trained(each.index)) continue;
         replaced_.push_back(each);
-        if (parts.weights.is_in_pieces(each.index)) replaced_.back().tensor = parts.weights.pieces()->piece(each.index);
+        if (parts.weights.is_in_pieces(each.index)) replaced_.back().tensor = parts.weights.pieces()->own[each.index];
         offered.push_back(optimizer.offered_weight(each, label).clone());
       }
     }
@@ -30388,7 +30403,7 @@ LOCKSTEP_INLINE void Runner::check_replicas() {
 }
 
 LOCKSTEP_INLINE void Runner::confirm_replays() {
-  if (parts_->capture) run_collectively(*parts_, "confirming the replays", [&] { parts_->capture->confirm(); });
+  if (parts_->capture) run_collectively(*parts_, "confirming the replays", parts_->confirm_replays);
 }
 
 LOCKSTEP_INLINE void Runner::verify() {
@@ -30696,15 +30711,13 @@ LOCKSTEP_INLINE const NamedTensors& Step::all_buffers() const { return parts_.re
 LOCKSTEP_INLINE NamedTensors Step::local_parameters() const {
   NamedTensors local = parameters();
   for (std::size_t i = 0; i < local.size(); ++i) {
-    if (parts_.weights.shards().keeps_only_a_piece(i)) local[i].tensor = parts_.weights.pieces()->piece(i);
+    if (parts_.weights.shards().keeps_only_a_piece(i)) local[i].tensor = parts_.weights.pieces()->own[i];
   }
   return local;
 }
 
 LOCKSTEP_INLINE std::function<void(bool)> Step::swap_notice() const {
-  detail::WeightPieces* const pieces = parts_.weights.pieces();
-  if (!pieces) return nullptr;
-  return [pieces](bool swapped) { pieces->reshard(swapped); };
+  return parts_.weights.pieces() ? parts_.weights.pieces()->reshard : nullptr;
 }
 
 LOCKSTEP_INLINE const NamedTensors& Step::weights() const {

@@ -14,27 +14,27 @@
 #include "lockstep/parameters/saved_modes.hpp"
 #include "lockstep/step/parts.hpp"
 #include "lockstep/step/pass.hpp"
+#include "lockstep/support/on_demand.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// A plain pass gets the same copies of its batch as a replay, and hands over its gradients in the same way. So results
 /// do not depend on which passes are replays, and a resumed run, which warms up anew, equals an unbroken one.
-class CapturedPasses final : public PassCapture, Immovable {
+class CapturedPasses : Immovable {
  public:
   CapturedPasses(Job& job, const PolicySet& policies, Registry& registry, const Weights& weights, Collector& collector)
       : job_(job), settings_(policies.settings()), registry_(registry), weights_(weights), collector_(collector) {}
 
-  /// It is borrowed for the next step.
-  void set_window(const BatchAccess& access) { access_ = &access; }
-
-  bool begin_step() override {
+  /// It borrows the window for this step.
+  bool begin_step(const BatchAccess& window) {
+    access_ = &window;
     if (steps_++ == 0 || device_ != weights_.device()) move_to(weights_.device());
     // A hook would keep an autograd node of the default stream alive, which spoils a recording.
     collector_.use_hooks(!recorder_);
     return recorder_ != nullptr;
   }
 
-  LossSum forward(std::size_t index, ForwardGuards guards) override {
+  LossSum forward(std::size_t index, PassCapture::ForwardGuards guards) {
     const auto loss = [&](const Tensors& tensors) { return guards([&] { return access_->forward(index, tensors); }); };
     const BatchContents batch = access_->contents(index);
     const bool recordable = drop_stale_graphs() && is_recordable(batch.tensors);
@@ -55,7 +55,7 @@ class CapturedPasses final : public PassCapture, Immovable {
     return shape_->recorded->forward(batch.tensors);
   }
 
-  Tensors backward(double seed) override {
+  Tensors backward(double seed) {
     if (!replaying()) return plain_backward(seed);
     const Tensors& gradients = shape_->recorded->backward(seed);
     if (!expected_backward_.empty())
@@ -63,8 +63,8 @@ class CapturedPasses final : public PassCapture, Immovable {
     return gradients;
   }
 
-  /// Checks the last batch of each shape again, with today's weights, and leaves no trace.
-  [[gnu::cold]] void confirm() override {
+  /// Checks the last batch of each shape again, with today's weights, and leaves no trace. It is called between steps.
+  [[gnu::cold]] void confirm() {
     if (!failure_.empty()) fail({failure_});
     const c10::InferenceMode tracked(false);
     const FrozenGuard frozen(registry_);
@@ -203,7 +203,7 @@ class CapturedPasses final : public PassCapture, Immovable {
     const RecordedPass* neighbour = nullptr;
     for (const Shape& shape : shapes_) neighbour = shape.recorded ? shape.recorded.get() : neighbour;
     shape_->recorded =
-        std::make_shared<RecordedPass>(registry_.parameters(), device_, *recorder_, neighbour, state, batch, loss);
+        new_shared<RecordedPass>(registry_.parameters(), device_, *recorder_, neighbour, state, batch, loss);
     shape_->checks = CheckCalendar(steps_);
     ++recorded_shapes_;
     drop_stale_graphs();
@@ -368,11 +368,18 @@ class CapturedPasses final : public PassCapture, Immovable {
 LOCKSTEP_INLINE StepResult Runner::step(Passes passes, const BatchAccess& access) {
   enter("trainer.step()");
   TrainerParts& parts = *parts_;
-  if (!parts.capture)
-    parts.capture = std::make_shared<CapturedPasses>(parts.job, parts.policies, parts.registry, parts.weights,
-                                                     parts.gradients.collector());
-  static_cast<CapturedPasses&>(*parts.capture).set_window(access);
-  passes.capture = parts.capture.get();
+  if (!parts.capture) {
+    parts.capture = new_shared<CapturedPasses>(parts.job, parts.policies, parts.registry, parts.weights,
+                                               parts.gradients.collector());
+    parts.confirm_replays = [&parts] { parts.capture->confirm(); };
+  }
+  const auto begin_step = [&] { return parts.capture->begin_step(access); };
+  const auto forward = [&](std::size_t batch, PassCapture::ForwardGuards guards) {
+    return parts.capture->forward(batch, guards);
+  };
+  const auto backward = [&](double seed) { return parts.capture->backward(seed); };
+  const PassCapture capture{begin_step, forward, backward};
+  passes.capture = &capture;
   return step(passes);
 }
 

@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "lockstep/checkpoint/save.hpp"
+#include "lockstep/support/on_demand.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -26,7 +27,7 @@ class BackgroundSave {
   /// `timeout` is how many seconds rank 0 gives the other ranks if the program ends without `finish`.
   [[gnu::cold]] void start(double timeout) {
     timeout_ = timeout;
-    thread_ = std::thread([this] { run(); });
+    thread_ = start_thread([this] { run(); });
     const std::scoped_lock guard(running().mutex);
     running().saves.push_back(this);
   }

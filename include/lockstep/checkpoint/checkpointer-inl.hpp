@@ -7,6 +7,7 @@
 #include "lockstep/checkpoint/load.hpp"
 #include "lockstep/comm/job.hpp"
 #include "lockstep/comm/world.hpp"
+#include "lockstep/support/on_demand.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -105,7 +106,7 @@ struct Checkpointer::Impl {
     for (std::size_t i = 0; i < members.size(); ++i) {
       if (!contents.members[i].has_one_replica()) members[i].state->check_replicas();
     }
-    const auto running = std::make_shared<BackgroundSave>();
+    const auto running = new_shared<BackgroundSave>();
     for (const std::string& folder : folders) {
       Save& save = running->saves.emplace_back();
       save.begin(world, members, folder, contents);
@@ -128,11 +129,11 @@ struct Checkpointer::Impl {
 };
 
 LOCKSTEP_INLINE Checkpointer::Checkpointer(World& world, Checkpointable& trainer)
-    : impl_(std::make_shared<Impl>(job_of(world), trainer)) {}
+    : impl_(new_shared<Impl>(job_of(world), trainer)) {}
 
 LOCKSTEP_INLINE void Checkpointer::add(const std::string& name, const Model& module) {
   if (module.empty()) fail({"checkpoint_with() was given an empty handle as '", name, "'; construct the module first"});
-  impl_->add({name, std::make_shared<SavedModule>(module), {}});
+  impl_->add({name, new_shared<SavedModule>(module), {}});
 }
 
 LOCKSTEP_INLINE void Checkpointer::add(const std::string& name, Checkpointer& trainer) {
@@ -143,11 +144,11 @@ LOCKSTEP_INLINE void Checkpointer::add(const std::string& name, Checkpointer& tr
 }
 
 LOCKSTEP_INLINE void Checkpointer::add(const std::string& name, torch::optim::LRScheduler& scheduler) {
-  impl_->add({name, std::make_shared<SavedScheduler>(scheduler), {}});
+  impl_->add({name, new_shared<SavedScheduler>(scheduler), {}});
 }
 
 LOCKSTEP_INLINE void Checkpointer::add(const std::string& name, RankStateHandle state) {
-  impl_->add({name, std::make_shared<SavedRankState>(std::move(state), impl_->job.rank(), impl_->job.size()), {}});
+  impl_->add({name, new_shared<SavedRankState>(std::move(state), impl_->job.rank(), impl_->job.size()), {}});
 }
 
 LOCKSTEP_INLINE std::vector<const RankStateHandle*> Checkpointer::rank_states() const {

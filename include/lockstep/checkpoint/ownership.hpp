@@ -9,6 +9,7 @@
 
 #include "lockstep/checkpoint/folder.hpp"
 #include "lockstep/checkpoint/weak_model.hpp"
+#include "lockstep/support/on_demand.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -44,7 +45,7 @@ class SaveLock {
     path_ = folder.file("checkpoint.lock");
     // The last holder removes the file, and a lock on a removed file keeps nobody out.
     while (!file_) {
-      const auto file = std::make_shared<File>(path_, O_RDWR | O_CREAT);
+      const auto file = new_shared<File>(path_, O_RDWR | O_CREAT);
       lock_or_fail(*file, folder);
       struct stat named{};
       if (::stat(path_.c_str(), &named) == 0 && same_file(named, file->status())) file_ = file;
@@ -73,7 +74,7 @@ class Ownership {
   /// Keeps other jobs on this machine from saving to the folder for as long as the result lives.
   [[gnu::cold]] std::shared_ptr<File> reserve(const Folder& folder) {
     const std::scoped_lock guard(mutex_);
-    auto opened = std::make_shared<File>(folder.path(), O_RDONLY);
+    auto opened = new_shared<File>(folder.path(), O_RDONLY);
     std::erase_if(reserved_, [](const std::weak_ptr<File>& each) { return each.expired(); });
     for (const std::weak_ptr<File>& each : reserved_) {
       if (auto held = each.lock(); held && same_file(held->status(), opened->status())) return held;

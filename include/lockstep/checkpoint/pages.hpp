@@ -9,6 +9,7 @@
 #include <thread>
 #include <vector>
 
+#include "lockstep/support/on_demand.hpp"
 #include "lockstep/support/tensors.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
@@ -35,7 +36,7 @@ class PagePopulator {
   [[gnu::cold]] void start(std::vector<at::Tensor> fresh) {
     wait();
     cancelled_ = false;
-    thread_ = std::thread([this, fresh = std::move(fresh)] {
+    thread_ = start_thread([this, fresh = std::move(fresh)] {
       for (const at::Tensor& tensor : fresh) populate_in_pieces(tensor);
     });
   }

@@ -5,13 +5,13 @@
 
 #include <exception>
 #include <map>
-#include <memory>
 #include <string>
 
 #include "lockstep/checkpoint/checkpointable.hpp"
 #include "lockstep/checkpoint/manifest.hpp"
 #include "lockstep/checkpoint/record.hpp"
 #include "lockstep/support/file.hpp"
+#include "lockstep/support/on_demand.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -61,7 +61,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 class PartReader final : public SavedValues {
  public:
   [[gnu::cold]] PartReader(const File& file, std::int64_t version)
-      : bytes_(static_cast<std::int64_t>(file.size())), archive_(std::make_shared<Source>(file)) {
+      : bytes_(static_cast<std::int64_t>(file.size())), archive_(new_shared<Source>(file)) {
     const std::size_t size = archive_.getRecordSize("index");
     if (size > max_metadata_bytes) fail({"its index is larger than ", max_metadata_bytes, " bytes"});
     std::string index(size, '\0');

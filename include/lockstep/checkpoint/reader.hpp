@@ -8,6 +8,7 @@
 #include "lockstep/checkpoint/fit_history.hpp"
 #include "lockstep/checkpoint/part.hpp"
 #include "lockstep/checkpoint/series.hpp"
+#include "lockstep/support/on_demand.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -127,7 +128,7 @@ class CheckpointReader {
   std::string path_of(std::size_t rank) const { return folder_.file(manifest_.part_file(rank)); }
 
   std::shared_ptr<File> file(std::size_t rank) const {
-    return rank < files_.size() ? files_[rank] : std::make_shared<File>(path_of(rank), O_RDONLY);
+    return rank < files_.size() ? files_[rank] : new_shared<File>(path_of(rank), O_RDONLY);
   }
 
   template <class Checksum>

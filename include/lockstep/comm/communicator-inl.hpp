@@ -7,6 +7,7 @@
 
 #include "lockstep/comm/communicator.hpp"
 #include "lockstep/comm/job.hpp"
+#include "lockstep/support/on_demand.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -129,7 +130,7 @@ LOCKSTEP_INLINE void Communicator::start(const Collective& collective, Work& wor
     std::unique_ptr<Pending> pending = transport.submit(collective);
     if (!pending) return;
     if (!work.state_) {
-      work.state_ = unfinished_.emplace_back(std::make_shared<WorkState>());
+      work.state_ = unfinished_.emplace_back(new_shared<WorkState>());
       work.state_->owner = this;
       work.state_->what = collective.label.what;
     }

@@ -38,7 +38,7 @@ LOCKSTEP_INLINE void Job::abandon_groups() {
   // NCCL's communicators can deadlock if they are aborted one after another.
   std::vector<std::thread> aborts;
   aborts.reserve(groups_.size());
-  for (const auto& group : groups_) aborts.emplace_back(&Communicator::abandon, group.get());
+  for (const auto& group : groups_) aborts.push_back(start_thread([&] { group->abandon(); }));
   for (std::thread& abort : aborts) abort.join();
 }
 

@@ -6,6 +6,7 @@
 #include "lockstep/comm/joint_pass.hpp"
 #include "lockstep/comm/world.hpp"
 #include "lockstep/compat/custom_node.hpp"
+#include "lockstep/support/on_demand.hpp"
 #include "lockstep/support/tensors.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
@@ -47,11 +48,24 @@ class TensorExchange {
   }
 
  private:
-  struct Node;
-
   static bool needs_gradient(const at::Tensor& tensor) { return at::GradMode::is_enabled() && tensor.requires_grad(); }
 
-  at::Tensor record(const at::Tensor& input, const at::Tensor& output) const;
+  /// Some rank needs a gradient, so every rank makes the node, even one that has gradients turned off.
+  at::Tensor record(const at::Tensor& input, const at::Tensor& output) const {
+    const auto transpose = [*this, sizes = output.sizes().vec(), options = output.options()](
+                               const torch::autograd::Node& node, Tensors gradients, bool keep) {
+      if (!keep && job_->joint_pass) job_->joint_pass->note_spent(node);
+      const bool has_gradient = gradients[0].defined();
+      return Tensors{backward(has_gradient ? gradients[0] : at::zeros(sizes, options), has_gradient), {}};
+    };
+    JointPass* const pass = job_->joint_pass;
+    const bool tracked = at::GradMode::is_enabled();
+    const at::Tensor token = at::zeros({});
+    attach_node("ExchangeBackward", {tracked ? input : at::Tensor(), pass ? pass->token : at::Tensor()},
+                {tracked ? output : without_history(output), token}, transpose);
+    if (pass) pass->token = token;
+    return output;
+  }
 
   /// The transposed exchange. Its result is undefined if no rank had a gradient, so that unused parameters stay unused.
   at::Tensor backward(const at::Tensor& gradient, bool has_gradient) const {
@@ -77,7 +91,7 @@ class TensorExchange {
 
   void run(Collective::Kind kind, const at::Tensor& flat, at::IntArrayRef bounds = {}) const {
     if (flat.numel() == 0 || !group_->communicates()) return;
-    const auto explain = std::make_shared<const std::function<Strings()>>([this] { return facts_; });
+    const auto explain = detail::new_shared<const std::function<Strings()>>([this] { return facts_; });
     const Label label{what_.c_str(), step_, Hash().bytes(facts_[0]).bytes(facts_[1]).value(), explain};
     const at::RecordFunctionGuard unwatched(false);  // `recompute` must not take a transport's memory for a buffer.
     group_->submit({kind, flat, label, bounds}).wait();
@@ -139,35 +153,6 @@ class TensorExchange {
   std::int64_t step_ = -1;
   std::vector<std::int64_t> row_bounds_;  // Member m has the rows [m] to [m + 1].
 };
-
-struct TensorExchange::Node final : CustomNode {
-  std::vector<at::Tensor> backward(std::vector<at::Tensor> gradients, bool keep) override {
-    const TensorExchange& call = *exchange;
-    const bool has_gradient = gradients[0].defined();
-    // The loss has run a backward of its own, which leaves nothing of the chain to run.
-    JointPass* const pass = call.job_->joint_pass;
-    if (!keep && pass && pass->token.defined() && pass->token.grad_fn().get() == this) pass->token.reset();
-    return {call.backward(has_gradient ? gradients[0] : at::zeros(sizes, options), has_gradient), {}};
-  }
-
-  std::shared_ptr<TensorExchange> exchange;
-  std::vector<std::int64_t> sizes;  // The output's.
-  at::TensorOptions options;
-};
-
-/// Some rank needs a gradient, so every rank makes the node, even one that has gradients turned off.
-inline at::Tensor TensorExchange::record(const at::Tensor& input, const at::Tensor& output) const {
-  JointPass* const pass = job_->joint_pass;
-  const bool tracked = at::GradMode::is_enabled();
-  const at::Tensor token = at::zeros({});
-  Node& node = attach_node<Node>({tracked ? input : at::Tensor(), pass ? pass->token : at::Tensor()},
-                                 {tracked ? output : without_history(output), token});
-  node.exchange = std::make_shared<TensorExchange>(*this);
-  node.sizes = output.sizes().vec();
-  node.options = output.options();
-  if (pass) pass->token = token;
-  return output;
-}
 
 inline void require_real_and_dense(const at::Tensor& tensor, const char* what) {
   if (!tensor.defined() || tensor.layout() != at::kStrided) fail({what, " needs a defined, dense tensor"});

@@ -48,6 +48,12 @@ class JointPass : Immovable {
     for (double& number : numbers) number /= group_.size();
   }
 
+  /// A backward of the loss's own has reached `node` without retaining the graph. If that made the last token, nothing
+  /// of the chain is left to run.
+  void note_spent(const torch::autograd::Node& node) {
+    if (token.defined() && token.grad_fn().get() == &node) token.reset();
+  }
+
   at::Tensor token;  // Undefined while there is no backward collective to run.
   std::int64_t exchanges = 0;
 

@@ -5,6 +5,7 @@
 #include "lockstep/comm/job.hpp"
 #include "lockstep/comm/world.hpp"
 #include "lockstep/compat/storage.hpp"
+#include "lockstep/support/on_demand.hpp"
 #include "lockstep/support/tensors.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
@@ -14,7 +15,7 @@ namespace detail {
 struct ShapeLabel {
   ShapeLabel(const at::Tensor& tensor, const char* method, int root = -1) {
     const std::string shape = text({shape_of(tensor), root < 0 ? "" : text({" from rank ", root})});
-    explain = std::make_shared<const std::function<Strings()>>([shape] { return Strings{shape}; });
+    explain = detail::new_shared<const std::function<Strings()>>([shape] { return Strings{shape}; });
     label = {method, -1, Hash().bytes(shape).value(), explain};
   }
 

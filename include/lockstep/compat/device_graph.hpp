@@ -7,6 +7,7 @@
 #include <memory>
 
 #include "lockstep/config.hpp"
+#include "lockstep/support/on_demand.hpp"
 
 #if LOCKSTEP_WITH_NCCL
 #include <ATen/cuda/CUDAGraph.h>
@@ -63,7 +64,7 @@ class CudaGraphRecorder final : public GraphRecorder {
   std::shared_ptr<DeviceGraph> record(c10::function_ref<void()> work, DeviceGraph* neighbour) override {
     // A graph has memory of its own, and nothing cached can be freed for it while it is recorded.
     c10::cuda::CUDACachingAllocator::emptyCache();
-    const auto made = std::make_shared<Graph>();
+    const auto made = new_shared<Graph>();
     made->pool = neighbour != nullptr ? static_cast<Graph*>(neighbour)->pool : at::cuda::graph_pool_handle();
     run([&] {
       // Other threads go on using CUDA meanwhile, as NCCL's watchdog does.
@@ -117,7 +118,7 @@ inline std::shared_ptr<GraphRecorder> (*make_cpu_recorder)() = nullptr;
 /// Null if this build cannot record on that device.
 inline std::shared_ptr<GraphRecorder> make_recorder(c10::Device device) {
 #if LOCKSTEP_WITH_NCCL
-  if (device.is_cuda()) return std::make_shared<CudaGraphRecorder>(device);
+  if (device.is_cuda()) return new_shared<CudaGraphRecorder>(device);
 #endif
   return device.is_cpu() && make_cpu_recorder != nullptr ? make_cpu_recorder() : nullptr;
 }

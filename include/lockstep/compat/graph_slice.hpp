@@ -75,7 +75,12 @@ class GraphSlice {
     const auto reconnect = c10::make_scope_exit([&] {
       for (const Exit& exit : exits_) exit.lead_to(exit.target);
     });
-    Sink* const sink = wanted.empty() ? nullptr : &attach_node<Sink>({}, stand_ins);
+    Tensors results;
+    const auto receive = [&](const Node&, Tensors received, bool) {
+      results = std::move(received);
+      return Tensors();
+    };
+    if (!wanted.empty()) attach_node("SliceExit", {}, stand_ins, receive);
     for (const Exit& exit : exits_) exit.lead_to({});
     for (std::size_t i = 0; i < wanted.size(); ++i) exits_[wanted[i]].lead_to(edge_of(stand_ins[i]));
 
@@ -83,7 +88,7 @@ class GraphSlice {
     WithoutCycleWarning handler;
     const c10::WarningUtils::WarningHandlerGuard filtered(&handler);
     if (!roots.empty()) torch::autograd::backward(roots, gradients, /*retain_graph=*/again, /*create_graph=*/again);
-    std::vector<at::Tensor> results = sink ? std::move(sink->received) : std::vector<at::Tensor>();
+
     results.resize(wanted.size());
     return results;
   }
@@ -106,14 +111,6 @@ class GraphSlice {
       auto* const wrapper = dynamic_cast<torch::autograd::CopySlices*>(node);
       if (wrapper && wrapper->fn && index > 0) wrapper->fn->next_edges()[index] = edge;
     }
-  };
-
-  struct Sink final : CustomNode {
-    std::vector<at::Tensor> backward(std::vector<at::Tensor> gradients, bool) override {
-      received = std::move(gradients);
-      return {};
-    }
-    std::vector<at::Tensor> received;
   };
 
   /// With create_graph, backward warns of a cycle between a leaf and its gradient, but ours reaches no leaf.

@@ -12,6 +12,7 @@
 #include "lockstep/data/grouping.hpp"
 #include "lockstep/data/sampler.hpp"
 #include "lockstep/support/file.hpp"
+#include "lockstep/support/on_demand.hpp"
 #include "lockstep/weights/safetensors.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
@@ -207,12 +208,12 @@ class Dataset::Source final : public detail::RowLengths {
   std::string path_;
   DatasetOptions options_;
   std::optional<detail::File> file_;
-  std::shared_ptr<detail::Strings> names_ = std::make_shared<detail::Strings>();
+  std::shared_ptr<detail::Strings> names_ = detail::new_shared<detail::Strings>();
   std::vector<Column> columns_;  // In the order of the names.
 };
 
 LOCKSTEP_INLINE Dataset::Dataset(const std::filesystem::path& path, DatasetOptions options)
-    : source_(std::make_shared<Source>(path.string(), std::move(options))) {}
+    : source_(detail::new_shared<Source>(path.string(), std::move(options))) {}
 
 LOCKSTEP_INLINE std::int64_t Dataset::samples() const { return source_->rows; }
 
@@ -226,7 +227,7 @@ LOCKSTEP_INLINE Sampler::Sampler(const World& world, const Dataset& data, Sample
                                  LengthOptions by_length)
     : Sampler(world, data.samples(), options) {
   if (by_length.group || by_length.tokens != 0 || by_length.pack != 0)
-    state_->grouping = std::make_shared<detail::GroupingByLength>(data.source_, options, by_length);
+    state_->grouping = detail::new_shared<detail::GroupingByLength>(data.source_, options, by_length);
 }
 
 LOCKSTEP_INLINE const Rows::Column& Rows::find(std::string_view column) const {

@@ -63,12 +63,12 @@ class GroupingByLength final : public Grouping {
                   ")"});
   }
 
-  [[gnu::cold]] std::int64_t batches(std::int64_t epoch) override {
+  std::int64_t batches(std::int64_t epoch) override {
     const std::scoped_lock lock(mutex_);
     return first_batches(epoch).back();
   }
 
-  [[gnu::cold]] std::int64_t batch_at(Position position) override {
+  std::int64_t batch_at(Position position) override {
     const std::scoped_lock lock(mutex_);
     if (position.sample >= rows_) return first_batches(position.epoch).back();
     if (position == located_.first) return located_.second;
@@ -82,7 +82,7 @@ class GroupingByLength final : public Grouping {
     return number;
   }
 
-  [[gnu::cold]] std::pair<std::int64_t, BatchSamples> batch(std::int64_t epoch, std::int64_t number) override {
+  std::pair<std::int64_t, BatchSamples> batch(std::int64_t epoch, std::int64_t number) override {
     const std::scoped_lock lock(mutex_);
     const std::vector<std::int64_t>& firsts = first_batches(epoch);
     const std::int64_t index = std::upper_bound(firsts.begin(), firsts.end(), number) - firsts.begin() - 1;

@@ -10,6 +10,7 @@
 #include <tuple>
 
 #include "lockstep/data/reader.hpp"
+#include "lockstep/support/on_demand.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 namespace detail {
@@ -109,7 +110,7 @@ class Prefetched : public ranges::view_base {
 
   Prefetched() = default;
   Prefetched(Source&& source, at::Device device)
-      : state_(std::make_shared<State>(std::forward<Source>(source), device)) {}
+      : state_(detail::new_shared<State>(std::forward<Source>(source), device)) {}
 
   Iterator begin() const {
     state_->reader.emplace(iterable(state_->source));

@@ -12,6 +12,7 @@
 #include "lockstep/comm/world.hpp"
 #include "lockstep/data/order.hpp"
 #include "lockstep/data/sampler.hpp"
+#include "lockstep/support/on_demand.hpp"
 #include "lockstep/support/tensors.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
@@ -65,7 +66,7 @@ LOCKSTEP_INLINE Sampler::Sampler(const World& world, std::int64_t samples, Sampl
     : Sampler(world.rank(), world.size(), samples, options) {}
 
 LOCKSTEP_INLINE Sampler::Sampler(int rank, int ranks, std::int64_t samples, SamplerOptions options)
-    : state_(std::make_shared<detail::SamplerState>()) {
+    : state_(detail::new_shared<detail::SamplerState>()) {
   if (rank < 0 || rank >= ranks) detail::fail({"a sampler for rank ", rank, " of ", ranks, " is impossible"});
   if (samples < 0) detail::fail({"a sampler needs 0 samples or more, not ", samples});
   if (options.batch_size < 1)
@@ -151,7 +152,7 @@ LOCKSTEP_INLINE void Sampler::reset(std::optional<std::size_t> samples) {
   detail::SamplerState::Cursor& cursor = state_->cursor;
   cursor.pass = std::exchange(cursor.next, {cursor.next.epoch + 1, 0});
   cursor.taken = 0;
-  cursor.made = std::make_shared<std::atomic<std::int64_t>>(0);
+  cursor.made = detail::new_shared<std::atomic<std::int64_t>>(0);
   ++cursor.passes_since_seek;
   // During a loan, workers may still be busy with the pass that it interrupts.
   if (state_->loans == 0) state_->generator_epoch = cursor.pass.epoch;

@@ -15,6 +15,7 @@
 #include "lockstep/data/reader.hpp"
 #include "lockstep/data/token_file.hpp"
 #include "lockstep/data/window.hpp"
+#include "lockstep/support/on_demand.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 
@@ -98,7 +99,7 @@ struct SamplerState {
     std::int64_t taken = 0;  // How many of its batches a loader has asked for.
     std::int64_t passes_since_seek = 0;
     /// How many batches of the latest pass have been made, or -1 once one was made out of turn.
-    std::shared_ptr<std::atomic<std::int64_t>> made = std::make_shared<std::atomic<std::int64_t>>(0);
+    std::shared_ptr<std::atomic<std::int64_t>> made = detail::new_shared<std::atomic<std::int64_t>>(0);
   };
 
   /// The samples in a full batch of all ranks together.
@@ -254,12 +255,12 @@ class Sampler : public torch::data::samplers::Sampler<> {
     return next_pass([data](const detail::BatchSamples& batch) { return data.batch(batch.samples, batch.packs); });
   }
 
-  // What a torch::data loader calls.
+  // What a torch::data loader calls. Were they not declared inline, every file would generate their code.
 
-  void reset(std::optional<std::size_t> samples = std::nullopt) override;
-  std::optional<std::vector<std::size_t>> next(std::size_t batch_size) override;
-  void save(torch::serialize::OutputArchive& archive) const override;
-  void load(torch::serialize::InputArchive& archive) override;
+  LOCKSTEP_INLINE void reset(std::optional<std::size_t> samples = std::nullopt) override;
+  LOCKSTEP_INLINE std::optional<std::vector<std::size_t>> next(std::size_t batch_size) override;
+  LOCKSTEP_INLINE void save(torch::serialize::OutputArchive& archive) const override;
+  LOCKSTEP_INLINE void load(torch::serialize::InputArchive& archive) override;
 
  private:
   /// The library's own way in.

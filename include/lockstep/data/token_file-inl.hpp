@@ -8,6 +8,7 @@
 #include "lockstep/data/token_format.hpp"
 #include "lockstep/data/token_width.hpp"
 #include "lockstep/support/file.hpp"
+#include "lockstep/support/on_demand.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 
@@ -121,7 +122,7 @@ LOCKSTEP_INLINE TokenFile::TokenFile(const std::vector<std::filesystem::path>& p
     : context_(options.context) {
   if (paths.empty()) detail::fail({"a TokenFile needs a file, but the list is empty"});
   for (const std::filesystem::path& path : paths) {
-    const Source& file = *files_.emplace_back(std::make_shared<Source>(path.string(), options));
+    const Source& file = *files_.emplace_back(detail::new_shared<Source>(path.string(), options));
     first_samples_.push_back(samples() + file.samples());
     tokens_ += file.tokens();
   }

@@ -15,16 +15,13 @@
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::exported {
 
-/// Each call of the model has a node of its own, with all that its backward needs.
-class BackwardNode final : public CustomNode {
+/// The `NodeBackward` of one call of the model, with all that it needs.
+class CompiledBackward {
  public:
   /// `values` are the primals, as the forward took them, and its results.
-  void save(std::shared_ptr<CompiledModel> model, const Program& program, const Backward& backward, Numbers sizes,
-            const std::vector<at::Tensor>& values) {
-    model_ = std::move(model);
-    program_ = &program;
-    backward_ = &backward;
-
+  CompiledBackward(std::shared_ptr<CompiledModel> model, const Program& program, const Backward& backward,
+                   Numbers sizes, const Tensors& values)
+      : model_(std::move(model)), program_(&program), backward_(&backward) {
     sizes.insert(sizes.begin(), 0);
     const at::TensorOptions bytes = at::device(model_->device).dtype(at::kByte);
     arguments_.push_back(at::empty_strided(sizes, Numbers(sizes.size(), 0), bytes));
@@ -40,16 +37,7 @@ class BackwardNode final : public CustomNode {
     }
   }
 
-  std::string name() const override { return "ExportedBackward"; }
-
-  void release_variables() override {
-    const std::scoped_lock lock(mutex_);
-    arguments_.clear();
-    read_.clear();
-  }
-
- private:
-  std::vector<at::Tensor> backward(std::vector<at::Tensor> gradients, bool keep) override {
+  Tensors operator()(const torch::autograd::Node& node, Tensors gradients, bool keep) {
     check_usable();
     std::vector<at::Tensor> arguments = keep ? arguments_ : std::exchange(arguments_, {});
     if (!keep) read_.clear();
@@ -72,7 +60,7 @@ class BackwardNode final : public CustomNode {
       return sources != 0 && (sources & given) == 0;
     };
     // A trainer takes each gradient as soon as it is made, so that it can travel and be freed while the rest runs.
-    const std::vector<Node*> takers = GradientHook::open_to_delivery(*this);
+    const std::vector<torch::autograd::Node*> takers = GradientHook::open_to_delivery(node);
     std::vector<bool> delivered(takers.size());
     const auto deliver = [&](std::size_t i, at::Tensor& gradient) {
       delivered.at(i) = takers.at(i) && !is_unused(i);
@@ -87,6 +75,7 @@ class BackwardNode final : public CustomNode {
     return results;
   }
 
+ private:
   void check_usable() const {
     const std::string& path = model_->path;
     if (at::GradMode::is_enabled()) fail({path, ": an exported model has no second derivative; turn create_graph off"});
@@ -101,8 +90,8 @@ class BackwardNode final : public CustomNode {
   }
 
   std::shared_ptr<CompiledModel> model_;
-  const Program* program_ = nullptr;
-  const Backward* backward_ = nullptr;
+  const Program* program_;
+  const Backward* backward_;
   std::vector<at::Tensor> arguments_, read_;
   Numbers write_counts_, output_types_;
   std::vector<Numbers> output_sizes_;

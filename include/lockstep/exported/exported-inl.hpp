@@ -7,6 +7,7 @@
 #include "lockstep/exported/checks.hpp"
 #include "lockstep/exported/exported.hpp"
 #include "lockstep/exported/file.hpp"
+#include "lockstep/support/on_demand.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 namespace exported {
@@ -86,7 +87,7 @@ inline void update_buffers(const Program& program, at::TensorList state, at::Ten
 }  // namespace exported
 
 LOCKSTEP_INLINE ExportedModule::ExportedModule(const std::string& path, at::Device device)
-    : Module("lockstep::Exported"), compiled_(std::make_shared<exported::CompiledModel>()) {
+    : Module("lockstep::Exported"), compiled_(new_shared<exported::CompiledModel>()) {
   exported::CompiledModel& model = *compiled_;
   model.path = path;
   try {
@@ -126,7 +127,7 @@ LOCKSTEP_INLINE ExportedModule::ExportedModule(const std::string& path, at::Devi
     AotiPackage::load_dependencies();
     const c10::DeviceGuard on_device(model.device);  // A package that loads makes its GPU the current one.
     for (const std::string& package : packages)
-      model.packages.emplace_back(std::make_shared<AotiPackage>(package, model.device));
+      model.packages.emplace_back(new_shared<AotiPackage>(package, model.device));
   } catch (const std::exception&) {
     fail({"cannot load the exported model ", path, ": ", current_cause()});
   }
@@ -184,8 +185,8 @@ LOCKSTEP_INLINE std::vector<at::Tensor> ExportedModule::outputs(at::TensorList i
     for (const std::int64_t place : backward->receivers) receivers.push_back(primals.at(place));
     for (const std::int64_t output : program.differentiable_outputs) differentiable.push_back(outputs.at(output));
     values.insert(values.end(), results.begin(), results.end());
-    attach_node<exported::BackwardNode>(receivers, differentiable)
-        .save(compiled_, program, *backward, std::move(sizes), values);
+    attach_node("ExportedBackward", receivers, differentiable,
+                exported::CompiledBackward(compiled_, program, *backward, std::move(sizes), values));
   }
 
   // Without autocast of its own, the caller's loss would be computed in 16 bits.

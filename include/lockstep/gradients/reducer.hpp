@@ -1,7 +1,6 @@
 // Sends the buckets, in their order, and waits for them.
 #pragma once
 
-#include <functional>
 #include <vector>
 
 #include "lockstep/comm/communicator.hpp"
@@ -48,7 +47,7 @@ class Reducer : Immovable {
   }
 
   /// For ranks that may start other collectives during a pass: `meet` returns once all have stopped doing that.
-  void precede_collectives(std::function<void()> meet) { meet_ = std::move(meet); }
+  void precede_collectives(c10::function_ref<void()> meet) { meet_ = meet; }
 
   bool reduces_each_pass() const { return route_.into_shard && buckets_.options.accumulate; }
 
@@ -267,7 +266,7 @@ class Reducer : Immovable {
   Buckets& buckets_;
   Route route_;
   Label label_;
-  std::function<void()> meet_;
+  c10::function_ref<void()> meet_;
   bool transient_ = false;
   bool any_late_ = false;
   std::size_t sent_ = 0;

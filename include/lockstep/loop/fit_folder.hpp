@@ -17,6 +17,7 @@
 #include "lockstep/loop/log_file.hpp"
 #include "lockstep/loop/saved_calls.hpp"
 #include "lockstep/step/runner.hpp"
+#include "lockstep/support/on_demand.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -126,7 +127,7 @@ class FitFolder {
     if (!in_background) ::unlink(log_note().c_str());
     if (keep_ == 0) return;
     if (in_background) {
-      pruning_ = std::thread([this] { prune_series(); });
+      pruning_ = start_thread([this] { prune_series(); });
     } else {
       prune_series();
     }

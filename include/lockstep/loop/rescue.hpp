@@ -24,6 +24,7 @@
 #include "lockstep/comm/job.hpp"
 #include "lockstep/comm/mirror.hpp"
 #include "lockstep/loop/fit_folder.hpp"
+#include "lockstep/support/on_demand.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -150,7 +151,7 @@ class Rescue : Immovable {
 
   std::shared_ptr<Moment> make_moment(const CheckpointMember& member) const {
     const std::shared_ptr<Moment> moment = member.state->make_moment();
-    return moment ? moment : std::make_shared<Moment>(*member.state);
+    return moment ? moment : new_shared<Moment>(*member.state);
   }
 
   void list_members() {

@@ -8,6 +8,7 @@
 #include "lockstep/data/reader.hpp"
 #include "lockstep/data/window.hpp"
 #include "lockstep/step/runner.hpp"
+#include "lockstep/support/on_demand.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -132,7 +133,7 @@ class Windows : public ranges::view_base {
   };
 
   Windows() = default;
-  Windows(Runner& runner, Source&& source) : state_(std::make_shared<State>(runner, std::forward<Source>(source))) {}
+  Windows(Runner& runner, Source&& source) : state_(new_shared<State>(runner, std::forward<Source>(source))) {}
 
   Iterator begin() const {
     state_->reader.restart();

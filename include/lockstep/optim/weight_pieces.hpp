@@ -1,34 +1,30 @@
 // What the owner of the weights knows of those that a rank holds only a piece of. sharding/ has the rest.
 #pragma once
 
-#include <ATen/core/Tensor.h>
 #include <c10/util/FunctionRef.h>
-
-#include "lockstep/support/guards.hpp"
+#include <functional>
+#include "lockstep/support/values.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-class WeightPieces : Immovable {
- public:
-  virtual ~WeightPieces() = default;
-
+/// It has no virtual functions, for the reason in support/on_demand.hpp.
+struct WeightPieces {
+  /// By parameter: this rank's elements, flat, if it is sharded. Each stays the same tensor.
+  Tensors own = {};
   /// From `unshard` to `reshard`, the parameters are ordinary tensors, and their pieces may be out of date.
-  virtual bool are_whole() const = 0;
-  /// This rank's elements, flat. It stays the same tensor.
-  virtual const at::Tensor& piece(std::size_t parameter) const = 0;
+  bool are_whole = true;
+  bool has_access = false;
 
   /// Takes the pieces from the parameters, if those are whole, and frees all that has been gathered. `swapped` says
   /// whether the pieces are about to hold other weights than the trained ones.
-  virtual void reshard(bool swapped) = 0;
+  std::function<void(bool swapped)> reshard;
 
   // The rest are collectives among the shards' ranks.
-
-  virtual void unshard() = 0;
+  std::function<void()> unshard;
   /// While `work` runs, a weight is gathered when an operator needs it. `meet` must follow before any other collective.
-  virtual void with_access(c10::function_ref<void()> work) = 0;
+  std::function<void(c10::function_ref<void()> work)> with_access;
   /// Serves the others' wishes for weights, until all have come here.
-  virtual void meet() = 0;
-  virtual bool has_access() const = 0;
+  std::function<void()> meet;
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

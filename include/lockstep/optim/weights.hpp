@@ -32,12 +32,12 @@ class Weights : Immovable {
     if (shards_.sharded()) check_shards_ = &Weights::refuse_new_overlaps;
   }
 
-  [[gnu::cold]] void keep_pieces(std::unique_ptr<WeightPieces> pieces) { pieces_ = std::move(pieces); }
+  [[gnu::cold]] void keep_pieces(std::shared_ptr<WeightPieces> pieces) { pieces_ = std::move(pieces); }
   /// Null unless the weights themselves are sharded.
   WeightPieces* pieces() const { return pieces_.get(); }
   /// Whether the parameter lacks its memory just now.
   bool is_in_pieces(std::size_t parameter) const {
-    return pieces_ && !pieces_->are_whole() && shards_.keeps_only_a_piece(parameter);
+    return pieces_ && !pieces_->are_whole && shards_.keeps_only_a_piece(parameter);
   }
 
   /// A collective among the shards' ranks, in which `work` may read the weights, on all of them or on some.
@@ -105,7 +105,7 @@ class Weights : Immovable {
     at::Tensor weight = parameters()[parameter].tensor;
     if (is_in_pieces(parameter)) {
       mark_changed(weight);
-      const at::Tensor& piece = pieces_->piece(parameter);
+      const at::Tensor& piece = pieces_->own[parameter];
       weight = shards_.in_pieces(parameter) ? piece : piece.view(weight.sizes());
       // An optimizer without a rule may give it other memory.
       if (!must_be_dense) weight = from_dense_copies_.add(weight, alias(weight, 0, weight.sizes()));
@@ -230,7 +230,7 @@ class Weights : Immovable {
   const Registry& registry_;
   const Topology& topology_;
   ShardMap shards_;
-  std::unique_ptr<WeightPieces> pieces_;
+  std::shared_ptr<WeightPieces> pieces_;
   void (Weights::*check_shards_)(bool) = nullptr;  // Only a program that shards generates its code.
   bool uses_masters_ = false;
   Tensors masters_;

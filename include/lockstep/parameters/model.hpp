@@ -6,11 +6,12 @@
 
 #include <concepts>
 #include <memory>
-#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include <optional>
+#include "lockstep/support/error.hpp"
 #include "lockstep/support/values.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
@@ -46,7 +47,7 @@ class Model {
   explicit Model(const M& holder) : module_(holder.is_empty() ? nullptr : holder.ptr()) {}
   template <ModulePointer M>
   explicit Model(const M& pointer) : module_(pointer) {}
-  explicit Model(const torch::jit::Module& script) : script_(script) {}
+  explicit Model(const torch::jit::Module& script) : script_(script._ivalue()) {}
 
   bool empty() const { return !module_ && !script_; }
 
@@ -55,71 +56,76 @@ class Model {
   std::vector<NamedTensor> buffers() const { return list(&torch::nn::Module::named_buffers, false); }
 
   /// A scripted forward may replace a buffer with a new tensor, so a list of them does not keep.
-  bool replaces_buffers() const { return script_.has_value(); }
+  bool replaces_buffers() const { return script_.defined(); }
 
   /// Every submodule's training flag, parents first.
   std::vector<bool> modes() const {
     std::vector<bool> flags;
-    for (const Model& part : parts()) {
-      flags.push_back(part.script_ ? part.script_->is_training() : part.module_->is_training());
-    }
+    visit_modes([&](bool training) {
+      flags.push_back(training);
+      return std::nullopt;
+    });
     return flags;
   }
 
-  void set_modes(const std::vector<bool>& flags) {
-    std::vector<Model> all = parts();
-    for (std::size_t i = 0; i < all.size() && i < flags.size(); ++i) all[i].train(flags[i]);
+  void set_modes(const std::vector<bool>& flags) const {
+    std::size_t next = 0;
+    visit_modes([&](bool) { return next < flags.size() ? std::optional(flags[next++]) : std::nullopt; });
   }
 
-  void train(bool on) {
-    if (module_) module_->train(on);
-    // A frozen script has lost its flag.
-    if (script_ && script_->hasattr("training")) script_->train(on);
+  void train(bool on) const {
+    module_ ? module_->train(on) : visit_modes([&](bool) { return on; });
   }
 
  private:
+  using Script = c10::ivalue::Object;
   using Lister = torch::OrderedDict<std::string, at::Tensor> (torch::nn::Module::*)(bool) const;
 
-  [[gnu::cold]] std::vector<NamedTensor> list(Lister lister, bool parameters) const {
-    std::vector<NamedTensor> found;
-    if (script_) list_script(*script_->_ivalue(), "", parameters, found);
-    if (module_) {
-      for (const auto& item : ((*module_).*lister)(true)) {
-        if (item.value().defined()) found.push_back({item.key(), item.value()});
-      }
+  /// Calls `visit(module, prefix of its names)` for a script and its submodules, parents first.
+  [[gnu::cold]] static void visit_scripts(Script& script, const std::string& prefix,
+                                          c10::function_ref<void(Script&, const std::string&)> visit) {
+    visit(script, prefix);
+    for (std::size_t i = 0; i < script.slots().size(); ++i) {
+      if (script.getSlot(i).isModule())
+        visit_scripts(script.getSlot(i).toObjectRef(), text({prefix, script.type()->getAttributeName(i), "."}), visit);
     }
+  }
+
+  [[gnu::cold]] NamedTensors list(Lister lister, bool parameters) const {
+    NamedTensors found;
+    const auto add = [&](const std::string& name, const at::Tensor& tensor) {
+      if (tensor.defined()) found.push_back({name, tensor});
+    };
+    const auto add_own = [&](const Script& script, const std::string& prefix) {
+      const auto type = script.type();
+      for (std::size_t i = 0; i < type->numAttributes(); ++i) {
+        if (script.getSlot(i).isTensor() && (parameters ? type->is_parameter(i) : type->is_buffer(i)))
+          add(prefix + type->getAttributeName(i), script.getSlot(i).toTensor());
+      }
+    };
+    if (script_) visit_scripts(*script_, "", add_own);
+    if (!module_) return found;
+    for (const auto& item : ((*module_).*lister)(true)) add(item.key(), item.value());
     return found;
   }
 
-  [[gnu::cold]] static void list_script(const c10::ivalue::Object& object, const std::string& prefix, bool parameters,
-                                        std::vector<NamedTensor>& found) {
-    const auto type = object.type();
-    for (std::size_t i = 0; i < type->numAttributes(); ++i) {
-      const c10::IValue& value = object.getSlot(i);
-      if (value.isTensor() && (parameters ? type->is_parameter(i) : type->is_buffer(i)) && value.toTensor().defined()) {
-        found.push_back({prefix + type->getAttributeName(i), value.toTensor()});
-      }
-    }
-    for (std::size_t i = 0; i < type->numAttributes(); ++i) {
-      const c10::IValue& value = object.getSlot(i);
-      if (value.isModule())
-        list_script(value.toObjectRef(), prefix + type->getAttributeName(i) + ".", parameters, found);
-    }
-  }
-
-  std::vector<Model> parts() const {
-    std::vector<Model> all;
-    if (script_) {
-      for (const torch::jit::Module& part : script_->modules()) all.emplace_back(part);
-    } else {
-      all.push_back(*this);
-      for (const auto& part : module_->modules(false)) all.emplace_back(part);
-    }
-    return all;
+  /// A submodule takes the flag that `visit` returns for its own, if any.
+  [[gnu::cold]] void visit_modes(c10::function_ref<std::optional<bool>(bool)> visit) const {
+    const auto visit_module = [&](torch::nn::Module& module) {
+      if (const auto wanted = visit(module.is_training())) module.train(*wanted);
+    };
+    const auto visit_script = [&](Script& script, const std::string&) {
+      const auto slot = script.type()->findAttributeSlot("training");  // A frozen script has lost it.
+      const auto wanted = visit(!slot || script.getSlot(*slot).toBool());
+      if (slot && wanted) script.setSlot(*slot, *wanted);
+    };
+    if (script_) return visit_scripts(*script_, "", visit_script);
+    visit_module(*module_);
+    for (const auto& part : module_->modules(/*include_self=*/false)) visit_module(*part);
   }
 
   std::shared_ptr<torch::nn::Module> module_;
-  std::optional<torch::jit::Module> script_;
+  c10::intrusive_ptr<Script> script_;
 };
 
 /// A model, and whether it is `Frozen`.

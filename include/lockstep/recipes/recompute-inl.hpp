@@ -8,6 +8,7 @@
 #include "lockstep/comm/joint_pass.hpp"
 #include "lockstep/compat/graph_slice.hpp"
 #include "lockstep/recipes/recompute.hpp"
+#include "lockstep/support/on_demand.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -112,29 +113,26 @@ struct Replay {
   }
 };
 
-/// It has an edge for each one that left the dropped graph, in the order in which that graph would have used them. So
-/// each parameter's gradient is accumulated once, and from the same terms in the same order. The last edge and the last
-/// output are for the tokens of a joint pass.
-struct RecomputeNode final : CustomNode {
-  Tensors backward(Tensors gradients, bool keep) override {
+/// The node has an edge for each one that left the dropped graph, in the order in which that graph would have used
+/// them. So each parameter's gradient is accumulated once, and from the same terms in the same order. The last edge and
+/// the last output are for the tokens of a joint pass.
+inline NodeBackward backward_through(std::shared_ptr<Replay> replay) {
+  return [replay = std::move(replay)](const torch::autograd::Node& node, const Tensors& gradients, bool keep) mutable {
     if (!replay) fail({"backward ran twice through ls::recompute; pass retain_graph to the first"});
     const std::shared_ptr<Replay> held = keep ? replay : std::exchange(replay, nullptr);
     JointPass* const joint = held->joint_pass();
-    // As with an exchange: a backward of the loss's own leaves nothing of the chain to run.
-    if (!keep && joint && joint->token.defined() && joint->token.grad_fn().get() == this) joint->token.reset();
+    if (!keep && joint) joint->note_spent(node);
     // Other ranks may be waiting for this one's part in an exchange.
     bool needed = joint != nullptr;
     for (const at::Tensor& gradient : gradients) needed = needed || gradient.defined();
     Tensors results = needed ? held->backward(gradients) : Tensors();
-    results.resize(num_outputs());
+    results.resize(node.num_outputs());
     return results;
-  }
-
-  std::shared_ptr<Replay> replay;
-};
+  };
+}
 
 LOCKSTEP_INLINE Tensors run_without_activations(c10::function_ref<Tensors()> first, Recomputation again) {
-  const auto replay = std::make_shared<Replay>();
+  const auto replay = new_shared<Replay>();
   replay->call = std::move(again);
   // A view may make its node only when asked, and that must not count as new.
   for (const at::Tensor& input : replay->call.inputs) GraphSlice::edge_of(input);
@@ -172,9 +170,7 @@ LOCKSTEP_INLINE Tensors run_without_activations(c10::function_ref<Tensors()> fir
     edges.push_back(target.edge);
   }
   if (exchanged) edges.push_back(token_before);
-  RecomputeNode& node = attach_node<RecomputeNode>({}, fresh);
-  node.set_next_edges(std::move(edges));
-  node.replay = replay;
+  attach_node("RecomputeBackward", {}, fresh, backward_through(replay)).set_next_edges(std::move(edges));
   return outputs;
 }
 

@@ -7,6 +7,7 @@
 #include "lockstep/gradients/gradients.hpp"
 #include "lockstep/replicas/buffer_sync.hpp"
 #include "lockstep/replicas/spot_checks.hpp"
+#include "lockstep/support/on_demand.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -128,7 +129,7 @@ class Replicas : Immovable {
 
   Job& job_;
   Registry& registry_;
-  std::shared_ptr<TrainerRecord> record_ = std::make_shared<TrainerRecord>();
+  std::shared_ptr<TrainerRecord> record_ = new_shared<TrainerRecord>();
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

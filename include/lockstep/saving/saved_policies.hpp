@@ -35,7 +35,7 @@ inline std::string prefix_of(const PolicyHandle& policy) {
 
 [[gnu::cold]] inline HeldPiece piece_of(const Weights& weights, std::size_t parameter) {
   const Span own = weights.shards().own(parameter, weights.parameters()[parameter].tensor.numel());
-  return {weights.pieces()->piece(parameter), own.begin};
+  return {weights.pieces()->own[parameter], own.begin};
 }
 
 [[gnu::cold]] inline void omit_frozen_copies(const PolicySet& policies, const NamedTensors& parameters,

@@ -12,6 +12,7 @@
 #include "lockstep/saving/saved_policies.hpp"
 #include "lockstep/saving/trainer_moment.hpp"
 #include "lockstep/step/run_checks.hpp"
+#include "lockstep/support/on_demand.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -188,7 +189,7 @@ class SavedTrainer final : public Checkpointable {
     parts_.starting_values.note_construction();
   }
 
-  std::shared_ptr<Moment> make_moment() override { return std::make_shared<TrainerMoment>(*this, parts_); }
+  std::shared_ptr<Moment> make_moment() override { return new_shared<TrainerMoment>(*this, parts_); }
 
   [[gnu::cold]] std::uint64_t begin_fit(bool takes_saved) override {
     const PlainMath plain;
@@ -211,7 +212,7 @@ class SavedTrainer final : public Checkpointable {
     for (std::size_t i = 0; i < weights.parameters().size(); ++i) {
       const std::string& name = weights.parameters()[i].name;
       if (weights.is_in_pieces(i) && !state.omitted.contains(name))
-        state.omitted[name] = stand_in(model_section, name, i, weights.pieces()->piece(i));
+        state.omitted[name] = stand_in(model_section, name, i, weights.pieces()->own[i]);
     }
     visit_policy_pieces(parts_.policies, weights, [&](const std::string& key, std::size_t i) {
       if (state.policies.contains(key)) state.policies[key] = stand_in(policies_section, key, i, state.policies[key]);
@@ -224,7 +225,7 @@ class SavedTrainer final : public Checkpointable {
 };
 
 LOCKSTEP_INLINE std::shared_ptr<Checkpointable> Runner::checkpointable() {
-  return std::make_shared<SavedTrainer>(*this, *parts_);
+  return new_shared<SavedTrainer>(*this, *parts_);
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

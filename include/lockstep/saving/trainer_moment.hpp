@@ -58,7 +58,7 @@ class TrainerMoment final : public Moment {
     parts_.replicas.buffers.go_back_to(buffer_history_);
     parts_.starting_values.go_back_to(settings_);
     for (const auto& [policy, state] : policies_) policy->load(policy->policy, Step(parts_), state);
-    if (parts_.capture) parts_.capture->confirm();
+    if (parts_.capture) parts_.confirm_replays();
   }
 
   [[gnu::cold]] std::uint64_t writes() const override {

@@ -15,11 +15,11 @@
 #include "lockstep/sharding/sharded_weight.hpp"
 #include "lockstep/sharding/unit_memory.hpp"
 #include "lockstep/step/parts.hpp"
+#include "lockstep/support/on_demand.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-/// Its virtual functions are cold, since g++ would else compile them into programs without the policy, on a guess.
-class GatheredWeights final : public WeightPieces, ShardedWeight::Units {
+class GatheredWeights final : ShardedWeight::Units, Immovable {
  public:
   [[gnu::cold]] GatheredWeights(const Weights& weights, const Topology& topology, const Labels& labels,
                                 std::int64_t unit_bytes)
@@ -39,59 +39,62 @@ class GatheredWeights final : public WeightPieces, ShardedWeight::Units {
         units_.emplace_back();
         bytes = static_cast<std::int64_t>(parameter.tensor.nbytes());
       }
-      by_parameter_[i] = std::make_shared<ShardedWeight>(static_cast<Units&>(*this), units_.size() - 1, parameter, i,
-                                                         weights.shards(), shared[next++]);
+      by_parameter_[i] = new_shared<ShardedWeight>(static_cast<Units&>(*this), units_.size() - 1, parameter, i,
+                                                   weights.shards(), shared[next++]);
       units_.back().weights.push_back(by_parameter_[i].get());
     }
     reshard(/*swapped=*/false);
+    for (const auto& weight : by_parameter_) pieces.own.push_back(weight ? weight->piece() : at::Tensor());
   }
 
-  [[gnu::cold]] ~GatheredWeights() override { for_each_weight(&ShardedWeight::let_go); }
+  ~GatheredWeights() { for_each_weight(&ShardedWeight::let_go); }
 
-  [[gnu::cold]] bool are_whole() const override { return are_whole_; }
-  [[gnu::cold]] const at::Tensor& piece(std::size_t parameter) const override {
-    return by_parameter_[parameter]->piece();
-  }
-  [[gnu::cold]] bool has_access() const override { return has_access_; }
+  WeightPieces pieces{.reshard = [this](bool swapped) { reshard(swapped); },
+                      .unshard = [this] { unshard(); },
+                      .with_access = [this](c10::function_ref<void()> work) { with_access(work); },
+                      .meet = [this] { meet(); }};
 
-  [[gnu::cold]] void reshard(bool swapped) override {
-    if (swapped && has_access_) fail({"swap other weights in before the loss or with_offered_weights(), not inside"});
+ private:
+  void reshard(bool swapped) {
+    if (swapped && pieces.has_access)
+      fail({"swap other weights in before the loss or with_offered_weights(), not inside"});
     const Unseen unseen;
     swapped_ = swapped;
-    if (std::exchange(are_whole_, false)) {
+    if (std::exchange(pieces.are_whole, false)) {
       are_shared_ = std::ranges::all_of(by_parameter_, [](auto& each) { return !each || each->fits_shared_memory(); });
       if (!are_shared_) for_each_weight(&ShardedWeight::leave_shared_memory);
-      for_each_weight(&ShardedWeight::take_over);
+      for (const auto& weight : by_parameter_) {
+        if (weight) weight->take_over(weight);
+      }
     }
     release_all();
   }
 
-  [[gnu::cold]] void unshard() override {
-    if (are_whole_) return;
+  void unshard() {
+    if (pieces.are_whole) return;
     for (std::size_t unit = 0; unit < units_.size(); ++unit)
       fetch(static_cast<std::int64_t>(unit), none, /*keeps=*/true);
     meet();
     for_each_weight(&ShardedWeight::let_go);
     held_.clear();
     for (Unit& unit : units_) unit.is_present = false;
-    are_whole_ = true;
+    pieces.are_whole = true;
   }
 
-  [[gnu::cold]] void with_access(c10::function_ref<void()> work) override {
-    const bool is_outermost = !has_access_;
+  void with_access(c10::function_ref<void()> work) {
+    const bool is_outermost = !pieces.has_access;
     const auto release = c10::make_scope_exit([&] {
       if (is_outermost) release_all();
     });
-    const FlagGuard access(has_access_);
+    const FlagGuard access(pieces.has_access);
     last_two_ = {none, none};
     work();
   }
 
-  [[gnu::cold]] void meet() override {
-    while (!are_whole_ && take_turn(none, none)) continue;
+  void meet() {
+    while (!pieces.are_whole && take_turn(none, none)) continue;
   }
 
- private:
   static constexpr std::int64_t none = -1;
   /// The unit in use, and one that travels or that it alternates with.
   static constexpr std::size_t most_held = 2;
@@ -120,10 +123,10 @@ class GatheredWeights final : public WeightPieces, ShardedWeight::Units {
     }
   }
 
-  [[gnu::cold]] bool is_at_rest() const override { return !has_access_; }
+  bool is_at_rest() const override { return !pieces.has_access; }
 
-  [[gnu::cold]] void pin(std::size_t unit, const ShardedWeight& wanted) override {
-    if (!has_access_) fail({wanted.absence()});
+  void pin(std::size_t unit, const ShardedWeight& wanted) override {
+    if (!pieces.has_access) fail({wanted.absence()});
     const auto number = static_cast<std::int64_t>(unit);
     if (!units_[unit].is_present) {
       const bool alternates = number == last_two_.first;
@@ -142,7 +145,7 @@ class GatheredWeights final : public WeightPieces, ShardedWeight::Units {
     held_.push_back(number);
   }
 
-  [[gnu::cold]] void unpin(std::size_t unit) override {
+  void unpin(std::size_t unit) override {
     if (--units_[unit].pins == 0) release_down_to(most_held);
   }
 
@@ -226,14 +229,13 @@ class GatheredWeights final : public WeightPieces, ShardedWeight::Units {
   std::map<std::pair<std::int64_t, std::int64_t>, std::int64_t> successors_;
   bool are_shared_ = false;
   bool may_read_shared_ = false;
-  bool are_whole_ = true;
-  bool has_access_ = false;
   bool swapped_ = false;
 };
 
 LOCKSTEP_INLINE void shard_weights(TrainerParts& parts) {
   const std::int64_t unit_bytes = parts.policies.settings().unit_bytes;
-  parts.weights.keep_pieces(std::make_unique<GatheredWeights>(parts.weights, parts.topology, parts.labels, unit_bytes));
+  const auto gathered = new_shared<GatheredWeights>(parts.weights, parts.topology, parts.labels, unit_bytes);
+  parts.weights.keep_pieces({gathered, &gathered->pieces});
 }
 
 LOCKSTEP_INLINE void Runner::unshard() {

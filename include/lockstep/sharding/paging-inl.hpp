@@ -7,6 +7,7 @@
 #include "lockstep/compat/operator_fallback.hpp"
 #include "lockstep/sharding/paging.hpp"
 #include "lockstep/support/file.hpp"
+#include "lockstep/support/on_demand.hpp"
 #include "lockstep/support/tensors.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
@@ -109,13 +110,13 @@ class Pager final : ResultListener, Immovable {
     // Memory that another tensor has too was not made here.
     if (tensor.storage().use_count() > 1 || !tensor.storage().resizable() || ManagedMemory::of(tensor)) return;
     set_managed_key(tensor, true);
-    ManagedMemory::set(&storage_of(tensor), paged_.emplace_back(std::make_shared<PagedTensor>(book_, tensor)));
+    ManagedMemory::set(&storage_of(tensor), paged_.emplace_back(new_shared<PagedTensor>(book_, tensor)));
     Pins().add(tensor);
   }
 
   ResultListener* outer_ = current;
   c10::impl::IncludeDispatchKeyGuard sees_every_operator_{managed_key};
-  std::shared_ptr<PagedTensor::Book> book_ = std::make_shared<PagedTensor::Book>();
+  std::shared_ptr<PagedTensor::Book> book_ = new_shared<PagedTensor::Book>();
   std::vector<std::shared_ptr<PagedTensor>> paged_;
 };
 

@@ -9,6 +9,7 @@
 #include "lockstep/comm/communicator.hpp"
 #include "lockstep/compat/operator_fallback.hpp"
 #include "lockstep/sharding/shared_weights.hpp"
+#include "lockstep/support/on_demand.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -19,7 +20,7 @@ inline void own_its_memory(const at::Tensor& tensor) {
   tensor.set_data(tensor.detach().clone());
 }
 
-class ShardedWeight final : public ManagedMemory, public std::enable_shared_from_this<ShardedWeight> {
+class ShardedWeight final : public ManagedMemory {
  public:
   /// Decides when the weights of a unit come and go.
   struct Units {
@@ -59,8 +60,8 @@ class ShardedWeight final : public ManagedMemory, public std::enable_shared_from
   }
   void leave_shared_memory() { shared_.reset(); }
 
-  /// The parameter is whole. From now on this manages its memory, which it frees.
-  void take_over() {
+  /// The parameter is whole. From now on this, which `self` owns, manages its memory, and frees it.
+  void take_over(std::shared_ptr<ManagedMemory> self) {
     const at::Tensor& weight = parameter_.tensor;
     if (const auto paged = of(weight)) paged->settle();
     own_its_memory(weight);
@@ -73,7 +74,7 @@ class ShardedWeight final : public ManagedMemory, public std::enable_shared_from
     }
     storage_ = weight.storage();
     set_managed_key(weight, true);
-    set(storage_.unsafeGetStorageImpl(), shared_from_this());
+    set(storage_.unsafeGetStorageImpl(), std::move(self));
     release();
   }
 
@@ -113,15 +114,15 @@ class ShardedWeight final : public ManagedMemory, public std::enable_shared_from
     for (const std::shared_ptr<Cast>& cast : std::vector(casts_)) cast->release();
   }
 
-  [[gnu::cold]] void pin(bool writes) override {
+  void pin(bool writes) override {
     if (writes && !units_.is_at_rest())
       fail({"parameter ", parameter_.name, " is sharded, and cannot be changed here; call trainer.unshard() first"});
     units_.pin(unit_, *this);
   }
-  [[gnu::cold]] void unpin() override { units_.unpin(unit_); }
+  void unpin() override { units_.unpin(unit_); }
 
   /// So `import_weights` needs no more than a piece.
-  [[gnu::cold]] bool takes_over_copy(const at::Tensor& to, const at::Tensor& from) override {
+  bool takes_over_copy(const at::Tensor& to, const at::Tensor& from) override {
     if (!units_.is_at_rest() || to.sizes() != parameter_.tensor.sizes() || to.strides() != parameter_.tensor.strides())
       return false;
     piece_.copy_(own_part_of(from.detach().expand(to.sizes())));
@@ -129,9 +130,9 @@ class ShardedWeight final : public ManagedMemory, public std::enable_shared_from
     return true;
   }
 
-  [[gnu::cold]] void note_cast(const at::Tensor& source, const at::Tensor& copy) override {
+  void note_cast(const at::Tensor& source, const at::Tensor& copy) override {
     set_managed_key(copy, true);
-    set(&storage_of(copy), casts_.emplace_back(std::make_shared<Cast>(*this, source, copy)));
+    set(&storage_of(copy), casts_.emplace_back(new_shared<Cast>(*this, source, copy)));
     if (!is_present_) casts_.back()->release();
   }
 
@@ -147,7 +148,7 @@ class ShardedWeight final : public ManagedMemory, public std::enable_shared_from
           strides_(copy.strides().vec()),
           options_(copy.options()) {}
 
-    [[gnu::cold]] void pin(bool writes) override {
+    void pin(bool writes) override {
       weight_.pin(/*writes=*/false);
       if (!std::exchange(is_present_, true)) {
         const PlainMath plain;
@@ -156,7 +157,7 @@ class ShardedWeight final : public ManagedMemory, public std::enable_shared_from
       }
       if (writes) let_go();  // It is no copy any more.
     }
-    [[gnu::cold]] void unpin() override { weight_.unpin(); }
+    void unpin() override { weight_.unpin(); }
 
     void release() {
       const auto storage = storage_.lock();

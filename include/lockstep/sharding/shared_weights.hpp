@@ -8,6 +8,7 @@
 #include "lockstep/comm/agree.hpp"
 #include "lockstep/comm/shm/segment.hpp"
 #include "lockstep/parameters/shard_map.hpp"
+#include "lockstep/support/on_demand.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -25,10 +26,10 @@ inline std::size_t whole_pages(std::size_t bytes) { return (bytes + page_bytes()
   Address address;
   try {
     run_on_all_ranks(ranks, label, [&] {
-      if (ranks.rank() == 0) address = (segment = std::make_shared<Segment>(bytes))->address();
+      if (ranks.rank() == 0) address = (segment = new_shared<Segment>(bytes))->address();
     });
     ranks.broadcast(at::from_blob(&address, {sizeof address}, at::kByte), 0, label);
-    run_on_all_ranks(ranks, label, [&] { segment = segment ? segment : std::make_shared<Segment>(address); });
+    run_on_all_ranks(ranks, label, [&] { segment = segment ? segment : new_shared<Segment>(address); });
   } catch (const Error&) {
     if (ranks.rank() == 0) warn({current_cause(), "; gathering the weights in chunks instead"});
     return {};

@@ -3,6 +3,7 @@
 
 #include "lockstep/optim/equal_state.hpp"
 #include "lockstep/step/parts.hpp"
+#include "lockstep/support/on_demand.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -75,7 +76,7 @@ LOCKSTEP_INLINE void divide_into_shards(TrainerParts& parts) {
 
 LOCKSTEP_INLINE Runner::Runner(World& world, const std::vector<Role>& roles, const Optimizers& optimizers,
                                Blueprint blueprint)
-    : parts_(std::make_shared<TrainerParts>(world, std::move(blueprint))) {
+    : parts_(new_shared<TrainerParts>(world, std::move(blueprint))) {
   assemble(*parts_, roles, optimizers);
 }
 

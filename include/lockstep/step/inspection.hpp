@@ -73,7 +73,7 @@ class OfferedWeights : Immovable {
       for (const HeldParameter& each : optimizer.held) {
         if (!parts.weights.has_trained(each.index)) continue;
         replaced_.push_back(each);
-        if (parts.weights.is_in_pieces(each.index)) replaced_.back().tensor = parts.weights.pieces()->piece(each.index);
+        if (parts.weights.is_in_pieces(each.index)) replaced_.back().tensor = parts.weights.pieces()->own[each.index];
         offered.push_back(optimizer.offered_weight(each, label).clone());
       }
     }

@@ -9,6 +9,7 @@
 #include "lockstep/compose/policy_set.hpp"
 #include "lockstep/optim/optimizer_set.hpp"
 #include "lockstep/support/label.hpp"
+#include "lockstep/support/on_demand.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -83,8 +84,8 @@ class Labels : Immovable {
   OptimizerSet& optimizers_;
   std::int64_t trainer_number_ = 0;
   std::uint64_t layout_ = 0;
-  std::shared_ptr<Explain> explain_ = std::make_shared<Explain>([this] { return facts(false); });
-  std::shared_ptr<Explain> explain_with_options_ = std::make_shared<Explain>([this] { return facts(true); });
+  std::shared_ptr<Explain> explain_ = new_shared<Explain>([this] { return facts(false); });
+  std::shared_ptr<Explain> explain_with_options_ = new_shared<Explain>([this] { return facts(true); });
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

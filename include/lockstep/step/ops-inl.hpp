@@ -29,7 +29,7 @@ inline void begin_step(TrainerParts& parts, Passes window, Runner::RequestFlags 
   if (std::cmp_greater(window.count, policies.settings().batches))
     fail({"the window has ", window.count, " batches, but Accumulate allows ", policies.settings().batches});
   if (policies.averager()) parts.code.regroup(parts);
-  if (parts.weights.pieces() && parts.weights.pieces()->are_whole()) reshard(parts);
+  if (parts.weights.pieces() && parts.weights.pieces()->are_whole) reshard(parts);
 
   const bool local = policies.is_local(parts.clock.number());
   const bool round_end = local && policies.steps_to_meeting(parts.clock.number()) == 1;
@@ -182,7 +182,7 @@ LOCKSTEP_INLINE void run_op(TrainerParts& parts, const Entry& op) {
   // Each rank may move the weights its own way, so from there to the end of the sweep it holds them all.
   WeightPieces* const pieces = parts.weights.pieces();
   if (pieces && op.stage == Stage::perturb) pieces->unshard();
-  if (pieces && op.stage > Stage::restore && pieces->are_whole()) pieces->reshard(/*swapped=*/false);
+  if (pieces && op.stage > Stage::restore && pieces->are_whole) pieces->reshard(/*swapped=*/false);
   if (op.owner == Entry::trainer) {
     parts.code.at(op.stage)(parts);
   } else {

@@ -12,6 +12,8 @@
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
+class CapturedPasses;
+
 /// It starts afresh with each step.
 struct StepRecord {
   Passes passes;
@@ -52,7 +54,9 @@ struct TrainerParts : Immovable {
   StartingValues starting_values{policies, optimizers, registry};
   Timing timing;
   StepRecord step;
-  std::shared_ptr<PassCapture> capture;  // From the first step with `Trait::captures_passes`.
+  // From the first step with `Trait::captures_passes`.
+  std::shared_ptr<CapturedPasses> capture;
+  std::function<void()> confirm_replays;
 
   std::uint64_t layout = 0;  // A hash of the parameters and the optimizers' groups, as of the last `refresh`.
   bool inspected = false;    // Inside `Runner::with_synchronized_weights`.
@@ -64,7 +68,7 @@ inline void enter(const TrainerParts& parts, const char* what) {
   parts.job.forbid_in_loss(what);
   if (parts.clock.running()) fail({what, " was called inside this trainer's own step"});
   parts.job.throw_if_failed();
-  if (parts.weights.pieces() && parts.weights.pieces()->has_access()) parts.weights.pieces()->meet();
+  if (parts.weights.pieces() && parts.weights.pieces()->has_access) parts.weights.pieces()->meet();
 }
 
 /// The end of an evaluation would undo a part of what a step or a load had done.

@@ -15,22 +15,17 @@
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// Runs the halves of a pass in place of the loss and of autograd. A trainer that has none compiles none.
-class PassCapture {
- public:
+struct PassCapture {
   /// Calls a loss under the guards of a forward.
   using ForwardGuards = c10::function_ref<LossSum(c10::function_ref<LossSum()>)>;
 
-  virtual ~PassCapture() = default;
-
   /// Returns whether it takes this step's passes.
-  virtual bool begin_step() = 0;
+  c10::function_ref<bool()> begin_step;
   /// The result has no history, and is valid until the next forward.
-  virtual LossSum forward(std::size_t batch, ForwardGuards guards) = 0;
+  c10::function_ref<LossSum(std::size_t batch, ForwardGuards guards)> forward;
   /// The gradient of `seed` times the total, by parameter, and undefined for an unused one. The tensors are dense, may
   /// be changed in place, and are valid until the next forward.
-  virtual Tensors backward(double seed) = 0;
-  /// Throws if the steps replayed since the last check may differ from plain ones. It is called between steps.
-  virtual void confirm() = 0;
+  c10::function_ref<Tensors(double seed)> backward;
 };
 
 /// How many rows a batch of a window has, if its tensors tell.
@@ -40,7 +35,7 @@ using RowsOfBatch = c10::function_ref<std::optional<std::int64_t>(std::size_t)>;
 struct Passes {
   std::size_t count = 0;
   c10::function_ref<LossSum(std::size_t)> forward;
-  PassCapture* capture = nullptr;
+  const PassCapture* capture = nullptr;
   RowsOfBatch rows = {};  // If given, a bare mean counts once for each row.
 };
 

@@ -119,7 +119,7 @@ LOCKSTEP_INLINE void Runner::check_replicas() {
 }
 
 LOCKSTEP_INLINE void Runner::confirm_replays() {
-  if (parts_->capture) run_collectively(*parts_, "confirming the replays", [&] { parts_->capture->confirm(); });
+  if (parts_->capture) run_collectively(*parts_, "confirming the replays", parts_->confirm_replays);
 }
 
 LOCKSTEP_INLINE void Runner::verify() {

@@ -62,7 +62,7 @@ class Sweep : Immovable {
         sums_gradients_(route.sharing == &group),
         unit_(static_cast<double>(parts.policies.settings().batches) * group.size()) {
     parts.gradients.begin_sweep(route, label_);
-    if (parts.pieces) reducer_.precede_collectives([pieces = parts.pieces] { pieces->meet(); });
+    if (parts.pieces) reducer_.precede_collectives(parts.pieces->meet);
   }
 
   /// Returns this rank's loss and metrics.
@@ -133,7 +133,7 @@ class Sweep : Immovable {
   }
 
   void run_pass(const Passes& window, std::size_t batch, bool reduces, LossTotals* totals) {
-    if (parts_.pieces && !parts_.pieces->has_access())
+    if (parts_.pieces && !parts_.pieces->has_access)
       return parts_.pieces->with_access([&] { run_pass(window, batch, reduces, totals); });
     Pass pass(parts_, window, unit_, pass_groups_.of(batch));
     const double count = pass.forward(batch);

@@ -8,6 +8,7 @@
 #include "lockstep/comm/shm/exchange.hpp"
 #include "lockstep/comm/wait.hpp"
 #include "lockstep/support/kernels.hpp"
+#include "lockstep/support/on_demand.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -39,8 +40,8 @@ class ShmTransport final : public Transport {
 
     std::shared_ptr<Segment> control;
     try {
-      if (rank == 0) control = std::make_shared<Segment>(Exchange::control_bytes(log.size()));
-      if (rank > 0) control = std::make_shared<Segment>(address);
+      if (rank == 0) control = new_shared<Segment>(Exchange::control_bytes(log.size()));
+      if (rank > 0) control = new_shared<Segment>(address);
       control->disown();
       control->mark(rank);
       address = control->address();
