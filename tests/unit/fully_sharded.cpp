@@ -1,4 +1,7 @@
 // Sharded weights. The drawn lives compare them with the plain loop too.
+#include <malloc.h>
+
+#include "../../examples/benchmarks/process_status.hpp"
 #include "../../examples/optimizers/schedule_free.hpp"
 #include "allocations.hpp"
 #include "support.hpp"
@@ -179,6 +182,20 @@ TEST_CASE("frozen sharded weights may be left out of a checkpoint") {
   train(2, folder.path, 0.1);
   CHECK_ERROR(train(4, folder.path, 0.2), "leaves out the frozen parameter 1.weight");
   CHECK(train(4, folder.path, 0.1).equal(train(4, "", 0.1)));
+}
+
+TEST_CASE("weights that have been paged out or sharded leave the resident memory, and not only the heap") {
+  using namespace fully_sharded;
+  constexpr std::int64_t width = 1024, layer = 4 * width * width;
+  const auto resident_layers = [] { return static_cast<double>(bench::status_bytes("VmRSS")) / layer; };
+  ::malloc_trim(0);
+  const double before = resident_layers();
+  Experts net = ls::build_paged([&] { return Experts(width, torch::kFloat32); });
+  CHECK(resident_layers() - before < 5);
+  AdamW adamw(net->parameters());
+
+  const ls::Trainer<Experts, ls::FullySharded> trainer(world(), net, adamw, ls::FullySharded{.unit_bytes = layer});
+  CHECK(resident_layers() - before < 12.0 / world().size() + 7);
 }
 
 TEST_CASE("no rank holds the whole model, from its construction to its export") {

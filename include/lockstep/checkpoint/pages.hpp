@@ -7,16 +7,18 @@
 #include <algorithm>
 #include <atomic>
 #include <thread>
-#include <vector>
 
+#include "lockstep/support/guards.hpp"
+#include "lockstep/support/heap.hpp"
 #include "lockstep/support/on_demand.hpp"
 #include "lockstep/support/tensors.hpp"
+#include "lockstep/support/values.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// Has the kernel supply the pages in one call, and not in a fault for each. The bytes there may change.
 inline void populate_pages(char* data, std::size_t bytes) {
-  const auto page = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
+  const std::size_t page = page_bytes();
   const std::size_t head = reinterpret_cast<std::uintptr_t>(data) % page;
 #ifdef MADV_POPULATE_WRITE
   if (bytes == 0 || ::madvise(data - head, head + bytes, MADV_POPULATE_WRITE) == 0) return;
@@ -26,14 +28,11 @@ inline void populate_pages(char* data, std::size_t bytes) {
 }
 
 /// Populates tensors on a thread of its own. Their values are undefined, and nothing else may use them until `wait`.
-class PagePopulator {
+class PagePopulator : Immovable {
  public:
-  PagePopulator() = default;
-  PagePopulator(const PagePopulator&) = delete;
-  PagePopulator& operator=(const PagePopulator&) = delete;
   ~PagePopulator() { cancel(); }
 
-  [[gnu::cold]] void start(std::vector<at::Tensor> fresh) {
+  [[gnu::cold]] void start(Tensors fresh) {
     wait();
     cancelled_ = false;
     thread_ = start_thread([this, fresh = std::move(fresh)] {

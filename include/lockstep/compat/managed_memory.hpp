@@ -11,7 +11,9 @@
 #include <utility>
 #include <vector>
 
+#include <c10/core/CPUAllocator.h>
 #include "lockstep/support/guards.hpp"
+#include "lockstep/support/heap.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -31,6 +33,11 @@ template struct ThrowsOnAccess<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
 inline void take_memory(c10::StorageImpl& storage, std::string message) {
   storage.set_data_ptr_noswap(at::DataPtr(nullptr, storage.device()));
   storage.release_data_and_set_meta_custom_data_ptr_error_msg_(std::move(message));
+}
+
+/// For a storage whose memory is its own, and is about to be taken for long. Pinned memory has to keep its pages.
+inline void drop_pages(c10::StorageImpl& storage) {
+  if (storage.allocator() == c10::GetCPUAllocator()) drop_pages(storage.mutable_data(), storage.nbytes());
 }
 
 /// `from` is a new tensor, and is left without any.

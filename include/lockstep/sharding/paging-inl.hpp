@@ -58,6 +58,7 @@ class PagedTensor final : public ManagedMemory {
     const auto bytes = static_cast<std::int64_t>(storage->nbytes());
     const at::Tensor host = at::from_blob(storage->mutable_data(), {bytes}, options_for(*storage)).cpu();
     book_->file.write_at(offset_, bytes_of(host));
+    drop_pages(*storage);
     take_memory(*storage, "lockstep: this tensor is from build_paged(), and only operators can reach its memory");
     is_present_ = false;
   }

@@ -73,6 +73,7 @@ class ShardedWeight final : public ManagedMemory {
       piece_ = std::move(own);
     }
     storage_ = weight.storage();
+    drop_pages(storage_of(weight));
     set_managed_key(weight, true);
     set(storage_.unsafeGetStorageImpl(), std::move(self));
     release();

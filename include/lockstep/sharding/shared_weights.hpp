@@ -8,11 +8,11 @@
 #include "lockstep/comm/agree.hpp"
 #include "lockstep/comm/shm/segment.hpp"
 #include "lockstep/parameters/shard_map.hpp"
+#include "lockstep/support/heap.hpp"
 #include "lockstep/support/on_demand.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-inline std::size_t page_bytes() { return static_cast<std::size_t>(::sysconf(_SC_PAGESIZE)); }
 inline std::size_t whole_pages(std::size_t bytes) { return (bytes + page_bytes() - 1) / page_bytes() * page_bytes(); }
 
 /// A collective. Returns a flat tensor for each weight, over the same memory on all ranks, or none if they cannot

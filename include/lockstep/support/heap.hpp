@@ -1,9 +1,12 @@
-// Keeps the C library from returning each batch's memory to the kernel.
+// When the process's memory goes back to the kernel.
 #pragma once
 
 #include <cstddef>
 #include <cstdlib>
 
+#include <sys/mman.h>
+#include <unistd.h>
+#include <memory>
 #include "lockstep/config.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
@@ -16,6 +19,17 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 [[gnu::cold]] inline void keep_freed_memory() {
   void* volatile block = std::malloc(std::size_t{31} << 20);  // Volatile, or the pair is optimised away.
   std::free(block);
+}
+
+inline std::size_t page_bytes() { return static_cast<std::size_t>(::sysconf(_SC_PAGESIZE)); }
+
+/// Takes the whole pages within a block out of the resident memory. Unless they are shared, they lose their contents.
+///
+/// Freeing a tensor does not do that. glibc before 2.38 cannot even reuse its hole for another of the same size, so
+/// tensors that come and go one at a time would end up as resident as all together.
+inline void drop_pages(void* block, std::size_t bytes) {
+  if (std::align(page_bytes(), page_bytes(), block, bytes))
+    ::madvise(block, bytes - bytes % page_bytes(), MADV_DONTNEED);
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
