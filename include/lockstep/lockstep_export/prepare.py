@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from .chats import IGNORED, Row, read_lines
 from .dataset import write_dataset
@@ -64,8 +64,6 @@ def check_packing(model: Any) -> None:
 def write_model(tokenizer: Any, args: argparse.Namespace) -> None:
     """With the trained weights added, the subfolder `pretrained` is one that from_pretrained loads."""
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(args.device)
-    if args.max_length > getattr(model.config, "max_position_embeddings", args.max_length):
-        raise ValueError(f"lockstep: the model takes a --max-length of {model.config.max_position_embeddings} at most")
     check_packing(model)
     settings = [model.config, model.generation_config]
     if args.lora:
@@ -107,6 +105,9 @@ def main() -> None:
     if args.max_length < 2 or args.lora < 0:
         parser.error("--max-length must be 2 or more, and --lora 0 or more")
     try:
+        positions = getattr(AutoConfig.from_pretrained(args.model), "max_position_embeddings", args.max_length)
+        if args.max_length > positions:
+            raise ValueError(f"lockstep: the model takes a --max-length of {positions} at most")
         tokenizer = AutoTokenizer.from_pretrained(args.model)
         args.folder.mkdir(parents=True, exist_ok=True)
         write_data(tokenizer, args)
