@@ -16,7 +16,7 @@ int main(int argc, char** argv) {
     const std::filesystem::path folder = argv[1];
     const ls::DatasetOptions padded{.pad = {{"anchor", 0}, {"positive", 0}}};
     const ls::Dataset train(folder / "train.safetensors", padded), test(folder / "test.safetensors", padded);
-    // Under CrossRankLoss all ranks need a batch, and a score compares only among as many candidates.
+    // A score compares only among as many candidates, so all batches are full.
     ls::Sampler order(world, train, {.batch_size = 16, .drop_last = true});
     ls::Sampler in_order(world, test, {.batch_size = 16, .shuffle = false, .drop_last = true});
 

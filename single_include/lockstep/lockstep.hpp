@@ -22,7 +22,6 @@
 // Reading batches one by one, from a range, a torch::data loader or a function.
 
 #include <functional>
-#include <memory>
 #include <optional>
 #include <range/v3/range/concepts.hpp>
 #include <range/v3/range/primitives.hpp>
@@ -45,6 +44,8 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
+
+#include <c10/util/FunctionRef.h>
 
 // ---- lockstep/config.hpp
 // The version and the feature switches.
@@ -148,6 +149,15 @@ class Piece {
   }
 }
 
+/// Runs `work`, and puts `context` before the cause of whatever it throws.
+inline void with_context(std::initializer_list<Piece> context, c10::function_ref<void()> work) {
+  try {
+    work();
+  } catch (const std::exception&) {
+    fail({text(context), ": ", current_cause()});
+  }
+}
+
 }  // namespace detail
 }}  // namespace lockstep::LOCKSTEP_ABI
 
@@ -164,6 +174,46 @@ class Piece {
 #include <tuple>
 #include <type_traits>
 #include <vector>
+
+// ---- lockstep/support/values.hpp
+// Named values, for checkpoints.
+
+#include <ATen/core/ivalue.h>
+
+#include <map>
+#include <string>
+#include <vector>
+
+namespace lockstep { inline namespace LOCKSTEP_ABI {
+
+/// Each is a dense tensor, an integer, a double, a bool or a string. Tensors come back from a checkpoint on the CPU.
+using Values = std::map<std::string, c10::IValue>;
+
+using Tensors = std::vector<at::Tensor>;
+
+namespace detail {
+
+template <class T>
+void append(std::vector<T>& all, const std::vector<T>& more) {
+  for (const T& each : more) all.push_back(each);
+}
+
+inline void add_with_prefix(Values& all, const std::string& prefix, const Values& more) {
+  for (const auto& [name, value] : more) all[prefix + name] = value;
+}
+
+/// The values whose names start with `prefix`, without it.
+inline Values under_prefix(const Values& all, const std::string& prefix) {
+  Values found;
+  for (auto at = all.lower_bound(prefix); at != all.end() && at->first.starts_with(prefix); ++at) {
+    found[at->first.substr(prefix.size())] = at->second;
+  }
+  return found;
+}
+
+}  // namespace detail
+
+}}  // namespace lockstep::LOCKSTEP_ABI
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -316,7 +366,7 @@ void visit_tensors(T& whole, c10::function_ref<void(at::Tensor&)> visit, std::ve
 }
 
 template <class T>
-T with_tensors(T whole, const std::vector<at::Tensor>& tensors) {
+T with_tensors(T whole, const Tensors& tensors) {
   std::size_t next = 0;
   detail::visit_tensors(whole, [&](at::Tensor& tensor) { tensor = tensors[next++]; });
   return whole;
@@ -525,7 +575,7 @@ class Uploader {
  private:
   at::Device device_;
   std::optional<c10::Stream> stream_;
-  std::vector<at::Tensor> under_way_;
+  Tensors under_way_;
 };
 
 template <class Part>
@@ -670,21 +720,19 @@ class ExportedModule : public torch::nn::Module {
   explicit ExportedModule(const std::string& path, at::Device device = at::kCPU);
 
   /// Every tensor that the Python model returns, in order.
-  std::vector<at::Tensor> outputs(at::TensorList inputs);
-  std::vector<at::Tensor> outputs(const std::convertible_to<at::Tensor> auto&... inputs) {
-    return outputs(at::TensorList{inputs...});
-  }
+  Tensors outputs(at::TensorList inputs);
+  Tensors outputs(const std::convertible_to<at::Tensor> auto&... inputs) { return outputs(at::TensorList{inputs...}); }
 
   /// The first of them.
   at::Tensor forward(const auto&... inputs) { return outputs(inputs...).front(); }
 
   /// As in Python, and unlike Module's, this lists a tied parameter once.
   // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method)
-  std::vector<at::Tensor> parameters(bool recurse = true) const;
+  Tensors parameters(bool recurse = true) const;
 
  private:
   std::shared_ptr<exported::CompiledModel> compiled_;
-  std::vector<at::Tensor> state_;  // Each parameter, buffer and constant once, in the order that the graphs take them.
+  Tensors state_;  // Each parameter, buffer and constant once, in the order that the graphs take them.
   std::vector<std::shared_ptr<torch::nn::Module>> submodules_;
 };
 
@@ -756,7 +804,6 @@ struct Traffic {
 
 #include <sys/random.h>
 
-#include <array>
 #include <charconv>
 #include <cstdint>
 #include <cstdio>
@@ -764,6 +811,8 @@ struct Traffic {
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include <c10/util/ArrayRef.h>
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -791,6 +840,19 @@ inline std::int64_t take_number(std::string_view& rest, char separator = ' ') {
   return parse_number<std::int64_t>(take_until(rest, separator)).value_or(-1);
 }
 
+/// Each with a space after it, so that `unpack_numbers` gives them back.
+[[gnu::cold]] inline std::string pack_numbers(c10::ArrayRef<std::int64_t> numbers) {
+  std::string packed;
+  for (const std::int64_t number : numbers) packed += text({number, " "});
+  return packed;
+}
+
+[[gnu::cold]] inline std::vector<std::int64_t> unpack_numbers(std::string_view packed) {
+  std::vector<std::int64_t> numbers;
+  while (!packed.empty()) numbers.push_back(take_number(packed));
+  return numbers;
+}
+
 /// Joins strings of any content so that `unpack_strings` gives them back.
 [[gnu::cold]] inline std::string pack_strings(const Strings& lines) {
   std::string packed;
@@ -816,10 +878,22 @@ inline std::int64_t take_number(std::string_view& rest, char separator = ' ') {
   return names.size() > shown ? text({out, " and ", names.size() - shown, " more"}) : out;
 }
 
+/// As in "[8, 6]".
+[[gnu::cold]] inline std::string bracketed(c10::ArrayRef<std::int64_t> numbers) {
+  std::string list = "[";
+  for (std::size_t i = 0; i < numbers.size(); ++i) list += text({i > 0 ? ", " : "", numbers[i]});
+  return list + "]";
+}
+
 [[gnu::cold]] inline std::string hex(std::uint64_t number) {
   std::string digits(16, '0');
   for (std::size_t i = 16; i-- > 0; number >>= 4U) digits[i] = "0123456789abcdef"[number & 15U];
   return digits;
+}
+
+/// Whether `hex` could have given it.
+inline bool is_hex(std::string_view digits) {
+  return digits.size() == 16 && digits.find_first_not_of("0123456789abcdef") == std::string_view::npos;
 }
 
 /// A number that no other call, in any process, returns. It leaves Torch's generators alone.
@@ -981,7 +1055,7 @@ class World {
   double mean(double number);
 
   /// Every rank's tensor, by rank, on the device of this rank's. Shapes and types may differ.
-  [[gnu::cold]] std::vector<at::Tensor> gather(const at::Tensor& tensor);
+  [[gnu::cold]] Tensors gather(const at::Tensor& tensor);
   std::vector<std::string> gather(std::string_view text);
 
   template <class Number>
@@ -1302,7 +1376,7 @@ struct UnmergedOptions final : Options, Unmerged {
 
 [[gnu::cold]] inline bool libtorch_overwrites_group_options() {
   using torch::optim::SGDOptions;
-  torch::optim::SGD probe(std::vector<at::Tensor>(), SGDOptions(1).weight_decay(1));
+  torch::optim::SGD probe(Tensors(), SGDOptions(1).weight_decay(1));
   probe.add_param_group({{}, std::make_unique<SGDOptions>(1)});
   return static_cast<const SGDOptions&>(probe.param_groups().back().options()).weight_decay() != 0;
 }
@@ -1330,7 +1404,7 @@ struct UnmergedOptions final : Options, Unmerged {
 /// LibTorch 2.14's own way gives the group the optimizer's value for each option that equals its default, such as
 /// `weight_decay(0)` under SGD, or a rate of 1e-3 under AdamW.
 template <std::derived_from<torch::optim::OptimizerOptions> Options>
-void add_group(torch::optim::Optimizer& optimizer, std::vector<at::Tensor> parameters, const Options& options) {
+void add_group(torch::optim::Optimizer& optimizer, Tensors parameters, const Options& options) {
   if (!dynamic_cast<const Options*>(&optimizer.defaults()))
     throw Error("add_group() was given the options of another kind of optimizer");
   optimizer.add_param_group(std::move(parameters));
@@ -1371,45 +1445,9 @@ void add_group(torch::optim::Optimizer& optimizer, std::vector<at::Tensor> param
 #include <concepts>
 #include <memory>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include <optional>
-
-// ---- lockstep/support/values.hpp
-// Named values, for checkpoints.
-
-#include <ATen/core/ivalue.h>
-
-#include <map>
-#include <string>
-#include <vector>
-
-namespace lockstep { inline namespace LOCKSTEP_ABI {
-
-/// Each is a dense tensor, an integer, a double, a bool or a string. Tensors come back from a checkpoint on the CPU.
-using Values = std::map<std::string, c10::IValue>;
-
-using Tensors = std::vector<at::Tensor>;
-
-namespace detail {
-
-inline void add_with_prefix(Values& all, const std::string& prefix, const Values& more) {
-  for (const auto& [name, value] : more) all[prefix + name] = value;
-}
-
-/// The values whose names start with `prefix`, without it.
-inline Values under_prefix(const Values& all, const std::string& prefix) {
-  Values found;
-  for (auto at = all.lower_bound(prefix); at != all.end() && at->first.starts_with(prefix); ++at) {
-    found[at->first.substr(prefix.size())] = at->second;
-  }
-  return found;
-}
-
-}  // namespace detail
-
-}}  // namespace lockstep::LOCKSTEP_ABI
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 
@@ -1420,6 +1458,14 @@ struct NamedTensor {
 };
 
 using NamedTensors = std::vector<NamedTensor>;
+
+/// The tensors of a list, without their names.
+inline Tensors tensors_of(const NamedTensors& named) {
+  Tensors tensors;
+  tensors.reserve(named.size());
+  for (const NamedTensor& each : named) tensors.push_back(each.tensor);
+  return tensors;
+}
 
 namespace detail {
 
@@ -1449,8 +1495,14 @@ class Model {
   bool empty() const { return !module_ && !script_; }
 
   /// A tied tensor is listed under each of its names.
-  std::vector<NamedTensor> parameters() const { return list(&torch::nn::Module::named_parameters, true); }
-  std::vector<NamedTensor> buffers() const { return list(&torch::nn::Module::named_buffers, false); }
+  NamedTensors parameters() const { return list(&torch::nn::Module::named_parameters, true); }
+  NamedTensors buffers() const { return list(&torch::nn::Module::named_buffers, false); }
+
+  NamedTensors tensors() const {
+    NamedTensors all = parameters();
+    append(all, buffers());
+    return all;
+  }
 
   /// A scripted forward may replace a buffer with a new tensor, so a list of them does not keep.
   bool replaces_buffers() const { return script_.defined(); }
@@ -1525,6 +1577,19 @@ class Model {
   c10::intrusive_ptr<Script> script_;
 };
 
+/// Each tensor once, where it first stands. A tied one goes by the least of its names, which does not depend on the
+/// order of registration.
+[[gnu::cold]] inline NamedTensors without_ties(const NamedTensors& listed) {
+  NamedTensors once;
+  ska::flat_hash_map<const void*, std::size_t> seen;
+  for (const NamedTensor& named : listed) {
+    const auto [place, fresh] = seen.emplace(named.tensor.unsafeGetTensorImpl(), once.size());
+    if (fresh) once.push_back(named);
+    if (named.name < once[place->second].name) once[place->second].name = named.name;
+  }
+  return once;
+}
+
 /// A model, and whether it is `Frozen`.
 struct Role {
   Model model;
@@ -1534,15 +1599,10 @@ struct Role {
 }  // namespace detail
 
 /// The models' parameters, a tied one once, for an optimizer's constructor.
-std::vector<at::Tensor> parameters(const detail::ModelHandle auto&... models) {
-  std::vector<at::Tensor> all;
-  ska::flat_hash_set<const void*> seen;
-  for (const detail::Model& model : {detail::Model(models)...}) {
-    for (NamedTensor& named : model.parameters()) {
-      if (seen.insert(named.tensor.unsafeGetTensorImpl()).second) all.push_back(std::move(named.tensor));
-    }
-  }
-  return all;
+Tensors parameters(const detail::ModelHandle auto&... models) {
+  NamedTensors all;
+  for (const detail::Model& model : {detail::Model(models)...}) detail::append(all, model.parameters());
+  return tensors_of(detail::without_ties(all));
 }
 
 }}  // namespace lockstep::LOCKSTEP_ABI
@@ -1664,7 +1724,7 @@ struct MuonOptions : torch::optim::OptimizerOptions {
 class Muon : public torch::optim::Optimizer, public UpdateRule {
  public:
   explicit Muon(const std::vector<torch::optim::OptimizerParamGroup>& groups, const MuonOptions& defaults = {});
-  explicit Muon(std::vector<at::Tensor> parameters, const MuonOptions& defaults = {});
+  explicit Muon(Tensors parameters, const MuonOptions& defaults = {});
 
   /// LibTorch's would give a group the optimizer's options in place of its own, since it does not know their type.
   // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method)
@@ -1719,12 +1779,7 @@ void copy_by_name(const NamedTensors& to, const NamedTensors& from, const std::s
                   bool takes_rows = false);
 
 /// A model's parameters and buffers, a tied one under each of its names.
-NamedTensors named_tensors(const detail::ModelHandle auto& model) {
-  const detail::Model view(model);
-  NamedTensors all = view.parameters();
-  for (NamedTensor& buffer : view.buffers()) all.push_back(std::move(buffer));
-  return all;
-}
+NamedTensors named_tensors(const detail::ModelHandle auto& model) { return detail::Model(model).tensors(); }
 
 /// The 2-norm of all the tensors together, as a double on the first one's device.
 at::Tensor total_norm(const Tensors& tensors);
@@ -1766,6 +1821,11 @@ class ParameterState {
   /// Each tensor goes by `prefix` and its parameter's name.
   void save(Values& values, const std::string& prefix) const;
   void load(const Values& values, const std::string& prefix);
+  /// The same for copies of the weights, which a checkpoint of format 2 does not mark as such.
+  void load_copies(const Values& values, const std::string& prefix) {
+    holds_copies_ = true;
+    load(values, prefix);
+  }
 
  private:
   Values tensors_;
@@ -1888,9 +1948,6 @@ struct BucketCodecHandle {
 };
 
 }  // namespace detail
-
-/// The tensors of a list, without their names.
-Tensors tensors_of(const NamedTensors& named);
 
 /// Replaces each tensor with its sum, or its mean, over the group. They add up in at least 32 bits.
 void sum_in_place(const Group& group, const Tensors& tensors, const char* purpose);
@@ -2087,10 +2144,7 @@ class Round {
 
   void clear() { anchors_.clear(); }
   void save(Values& values, const std::string& prefix) const { anchors_.save(values, prefix); }
-  void load(const Values& values, const std::string& prefix) {
-    anchors_.set({}, {});  // A checkpoint need not say that they are copies.
-    anchors_.load(values, prefix);
-  }
+  void load(const Values& values, const std::string& prefix) { anchors_.load_copies(values, prefix); }
 
  private:
   ParameterState anchors_;
@@ -2173,7 +2227,6 @@ class ErrorFeedback {
 // A policy's settings and its run state.
 
 #include <cmath>
-#include <cstdint>
 #include <initializer_list>
 #include <string>
 #include <type_traits>
@@ -2796,8 +2849,7 @@ struct OuterOptimizer {
   }
 
   void load(const Values& values) {
-    anchors.set({}, {});  // A checkpoint need not say that they are copies.
-    anchors.load(values, "anchor/");
+    anchors.load_copies(values, "anchor/");
     velocities.load(values, "velocity/");
   }
 };
@@ -3409,7 +3461,6 @@ struct PostLocalSGD<dynamic, dynamic> {
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 #include <string>
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
@@ -4556,8 +4607,8 @@ namespace lockstep { inline namespace LOCKSTEP_ABI {
 
 using SyncBatchNormOptions = torch::nn::BatchNormOptions;
 
-/// `BatchNorm` on the rows of all ranks, for inputs of 2 to 5 dimensions. In a loss it needs `CrossRankLoss`. In eval
-/// mode it does not communicate. It borrows the world.
+/// `BatchNorm` on the rows of all ranks, for inputs of 2 to 5 dimensions. In train mode, a loss that calls it needs
+/// `CrossRankLoss`. In eval mode it does not communicate. It borrows the world.
 class SyncBatchNormImpl : public torch::nn::BatchNormImplBase<1, SyncBatchNormImpl> {
  public:
   /// A template, so that only programs that make one compile the base classes.
@@ -4801,13 +4852,13 @@ inline constexpr const char* pieces_prefix = "pieces/";
 /// saves, checks and overwrites these itself.
 struct ModelTensors {
   /// Saved always. They load only with the saved type and shape.
-  std::vector<NamedTensor> parameters = {};
+  NamedTensors parameters = {};
   /// Parameters too, but they have never trained, so `SaveOptions::omit_frozen` may leave them out.
-  std::vector<NamedTensor> frozen = {};
+  NamedTensors frozen = {};
   /// They load with the saved type, and take the saved shape.
-  std::vector<NamedTensor> buffers = {};
+  NamedTensors buffers = {};
   /// Buffers that belong to their rank, and so do not make replicas differ. A new rank keeps its own.
-  std::vector<NamedTensor> local_buffers = {};
+  NamedTensors local_buffers = {};
   /// The parameters that take the saved number of rows too.
   Strings edited = {};
   /// The parameters that cannot be read, by name.
@@ -5015,6 +5066,41 @@ class SavedRankState final : public Checkpointable {
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
 
+// ---- lockstep/support/guards.hpp
+// Small guards that several parts use.
+
+#include <ATen/core/grad_mode.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include <utility>
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+struct Immovable {
+  Immovable() = default;
+  Immovable(const Immovable&) = delete;
+  Immovable& operator=(const Immovable&) = delete;
+};
+
+/// Sets a flag for as long as it lives.
+class FlagGuard : Immovable {
+ public:
+  explicit FlagGuard(bool& flag) : flag_(flag), before_(std::exchange(flag, true)) {}
+  ~FlagGuard() { flag_ = before_; }
+
+ private:
+  bool& flag_;
+  bool before_;
+};
+
+/// The trainer's own arithmetic is neither recorded nor autocast, whatever the caller has turned on.
+struct PlainMath {
+  at::NoGradGuard no_grad;
+  c10::impl::ExcludeDispatchKeyGuard no_autocast{c10::autocast_dispatch_keyset};
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 
 class World;
@@ -5031,11 +5117,9 @@ namespace detail {
 
 /// Saves and loads one trainer, with whatever has joined it. It borrows the world and the trainer's state, and its
 /// destructor uses neither: that only waits for a background save.
-class Checkpointer {
+class Checkpointer : Immovable {
  public:
   Checkpointer(World& world, Checkpointable& trainer);
-  Checkpointer(const Checkpointer&) = delete;
-  Checkpointer& operator=(const Checkpointer&) = delete;
 
   void add(const std::string& name, const Model& module);
   void add(const std::string& name, Checkpointer& trainer);
@@ -6031,8 +6115,6 @@ inline constexpr bool composable = detail::first_fault_among<Ps...>() == detail:
 
 #include <c10/util/ScopeExit.h>
 
-#include <optional>
-
 // ---- lockstep/data/sampler.hpp
 // Which samples a rank sees, and in which order.
 
@@ -6077,7 +6159,8 @@ class Rows {
   const at::Tensor& mask(std::string_view column) const { return padded(column).mask; }
   /// Each element's place in its own row, and 0 for padding.
   const at::Tensor& positions(std::string_view column) const { return padded(column).positions; }
-  /// How many elements are neither padding nor the -100 that `cross_entropy_loss` ignores. It stays on the host.
+  /// How many elements are neither padding nor the -100 that `cross_entropy_loss` ignores. `prefetch` leaves it on the
+  /// host.
   const at::Tensor& count(std::string_view column) const { return padded(column).count; }
   /// Where those elements lie in the flattened column.
   at::Tensor places(std::string_view column) const;
@@ -6370,11 +6453,9 @@ struct SamplerState {
 };
 
 /// While it lives, others may make passes with the sampler. The pass that was under way then goes on as it was.
-class SamplerLoan {
+class SamplerLoan : Immovable {
  public:
   explicit SamplerLoan(SamplerState& state) : state_(state), cursor_(state.cursor) { ++state.loans; }
-  SamplerLoan(const SamplerLoan&) = delete;
-  SamplerLoan& operator=(const SamplerLoan&) = delete;
   ~SamplerLoan() {
     state_.cursor = cursor_;
     --state_.loans;
@@ -6386,11 +6467,9 @@ class SamplerLoan {
 };
 
 /// A loan of every sampler that makes a pass on this thread while it lives.
-class LoanOfAllSamplers {
+class LoanOfAllSamplers : Immovable {
  public:
   LoanOfAllSamplers() : outer_(std::exchange(innermost, this)) {}
-  LoanOfAllSamplers(const LoanOfAllSamplers&) = delete;
-  LoanOfAllSamplers& operator=(const LoanOfAllSamplers&) = delete;
   ~LoanOfAllSamplers() {
     for (; !cursors_.empty(); cursors_.pop_back()) cursors_.back().first->cursor = cursors_.back().second;
     innermost = outer_;
@@ -6745,19 +6824,7 @@ class File {
     if (!file_) refuse("open");
   }
 
-  /// Fills `into`, and returns less than `bytes` only at the end of the file.
-  std::size_t read(char* into, std::size_t bytes) {
-    std::size_t done = 0;
-    while (done < bytes) {
-      const ssize_t got = ::read(file_.get(), into + done, bytes - done);
-      if (got == 0) break;
-      if (got < 0 && errno != EINTR) refuse("read");
-      if (got > 0) done += static_cast<std::size_t>(got);
-    }
-    return done;
-  }
-
-  /// As `read`, from `offset` on, and without moving in the file.
+  /// Fills `into` from `offset` on, and returns less than `bytes` only at the end of the file.
   std::size_t read_at(std::size_t offset, char* into, std::size_t bytes) const {
     std::size_t done = 0;
     while (done < bytes) {
@@ -6832,14 +6899,12 @@ class File {
 }
 
 /// A file's bytes, of which only those that are touched take memory.
-class MappedFile {
+class MappedFile : Immovable {
  public:
   explicit MappedFile(const File& file) : size_(file.size()) {
     if (size_ > 0) start_ = ::mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, file.descriptor(), 0);
     if (start_ == MAP_FAILED) fail({last_system_error()});
   }
-  MappedFile(const MappedFile&) = delete;
-  MappedFile& operator=(const MappedFile&) = delete;
   ~MappedFile() { ::munmap(start_, size_); }
 
   std::string_view bytes() const { return {static_cast<const char*>(start_), size_}; }
@@ -7169,7 +7234,7 @@ struct Timing {
 namespace detail {
 
 /// Adds its lifetime to a sum, and shows by name in PyTorch's profiler.
-class Phase {
+class Phase : Immovable {
  public:
   Phase(const char* name, double& seconds) : seconds_(seconds) {
     if (auto callbacks = at::getStepCallbacksUnlessEmpty(at::RecordScope::USER_SCOPE)) {
@@ -7177,8 +7242,6 @@ class Phase {
       record_->before(name);
     }
   }
-  Phase(const Phase&) = delete;
-  Phase& operator=(const Phase&) = delete;
   ~Phase() { seconds_ += seconds_since(start_); }
 
  private:
@@ -7219,7 +7282,7 @@ struct Interludes {
 template <const Plan& plan>
 inline constexpr StepCode code_for{plan};
 
-class Runner {
+class Runner : Immovable {
  public:
   /// Fetches this rank's next batch for the function that goes with it, or returns false at the end.
   using ReadBatch = c10::function_ref<bool()>;
@@ -7227,8 +7290,6 @@ class Runner {
   /// A collective. Any rank's error is thrown on all. It borrows the world, the optimizers and the blueprint's
   /// policies.
   Runner(World& world, const std::vector<Role>& roles, const Optimizers& optimizers, Blueprint blueprint);
-  Runner(const Runner&) = delete;
-  Runner& operator=(const Runner&) = delete;
 
   // These are the Trainer's methods of the same names.
   StepResult step(Passes passes);
@@ -7563,8 +7624,6 @@ StepResult fit_stream(auto& trainer, Runner& runner, Checkpointer& checkpointer,
 // ---- lockstep/loop/predictions.hpp
 // Passes that do not train.
 
-#include <vector>
-
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// Holds one batch at a time for the runner, which does not know its type.
@@ -7597,7 +7656,7 @@ StepResult evaluate(Runner& runner, auto& batches, const auto& loss, EvaluateOpt
 
 /// `outputs` are this rank's, batch by batch, for a whole pass in `epoch`.
 [[gnu::cold]] at::Tensor gather_in_order(Runner& runner, const Sampler& sampler, std::int64_t epoch,
-                                         SourceTraits loader, const std::vector<at::Tensor>& outputs);
+                                         SourceTraits loader, const Tensors& outputs);
 
 /// One whole pass, which leaves the sampler as it was, even in the middle of another.
 at::Tensor predict(Runner& runner, Sampler& sampler, auto& data, const auto& forward, EvaluateOptions options) {
@@ -7605,7 +7664,7 @@ at::Tensor predict(Runner& runner, Sampler& sampler, auto& data, const auto& for
   const SamplerLoan loan(state_of(sampler));
   const std::int64_t epoch = sampler.position().epoch;
   sampler.seek({epoch, 0});
-  std::vector<at::Tensor> outputs;
+  Tensors outputs;
   auto&& batches = pass_over(sampler, data);
   BatchCursor cursor(batches);
   runner.infer("trainer.predict()", options, cursor, [&] { outputs.push_back(forward(cursor.batch()).detach()); });
@@ -8076,43 +8135,45 @@ inline at::Tensor without_history(const at::Tensor& tensor) { return tensor.tens
 #include <utility>
 #include <vector>
 
-// ---- lockstep/support/guards.hpp
-#ifndef LOCKSTEP_SUPPORT_GUARDS_HPP
-#define LOCKSTEP_SUPPORT_GUARDS_HPP
-// Small guards that several parts use.
+#include <c10/core/CPUAllocator.h>
 
-#include <ATen/core/grad_mode.h>
-#include <c10/core/impl/LocalDispatchKeySet.h>
+// ---- lockstep/support/heap.hpp
+#ifndef LOCKSTEP_SUPPORT_HEAP_HPP
+#define LOCKSTEP_SUPPORT_HEAP_HPP
+// When the process's memory goes back to the kernel.
 
-#include <utility>
+#include <cstddef>
+#include <cstdlib>
+
+#include <sys/mman.h>
+#include <unistd.h>
+#include <memory>
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-struct Immovable {
-  Immovable() = default;
-  Immovable(const Immovable&) = delete;
-  Immovable& operator=(const Immovable&) = delete;
-};
+/// glibc keeps free memory up to twice the largest block that it has unmapped, counting blocks under 32 MB. Past that,
+/// every batch faults its activations and gradients in anew. Freeing one such block, untouched, raises the allowance
+/// to 64 MB just as freeing a tensor of that size would. Unlike mallopt, it leaves a user's own settings in force.
+///
+/// It changes the whole process, so only `launch` calls it.
+[[gnu::cold]] inline void keep_freed_memory() {
+  void* volatile block = std::malloc(std::size_t{31} << 20);  // Volatile, or the pair is optimised away.
+  std::free(block);
+}
 
-/// Sets a flag for as long as it lives.
-class FlagGuard : Immovable {
- public:
-  explicit FlagGuard(bool& flag) : flag_(flag), before_(std::exchange(flag, true)) {}
-  ~FlagGuard() { flag_ = before_; }
+inline std::size_t page_bytes() { return static_cast<std::size_t>(::sysconf(_SC_PAGESIZE)); }
 
- private:
-  bool& flag_;
-  bool before_;
-};
-
-/// The trainer's own arithmetic is neither recorded nor autocast, whatever the caller has turned on.
-struct PlainMath {
-  at::NoGradGuard no_grad;
-  c10::impl::ExcludeDispatchKeyGuard no_autocast{c10::autocast_dispatch_keyset};
-};
+/// Takes the whole pages within a block out of the resident memory. Unless they are shared, they lose their contents.
+///
+/// Freeing a tensor does not do that. glibc before 2.38 cannot even reuse its hole for another of the same size, so
+/// tensors that come and go one at a time would end up as resident as all together.
+inline void drop_pages(void* block, std::size_t bytes) {
+  if (std::align(page_bytes(), page_bytes(), block, bytes))
+    ::madvise(block, bytes - bytes % page_bytes(), MADV_DONTNEED);
+}
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
-#endif  // LOCKSTEP_SUPPORT_GUARDS_HPP
+#endif  // LOCKSTEP_SUPPORT_HEAP_HPP
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -8132,6 +8193,11 @@ template struct ThrowsOnAccess<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
 inline void take_memory(c10::StorageImpl& storage, std::string message) {
   storage.set_data_ptr_noswap(at::DataPtr(nullptr, storage.device()));
   storage.release_data_and_set_meta_custom_data_ptr_error_msg_(std::move(message));
+}
+
+/// For a storage whose memory is its own, and is about to be taken for long. Pinned memory has to keep its pages.
+inline void drop_pages(c10::StorageImpl& storage) {
+  if (storage.allocator() == c10::GetCPUAllocator()) drop_pages(storage.mutable_data(), storage.nbytes());
 }
 
 /// `from` is a new tensor, and is left without any.
@@ -8504,12 +8570,20 @@ inline void overwrite(at::Tensor to, at::Tensor from) {
 
 /// As in "Float[8, 6]".
 [[gnu::cold]] inline std::string shape_of(at::ScalarType type, at::IntArrayRef sizes) {
-  std::string shape = text({c10::toString(type), "["});
-  for (std::size_t i = 0; i < sizes.size(); ++i) shape += text({i > 0 ? ", " : "", sizes[i]});
-  return shape + "]";
+  return c10::toString(type) + bracketed(sizes);
 }
 
 inline std::string shape_of(const at::Tensor& tensor) { return shape_of(tensor.scalar_type(), tensor.sizes()); }
+
+/// A tensor's type and sizes, as a line for `take_shape`.
+inline std::string pack_shape(const at::Tensor& tensor) {
+  return text({static_cast<int>(tensor.scalar_type()), " ", pack_numbers(tensor.sizes()), "\n"});
+}
+
+inline std::pair<at::ScalarType, std::vector<std::int64_t>> take_shape(std::string_view& rest) {
+  const auto type = static_cast<at::ScalarType>(take_number(rest));
+  return {type, unpack_numbers(take_until(rest, '\n'))};
+}
 
 [[gnu::cold]] inline std::uint64_t checksum(const at::Tensor& tensor) {
   const bool readable = tensor.is_cpu() && tensor.layout() == at::kStrided && tensor.is_contiguous() &&
@@ -8980,7 +9054,6 @@ struct CopyList {
 // the same bits on every machine and with any number of threads.
 
 #include <cstddef>
-#include <cstring>
 #include <span>
 #include <type_traits>
 #include <utility>
@@ -9278,6 +9351,16 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 class Job;
 struct CallLog;
 
+inline void require_dense(const at::Tensor& tensor, const char* method) {
+  if (!tensor.defined() || tensor.layout() != at::kStrided || tensor.is_meta())
+    fail({method, " needs a defined, dense tensor"});
+}
+
+inline void require_real_and_dense(const at::Tensor& tensor, const char* method) {
+  require_dense(tensor, method);
+  if (tensor.is_complex()) fail({method, " takes no complex tensor; pass torch::view_as_real of it"});
+}
+
 /// What the copies of a Work share. Until it is finished its communicator holds it too, so that dropping a Work frees
 /// no memory that a transport is using.
 struct WorkState {
@@ -9288,12 +9371,10 @@ struct WorkState {
 };
 
 /// After any error in a transport the ranks are out of step, so it fails the job.
-class Communicator {
+class Communicator : Immovable {
  public:
   /// A rank on its own needs no transport. `gpu`, if given, takes the tensors that are not on the CPU.
   Communicator(Job& job, const CallLog& log, std::unique_ptr<Transport> host, std::unique_ptr<Transport> gpu);
-  Communicator(const Communicator&) = delete;
-  Communicator& operator=(const Communicator&) = delete;
   ~Communicator();
 
   Job& job() const { return job_; }
@@ -9484,7 +9565,6 @@ class alignas(64) Barrier {
 #define LOCKSTEP_COMM_DESCRIPTORS_HPP
 // Keeping the job's file descriptors apart from the program's standard streams and from its child processes.
 
-#include <dirent.h>
 #include <fcntl.h>
 #include <pthread.h>
 #include <sys/socket.h>
@@ -9559,16 +9639,14 @@ class NewSockets {
 
   [[gnu::cold]] static std::vector<int> all() {
     std::vector<int> sockets;
-    DIR* const folder = ::opendir("/proc/self/fd");
-    if (!folder) return sockets;
-    while (const dirent* entry = ::readdir(folder)) {
-      const int descriptor = parse_number<int>(entry->d_name).value_or(-1);
+    for (const std::string& name : names_in("/proc/self/fd")) {
+      const int descriptor = parse_number<int>(name).value_or(-1);
       int family = 0;
       socklen_t length = sizeof family;
       if (descriptor < 0 || ::getsockopt(descriptor, SOL_SOCKET, SO_DOMAIN, &family, &length) != 0) continue;
       if (family == AF_INET || family == AF_INET6) sockets.push_back(descriptor);
     }
-    ::closedir(folder);
+
     return sockets;
   }
 
@@ -9598,7 +9676,7 @@ struct Address {
   return file;
 }
 
-class Segment {
+class Segment : Immovable {
  public:
   /// Creates a zeroed segment. Its pages are reserved now, so a shortage is an error here and never a bus error later.
   [[gnu::cold]] explicit Segment(std::size_t bytes) : file_(anonymous_file()), owned_(true) {
@@ -9624,9 +9702,6 @@ class Segment {
     }
     map();
   }
-
-  Segment(const Segment&) = delete;
-  Segment& operator=(const Segment&) = delete;
 
   ~Segment() {
     // Peers keep their mappings, so the pages have to be given back explicitly.
@@ -9879,7 +9954,6 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 #define LOCKSTEP_COMM_CALL_LOG_HPP
 // The collectives that this rank has started in a group. They are looked at only when a wait is long.
 
-#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -9910,7 +9984,7 @@ struct CallLog {
 };
 
 /// Numbers a call, and keeps it in the log while it lives.
-class LoggedCall : public Call {
+class LoggedCall : public Call, Immovable {
  public:
   LoggedCall(CallLog& log, const Label& label, std::uint64_t signature, const at::Tensor& flat = {})
       : Call{log.started++, signature, label.what, label.step, label.explain}, log_(log) {
@@ -9920,8 +9994,6 @@ class LoggedCall : public Call {
     }
     log.unfinished.push_back(this);
   }
-  LoggedCall(const LoggedCall&) = delete;
-  LoggedCall& operator=(const LoggedCall&) = delete;
   ~LoggedCall() { std::erase(log_.unfinished, this); }
 
   const CallLog& log() const { return log_; }
@@ -10071,7 +10143,7 @@ class Monitor {
       look_for_failure();
       if (gone) fail_job(text({"rank ", from, " ended during ", what}));
       if (store_lost_) fail_job(text({"rank 0, which holds the job's store, ended during ", what}));
-      if (waited.seconds() > timeout_) fail_job(timed_out(what, text({"rank ", from})));
+      if (waited.seconds() > timeout_) time_out(what, text({"rank ", from}));
     }
   }
 
@@ -10080,7 +10152,13 @@ class Monitor {
         {"rank ", rank_, " timed out after ", timeout_, " s (LOCKSTEP_TIMEOUT) in ", what, ", waiting for ", whom});
   }
 
-  bool has_timed_out() const { return failure_.find(" s (LOCKSTEP_TIMEOUT) in ") != std::string::npos; }
+  [[noreturn, gnu::cold]] void time_out(const std::string& what, const std::string& whom) {
+    post("timeout/" + timed_out(what, whom), "yes");
+    fail_job(timed_out(what, whom));
+  }
+
+  /// Whether that is the job's first cause of failure.
+  [[gnu::cold]] bool has_timed_out() { return read("timeout/" + failure_).has_value(); }
 
   /// The job's first cause of failure, as far as this rank knows; empty if none.
   const std::string& failure() const { return failure_; }
@@ -10203,7 +10281,7 @@ class Wait {
     const double waited = stopwatch_.seconds();
     if (!monitor_.finishes_step || waited > 5) monitor_.look_for_failure();
     if (!statuses_.empty() || waited > monitor_.seconds_before_status()) compare_statuses();
-    if (waited > monitor_.timeout()) monitor_.fail_job(monitor_.timed_out(call_.purpose(), absent()));
+    if (waited > monitor_.timeout()) monitor_.time_out(call_.purpose(), absent());
   }
 
   /// The transport has seen that the labels differ.
@@ -11427,14 +11505,10 @@ class RecordedPass : Immovable {
       : parameters_(parameters), device_(device), inputs_(batch_on(device, batch)) {
     std::vector<std::int64_t> write_counts;
     for (const NamedTensor& each : state) write_counts.push_back(write_count(each.tensor));
-    try {
-      record(recorder, neighbour != nullptr ? neighbour->forward_.get() : nullptr, loss);
-    } catch (const std::exception&) {
-      fail(
-          {"Capture cannot record this pass. A loss must not read a GPU value on the host, as item() and indexing by "
-           "a mask do, nor copy a tensor from the host. The cause: ",
-           current_cause()});
-    }
+    with_context(
+        {"Capture cannot record this pass. A loss must not read a GPU value on the host, as item() and indexing by "
+         "a mask do, nor copy a tensor from the host. The cause"},
+        [&] { record(recorder, neighbour != nullptr ? neighbour->forward_.get() : nullptr, loss); });
     for (std::size_t i = 0; i < state.size(); ++i) {
       if (write_count(state[i].tensor) != write_counts[i]) written_.push_back(state[i]);
     }
@@ -11979,13 +12053,12 @@ inline double rounding_allowance(at::ScalarType type) {
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
 #include <string>
-#include <vector>
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 struct History {
-  std::vector<at::Tensor> leaves;  // Each once.
-  bool recomputes = false;         // Whether a node runs a forward again, as `recompute`'s does.
+  Tensors leaves;           // Each once.
+  bool recomputes = false;  // Whether a node runs a forward again, as `recompute`'s does.
 };
 
 [[gnu::cold]] inline History history_of(const at::Tensor& root) {
@@ -12172,24 +12245,15 @@ class Registry {
  private:
   using Indices = ska::flat_hash_map<const void*, std::size_t>;
 
-  /// With several models, names start with the model's position. A tied tensor goes by the least of its names, which
-  /// does not depend on the order of registration.
+  /// With several models, names start with the model's position.
   [[gnu::cold]] NamedTensors list(NamedTensors (Model::*lister)() const, bool frozen) const {
     NamedTensors all;
-    Indices seen;
     for (std::size_t i = 0; i < roles_.size(); ++i) {
       if (roles_[i].frozen != frozen) continue;
-      for (NamedTensor& named : (roles_[i].model.*lister)()) {
-        if (roles_.size() > 1) named.name = text({i, ".", named.name});
-        const auto [place, fresh] = seen.emplace(named.tensor.unsafeGetTensorImpl(), all.size());
-        if (fresh) {
-          all.push_back(std::move(named));
-        } else if (named.name < all[place->second].name) {
-          all[place->second].name = named.name;
-        }
-      }
+      for (const auto& [name, tensor] : (roles_[i].model.*lister)())
+        all.push_back({roles_.size() > 1 ? text({i, ".", name}) : name, tensor});
     }
-    return all;
+    return without_ties(all);
   }
 
   static bool is_under(const std::string& name, const std::string& module) {
@@ -12515,18 +12579,11 @@ inline std::uint64_t hash_of_shapes(const NamedTensors& named) {
                                            const Label& label) {
   if (group.size() == 1 || named.empty()) return;
   std::string own;
-  for (std::size_t i = 0; group.rank() == root && i < named.size(); ++i) {
-    own += text({static_cast<int>(named[i].tensor.scalar_type()), " "});
-    for (const std::int64_t length : named[i].tensor.sizes()) own += text({length, " "});
-    own += "\n";
-  }
+  for (const NamedTensor& each : named) own += group.rank() == root ? pack_shape(each.tensor) : "";
   const std::string roots = gather_text(group, own, label)[root];
   std::string_view rest = roots;
   for (const NamedTensor& each : named) {
-    std::string_view line = take_until(rest, '\n');
-    const auto type = static_cast<at::ScalarType>(take_number(line));
-    std::vector<std::int64_t> sizes;
-    while (!line.empty()) sizes.push_back(take_number(line));
+    const auto [type, sizes] = take_shape(rest);
     if (each.tensor.scalar_type() == type && each.tensor.sizes() == sizes) continue;
     each.tensor.set_data(at::empty(sizes, at::dtype(type).device(each.tensor.device())));
   }
@@ -12845,11 +12902,9 @@ struct TrainerRecord {
   CopiedBuffers copied_buffers = {};
 };
 
-class Job {
+class Job : Immovable {
  public:
   [[gnu::cold]] explicit Job(JobSetup setup);
-  Job(const Job&) = delete;
-  Job& operator=(const Job&) = delete;
   ~Job();
 
   /// Settles the backend, and makes the device the current one. To be called once, before any group is asked for.
@@ -13382,7 +13437,7 @@ class PolicySet {
     take(&StepSettings::captured_shapes, "captured_shapes");
     take(&StepSettings::unit_bytes, "unit_bytes");
     take(&StepSettings::min_sharded_bytes, "min_sharded_bytes");
-    settings_.local_buffers.insert(settings_.local_buffers.end(), own.local_buffers.begin(), own.local_buffers.end());
+    append(settings_.local_buffers, own.local_buffers);
 
     if (own.shard_ranks != 0 && !includes(policy.traits, Trait::shards))
       fail({policy.name, " sets StepSettings::shard_ranks, so its declaration needs Trait::shards"});
@@ -13920,11 +13975,7 @@ class OpaqueOptimizer {
   /// The optimizer saves itself by position. The names of those positions go beside it.
   [[gnu::cold]] Values save() const {
     torch::serialize::OutputArchive archive, nothing;
-    try {
-      optimizer_.save(archive);
-    } catch (const std::exception&) {
-      fail({"the optimizer ", name_, " cannot save its state: ", current_cause()});
-    }
+    with_context({"the optimizer ", name_, " cannot save its state"}, [&] { optimizer_.save(archive); });
     const std::string bytes = archive_bytes(archive);
     // A small value may fit into an empty archive's padding, so only a larger size spares reading the archive back.
     if (bytes.size() == archive_bytes(nothing).size() && archive_values(bytes).empty()) {
@@ -14961,7 +15012,7 @@ class Labels : Immovable {
   /// The same in words.
   [[gnu::cold]] Strings facts(bool options) const {
     Strings lines{text({"trainer number ", trainer_number_}), text({"the policies <", policies_.spelling(), ">"})};
-    for (std::string& line : layout_facts()) lines.push_back(std::move(line));
+    append(lines, layout_facts());
     if (!options) return lines;
     optimizers_.visit_options([&](const GroupOption& option) {
       lines.push_back(text({option.name, " ", option.value, " in optimizer group ", option.group}));
@@ -14974,7 +15025,7 @@ class Labels : Immovable {
 
   [[gnu::cold]] Strings layout_facts() const {
     Strings lines = registry_.facts();
-    for (std::string& line : optimizers_.facts()) lines.push_back(std::move(line));
+    append(lines, optimizers_.facts());
     return lines;
   }
 
@@ -15905,7 +15956,6 @@ LOCKSTEP_INLINE StepResult Runner::step(Passes passes, const BatchAccess& access
 // part, and rank 0 commits once it has found them all. So the checkpoint appears even if the program never waits.
 
 #include <atomic>
-#include <chrono>
 #include <cstdlib>
 #include <list>
 #include <mutex>
@@ -15918,7 +15968,6 @@ LOCKSTEP_INLINE StepResult Runner::step(Passes passes, const BatchAccess& access
 
 #include <memory>
 #include <string>
-#include <vector>
 
 // ---- lockstep/checkpoint/members.hpp
 #ifndef LOCKSTEP_CHECKPOINT_MEMBERS_HPP
@@ -15985,8 +16034,7 @@ class FieldParser {
 
   std::string hex_digits(char separator) {
     const std::string_view digits = word(separator);
-    if (digits.size() != 16 || digits.find_first_not_of("0123456789abcdef") != std::string_view::npos)
-      fail({"it has a malformed checksum or name"});
+    if (!is_hex(digits)) fail({"it has a malformed checksum or name"});
     return std::string(digits);
   }
 
@@ -16021,11 +16069,8 @@ struct IndexEntry {
 
 [[gnu::cold]] inline std::string print_index(const std::vector<IndexEntry>& entries) {
   std::string out;
-  for (const IndexEntry& entry : entries) {
-    out += text({entry.type, " ", entry.sizes.size(), " "});
-    for (const std::int64_t size : entry.sizes) out += text({size, " "});
-    out += text({entry.name.size(), ":", entry.name, "\n"});
-  }
+  for (const auto& [name, type, sizes, elements] : entries)
+    out += text({type, " ", sizes.size(), " ", pack_numbers(sizes), name.size(), ":", name, "\n"});
   return out;
 }
 
@@ -16132,13 +16177,13 @@ inline unsigned& step_count_of(torch::optim::LRScheduler& scheduler) {
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// The tensors by which `Ownership` knows these models.
-[[gnu::cold]] inline std::vector<at::Tensor> identity_of(const CheckpointMembers& members) {
-  std::vector<at::Tensor> all;
+[[gnu::cold]] inline Tensors identity_of(const CheckpointMembers& members) {
+  Tensors all;
   for (const CheckpointMember& member : members) {
     const ModelTensors model = member.state->tensors();
     const bool only_buffers = model.parameters.empty() && model.frozen.empty();
-    for (const NamedTensor& named : only_buffers ? model.buffers : model.parameters) all.push_back(named.tensor);
-    for (const NamedTensor& named : model.frozen) all.push_back(named.tensor);
+    append(all, tensors_of(only_buffers ? model.buffers : model.parameters));
+    append(all, tensors_of(model.frozen));
   }
   return all;
 }
@@ -16149,22 +16194,10 @@ class SavedModule final : public Checkpointable {
   explicit SavedModule(Model model) : model_(std::move(model)) {}
 
   ModelTensors tensors() override {
-    return {.parameters = untie(model_.parameters()), .buffers = untie(model_.buffers())};
+    return {.parameters = without_ties(model_.parameters()), .buffers = without_ties(model_.buffers())};
   }
 
  private:
-  /// A tied tensor goes by the least of its names, as in a trainer.
-  [[gnu::cold]] static std::vector<NamedTensor> untie(const std::vector<NamedTensor>& listed) {
-    std::vector<NamedTensor> once;
-    ska::flat_hash_map<const void*, std::size_t> seen;
-    for (const NamedTensor& named : listed) {
-      const auto [place, fresh] = seen.emplace(named.tensor.unsafeGetTensorImpl(), once.size());
-      if (fresh) once.push_back(named);
-      if (named.name < once[place->second].name) once[place->second].name = named.name;
-    }
-    return once;
-  }
-
   Model model_;
 };
 
@@ -16276,8 +16309,8 @@ class PendingTensors : Immovable {
     saved_.push_back(found);
   }
 
-  std::vector<at::Tensor> live_;
-  std::vector<at::Tensor> saved_;
+  Tensors live_;
+  Tensors saved_;
   std::vector<std::pair<at::Tensor, at::Tensor>> resized_;  // Each with the data that it had.
 };
 
@@ -16523,10 +16556,6 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
   }
 }
 
-inline bool is_generation(std::string_view digits) {
-  return digits.size() == 16 && digits.find_first_not_of("0123456789abcdef") == std::string_view::npos;
-}
-
 /// A checkpoint's file never changes, so a hard link serves where the file system has those.
 [[gnu::cold]] inline void link_or_copy(const std::string& from, const std::string& to) {
   ::unlink(to.c_str());
@@ -16591,7 +16620,7 @@ class Folder {
     const Strings all = names_in(path_);
     for (const std::string& name : all) {
       const std::string generation = name.substr(std::min(name.size(), mark_prefix.size()), 16);
-      if (!is_generation(generation) || file(name) != mark(generation)) continue;
+      if (!is_hex(generation) || file(name) != mark(generation)) continue;
       bool removed = true;
       for (const std::string& part : all) {
         if (generation == kept || generation_of_part(part) != generation) continue;
@@ -16628,7 +16657,7 @@ class Folder {
   static std::string generation_of_part(std::string_view name) {
     if (take_until(name, '-') != "part") return {};
     const std::string_view generation = take_until(name, '-');
-    if (!is_generation(generation) || take_number(name, '.') < 0) return {};
+    if (!is_hex(generation) || take_number(name, '.') < 0) return {};
     return name == "zip" || name == text({"zip", receipt_suffix}) ? std::string(generation) : std::string();
   }
 
@@ -16701,11 +16730,8 @@ inline bool same_file(const struct stat& a, const struct stat& b) {
 }
 
 /// Held for one save. It is on a file, because NFS shares only the locks of files between machines.
-class SaveLock {
+class SaveLock : Immovable {
  public:
-  SaveLock() = default;
-  SaveLock(const SaveLock&) = delete;
-  SaveLock& operator=(const SaveLock&) = delete;
   ~SaveLock() { release(); }
 
   [[gnu::cold]] void acquire(const Folder& folder) {
@@ -16752,7 +16778,7 @@ class Ownership {
   }
 
   /// Notes that `model` has saved or loaded a checkpoint of this writer.
-  [[gnu::cold]] void claim(const std::string& writer, const std::vector<at::Tensor>& model) {
+  [[gnu::cold]] void claim(const std::string& writer, const Tensors& model) {
     const std::scoped_lock guard(mutex_);
     Claim* found = nullptr;
     for (Claim& each : claims_) {
@@ -16763,7 +16789,7 @@ class Ownership {
   }
 
   /// The writer under which `model` replaces `old`. Throws if that is the checkpoint of another model of this process.
-  [[gnu::cold]] std::string succeed(const Manifest& old, const std::vector<at::Tensor>& model, const Folder& folder) {
+  [[gnu::cold]] std::string succeed(const Manifest& old, const Tensors& model, const Folder& folder) {
     const std::scoped_lock guard(mutex_);
     bool claimed = false;
     for (const Claim& each : claims_) {
@@ -16801,9 +16827,47 @@ class Ownership {
 
 #include <caffe2/serialize/inline_container.h>
 
-#include <exception>
 #include <map>
 #include <string>
+
+// ---- lockstep/compat/zip_writer.hpp
+#ifndef LOCKSTEP_COMPAT_ZIP_WRITER_HPP
+#define LOCKSTEP_COMPAT_ZIP_WRITER_HPP
+// Writing LibTorch's zip container.
+
+#include <c10/util/FunctionRef.h>
+#include <caffe2/serialize/inline_container.h>
+#include <exception>
+#include <string>
+#include <string_view>
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+using AddRecord = c10::function_ref<void(const std::string& name, std::string_view bytes)>;
+
+/// Hands the bytes of an archive with the records of `fill` to `write`, and throws what that has thrown. LibTorch's
+/// writer calls it from C and from its destructor, and so must never hear of an error.
+[[gnu::cold]] inline void write_zip(c10::function_ref<void(std::string_view)> write,
+                                    c10::function_ref<void(AddRecord)> fill) {
+  std::exception_ptr error;
+  caffe2::serialize::PyTorchStreamWriter writer([&](const void* data, std::size_t size) {
+    try {
+      if (!error) write({static_cast<const char*>(data), size});
+    } catch (...) {
+      error = std::current_exception();
+    }
+    return size;
+  });
+  fill([&](const std::string& name, std::string_view bytes) {
+    if (error) std::rethrow_exception(error);
+    writer.writeRecord(name, bytes.data(), bytes.size());
+  });
+  writer.writeEndOfFile();
+  if (error) std::rethrow_exception(error);
+}
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_COMPAT_ZIP_WRITER_HPP
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -16821,30 +16885,16 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 [[gnu::cold]] inline Manifest::Part write_part(File file, const std::string& index, const Values& values) {
   Xxh64 checksum;
   std::int64_t written = 0;
-  // The writer finishes the archive in its destructor, where a throw would end the process. So it never hears of one.
-  std::exception_ptr error;
-  {
-    caffe2::serialize::PyTorchStreamWriter writer([&](const void* data, std::size_t size) {
-      try {
-        const std::string_view bytes(static_cast<const char*>(data), size);
-        if (error) return size;
-        file.write(bytes);
-        checksum.add(bytes);
-        written += std::ssize(bytes);
-      } catch (const Error&) {
-        error = std::current_exception();
-      }
-      return size;
-    });
+  const auto write = [&](std::string_view bytes) {
+    file.write(bytes);
+    checksum.add(bytes);
+    written += std::ssize(bytes);
+  };
+  write_zip(write, [&](AddRecord add) {
     std::size_t position = 0;
-    for (const auto& [name, value] : values) {
-      const at::Tensor record = to_record(value);
-      const std::string_view bytes = bytes_of(record);
-      writer.writeRecord(text({"data/", position++}), bytes.data(), bytes.size());
-    }
-    writer.writeRecord("index", index.data(), index.size());
-  }
-  if (error) std::rethrow_exception(error);
+    for (const auto& [name, value] : values) add(text({"data/", position++}), bytes_of(to_record(value)));
+    add("index", index);
+  });
   file.sync_and_close();
   return {written, hex(checksum.value())};
 }
@@ -16960,13 +17010,12 @@ class PartReader final : public SavedValues {
 #include <algorithm>
 #include <atomic>
 #include <thread>
-#include <vector>
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// Has the kernel supply the pages in one call, and not in a fault for each. The bytes there may change.
 inline void populate_pages(char* data, std::size_t bytes) {
-  const auto page = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
+  const std::size_t page = page_bytes();
   const std::size_t head = reinterpret_cast<std::uintptr_t>(data) % page;
 #ifdef MADV_POPULATE_WRITE
   if (bytes == 0 || ::madvise(data - head, head + bytes, MADV_POPULATE_WRITE) == 0) return;
@@ -16976,14 +17025,11 @@ inline void populate_pages(char* data, std::size_t bytes) {
 }
 
 /// Populates tensors on a thread of its own. Their values are undefined, and nothing else may use them until `wait`.
-class PagePopulator {
+class PagePopulator : Immovable {
  public:
-  PagePopulator() = default;
-  PagePopulator(const PagePopulator&) = delete;
-  PagePopulator& operator=(const PagePopulator&) = delete;
   ~PagePopulator() { cancel(); }
 
-  [[gnu::cold]] void start(std::vector<at::Tensor> fresh) {
+  [[gnu::cold]] void start(Tensors fresh) {
     wait();
     cancelled_ = false;
     thread_ = start_thread([this, fresh = std::move(fresh)] {
@@ -17064,7 +17110,7 @@ class Staging {
 
   /// Gets the memory for the copies of these tensors in the background.
   [[gnu::cold]] void reserve(const Values& values) {
-    std::vector<at::Tensor> fresh;
+    Tensors fresh;
     for (const auto& [name, value] : values) {
       if (value.isTensor() && allocate(name, value.toTensor())) fresh.push_back(copies_[name].toTensor());
     }
@@ -17187,9 +17233,7 @@ class Selection {
     return section_prefix(member, shared_sections[section]);
   }
 
-  void add(const std::string& prefix, const Values& section) {
-    for (const auto& [name, value] : section) contents_.values[prefix + name] = value;
-  }
+  void add(const std::string& prefix, const Values& section) { add_with_prefix(contents_.values, prefix, section); }
 
   /// Returns `CollectedState::optimizer_comparable`.
   [[gnu::cold]] bool collect(std::size_t position) {
@@ -17386,7 +17430,7 @@ class Save {
   const std::shared_ptr<File>& reservation() const { return reservation_; }
 
  private:
-  [[gnu::cold]] void take_folder(const std::vector<at::Tensor>& model) {
+  [[gnu::cold]] void take_folder(const Tensors& model) {
     Ownership& ownership = Ownership::of_process();
     reservation_ = ownership.reserve(folder_);
     lock_.acquire(folder_);
@@ -17434,14 +17478,11 @@ class Save {
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-class BackgroundSave {
+class BackgroundSave : Immovable {
  public:
   /// One for each folder. They are committed in this order, and none after one that has failed.
   std::list<Save> saves;
 
-  BackgroundSave() = default;
-  BackgroundSave(const BackgroundSave&) = delete;
-  BackgroundSave& operator=(const BackgroundSave&) = delete;
   ~BackgroundSave() { end_unawaited(patience_at_end(std::uncaught_exceptions() > 0)); }
 
   /// `timeout` is how many seconds rank 0 gives the other ranks if the program ends without `finish`.
@@ -17746,7 +17787,6 @@ class FitHistories {
 //   ROOT/fit-1/                         the series and the best as the program's first call of `fit` left them
 
 #include <algorithm>
-#include <filesystem>
 #include <string>
 #include <vector>
 
@@ -17922,16 +17962,13 @@ class CheckpointReader {
     [[gnu::cold]] c10::IValue read(const std::string& name) override {
       c10::IValue value = section_.read(name);
       if (!value.isString() || !value.toStringRef().starts_with(pieces_mark)) return value;
-      std::vector<std::int64_t> sizes;
-      for (std::string_view rest = std::string_view(value.toStringRef()).substr(pieces_mark.size()); !rest.empty();)
-        sizes.push_back(take_number(rest));
       while (std::ssize(parts_) < shards_) {
         files_.push_back(reader_.file(parts_.size()));
         parts_.emplace_back(*files_.back(), reader_.manifest_.version).section(prefix_);
       }
       Tensors pieces;
       for (PartReader& part : parts_) pieces.push_back(part.read(name).toTensor());
-      return at::cat(pieces).view(sizes);
+      return at::cat(pieces).view(unpack_numbers(value.toStringRef().substr(pieces_mark.size())));
     }
 
    private:
@@ -18606,8 +18643,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI {
 namespace detail {
 
 inline void require_contiguous(const at::Tensor& tensor, const char* method) {
-  if (!tensor.defined() || tensor.layout() != at::kStrided || tensor.is_meta())
-    fail({method, " needs a defined, dense tensor"});
+  require_dense(tensor, method);
   if (!tensor.is_contiguous() || tensor.is_conj() || tensor.is_neg())
     fail({method, " works in place, and needs a contiguous tensor; this ", shape_of(tensor), " is not"});
 }
@@ -18646,9 +18682,7 @@ inline std::vector<std::int64_t> equal_bounds(const at::Tensor& flat, int member
 
 inline std::uint64_t shape_hash(const at::Tensor& tensor) {
   Hash hash;
-  hash.word(static_cast<std::uint64_t>(tensor.scalar_type()));
-  for (const std::int64_t length : tensor.sizes()) hash.word(length);
-  return hash.value();
+  return add_shape(hash, tensor).value();
 }
 
 /// A view that every transport can carry: flat, and as bytes if its type is a rare one.
@@ -18925,7 +18959,7 @@ class C10dTransport final : public Transport {
                                 /*non_blocking=*/false, /*copy=*/lent);
 
     if (collective.kind == Collective::Kind::all_reduce) {
-      std::vector<at::Tensor> tensors{operation->flat};
+      Tensors tensors{operation->flat};
       operation->works.push_back(tagged(*operation).allreduce(tensors));
     } else if (collective.kind == Collective::Kind::reduce_scatter) {
       reduce_scatter(*operation, collective.bounds);
@@ -19004,7 +19038,7 @@ class C10dTransport final : public Transport {
     // Gloo's all-gather goes through a copy of everything; its broadcast works in place.
     for (int rank = 0; rank < log_.size(); ++rank) {
       if (parts[rank] == 0) continue;
-      std::vector<at::Tensor> part{operation.flat.narrow(0, bounds[rank], parts[rank])};
+      Tensors part{operation.flat.narrow(0, bounds[rank], parts[rank])};
       c10d::BroadcastOptions options;
       options.rootRank = rank;
       operation.works.push_back(tagged(operation).broadcast(part, options));
@@ -19504,11 +19538,6 @@ class TensorExchange {
   std::vector<std::int64_t> row_bounds_;  // Member m has the rows [m] to [m + 1].
 };
 
-inline void require_real_and_dense(const at::Tensor& tensor, const char* what) {
-  if (!tensor.defined() || tensor.layout() != at::kStrided) fail({what, " needs a defined, dense tensor"});
-  if (tensor.is_complex()) fail({what, " takes no complex tensor; pass torch::view_as_real of it"});
-}
-
 LOCKSTEP_INLINE Communicator& exchanging_ranks(Job& job, const char* what) {
   if (job.joint_pass) return job.joint_pass->group();
   if (!job.in_loss) return job.world();
@@ -19561,10 +19590,6 @@ struct ShapeLabel {
   Label label;
 };
 
-inline void require_dense(const at::Tensor& tensor, const char* method) {
-  if (!tensor.defined() || tensor.layout() != at::kStrided) fail({method, " needs a defined, dense tensor"});
-}
-
 }  // namespace detail
 
 LOCKSTEP_INLINE World::World(std::unique_ptr<detail::Job> job) : job_(std::move(job)) {}
@@ -19605,22 +19630,14 @@ LOCKSTEP_INLINE double World::mean(double number) {
   return mean(at::scalar_tensor(number, at::kDouble)).item<double>();
 }
 
-LOCKSTEP_INLINE std::vector<at::Tensor> World::gather(const at::Tensor& tensor) {
+LOCKSTEP_INLINE Tensors World::gather(const at::Tensor& tensor) {
   detail::require_dense(tensor, "world.gather()");
-  const at::Tensor host = detail::on_host(tensor);
-  std::string own = detail::text({static_cast<int>(host.scalar_type()), " "});
-  for (const std::int64_t length : host.sizes()) own += detail::text({length, " "});
-  own.append("\n").append(detail::bytes_of(host));
-
-  std::vector<at::Tensor> all;
-  for (const std::string& theirs :
+  const std::string own = detail::pack_shape(tensor).append(detail::bytes_of(detail::on_host(tensor)));
+  Tensors all;
+  for (std::string_view theirs :
        detail::gather_text(communicator("world.gather()"), own, {"world.gather() of tensors"})) {
-    std::string_view bytes = theirs;
-    std::string_view header = detail::take_until(bytes, '\n');
-    const auto type = static_cast<at::ScalarType>(detail::take_number(header));
-    std::vector<std::int64_t> sizes;
-    while (!header.empty()) sizes.push_back(detail::take_number(header));
-    all.push_back(detail::from_bytes(bytes, sizes, type).to(tensor.device()));
+    const auto [type, sizes] = detail::take_shape(theirs);
+    all.push_back(detail::from_bytes(theirs, sizes, type).to(tensor.device()));
   }
   return all;
 }
@@ -19661,9 +19678,8 @@ LOCKSTEP_INLINE detail::Communicator& World::communicator(const char* method) {
 }
 
 LOCKSTEP_INLINE at::Tensor World::add_up(const at::Tensor& tensor, const char* method) {
-  detail::require_dense(tensor, method);
+  detail::require_real_and_dense(tensor, method);
   job_->refuse_copied_buffer(tensor, method);
-  if (tensor.is_complex()) detail::fail({method, " takes no complex tensor; pass torch::view_as_real of it"});
   const at::ScalarType type = tensor.is_floating_point() ? detail::widened(tensor.scalar_type()) : at::kLong;
   // One more element, so that even an empty tensor makes the ranks meet.
   const at::Tensor flat = at::zeros({tensor.numel() + (tensor.numel() == 0 ? 1 : 0)}, tensor.options().dtype(type));
@@ -20381,11 +20397,7 @@ class Dataset::Source final : public detail::RowLengths {
   };
 
   void naming_the_file(c10::function_ref<void()> work) const {
-    try {
-      work();
-    } catch (const std::exception&) {
-      detail::fail({"cannot read the data set ", path_, ": ", detail::current_cause()});
-    }
+    detail::with_context({"cannot read the data set ", path_}, work);
   }
 
   void find_columns() {
@@ -20828,7 +20840,6 @@ LOCKSTEP_INLINE void Sampler::load(torch::serialize::InputArchive& archive) {
 #define LOCKSTEP_DATA_TOKEN_FORMAT_HPP
 // How a token file is laid out, as its header says.
 
-#include <algorithm>
 #include <cstring>
 #include <optional>
 #include <string_view>
@@ -20997,11 +21008,7 @@ class TokenFile::Source {
   static constexpr std::int64_t block_bytes = 4096;
 
   void naming_the_file(c10::function_ref<void()> work) const {
-    try {
-      work();
-    } catch (const Error&) {
-      detail::fail({"cannot read tokens from ", path_, ": ", detail::current_cause()});
-    }
+    detail::with_context({"cannot read tokens from ", path_}, work);
   }
 
   void open() {
@@ -21186,7 +21193,7 @@ LOCKSTEP_INLINE std::array<at::Tensor, 2> TokenFile::batch(at::IntArrayRef sampl
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// A package's files in a temporary folder, since LibTorch finds them by their names.
-class UnpackedPackage {
+class UnpackedPackage : Immovable {
  public:
   [[gnu::cold]] void unpack(const std::string& package) {
     std::istringstream stream(package);
@@ -21215,9 +21222,6 @@ class UnpackedPackage {
     }
   }
 
-  UnpackedPackage() = default;
-  UnpackedPackage(const UnpackedPackage&) = delete;
-  UnpackedPackage& operator=(const UnpackedPackage&) = delete;
   ~UnpackedPackage() {
     for (const std::string& path : paths_) ::unlink(path.c_str());
     ::rmdir(folder.c_str());
@@ -21243,7 +21247,7 @@ class UnpackedPackage {
     return path_of(kept);
   }
 
-  std::vector<std::string> paths_;
+  Strings paths_;
 };
 
 /// What a package tells its host between its kernels. lockstep_export/compat/host_calls.py writes the other side.
@@ -21319,7 +21323,7 @@ class AotiPackage {
   bool calls_its_host() const { return connect_ != nullptr; }
 
   /// Frees each argument after its last use, if nothing else holds it. On a GPU it runs on the current stream.
-  std::vector<at::Tensor> run(std::vector<at::Tensor> arguments, PackageListener* listener) {
+  Tensors run(Tensors arguments, PackageListener* listener) {
     // The graph has its casts already, and it calls ATen for some operators.
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     const at::AutoDispatchBelowADInplaceOrView no_autograd;
@@ -21331,7 +21335,7 @@ class AotiPackage {
     std::optional<HostCalls> calls;
     if (listener && connect_) calls.emplace(connect_, *listener);
     try {
-      std::vector<at::Tensor> results = runner_->boxed_run(std::move(arguments));
+      Tensors results = runner_->boxed_run(std::move(arguments));
       RECORD_OUTPUTS(results);
       return results;
     } catch (const std::exception&) {
@@ -21474,7 +21478,7 @@ class PackageRun final : PackageListener, Immovable {
       : model_(model), package_(*static_cast<AotiPackage*>(model.packages.at(package).get())), take_(take) {}
   ~PackageRun() { show_absence(); }
 
-  std::vector<at::Tensor> operator()(std::vector<at::Tensor> arguments) {
+  Tensors operator()(Tensors arguments) {
     for (std::size_t i = 0; i < arguments.size(); ++i) look_at(arguments[i], i);
     // A GPU's package starts by checking each argument's alignment, which a null pointer passes.
     std::erase_if(absent_, [](c10::Storage& each) { return !throws_on_access(*each.unsafeGetStorageImpl()); });
@@ -21555,7 +21559,7 @@ class CompiledBackward {
 
   Tensors operator()(const torch::autograd::Node& node, Tensors gradients, bool keep) {
     check_usable();
-    std::vector<at::Tensor> arguments = keep ? arguments_ : std::exchange(arguments_, {});
+    Tensors arguments = keep ? arguments_ : std::exchange(arguments_, {});
     if (!keep) read_.clear();
 
     std::uint64_t given = 0;
@@ -21584,7 +21588,7 @@ class CompiledBackward {
     };
     const bool has_taker = std::ranges::count(takers, nullptr) < std::ssize(takers);
     PackageRun run(*model_, backward_->package, has_taker ? PackageRun::TakeResult(deliver) : PackageRun::TakeResult());
-    std::vector<at::Tensor> results = run(std::move(arguments));
+    Tensors results = run(std::move(arguments));
     for (std::size_t i = 0; i < results.size(); ++i) {
       if (delivered.at(i) || is_unused(i)) results[i].reset();
     }
@@ -21608,7 +21612,7 @@ class CompiledBackward {
   std::shared_ptr<CompiledModel> model_;
   const Program* program_;
   const Backward* backward_;
-  std::vector<at::Tensor> arguments_, read_;
+  Tensors arguments_, read_;
   Numbers write_counts_, output_types_;
   std::vector<Numbers> output_sizes_;
 };
@@ -21662,12 +21666,6 @@ inline double evaluate(std::string_view& formula, const Numbers& sizes) {
   fail({"a condition in an exported file has the unknown operator ", word});
 }
 
-[[gnu::cold]] inline std::string listed(at::IntArrayRef numbers) {
-  std::string list = "[";
-  for (std::size_t i = 0; i < numbers.size(); ++i) list += text({i > 0 ? ", " : "", numbers[i]});
-  return list + "]";
-}
-
 /// Checks all but an input's sizes. A parameter or buffer in another layout is copied, and so needs no check of it.
 inline void check_primal(const CompiledModel& model, std::size_t place, const at::Tensor& tensor) {
   const Primal& primal = model.primals[place];
@@ -21684,12 +21682,13 @@ inline void check_primal(const CompiledModel& model, std::size_t place, const at
         {"has the type ", c10::toString(tensor.scalar_type()), ", but was exported as ", c10::toString(primal.type)});
   if (!is_input) {
     if (tensor.sizes() != primal.sizes)
-      refuse({"has the shape ", listed(tensor.sizes()), ", but was exported as ", listed(primal.sizes)});
+      refuse({"has the shape ", bracketed(tensor.sizes()), ", but was exported as ", bracketed(primal.sizes)});
   } else if (static_cast<std::size_t>(tensor.dim()) != primal.order.size()) {
-    refuse({"has the shape ", listed(tensor.sizes()), ", but was exported with ", primal.order.size(), " dimensions"});
+    refuse(
+        {"has the shape ", bracketed(tensor.sizes()), ", but was exported with ", primal.order.size(), " dimensions"});
   } else if (!has_order(tensor, primal.order)) {
     const at::Tensor wanted = at::empty_permuted(tensor.sizes(), primal.order, at::kMeta);
-    refuse({"has the strides ", listed(tensor.strides()), ", but was exported for ", listed(wanted.strides()),
+    refuse({"has the strides ", bracketed(tensor.strides()), ", but was exported for ", bracketed(wanted.strides()),
             wanted.is_contiguous() ? "; call .contiguous() on it" : "; give it the memory format of the example"});
   }
 }
@@ -21723,7 +21722,7 @@ inline const Program& find_program(const CompiledModel& model, bool training, at
   }
   std::string shapes;
   for (std::size_t i = 0; i < inputs.size(); ++i)
-    shapes += text({i > 0 ? ", " : "", model.primals[model.state_count + i].name, " ", listed(inputs[i].sizes())});
+    shapes += text({i > 0 ? ", " : "", model.primals[model.state_count + i].name, " ", bracketed(inputs[i].sizes())});
   fail({model.path, " was not exported for the shapes ", shapes, ": in ", training ? "train" : "eval",
         " mode it needs ", unmet, ". If the Python model takes these shapes, export it with them in more_examples"});
 }
@@ -21770,6 +21769,103 @@ inline const Backward* find_backward(const CompiledModel& model, const Program& 
 #include <cstdint>
 #include <string>
 #include <string_view>
+
+// ---- lockstep/support/cores.hpp
+#ifndef LOCKSTEP_SUPPORT_CORES_HPP
+#define LOCKSTEP_SUPPORT_CORES_HPP
+// How many cores this process may use.
+
+#include <sched.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <string>
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// The whole of a file under /proc or /sys. Empty if it cannot be read.
+[[gnu::cold]] inline std::string system_file(const std::string& path) {
+  const Descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  std::string content;
+  std::array<char, 4096> chunk{};
+  while (file) {
+    const ssize_t got = ::read(file.get(), chunk.data(), chunk.size());
+    if (got <= 0) break;
+    content.append(chunk.data(), static_cast<std::size_t>(got));
+  }
+  return content;
+}
+
+/// What limits a process's use of the CPU.
+struct CpuLimits {
+  std::string affinity = {};     // A bit for each core that it may run on.
+  int quota = 0;                 // In cores, rounded up; 0 if there is none.
+  std::string quota_owner = {};  // Equal for the processes of one machine that share the quota.
+
+  int allowed_cores() const {
+    int cores = 0;
+    for (const char byte : affinity) cores += std::popcount(static_cast<unsigned char>(byte));
+    return std::max(cores, 1);
+  }
+
+  int usable_cores() const { return quota > 0 ? std::min(quota, allowed_cores()) : allowed_cores(); }
+
+  bool overlaps(const CpuLimits& other) const {
+    for (std::size_t i = 0; i < std::min(affinity.size(), other.affinity.size()); ++i) {
+      if ((affinity[i] & other.affinity[i]) != 0) return true;
+    }
+    return false;
+  }
+};
+
+/// Lowers `limits.quota` to that of one cgroup, of version 1 or 2.
+[[gnu::cold]] inline void apply_quota(const std::string& cgroup, CpuLimits& limits) {
+  std::string numbers = system_file(cgroup + "/cpu.max");
+  if (numbers.empty()) numbers = system_file(cgroup + "/cpu.cfs_quota_us") + system_file(cgroup + "/cpu.cfs_period_us");
+  std::replace(numbers.begin(), numbers.end(), '\n', ' ');
+  std::string_view rest = numbers;
+  const std::int64_t quota = take_number(rest);
+  const std::int64_t period = take_number(rest);
+  if (quota <= 0 || period <= 0) return;
+  const auto cores = static_cast<int>(std::min<std::int64_t>((quota - 1) / period + 1, CPU_SETSIZE));
+  if (limits.quota > 0 && limits.quota < cores) return;
+  struct stat status{};
+  ::stat(cgroup.c_str(), &status);
+  limits.quota = cores;
+  limits.quota_owner = text({status.st_ino});
+}
+
+/// This process's limits. Tests put a `root` before the paths of the cgroup files.
+[[gnu::cold]] inline CpuLimits cpu_limits(const std::string& root = {}) {
+  CpuLimits limits;
+  cpu_set_t mask;
+  // This fails only on a machine with more cores than the mask has bits.
+  if (::sched_getaffinity(0, sizeof mask, &mask) == 0) {
+    limits.affinity.assign(reinterpret_cast<const char*>(&mask), sizeof mask);
+    limits.affinity.erase(limits.affinity.find_last_not_of('\0') + 1);
+  } else {
+    limits.affinity.assign(sizeof mask, '\xff');
+  }
+
+  const std::string cgroups = system_file(root + "/proc/self/cgroup");
+  for (std::string_view lines = cgroups; !lines.empty();) {
+    std::string_view path = take_until(lines, '\n');  // "id:controllers:path", with no controllers in version 2.
+    take_until(path, ':');
+    const std::string_view controllers = take_until(path, ':');
+    if (!controllers.empty() && text({",", controllers, ","}).find(",cpu,") == std::string::npos) continue;
+    // Every ancestor's quota applies too, and a container may see its own cgroup as the top one.
+    for (;; path = path.substr(0, path.rfind('/'))) {
+      apply_quota(text({root, "/sys/fs/cgroup/", controllers.empty() ? "" : "cpu", path}), limits);
+      if (path.find('/') == std::string_view::npos) break;
+    }
+  }
+  return limits;
+}
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_SUPPORT_CORES_HPP
 
 // ---- lockstep/weights/zip.hpp
 #ifndef LOCKSTEP_WEIGHTS_ZIP_HPP
@@ -21890,15 +21986,12 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::exported 
 class RecordReader {
  public:
   explicit RecordReader(const std::string& path) : file_(path, O_RDONLY) {
-    struct stat status = {};
-    if (::stat(path.c_str(), &status) == 0) left_ = static_cast<std::uint64_t>(status.st_size);
     const std::string_view expected = "lockstep exported 1\n";
-    std::string start(expected.size(), '\0');
-    start.resize(file_.read(start.data(), start.size()));
+    const std::string start = file_.contents(expected.size());
     if (start.size() < expected.size() && expected.starts_with(start)) refuse_cut();
     if (!start.starts_with("lockstep exported ")) fail({"it was not written by lockstep_export.export"});
     if (start != expected) fail({"it has a newer format; export it with the lockstep_export of this lockstep"});
-    left_ -= start.size();
+    offset_ = start.size();
   }
 
   std::string next() {
@@ -21920,15 +22013,15 @@ class RecordReader {
   [[noreturn]] static void refuse_cut() { fail({"it is damaged: it ends too early"}); }
 
   void read(void* into, std::size_t size) {
-    if (file_.read(static_cast<char*>(into), size) != size) refuse_cut();
-    left_ -= size;
+    if (file_.read_at(offset_, static_cast<char*>(into), size) != size) refuse_cut();
+    offset_ += size;
   }
 
   std::uint64_t open_record() {
     std::uint64_t size = 0;
     read(&size, sizeof size);
     read(&checksum_, sizeof checksum_);
-    if (size > left_) refuse_cut();
+    if (size > file_.size() - offset_) refuse_cut();
     return size;
   }
 
@@ -21938,7 +22031,7 @@ class RecordReader {
   }
 
   File file_;
-  std::uint64_t left_ = 0;
+  std::size_t offset_ = 0;
   std::uint32_t checksum_ = 0;
   weights::Crc32 crc32_;
 };
@@ -22022,8 +22115,7 @@ class ManifestReader {
 
 /// The first processor's entry in /proc/cpuinfo, with a space around each word.
 [[gnu::cold]] inline std::string processor_description() {
-  std::string description(std::size_t{1} << 14U, '\0');
-  description.resize(File("/proc/cpuinfo", O_RDONLY).read(description.data(), description.size()));
+  std::string description = system_file("/proc/cpuinfo").substr(0, std::size_t{1} << 14U);
   for (char& c : description) c = c == '\n' ? ' ' : c;
   return description;
 }
@@ -22102,8 +22194,7 @@ inline void require_loss_scaling(const CompiledModel& model, bool autocast) {
 }
 
 /// Autocast's copy of a sharded weight goes with that weight, and is made again for backward.
-inline std::vector<at::Tensor> run_forward(const CompiledModel& model, const Program& program,
-                                           const std::vector<at::Tensor>& primals) {
+inline Tensors run_forward(const CompiledModel& model, const Program& program, const Tensors& primals) {
   std::map<std::size_t, at::Tensor> copies;
   const auto keep_cast = [&](std::size_t result, at::Tensor& copy) {
     const auto cast = std::ranges::find(program.casts, static_cast<std::int64_t>(result), &SavedCast::result);
@@ -22115,8 +22206,8 @@ inline std::vector<at::Tensor> run_forward(const CompiledModel& model, const Pro
   };
   const bool may_be_sharded = std::ranges::any_of(
       program.casts, [&](const SavedCast& cast) { return primals.at(cast.primal).key_set().has(managed_key); });
-  std::vector<at::Tensor> results = PackageRun(
-      model, program.package, may_be_sharded ? PackageRun::TakeResult(keep_cast) : PackageRun::TakeResult())(primals);
+  Tensors results = PackageRun(model, program.package,
+                               may_be_sharded ? PackageRun::TakeResult(keep_cast) : PackageRun::TakeResult())(primals);
   for (auto& [result, copy] : copies) results[result] = std::move(copy);
   return results;
 }
@@ -22125,7 +22216,7 @@ inline void update_buffers(const Program& program, at::TensorList state, at::Ten
   const at::NoGradGuard no_grad;
   // A GPU copies a list in one launch only if it has one type, and BatchNorm's counters are integers.
   for (const bool floating : {true, false}) {
-    std::vector<at::Tensor> buffers, values;
+    Tensors buffers, values;
     for (std::size_t i = 0; i < program.updated.size(); ++i) {
       const at::Tensor& buffer = state.at(program.updated[i]);
       if (buffer.is_floating_point() != floating) continue;
@@ -22142,7 +22233,7 @@ LOCKSTEP_INLINE ExportedModule::ExportedModule(const std::string& path, at::Devi
     : Module("lockstep::Exported"), compiled_(new_shared<exported::CompiledModel>()) {
   exported::CompiledModel& model = *compiled_;
   model.path = path;
-  try {
+  with_context({"cannot load the exported model ", path}, [&] {
     exported::RecordReader records(path);
     const std::string manifest = records.next();
     exported::ManifestReader in(manifest);
@@ -22180,21 +22271,16 @@ LOCKSTEP_INLINE ExportedModule::ExportedModule(const std::string& path, at::Devi
     const c10::DeviceGuard on_device(model.device);  // A package that loads makes its GPU the current one.
     for (const std::string& package : packages)
       model.packages.emplace_back(new_shared<AotiPackage>(package, model.device));
-  } catch (const std::exception&) {
-    fail({"cannot load the exported model ", path, ": ", current_cause()});
-  }
+  });
 }
 
-LOCKSTEP_INLINE std::vector<at::Tensor> ExportedModule::parameters(bool recurse) const {
-  std::vector<at::Tensor> distinct;
-  ska::flat_hash_set<const void*> seen;
-  for (at::Tensor& parameter : Module::parameters(recurse)) {
-    if (seen.insert(parameter.unsafeGetTensorImpl()).second) distinct.push_back(std::move(parameter));
-  }
-  return distinct;
+LOCKSTEP_INLINE Tensors ExportedModule::parameters(bool recurse) const {
+  NamedTensors all;
+  for (const auto& each : named_parameters(recurse)) all.push_back({each.key(), each.value()});
+  return tensors_of(without_ties(all));
 }
 
-LOCKSTEP_INLINE std::vector<at::Tensor> ExportedModule::outputs(at::TensorList inputs) {
+LOCKSTEP_INLINE Tensors ExportedModule::outputs(at::TensorList inputs) {
   exported::CompiledModel& model = *compiled_;
   if (state_.size() + inputs.size() != model.primals.size()) exported::refuse_input_count(model, inputs.size());
   for (const auto& submodule : submodules_) {
@@ -22204,7 +22290,7 @@ LOCKSTEP_INLINE std::vector<at::Tensor> ExportedModule::outputs(at::TensorList i
 
   // Under autocast, a C++ layer before this model may give it either type.
   const bool autocast = exported::under_autocast(model);
-  std::vector<at::Tensor> primals = state_;
+  Tensors primals = state_;
   exported::Numbers sizes;
   for (const at::Tensor& input : inputs) {
     const at::ScalarType type = model.primals[primals.size()].type;
@@ -22217,7 +22303,7 @@ LOCKSTEP_INLINE std::vector<at::Tensor> ExportedModule::outputs(at::TensorList i
   const exported::Backward* const backward = exported::find_backward(model, program, primals);
   if (backward != nullptr && is_training()) exported::require_loss_scaling(model, autocast);
 
-  std::vector<at::Tensor> values;
+  Tensors values;
   values.reserve(primals.size());
   for (std::size_t place = 0; place < primals.size(); ++place)
     values.push_back(exported::in_order(primals[place], model.primals[place].order));
@@ -22226,12 +22312,12 @@ LOCKSTEP_INLINE std::vector<at::Tensor> ExportedModule::outputs(at::TensorList i
     if (backward != nullptr && exported::contains(program.read, place))
       values.at(place) = exported::copy_in_order(values.at(place), model.primals[place].order);
   }
-  const std::vector<at::Tensor> results = exported::run_forward(model, program, values);
+  const Tensors results = exported::run_forward(model, program, values);
   exported::update_buffers(program, state_, results);
-  std::vector<at::Tensor> outputs = at::TensorList(results).slice(0, program.output_count).vec();
+  Tensors outputs = at::TensorList(results).slice(0, program.output_count).vec();
 
   if (backward != nullptr) {
-    std::vector<at::Tensor> receivers, differentiable;
+    Tensors receivers, differentiable;
     receivers.reserve(backward->receivers.size());
     differentiable.reserve(program.differentiable_outputs.size());
     for (const std::int64_t place : backward->receivers) receivers.push_back(primals.at(place));
@@ -22462,13 +22548,6 @@ inline void reduce_in_place(const Group& group, const Tensors& tensors, const ch
 
 }  // namespace detail
 
-LOCKSTEP_INLINE Tensors tensors_of(const NamedTensors& named) {
-  Tensors tensors;
-  tensors.reserve(named.size());
-  for (const NamedTensor& each : named) tensors.push_back(each.tensor);
-  return tensors;
-}
-
 LOCKSTEP_INLINE void sum_in_place(const Group& group, const Tensors& tensors, const char* purpose) {
   detail::reduce_in_place(group, tensors, purpose, /*mean=*/false);
 }
@@ -22611,103 +22690,6 @@ inline bool is_external(std::string_view address) { return !address.empty() && !
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
 #endif  // LOCKSTEP_LAUNCH_ADDRESSES_HPP
-
-// ---- lockstep/support/cores.hpp
-#ifndef LOCKSTEP_SUPPORT_CORES_HPP
-#define LOCKSTEP_SUPPORT_CORES_HPP
-// How many cores this process may use.
-
-#include <sched.h>
-#include <sys/stat.h>
-
-#include <algorithm>
-#include <array>
-#include <bit>
-#include <string>
-
-namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
-
-/// The whole of a file under /proc or /sys. Empty if it cannot be read.
-[[gnu::cold]] inline std::string system_file(const std::string& path) {
-  const Descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
-  std::string content;
-  std::array<char, 4096> chunk{};
-  while (file) {
-    const ssize_t got = ::read(file.get(), chunk.data(), chunk.size());
-    if (got <= 0) break;
-    content.append(chunk.data(), static_cast<std::size_t>(got));
-  }
-  return content;
-}
-
-/// What limits a process's use of the CPU.
-struct CpuLimits {
-  std::string affinity = {};     // A bit for each core that it may run on.
-  int quota = 0;                 // In cores, rounded up; 0 if there is none.
-  std::string quota_owner = {};  // Equal for the processes of one machine that share the quota.
-
-  int allowed_cores() const {
-    int cores = 0;
-    for (const char byte : affinity) cores += std::popcount(static_cast<unsigned char>(byte));
-    return std::max(cores, 1);
-  }
-
-  int usable_cores() const { return quota > 0 ? std::min(quota, allowed_cores()) : allowed_cores(); }
-
-  bool overlaps(const CpuLimits& other) const {
-    for (std::size_t i = 0; i < std::min(affinity.size(), other.affinity.size()); ++i) {
-      if ((affinity[i] & other.affinity[i]) != 0) return true;
-    }
-    return false;
-  }
-};
-
-/// Lowers `limits.quota` to that of one cgroup, of version 1 or 2.
-[[gnu::cold]] inline void apply_quota(const std::string& cgroup, CpuLimits& limits) {
-  std::string numbers = system_file(cgroup + "/cpu.max");
-  if (numbers.empty()) numbers = system_file(cgroup + "/cpu.cfs_quota_us") + system_file(cgroup + "/cpu.cfs_period_us");
-  std::replace(numbers.begin(), numbers.end(), '\n', ' ');
-  std::string_view rest = numbers;
-  const std::int64_t quota = take_number(rest);
-  const std::int64_t period = take_number(rest);
-  if (quota <= 0 || period <= 0) return;
-  const auto cores = static_cast<int>(std::min<std::int64_t>((quota - 1) / period + 1, CPU_SETSIZE));
-  if (limits.quota > 0 && limits.quota < cores) return;
-  struct stat status{};
-  ::stat(cgroup.c_str(), &status);
-  limits.quota = cores;
-  limits.quota_owner = text({status.st_ino});
-}
-
-/// This process's limits. Tests put a `root` before the paths of the cgroup files.
-[[gnu::cold]] inline CpuLimits cpu_limits(const std::string& root = {}) {
-  CpuLimits limits;
-  cpu_set_t mask;
-  // This fails only on a machine with more cores than the mask has bits.
-  if (::sched_getaffinity(0, sizeof mask, &mask) == 0) {
-    limits.affinity.assign(reinterpret_cast<const char*>(&mask), sizeof mask);
-    limits.affinity.erase(limits.affinity.find_last_not_of('\0') + 1);
-  } else {
-    limits.affinity.assign(sizeof mask, '\xff');
-  }
-
-  const std::string cgroups = system_file(root + "/proc/self/cgroup");
-  for (std::string_view lines = cgroups; !lines.empty();) {
-    std::string_view path = take_until(lines, '\n');  // "id:controllers:path", with no controllers in version 2.
-    take_until(path, ':');
-    const std::string_view controllers = take_until(path, ':');
-    if (!controllers.empty() && text({",", controllers, ","}).find(",cpu,") == std::string::npos) continue;
-    // Every ancestor's quota applies too, and a container may see its own cgroup as the top one.
-    for (;; path = path.substr(0, path.rfind('/'))) {
-      apply_quota(text({root, "/sys/fs/cgroup/", controllers.empty() ? "" : "cpu", path}), limits);
-      if (path.find('/') == std::string_view::npos) break;
-    }
-  }
-  return limits;
-}
-
-}}}  // namespace lockstep::LOCKSTEP_ABI::detail
-#endif  // LOCKSTEP_SUPPORT_CORES_HPP
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -23372,13 +23354,11 @@ class AppendOnlyStore final : public c10d::Store {
 #define LOCKSTEP_LAUNCH_REMINDER_HPP
 // Saying what a rank waits for while it joins, long before the timeout.
 
-#include <pthread.h>
-#include <semaphore.h>
-
 #include <algorithm>
-#include <cerrno>
-#include <ctime>
 #include <string>
+
+#include <condition_variable>
+#include <mutex>
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -23387,36 +23367,25 @@ inline double seconds_before_reminder(double timeout) { return std::min(20.0, ti
 /// Prints a warning after some time, unless it is destroyed first. For calls that block.
 class Reminder {
  public:
-  Reminder(double seconds, std::string warning) : warning_(std::move(warning)) {
-    ::clock_gettime(CLOCK_REALTIME, &due_);
-    due_.tv_sec += static_cast<std::time_t>(std::max(seconds, 1.0));
-    ::sem_init(&cancelled_, 0, 0);
-    started_ = ::pthread_create(&thread_, nullptr, run, this) == 0;
-  }
-  Reminder(const Reminder&) = delete;
-  Reminder& operator=(const Reminder&) = delete;
+  Reminder(double seconds, std::string warning)
+      : thread_(start_thread([this, seconds, warning = std::move(warning)] {
+          std::unique_lock lock(mutex_);
+          if (!wake_.wait_for(lock, milliseconds(std::max(seconds, 1.0)), [&] { return cancelled_; })) warn({warning});
+        })) {}
+
   ~Reminder() {
-    ::sem_post(&cancelled_);
-    if (started_) ::pthread_join(thread_, nullptr);
-    ::sem_destroy(&cancelled_);
+    std::unique_lock lock(mutex_);
+    cancelled_ = true;
+    lock.unlock();
+    wake_.notify_one();
+    thread_.join();
   }
 
  private:
-  static void* run(void* self) {
-    Reminder& reminder = *static_cast<Reminder*>(self);
-    while (::sem_timedwait(&reminder.cancelled_, &reminder.due_) != 0) {
-      if (errno == EINTR) continue;
-      warn({reminder.warning_});
-      break;
-    }
-    return nullptr;
-  }
-
-  std::string warning_;
-  timespec due_{};
-  sem_t cancelled_{};
-  pthread_t thread_{};
-  bool started_ = false;
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  bool cancelled_ = false;
+  std::thread thread_;
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
@@ -23822,11 +23791,8 @@ struct Interrupted {
   int exit_status() const { return 128 + signal; }
 };
 
-/// Set while `launch` runs its body.
-inline bool launch_body_runs = false;
-
 /// Whether `launch` is there to catch an `Interrupted`.
-inline bool inside_launch() { return launch_body_runs; }
+inline bool launch_body_runs = false;
 
 /// For a process that is ending already. A signal to a process group comes twice, since the launcher passes its own on,
 /// and torchrun sends one more when the first rank has ended.
@@ -23841,7 +23807,7 @@ inline void ignore_stop_signals() {
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// While it lives, collects the signals that are meant for the ranks.
-class Signals {
+class Signals : Immovable {
  public:
   Signals() {
     struct sigaction action{};
@@ -23857,8 +23823,6 @@ class Signals {
       if (previous_[i].sa_handler == SIG_IGN && numbers[i] == SIGHUP) ::sigaction(numbers[i], &previous_[i], nullptr);
     }
   }
-  Signals(const Signals&) = delete;
-  Signals& operator=(const Signals&) = delete;
   ~Signals() {
     for (std::size_t i = 0; i < numbers.size(); ++i) ::sigaction(numbers[i], &previous_[i], nullptr);
   }
@@ -24043,29 +24007,6 @@ class Spawner {
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
 #endif  // LOCKSTEP_LAUNCH_SPAWN_HPP
 
-// ---- lockstep/support/heap.hpp
-#ifndef LOCKSTEP_SUPPORT_HEAP_HPP
-#define LOCKSTEP_SUPPORT_HEAP_HPP
-// Keeps the C library from returning each batch's memory to the kernel.
-
-#include <cstddef>
-#include <cstdlib>
-
-namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
-
-/// glibc keeps free memory up to twice the largest block that it has unmapped, counting blocks under 32 MB. Past that,
-/// every batch faults its activations and gradients in anew. Freeing one such block, untouched, raises the allowance
-/// to 64 MB just as freeing a tensor of that size would. Unlike mallopt, it leaves a user's own settings in force.
-///
-/// It changes the whole process, so only `launch` calls it.
-[[gnu::cold]] inline void keep_freed_memory() {
-  void* volatile block = std::malloc(std::size_t{31} << 20);  // Volatile, or the pair is optimised away.
-  std::free(block);
-}
-
-}}}  // namespace lockstep::LOCKSTEP_ABI::detail
-#endif  // LOCKSTEP_SUPPORT_HEAP_HPP
-
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// mpirun and srun leave every rank to think that it has the machine to itself.
@@ -24191,145 +24132,10 @@ class DataGenerators : Immovable {
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
 #endif  // LOCKSTEP_LOOP_DATA_GENERATORS_HPP
 
-// ---- lockstep/loop/program_call.hpp
-#ifndef LOCKSTEP_LOOP_PROGRAM_CALL_HPP
-#define LOCKSTEP_LOOP_PROGRAM_CALL_HPP
-// Where a call of `fit` starts: from the trainer as it is, or from the checkpoint that belongs to this call.
-
-#include <unistd.h>
-
-#include <optional>
-#include <string>
-
-// ---- lockstep/loop/fit_checks.hpp
-#ifndef LOCKSTEP_LOOP_FIT_CHECKS_HPP
-#define LOCKSTEP_LOOP_FIT_CHECKS_HPP
-// What `fit` and `predict` make sure of before they rely on their options and on the ranks' samplers.
-
-#include <algorithm>
-#include <cmath>
-
-namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
-
-/// All that decides an epoch's order.
-inline Strings order_facts(const SamplerState& sampler) {
-  const at::Tensor& weights = sampler.cumulative_weights;
-  return {text({sampler.samples, " samples"}),
-          sampler.options.shuffle ? "seed " + std::to_string(sampler.options.seed) : "no shuffling",
-          weights.defined()  ? "weights with the checksum " + hex(Hash().bytes(bytes_of(weights)).value())
-          : sampler.grouping ? sampler.grouping->facts
-                             : "no weights"};
-}
-
-inline std::int64_t hash_of_facts(const Strings& facts) {
-  return static_cast<std::int64_t>(Hash().bytes(pack_strings(facts)).value());
-}
-
-inline constexpr const char* samplers_differ =
-    "the ranks' samplers differ, so some samples would be missed and others repeated (give all ranks the same seed)";
-
-/// Ranks may split one data set among all, or several among a few each, or each have its own. But those whose samplers
-/// are alike must cover every shard equally often. Returns whether a position means the same at another world size.
-inline bool check_samplers_for_fit(Runner& runner, const Sampler& sampler) {
-  const char* const purpose = "fit()'s comparison of samplers";
-  const SamplerState& own = state_of(sampler);
-  Strings facts = order_facts(own);
-  facts.push_back(text({own.ranks, " shards"}));
-  facts.push_back(text({"a start at sample ", own.cursor.sought.sample}));
-  const bool fixes_batches = own.options.drop_last || own.options.global_batch_size != 0;
-  facts.push_back(own.options.drop_last ? "drop_last" : "no drop_last");
-  facts.push_back(fixes_batches ? text({"global batches of ", own.global_batch()}) : "no global_batch_size");
-  const auto kinds = runner.gather(hash_of_facts(facts), purpose);
-  const auto shards = runner.gather(own.rank, purpose);
-  const auto batch_sizes = runner.gather(own.global_batch(), purpose);
-
-  const int ranks = runner.world().size();
-  const std::int64_t own_kind = kinds[runner.world().rank()];
-  const auto alike = std::count(kinds.begin(), kinds.end(), own_kind);
-  std::int64_t with_own_shard = 0;
-  for (int rank = 0; rank < ranks; ++rank)
-    with_own_shard += kinds[rank] == own_kind && shards[rank] == own.rank ? 1 : 0;
-  if (runner.any(with_own_shard * own.ranks != alike, purpose)) {
-    runner.agree(facts, purpose, samplers_differ);
-    fail({"the samplers have ", own.ranks, " shards, which the ", ranks,
-          " ranks do not cover once each; build them as Sampler(world, ...)"});
-  }
-  if (alike == ranks && with_own_shard > 1 && runner.world().rank() == 0) {
-    warn({with_own_shard,
-          " ranks have the same sampler with the same shard. Unless their data differs, they train on "
-          "the same batches; Sampler(world, ...) splits the data among them"});
-  }
-  return alike == ranks && with_own_shard == 1 &&
-         std::count(batch_sizes.begin(), batch_sizes.end(), batch_sizes[0]) == ranks;
-}
-
-inline void check_fit_options(Runner& runner, const FitOptions& options, const Sampler& sampler) {
-  Strings facts;
-  runner.run_on_all_ranks("the start of fit()", [&] {
-    const auto count = [&](const char* name, std::int64_t value) {
-      if (value < 0) fail({"fit()'s ", name, " cannot be negative"});
-      facts.push_back(text({name, " ", value}));
-    };
-    const auto flag = [&](const char* name, bool given) { facts.push_back(text({given ? "" : "no ", name})); };
-    const auto needs_folder = [&](const char* name, bool given) {
-      if (given && options.checkpoint.empty()) fail({"fit()'s ", name, " needs a checkpoint folder"});
-    };
-    const auto needs_evaluate = [&](const char* name, bool given) {
-      if (given && !options.evaluate) fail({"fit()'s ", name, " needs a function in .evaluate"});
-    };
-    count("epochs", options.epochs);
-    count("steps", options.steps);
-    count("save_every", options.save_every);
-    count("evaluate_every", options.evaluate_every);
-    count("keep_last", options.keep_last);
-    count("patience", options.patience);
-    count("a sampler at epoch", state_of(sampler).cursor.sought.epoch);
-    flag("checkpoint", !options.checkpoint.empty());
-    flag("evaluate", static_cast<bool>(options.evaluate));
-    flag("background saves", options.save.background);
-    flag("keep_best", options.keep_best);
-    flag("maximize", options.maximize);
-    flag("on_signal", static_cast<bool>(options.on_signal));
-    flag("on_step", static_cast<bool>(options.on_step));
-    flag("rescue", options.rescue);
-    flag("save_on_signal", options.save_on_signal);
-    facts.push_back(text({"monitor ", options.monitor, " with min_delta ", options.min_delta}));
-
-    needs_folder("save_every", options.save_every > 0);
-    needs_folder("keep_last", options.keep_last > 0);
-    needs_folder("keep_best", options.keep_best);
-    needs_folder("on_signal", static_cast<bool>(options.on_signal));
-    needs_evaluate("evaluate_every", options.evaluate_every > 0);
-    needs_evaluate("keep_best", options.keep_best);
-    needs_evaluate("patience", options.patience > 0);
-    if (options.on_signal && !options.save_on_signal) fail({"fit()'s on_signal needs save_on_signal"});
-    if (!(options.save_every_seconds >= 0)) fail({"fit()'s save_every_seconds cannot be negative"});
-    if (!(options.min_delta >= 0 && std::isfinite(options.min_delta)))
-      fail({"fit()'s min_delta is ", options.min_delta, ", but must be finite and not negative"});
-  });
-  runner.agree(facts, "the start of fit()", "the ranks' calls of fit() differ");
-}
-
-/// `steps` counts from the trainer's first step, and `epochs` from the sampler's epoch 0.
-[[noreturn]] inline void refuse_finished_call(std::int64_t steps, Position position, const FitOptions& options) {
-  if (options.steps > 0) {
-    fail({"fit() has nothing to do, since the trainer has taken ", steps, " steps and .steps is ", options.steps,
-          ", which counts earlier ones too. Raise it"});
-  }
-  fail({"fit() has nothing to do, since its sampler is at epoch ", position.epoch, " and .epochs is ", options.epochs,
-        ", which counts earlier calls too. Raise it, or call seek({}) on the sampler"});
-}
-
-[[noreturn]] inline void refuse_empty_pass(const SamplerState& sampler, std::int64_t steps) {
-  if (sampler.stream != StreamKind::none) fail({"fit()'s stream has no batches left after step ", steps});
-  const std::int64_t global_batch = sampler.global_batch();
-  const bool too_few = sampler.samples < global_batch;
-  fail({"fit()'s data has no batches, so it trains nothing",
-        too_few ? text({": it has ", sampler.samples, " samples, and drop_last would need ", global_batch}) : ""});
-}
-
-}}}  // namespace lockstep::LOCKSTEP_ABI::detail
-#endif  // LOCKSTEP_LOOP_FIT_CHECKS_HPP
+// ---- lockstep/loop/monitored_value.hpp
+#ifndef LOCKSTEP_LOOP_MONITORED_VALUE_HPP
+#define LOCKSTEP_LOOP_MONITORED_VALUE_HPP
+// Following an evaluation's monitored value, for `patience` and `keep_best`.
 
 // ---- lockstep/loop/fit_folder.hpp
 #ifndef LOCKSTEP_LOOP_FIT_FOLDER_HPP
@@ -24578,7 +24384,6 @@ inline bool ends_in_mid_line(const std::string& path) {
 #include <charconv>
 #include <cmath>
 #include <string>
-#include <string_view>
 
 // ---- lockstep/support/escape.hpp
 #ifndef LOCKSTEP_SUPPORT_ESCAPE_HPP
@@ -24940,12 +24745,10 @@ class SavedCalls {
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-class FitFolder {
+class FitFolder : Immovable {
  public:
   FitFolder(Runner& runner, Checkpointer& checkpointer, const FitOptions& options)
       : runner_(runner), checkpointer_(checkpointer), options_(options), root_(options.checkpoint), series_(root_) {}
-  FitFolder(const FitFolder&) = delete;
-  FitFolder& operator=(const FitFolder&) = delete;
   ~FitFolder() { wait_for_pruning(); }
 
   /// A collective. It keeps other jobs out before anything is touched, and then answers as `SavedCalls::find`.
@@ -25109,7 +24912,7 @@ class FitFolder {
     for (std::string_view name : names_in(root_)) {
       if (take_until(name, '-') != "rescue") continue;
       const std::string start(name);
-      if (take_number(name, '-') < 0 || !is_generation(name)) continue;
+      if (take_number(name, '-') < 0 || !is_hex(name)) continue;
       if (start == last_start()) adopt(start);
       rescue_of(start).remove();
     }
@@ -25214,6 +25017,191 @@ class FitFolder {
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
 #endif  // LOCKSTEP_LOOP_FIT_FOLDER_HPP
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// Less is better. Rank 0's value decides, since the user's function need not return the same on all ranks.
+class MonitoredValue {
+ public:
+  /// `state` is the loop's.
+  MonitoredValue(Runner& runner, const FitOptions& options, FitState& state)
+      : runner_(runner), options_(options), state_(state) {}
+
+  /// The value that the folder's best checkpoint has, or is being given.
+  double of_kept_best = 0;
+
+  bool is_wanted() const { return options_.keep_best || options_.patience > 0; }
+  bool out_of_patience() const { return options_.patience > 0 && state_.evaluations_since_best >= options_.patience; }
+
+  // These are collectives.
+  void read_kept_best(FitFolder& folder) {
+    if (options_.keep_best) of_kept_best = from_rank_0([&] { return folder.value_of_best(state_.goal); });
+  }
+
+  /// After an evaluation. Returns whether the best checkpoint is to be replaced.
+  bool follow() {
+    const double value =
+        from_rank_0([&] { return monitored_value(state_.result, options_.monitor, options_.maximize); });
+    const bool improved = value < state_.best - options_.min_delta;
+    if (improved) state_.best = value;
+    state_.evaluations_since_best = improved ? 0 : state_.evaluations_since_best + 1;
+    if (!options_.keep_best || !(value < of_kept_best - options_.min_delta)) return false;
+    of_kept_best = value;
+    return true;
+  }
+
+ private:
+  double from_rank_0(c10::function_ref<double()> value) {
+    return parse_number<double>(runner_.from_rank_0("fit()'s monitor", [&] { return text({value()}); })).value();
+  }
+
+  Runner& runner_;
+  const FitOptions& options_;
+  FitState& state_;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_LOOP_MONITORED_VALUE_HPP
+
+// ---- lockstep/loop/program_call.hpp
+#ifndef LOCKSTEP_LOOP_PROGRAM_CALL_HPP
+#define LOCKSTEP_LOOP_PROGRAM_CALL_HPP
+// Where a call of `fit` starts: from the trainer as it is, or from the checkpoint that belongs to this call.
+
+#include <unistd.h>
+
+#include <optional>
+#include <string>
+
+// ---- lockstep/loop/fit_checks.hpp
+#ifndef LOCKSTEP_LOOP_FIT_CHECKS_HPP
+#define LOCKSTEP_LOOP_FIT_CHECKS_HPP
+// What `fit` and `predict` make sure of before they rely on their options and on the ranks' samplers.
+
+#include <algorithm>
+#include <cmath>
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// All that decides an epoch's order.
+inline Strings order_facts(const SamplerState& sampler) {
+  const at::Tensor& weights = sampler.cumulative_weights;
+  return {text({sampler.samples, " samples"}),
+          sampler.options.shuffle ? "seed " + std::to_string(sampler.options.seed) : "no shuffling",
+          weights.defined()  ? "weights with the checksum " + hex(Hash().bytes(bytes_of(weights)).value())
+          : sampler.grouping ? sampler.grouping->facts
+                             : "no weights"};
+}
+
+inline std::int64_t hash_of_facts(const Strings& facts) {
+  return static_cast<std::int64_t>(Hash().bytes(pack_strings(facts)).value());
+}
+
+inline constexpr const char* samplers_differ =
+    "the ranks' samplers differ, so some samples would be missed and others repeated (give all ranks the same seed)";
+
+/// Ranks may split one data set among all, or several among a few each, or each have its own. But those whose samplers
+/// are alike must cover every shard equally often. Returns whether a position means the same at another world size.
+inline bool check_samplers_for_fit(Runner& runner, const Sampler& sampler) {
+  const char* const purpose = "fit()'s comparison of samplers";
+  const SamplerState& own = state_of(sampler);
+  Strings facts = order_facts(own);
+  facts.push_back(text({own.ranks, " shards"}));
+  facts.push_back(text({"a start at sample ", own.cursor.sought.sample}));
+  const bool fixes_batches = own.options.drop_last || own.options.global_batch_size != 0;
+  facts.push_back(own.options.drop_last ? "drop_last" : "no drop_last");
+  facts.push_back(fixes_batches ? text({"global batches of ", own.global_batch()}) : "no global_batch_size");
+  const auto kinds = runner.gather(hash_of_facts(facts), purpose);
+  const auto shards = runner.gather(own.rank, purpose);
+  const auto batch_sizes = runner.gather(own.global_batch(), purpose);
+
+  const int ranks = runner.world().size();
+  const std::int64_t own_kind = kinds[runner.world().rank()];
+  const auto alike = std::count(kinds.begin(), kinds.end(), own_kind);
+  std::int64_t with_own_shard = 0;
+  for (int rank = 0; rank < ranks; ++rank)
+    with_own_shard += kinds[rank] == own_kind && shards[rank] == own.rank ? 1 : 0;
+  if (runner.any(with_own_shard * own.ranks != alike, purpose)) {
+    runner.agree(facts, purpose, samplers_differ);
+    fail({"the samplers have ", own.ranks, " shards, which the ", ranks,
+          " ranks do not cover once each; build them as Sampler(world, ...)"});
+  }
+  if (alike == ranks && with_own_shard > 1 && runner.world().rank() == 0) {
+    warn({with_own_shard,
+          " ranks have the same sampler with the same shard. Unless their data differs, they train on "
+          "the same batches; Sampler(world, ...) splits the data among them"});
+  }
+  return alike == ranks && with_own_shard == 1 &&
+         std::count(batch_sizes.begin(), batch_sizes.end(), batch_sizes[0]) == ranks;
+}
+
+inline void check_fit_options(Runner& runner, const FitOptions& options, const Sampler& sampler) {
+  Strings facts;
+  runner.run_on_all_ranks("the start of fit()", [&] {
+    const auto count = [&](const char* name, std::int64_t value) {
+      if (value < 0) fail({"fit()'s ", name, " cannot be negative"});
+      facts.push_back(text({name, " ", value}));
+    };
+    const auto flag = [&](const char* name, bool given) { facts.push_back(text({given ? "" : "no ", name})); };
+    const auto needs_folder = [&](const char* name, bool given) {
+      if (given && options.checkpoint.empty()) fail({"fit()'s ", name, " needs a checkpoint folder"});
+    };
+    const auto needs_evaluate = [&](const char* name, bool given) {
+      if (given && !options.evaluate) fail({"fit()'s ", name, " needs a function in .evaluate"});
+    };
+    count("epochs", options.epochs);
+    count("steps", options.steps);
+    count("save_every", options.save_every);
+    count("evaluate_every", options.evaluate_every);
+    count("keep_last", options.keep_last);
+    count("patience", options.patience);
+    count("a sampler at epoch", state_of(sampler).cursor.sought.epoch);
+    flag("checkpoint", !options.checkpoint.empty());
+    flag("evaluate", static_cast<bool>(options.evaluate));
+    flag("background saves", options.save.background);
+    flag("keep_best", options.keep_best);
+    flag("maximize", options.maximize);
+    flag("on_signal", static_cast<bool>(options.on_signal));
+    flag("on_step", static_cast<bool>(options.on_step));
+    flag("rescue", options.rescue);
+    flag("save_on_signal", options.save_on_signal);
+    facts.push_back(text({"monitor ", options.monitor, " with min_delta ", options.min_delta}));
+
+    needs_folder("save_every", options.save_every > 0);
+    needs_folder("keep_last", options.keep_last > 0);
+    needs_folder("keep_best", options.keep_best);
+    needs_folder("on_signal", static_cast<bool>(options.on_signal));
+    needs_evaluate("evaluate_every", options.evaluate_every > 0);
+    needs_evaluate("keep_best", options.keep_best);
+    needs_evaluate("patience", options.patience > 0);
+    if (options.on_signal && !options.save_on_signal) fail({"fit()'s on_signal needs save_on_signal"});
+    if (!(options.save_every_seconds >= 0)) fail({"fit()'s save_every_seconds cannot be negative"});
+    if (!(options.min_delta >= 0 && std::isfinite(options.min_delta)))
+      fail({"fit()'s min_delta is ", options.min_delta, ", but must be finite and not negative"});
+  });
+  runner.agree(facts, "the start of fit()", "the ranks' calls of fit() differ");
+}
+
+/// `steps` counts from the trainer's first step, and `epochs` from the sampler's epoch 0.
+[[noreturn]] inline void refuse_finished_call(std::int64_t steps, Position position, const FitOptions& options) {
+  if (options.steps > 0) {
+    fail({"fit() has nothing to do, since the trainer has taken ", steps, " steps and .steps is ", options.steps,
+          ", which counts earlier ones too. Raise it"});
+  }
+  fail({"fit() has nothing to do, since its sampler is at epoch ", position.epoch, " and .epochs is ", options.epochs,
+        ", which counts earlier calls too. Raise it, or call seek({}) on the sampler"});
+}
+
+[[noreturn]] inline void refuse_empty_pass(const SamplerState& sampler, std::int64_t steps) {
+  if (sampler.stream != StreamKind::none) fail({"fit()'s stream has no batches left after step ", steps});
+  const std::int64_t global_batch = sampler.global_batch();
+  const bool too_few = sampler.samples < global_batch;
+  fail({"fit()'s data has no batches, so it trains nothing",
+        too_few ? text({": it has ", sampler.samples, " samples, and drop_last would need ", global_batch}) : ""});
+}
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_LOOP_FIT_CHECKS_HPP
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -25549,7 +25537,7 @@ class Reporter {
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// While it lives, SIGTERM and SIGUSR1 are only noted. One that nobody has acknowledged is delivered at its end.
-class StopSignals {
+class StopSignals : Immovable {
  public:
   explicit StopSignals(bool enabled) : enabled_(enabled) {
     if (!enabled) return;
@@ -25558,8 +25546,6 @@ class StopSignals {
     action.sa_handler = [](int number) { pending() = number; };
     for (std::size_t i = 0; i < numbers.size(); ++i) ::sigaction(numbers[i], &action, &previous_[i]);
   }
-  StopSignals(const StopSignals&) = delete;
-  StopSignals& operator=(const StopSignals&) = delete;
 
   ~StopSignals() {
     if (!enabled_) return;
@@ -25576,7 +25562,7 @@ class StopSignals {
   [[noreturn]] void end_process(int signal) {
     enabled_ = false;
     ignore_stop_signals();
-    if (inside_launch()) throw Interrupted{signal};
+    if (launch_body_runs) throw Interrupted{signal};
     std::exit(Interrupted{signal}.exit_status());  // NOLINT(concurrency-mt-unsafe)
   }
 
@@ -25773,7 +25759,6 @@ class LoneSave {
 // A checkpoint's member as it was between two steps, kept at a cost that every step can bear.
 
 #include <algorithm>
-#include <string>
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -25873,7 +25858,6 @@ class Moment {
 
 #include <algorithm>
 #include <string>
-#include <vector>
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -26294,6 +26278,60 @@ class StreamReplay {
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
 #endif  // LOCKSTEP_LOOP_STREAM_REPLAY_HPP
 
+// ---- lockstep/loop/training_check.hpp
+#ifndef LOCKSTEP_LOOP_TRAINING_CHECK_HPP
+#define LOCKSTEP_LOOP_TRAINING_CHECK_HPP
+// Ending a run that has diverged or trains nothing, rather than let it use up its time.
+
+#include <cmath>
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+class TrainingCheck {
+ public:
+  /// `state` is the loop's.
+  TrainingCheck(Runner& runner, Checkpointer& checkpointer, FitState& state)
+      : runner_(runner), checkpointer_(checkpointer), state_(state) {}
+
+  /// Whether this call has taken a step.
+  bool has_stepped() const { return steps_taken_ > 0; }
+
+  // The rest are collectives.
+  void after_step(const StepResult& result) {
+    if (++steps_taken_ == most_idle_steps) require_training();
+    if (result.ranks != runner_.world().size() || result.skipped || result.count == 0) return;
+    const bool reads_loss = result.loss.is_cpu() || runner_.steps() % steps_between_reads == 0;
+    if (reads_loss && !std::isfinite(result.loss.item<double>())) checkpointer_.check_finite();
+  }
+
+  /// Once it is true, it no longer communicates.
+  bool has_trained() {
+    known_trained_ = known_trained_ || runner_.any(state_.trained, "fit()'s check that it trains");
+    return state_.trained = known_trained_;
+  }
+
+  void require_training() {
+    if (has_trained()) return;
+    fail({"fit() has trained nothing up to step ", runner_.steps(), ": each step had a learning rate of 0, or a loss ",
+          "that counted nothing. If a schedule has run down to 0, give the trainer a new one"});
+  }
+
+ private:
+  /// A run that has trained nothing in so many steps is not warming up.
+  static constexpr std::int64_t most_idle_steps = 100;
+  /// A loss on a GPU is read so seldom.
+  static constexpr std::int64_t steps_between_reads = 100;
+
+  Runner& runner_;
+  Checkpointer& checkpointer_;
+  FitState& state_;
+  std::int64_t steps_taken_ = 0;
+  bool known_trained_ = false;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_LOOP_TRAINING_CHECK_HPP
+
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 class FitLoop {
@@ -26332,16 +26370,9 @@ class FitLoop {
   }
 
  private:
-  /// A run that has trained nothing in so many steps is not warming up.
-  static constexpr std::int64_t most_idle_steps = 100;
-  /// A loss on a GPU is read so seldom.
-  static constexpr std::int64_t steps_between_reads = 100;
-
   bool has_folder() const { return !options_.checkpoint.empty(); }
-  bool out_of_patience() const { return options_.patience > 0 && state_.evaluations_since_best >= options_.patience; }
-
   bool finished() const {
-    if (out_of_patience()) return true;
+    if (monitored_.out_of_patience()) return true;
     return options_.steps > 0 ? runner_.steps() >= options_.steps : state_.position.epoch >= options_.epochs;
   }
 
@@ -26370,15 +26401,16 @@ class FitLoop {
   void prepare() {
     if (std::exchange(prepared_, true)) return;
     const bool afresh = call_.kind() == CallStart::Kind::afresh;
+    monitored_.read_kept_best(folder_);
     runner_.run_on_all_ranks("the start of fit()", [&] {
       if (runner_.world().rank() != 0) return;
-      if (options_.keep_best) value_of_kept_best_ = folder_.value_of_best(state_.goal);
+
       if (afresh && has_folder()) folder_.make_room();
       // An open step is logged again, since rank 0 may not have got that far.
       const bool open = state_.step_is_open;
       reporter_.open(afresh ? folder_.log_start() : 0, runner_.steps() - (open ? 1 : 0), state_.evaluated || open);
     });
-    if (options_.keep_best) value_of_kept_best_ = from_rank_0([&] { return value_of_kept_best_; });
+
     if (has_folder()) folder_.begin_start();
     if (has_folder() && options_.rescue) rescue_.arm();
   }
@@ -26412,7 +26444,7 @@ class FitLoop {
     requests_.ask("the end of fit()");
     move_sampler(state_.position);
     state_of(sampler_).cursor.fit_pass = state_.pass;
-    if (out_of_patience()) {
+    if (monitored_.out_of_patience()) {
       reporter_.print(text({"stopped early at step ", runner_.steps(), ": ", printable(options_.monitor),
                             " has not improved in ", state_.evaluations_since_best, " evaluations"}));
     }
@@ -26443,7 +26475,7 @@ class FitLoop {
     if (!state_.pass.over) train_on_pass();
     if (finished()) return conclude();
     if (requests_.stop_the_run()) return;
-    if (!in_mid_epoch_ && steps_taken_ > 0) save();
+    if (!in_mid_epoch_ && training_.has_stepped()) save();
     if (!in_mid_epoch_) refuse_empty_pass(state_of(sampler_), runner_.steps());
 
     state_.position = {state_.position.epoch + 1, 0};
@@ -26513,7 +26545,7 @@ class FitLoop {
     state_.trained = state_.trained || (result.count > 0 && runner_.had_learning_rate());
     rescue_.after_step(result);
     reporter_.step(result, samples, runner_.learning_rate());
-    check_step(result);
+    training_.after_step(result);
     return close_step(result);
   }
 
@@ -26549,28 +26581,8 @@ class FitLoop {
     return state_.position.sample - before.sample;
   }
 
-  /// Ends a run that has diverged or trains nothing, rather than let it use up its time.
-  void check_step(const StepResult& result) {
-    if (++steps_taken_ == most_idle_steps) require_training();
-    if (result.ranks != runner_.world().size() || result.skipped || result.count == 0) return;
-    const bool reads_loss = result.loss.is_cpu() || runner_.steps() % steps_between_reads == 0;
-    if (reads_loss && !std::isfinite(result.loss.item<double>())) checkpointer_.check_finite();
-  }
-
-  /// A collective, until it is true.
-  bool has_trained() {
-    known_trained_ = known_trained_ || runner_.any(state_.trained, "fit()'s check that it trains");
-    return state_.trained = known_trained_;
-  }
-
-  void require_training() {
-    if (has_trained()) return;
-    fail({"fit() has trained nothing up to step ", runner_.steps(), ": each step had a learning rate of 0, or a loss ",
-          "that counted nothing. If a schedule has run down to 0, give the trainer a new one"});
-  }
-
   void conclude() {
-    if (steps_taken_ > 0 || call_.kind() == CallStart::Kind::afresh) require_training();
+    if (training_.has_stepped() || call_.kind() == CallStart::Kind::afresh) training_.require_training();
     runner_.synchronize();
     runner_.check_replicas();
     checkpointer_.check_finite();
@@ -26592,14 +26604,7 @@ class FitLoop {
     state_.result = call_evaluate();
     state_.evaluated = true;
     reporter_.evaluation(state_.result, state_.position);
-    if (!options_.keep_best && options_.patience == 0) return;
-
-    const double value = agree_on_monitored_value();
-    const bool improved = value < state_.best - options_.min_delta;
-    if (improved) state_.best = value;
-    state_.evaluations_since_best = improved ? 0 : state_.evaluations_since_best + 1;
-    if (!options_.keep_best || !(value < value_of_kept_best_ - options_.min_delta)) return;
-    value_of_kept_best_ = value;
+    if (!monitored_.is_wanted() || !follow_monitored_value()) return;
     best_unsaved_ = true;
     // The best holds the weights that were evaluated. Where the latest will hold the same, one copy serves both.
     if (runner_.in_sync() && !options_.on_step) return;
@@ -26608,14 +26613,9 @@ class FitLoop {
     requests_.agreed |= save_request;
   }
 
-  double from_rank_0(c10::function_ref<double()> value) {
-    return parse_number<double>(runner_.from_rank_0("fit()'s monitor", [&] { return text({value()}); })).value();
-  }
-
-  /// Rank 0's value decides, since the user's function need not return the same on all ranks.
-  double agree_on_monitored_value() {
+  bool follow_monitored_value() {
     try {
-      return from_rank_0([&] { return monitored_value(state_.result, options_.monitor, options_.maximize); });
+      return monitored_.follow();
     } catch (const Error&) {
       // A wrong name shows only now, maybe hours into the run. A finished run evaluates again at its next start.
       state_.evaluated = !finished();
@@ -26630,7 +26630,7 @@ class FitLoop {
   /// The best goes first, so that the latest never gets ahead of it. A run that may yet be refused for training nothing
   /// saves only on request.
   void save() {
-    if (!has_folder() || (!save_wanted() && !has_trained())) return;
+    if (!has_folder() || (!save_wanted() && !training_.has_trained())) return;
     Strings folders;
     if (std::exchange(best_unsaved_, false)) folders.push_back(folder_.best());
     folders.push_back(folder_.prepare_next());
@@ -26640,7 +26640,7 @@ class FitLoop {
   }
 
   void save_to(const Strings& folders) {
-    has_trained();
+    training_.has_trained();
     state_.pass.follows_sampler = !runner_.any(!state_.pass.follows_sampler, "a save of fit()");
     state_.pass.over = !runner_.any(!state_.pass.over, "a save of fit()");
     state_.returned = finished() || (requests_.stop_the_run() && !interrupted());
@@ -26668,12 +26668,12 @@ class FitLoop {
   StreamReplay replay_;
   FitState state_;
 
-  std::int64_t steps_taken_ = 0;
-  double value_of_kept_best_ = 0;
-  Rescue rescue_{runner_, checkpointer_, folder_, options_, state_, value_of_kept_best_};
+  TrainingCheck training_{runner_, checkpointer_, state_};
+  MonitoredValue monitored_{runner_, options_, state_};
+  Rescue rescue_{runner_, checkpointer_, folder_, options_, state_, monitored_.of_kept_best};
   bool prepared_ = false;
   bool in_mid_epoch_ = false;  // The same on all ranks. A position is not: a rank without samples stays at 0.
-  bool known_trained_ = false;
+
   bool best_unsaved_ = false;
   bool has_saved_ = false;
   bool save_prepared_ = false;
@@ -26775,7 +26775,7 @@ LOCKSTEP_INLINE void check_sampler_for_predict(Runner& runner, const Sampler& sa
 }
 
 LOCKSTEP_INLINE at::Tensor gather_in_order(Runner& runner, const Sampler& sampler, std::int64_t epoch,
-                                           SourceTraits loader, const std::vector<at::Tensor>& outputs) {
+                                           SourceTraits loader, const Tensors& outputs) {
   const SamplerState& state = state_of(sampler);
   World& world = runner.world();
   at::Tensor own = at::empty({0});
@@ -26792,7 +26792,7 @@ LOCKSTEP_INLINE at::Tensor gather_in_order(Runner& runner, const Sampler& sample
             loader.drop_last ? "give it a loader without drop_last" : "return one row for each sample"});
     }
   });
-  const std::vector<at::Tensor> parts = world.gather(own);
+  const Tensors parts = world.gather(own);
   std::vector<std::int64_t> sizes = parts[0].sizes().vec();
   sizes[0] = state.samples;
   at::Tensor all = at::empty(sizes, parts[0].options());
@@ -27133,7 +27133,7 @@ LOCKSTEP_INLINE Muon::Muon(const std::vector<torch::optim::OptimizerParamGroup>&
   for (const torch::optim::OptimizerParamGroup& group : groups) add_param_group(group);
 }
 
-LOCKSTEP_INLINE Muon::Muon(std::vector<at::Tensor> parameters, const MuonOptions& defaults)
+LOCKSTEP_INLINE Muon::Muon(Tensors parameters, const MuonOptions& defaults)
     : Optimizer(std::move(parameters), defaults.clone()) {
   check_groups();
 }
@@ -27298,7 +27298,7 @@ class GraphSlice {
 
   /// Finds every edge that leaves the slice on the way from `roots`, in the order in which autograd would add their
   /// gradients. The roots must outlive any call of `backward`.
-  std::vector<Target> find_exits(const std::vector<at::Tensor>& roots) {
+  std::vector<Target> find_exits(const Tensors& roots) {
     std::vector<Node*> nodes;
     ska::flat_hash_set<const void*> seen;
     for (const at::Tensor& root : roots) {
@@ -27326,9 +27326,8 @@ class GraphSlice {
 
   /// The gradient that leaves by each of the exits numbered in `wanted`. Nothing outside the slice runs, not even a
   /// hook. If gradient mode is on, the results can be differentiated again.
-  std::vector<at::Tensor> backward(const std::vector<at::Tensor>& roots, const std::vector<at::Tensor>& gradients,
-                                   const std::vector<std::size_t>& wanted) const {
-    std::vector<at::Tensor> stand_ins;
+  Tensors backward(const Tensors& roots, const Tensors& gradients, const std::vector<std::size_t>& wanted) const {
+    Tensors stand_ins;
     for (const std::size_t exit : wanted) {
       const Edge& target = exits_[exit].target;
       const auto& metadata = target.function->input_metadata(target.input_nr);
@@ -27606,7 +27605,7 @@ LOCKSTEP_INLINE at::Tensor SyncBatchNormImpl::forward(const at::Tensor& input) {
   const double count = total[0];
   if (count == 1) detail::fail({what, " needs more than one value for each channel in training, but all ranks have 1"});
 
-  const std::vector<at::Tensor> columns = table.split(channels, 1);
+  const Tensors columns = table.split(channels, 1);
   const at::Tensor &means = columns[0], &squares = columns[1], &counts = columns[2];
   const at::Tensor mean = (counts * means).sum(0) / std::max(count, 1.0);
   const at::Tensor variance = (squares + counts * (means - mean).square()).sum(0) / std::max(count, 1.0);
@@ -27655,7 +27654,6 @@ LOCKSTEP_INLINE void SyncBatchNormImpl::track(const at::Tensor& mean, const at::
 // Which frozen tensors a checkpoint may leave out.
 
 #include <algorithm>
-#include <vector>
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -27664,7 +27662,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 class FrozenWeights {
  public:
   /// Notes the values that the run starts with.
-  [[gnu::cold]] void note_start(const std::vector<NamedTensor>& frozen) {
+  [[gnu::cold]] void note_start(const NamedTensors& frozen) {
     at_start_.clear();
     for (const auto& [name, tensor] : frozen) {
       if (tensor.layout() == at::kStrided && !tensor.is_meta()) at_start_[name] = fingerprint(tensor);
@@ -27672,7 +27670,7 @@ class FrozenWeights {
   }
 
   /// The fingerprints of those that have never changed, by name.
-  [[gnu::cold]] Values unchanged(const std::vector<NamedTensor>& frozen) {
+  [[gnu::cold]] Values unchanged(const NamedTensors& frozen) {
     Values found;
     for (const auto& [name, tensor] : frozen) {
       if (std::find(changed_.begin(), changed_.end(), name) != changed_.end()) continue;
@@ -28549,9 +28547,7 @@ class SavedTrainer final : public Checkpointable {
     const auto stand_in = [&](SharedSection section, const std::string& key, std::size_t i, const c10::IValue& piece) {
       if (parts_.job.rank() < weights.shards().ranks())
         state.rank[text({pieces_prefix, shared_sections[section], key})] = piece;
-      std::string mark(pieces_mark);
-      for (const std::int64_t size : weights.parameters()[i].tensor.sizes()) mark += text({size, " "});
-      return mark;
+      return text({pieces_mark, pack_numbers(weights.parameters()[i].tensor.sizes())});
     };
     for (std::size_t i = 0; i < weights.parameters().size(); ++i) {
       const std::string& name = weights.parameters()[i].name;
@@ -28609,7 +28605,6 @@ LOCKSTEP_INLINE std::shared_ptr<Checkpointable> Runner::checkpointable() {
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/ScopeExit.h>
 
-#include <string>
 #include <string_view>
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
@@ -28698,7 +28693,6 @@ inline void set_managed_key(const at::Tensor& tensor, bool managed) {
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-inline std::size_t page_bytes() { return static_cast<std::size_t>(::sysconf(_SC_PAGESIZE)); }
 inline std::size_t whole_pages(std::size_t bytes) { return (bytes + page_bytes() - 1) / page_bytes() * page_bytes(); }
 
 /// A collective. Returns a flat tensor for each weight, over the same memory on all ranks, or none if they cannot
@@ -28805,6 +28799,7 @@ class ShardedWeight final : public ManagedMemory {
       piece_ = std::move(own);
     }
     storage_ = weight.storage();
+    drop_pages(storage_of(weight));
     set_managed_key(weight, true);
     set(storage_.unsafeGetStorageImpl(), std::move(self));
     release();
@@ -29286,6 +29281,7 @@ class PagedTensor final : public ManagedMemory {
     const auto bytes = static_cast<std::int64_t>(storage->nbytes());
     const at::Tensor host = at::from_blob(storage->mutable_data(), {bytes}, options_for(*storage)).cpu();
     book_->file.write_at(offset_, bytes_of(host));
+    drop_pages(*storage);
     take_memory(*storage, "lockstep: this tensor is from build_paged(), and only operators can reach its memory");
     is_present_ = false;
   }
@@ -30813,7 +30809,6 @@ LOCKSTEP_INLINE PendingChange Step::mean_change(const Group& group, const Tensor
 
 #include <filesystem>
 #include <string>
-#include <vector>
 
 // ---- lockstep/weights/torch_writer.hpp
 #ifndef LOCKSTEP_WEIGHTS_TORCH_WRITER_HPP
@@ -30821,15 +30816,12 @@ LOCKSTEP_INLINE PendingChange Step::mean_change(const Group& group, const Tensor
 // Writes a state dict as torch.save would. LibTorch's pickle_save tags its dictionaries, which torch.load refuses.
 
 #include <c10/util/strides.h>
-#include <caffe2/serialize/inline_container.h>
 
 #include <cstddef>
 #include <cstdint>
-#include <exception>
 #include <map>
 #include <string>
 #include <string_view>
-#include <vector>
 
 // ---- lockstep/weights/pickle.hpp
 #ifndef LOCKSTEP_WEIGHTS_PICKLE_HPP
@@ -31110,35 +31102,21 @@ class StateDictPickler {
 };
 
 /// The tensors are dense and of known types.
-inline void write_torch_file(const std::vector<NamedTensor>& model, File& file) {
-  // The archive calls this from C and from its destructor, so it must not throw.
-  std::exception_ptr failure;
-  caffe2::serialize::PyTorchStreamWriter archive([&](const void* bytes, std::size_t size) {
-    try {
-      if (!failure) file.write({static_cast<const char*>(bytes), size});
-    } catch (...) {
-      failure = std::current_exception();
-    }
-    return size;
-  });
-
+inline void write_torch_file(const NamedTensors& model, File& file) {
   StateDictPickler pickler;
   std::map<std::uintptr_t, std::size_t> keys;  // A tied tensor is written once.
-  std::vector<at::Tensor> storages;
+  Tensors storages;
   for (const auto& [name, tensor] : model) {
     const auto identity = reinterpret_cast<std::uintptr_t>(tensor.unsafeGetTensorImpl());
     const auto [key, is_new] = keys.try_emplace(identity, storages.size());
     if (is_new) storages.push_back(tensor.detach());
     pickler.add(name, tensor, key->second);
   }
-  const std::string pickle = pickler.finish();
-  archive.writeRecord("data.pkl", pickle.data(), pickle.size());
-  for (std::size_t key = 0; key < storages.size() && !failure; ++key) {
-    const at::Tensor dense = storages[key].cpu().resolve_conj().resolve_neg().contiguous();
-    archive.writeRecord(text({"data/", key}), dense.const_data_ptr(), dense.nbytes());
-  }
-  archive.writeEndOfFile();
-  if (failure) std::rethrow_exception(failure);
+  const auto write = [&](std::string_view bytes) { file.write(bytes); };
+  write_zip(write, [&](AddRecord add) {
+    add("data.pkl", pickler.finish());
+    for (std::size_t key = 0; key < storages.size(); ++key) add(text({"data/", key}), bytes_of(on_host(storages[key])));
+  });
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail::weights
@@ -31159,7 +31137,7 @@ inline std::pair<bool, std::ptrdiff_t> rank_of_tied_name(std::string_view name) 
 
 /// The format has no ties. As in the safetensors package, whose `load_model` refuses a second copy, a tied tensor is
 /// stored under one name, and the metadata maps the others to that.
-[[gnu::cold]] inline void write_safetensors(const std::vector<NamedTensor>& model, File& file) {
+[[gnu::cold]] inline void write_safetensors(const NamedTensors& model, File& file) {
   ska::flat_hash_map<const void*, std::string_view> stored_names;
   for (const auto& [name, tensor] : model) {
     std::string_view& best = stored_names.emplace(tensor.unsafeGetTensorImpl(), name).first->second;
@@ -31168,7 +31146,7 @@ inline std::pair<bool, std::ptrdiff_t> rank_of_tied_name(std::string_view name) 
 
   std::string metadata = R"("format":"pt")";
   std::string entries;
-  std::vector<at::Tensor> stored;
+  Tensors stored;
   std::size_t offset = 0;
   // With wider elements first, every tensor is aligned.
   for (std::int64_t width = 16; width > 0; width /= 2) {
@@ -31200,7 +31178,7 @@ inline std::pair<bool, std::ptrdiff_t> rank_of_tied_name(std::string_view name) 
 }
 
 /// Refuses whatever an import would.
-[[gnu::cold]] inline void check_exportable(const std::vector<NamedTensor>& model) {
+[[gnu::cold]] inline void check_exportable(const NamedTensors& model) {
   check_limit(model.size(), max_tensors, "tensors");
   std::map<std::string, std::size_t> uses;
   for (const auto& [name, tensor] : model) {
@@ -31225,7 +31203,7 @@ inline std::pair<bool, std::ptrdiff_t> rank_of_tied_name(std::string_view name) 
   return path;
 }
 
-[[gnu::cold]] inline void export_file(const std::vector<NamedTensor>& model, const std::string& path) {
+[[gnu::cold]] inline void export_file(const NamedTensors& model, const std::string& path) {
   check_exportable(model);
   const std::filesystem::path target = follow_links(path);
   // Several ranks may export to one path, so each needs a draft of its own. Its name must not grow too long.
@@ -31254,7 +31232,6 @@ inline std::pair<bool, std::ptrdiff_t> rank_of_tied_name(std::string_view name) 
 #define LOCKSTEP_WEIGHTS_FROM_CHECKPOINT_HPP
 // The weights in a checkpoint's folder, read by one process and with no trainer.
 
-#include <algorithm>
 #include <string>
 
 // ---- lockstep/weights/files.hpp
@@ -31266,6 +31243,8 @@ inline std::pair<bool, std::ptrdiff_t> rank_of_tied_name(std::string_view name) 
 #include <filesystem>
 #include <string>
 #include <vector>
+
+#include <set>
 
 // ---- lockstep/weights/names.hpp
 #ifndef LOCKSTEP_WEIGHTS_NAMES_HPP
@@ -31341,14 +31320,13 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::weights {
 
 struct Matches {
   std::vector<const StoredTensor*> sources;  // For each of the model's tensors; null if the file lacks it.
-  std::vector<std::string> extra;            // The other tensors of the dictionaries that those came from.
+  Strings extra;                             // The other tensors of the dictionaries that those came from.
 };
 
 /// Nesting and prefixes are one thing here: {"state_dict": {"model.fc.bias": t}} has fc.bias under "state_dict.model.".
 class NameMatcher {
  public:
-  NameMatcher(const std::vector<NamedTensor>& model, const std::vector<StoredTensor>& file,
-              const ImportOptions& options)
+  NameMatcher(const NamedTensors& model, const std::vector<StoredTensor>& file, const ImportOptions& options)
       : model_(model) {
     for (std::size_t i = 0; i < model.size(); ++i) {
       wanted_[model[i].name] = i;
@@ -31358,7 +31336,7 @@ class NameMatcher {
     for (const NamedTensor& named : model) add_other_spellings(wanted_, named.name);
     const std::string& key = options.key;
     key_ = key.empty() ? "" : unwrapped(key + '.');
-    std::vector<std::string> all;
+    Strings all;
     for (const StoredTensor& tensor : file) {
       const std::string renamed = options.rename ? options.rename(tensor.name) : tensor.name;
       if (renamed.empty()) continue;
@@ -31461,14 +31439,14 @@ class NameMatcher {
     }
     if (best[0] == key_ || (best.size() == 1 && !whole.empty())) return best[0];
 
-    std::vector<std::string> keys;
+    Strings keys;
     keys.reserve(best.size());
     for (const std::string_view prefix : best) keys.push_back(text({"\"", prefix.substr(0, prefix.size() - 1), "\""}));
     fail({"the model fits what is under ", listed(keys), "; choose with ImportOptions{.key = ...}"});
   }
 
   [[noreturn]] void refuse_unrelated() const {
-    std::vector<std::string> missing, extra;
+    Strings missing, extra;
     missing.reserve(model_.size());
     extra.reserve(entries_.size());
     for (const NamedTensor& named : model_) missing.push_back(named.name);
@@ -31476,7 +31454,7 @@ class NameMatcher {
     fail({"it has none of the model's names\n  missing: ", listed(missing), "\n  extra: ", listed(extra)});
   }
 
-  const std::vector<NamedTensor>& model_;
+  const NamedTensors& model_;
   NameIndex wanted_;
   std::vector<std::string_view> wrappers_ = {"module.", "_orig_mod."};
   std::string key_;
@@ -31750,7 +31728,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::weights {
 
 struct StoredWeights {
   std::vector<StoredTensor> tensors;
-  std::vector<at::Tensor> memory;   // What their bytes point into...
+  Tensors memory;                   // What their bytes point into...
   std::deque<MappedFile> mappings;  // ...unless it is one of these.
   bool lone_shard = false;          // The rest of the model is in files that were not read.
 };
@@ -31774,26 +31752,24 @@ struct StoredWeights {
 /// Every shard is found before the first is read, since that may take minutes.
 [[gnu::cold]] inline void read_shards(const ShardIndex& index, const std::filesystem::path& folder,
                                       StoredWeights& into) {
-  std::map<std::string, std::size_t> shards;
-  for (const auto& [name, shard] : index) ++shards[shard];
+  std::set<std::string> shards;
+  for (const auto& [name, shard] : index) shards.insert(shard);
   Strings absent;
-  for (const auto& [shard, count] : shards) {
+  for (const std::string& shard : shards) {
     if (::access((folder / shard).c_str(), F_OK) != 0) absent.push_back(shard);
   }
   if (!absent.empty()) fail({"its index lists shards that are missing: ", listed(absent)});
 
   ShardIndex unseen = index;
-  for (const auto& [shard, count] : shards) {
-    try {
+  for (const std::string& shard : shards) {
+    with_context({"in the shard ", shard}, [&] {
       for (StoredTensor& tensor : read_tensor_file(open_regular_file(folder / shard), into)) {
         const auto place = index.find(tensor.name);
         if (place != index.end() && place->second != shard) continue;
         unseen.erase(tensor.name);
         into.tensors.push_back(std::move(tensor));
       }
-    } catch (const Error&) {
-      fail({"in the shard ", shard, ": ", current_cause()});
-    }
+    });
     check_limit(into.tensors.size(), max_tensors, "tensors");
   }
   if (!unseen.empty())
@@ -31979,8 +31955,6 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::weights {
 
 #include <map>
 #include <string>
-#include <string_view>
-#include <utility>
 #include <vector>
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::weights {
@@ -32012,7 +31986,7 @@ inline bool can_hold(const at::Tensor& target, const at::Tensor& values) {
 }
 
 inline std::string shapes_in_words(const StoredTensor& stored, const at::Tensor& target) {
-  return text({c10::str(at::IntArrayRef(stored.sizes)), " in the file, ", c10::str(target.sizes()), " in the model"});
+  return text({bracketed(stored.sizes), " in the file, ", bracketed(target.sizes()), " in the model"});
 }
 
 /// Why `stored` cannot become `target`; empty if it can. Types convert only within their kind, since integers in
@@ -32069,13 +32043,13 @@ class LostScales {
   std::map<std::string, std::string> scale_of_;
 };
 
-[[gnu::cold]] inline Unmatched assign(const std::vector<NamedTensor>& model, const StoredWeights& weights,
+[[gnu::cold]] inline Unmatched assign(const NamedTensors& model, const StoredWeights& weights,
                                       const ImportOptions& options) {
   const Matches matches = NameMatcher(model, weights.tensors, options).match(weights.lone_shard);
   const LostScales lost_scales(weights, matches);
   Unmatched unmatched{.extra = matches.extra};
   Strings misfits;
-  std::vector<at::Tensor> values(model.size());
+  Tensors values(model.size());
   ska::flat_hash_map<const void*, std::size_t> filled_by;  // A tied tensor needs only one of its names.
 
   for (std::size_t i = 0; i < model.size(); ++i) {
@@ -32123,44 +32097,38 @@ class LostScales {
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::weights {
 
-inline std::vector<NamedTensor> state_dict(const Model& model, bool trainable_only) {
+inline NamedTensors state_dict(const Model& model, bool trainable_only) {
   if (model.empty()) fail({"the model is an empty handle, so it has no weights"});
-  std::vector<NamedTensor> all;
-  for (NamedTensor& parameter : model.parameters()) {
-    if (!trainable_only || parameter.tensor.requires_grad()) all.push_back(std::move(parameter));
-  }
-  if (trainable_only) return all;
-  for (NamedTensor& buffer : model.buffers()) all.push_back(std::move(buffer));
-  return all;
+  if (!trainable_only) return model.tensors();
+  NamedTensors trainable = model.parameters();
+  std::erase_if(trainable, [](const NamedTensor& each) { return !each.tensor.requires_grad(); });
+  return trainable;
 }
 
 LOCKSTEP_INLINE void export_model(const Model& model, const std::string& path, const ExportOptions& options) {
-  try {
-    std::vector<NamedTensor> tensors = state_dict(model, options.trainable_only);
+  with_context({"cannot export weights to ", path}, [&] {
+    NamedTensors tensors = state_dict(model, options.trainable_only);
     if (options.trainable_only && tensors.empty()) fail({"no parameter of the model needs a gradient"});
     for (NamedTensor& named : tensors) {
       if (options.rename) named.name = options.rename(named.name);
     }
     export_file(tensors, path);
-  } catch (const std::exception&) {
-    fail({"cannot export weights to ", path, ": ", current_cause()});
-  }
+  });
 }
 
 LOCKSTEP_INLINE Unmatched import_model(const Model& model, const std::string& path, const ImportOptions& options) {
-  try {
-    const std::vector<NamedTensor> tensors = state_dict(model, /*trainable_only=*/false);
+  Unmatched unmatched;
+  with_context({"cannot import weights from ", path}, [&] {
+    const NamedTensors tensors = state_dict(model, /*trainable_only=*/false);
     const std::string folder = path.empty() ? "" : checkpoint_folder(path);
     const StoredWeights stored =
         folder.empty() ? read_weight_files(path) : read_checkpoint(folder, options.key, options.ema);
     if (options.ema && folder.empty())
       fail({"it is not a checkpoint, so it has no Ema; for a part of a file, give .key"});
-    Unmatched unmatched = assign(tensors, stored, options);
-    at::autocast::clear_cache();
-    return unmatched;
-  } catch (const std::exception&) {
-    fail({"cannot import weights from ", path, ": ", current_cause()});
-  }
+    unmatched = assign(tensors, stored, options);
+  });
+  at::autocast::clear_cache();
+  return unmatched;
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail::weights

@@ -62,14 +62,10 @@ class RecordedPass : Immovable {
       : parameters_(parameters), device_(device), inputs_(batch_on(device, batch)) {
     std::vector<std::int64_t> write_counts;
     for (const NamedTensor& each : state) write_counts.push_back(write_count(each.tensor));
-    try {
-      record(recorder, neighbour != nullptr ? neighbour->forward_.get() : nullptr, loss);
-    } catch (const std::exception&) {
-      fail(
-          {"Capture cannot record this pass. A loss must not read a GPU value on the host, as item() and indexing by "
-           "a mask do, nor copy a tensor from the host. The cause: ",
-           current_cause()});
-    }
+    with_context(
+        {"Capture cannot record this pass. A loss must not read a GPU value on the host, as item() and indexing by "
+         "a mask do, nor copy a tensor from the host. The cause"},
+        [&] { record(recorder, neighbour != nullptr ? neighbour->forward_.get() : nullptr, loss); });
     for (std::size_t i = 0; i < state.size(); ++i) {
       if (write_count(state[i].tensor) != write_counts[i]) written_.push_back(state[i]);
     }

@@ -3,25 +3,22 @@
 #pragma once
 
 #include <atomic>
-#include <chrono>
 #include <cstdlib>
 #include <list>
 #include <mutex>
 #include <thread>
 
 #include "lockstep/checkpoint/save.hpp"
+#include "lockstep/support/guards.hpp"
 #include "lockstep/support/on_demand.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-class BackgroundSave {
+class BackgroundSave : Immovable {
  public:
   /// One for each folder. They are committed in this order, and none after one that has failed.
   std::list<Save> saves;
 
-  BackgroundSave() = default;
-  BackgroundSave(const BackgroundSave&) = delete;
-  BackgroundSave& operator=(const BackgroundSave&) = delete;
   ~BackgroundSave() { end_unawaited(patience_at_end(std::uncaught_exceptions() > 0)); }
 
   /// `timeout` is how many seconds rank 0 gives the other ranks if the program ends without `finish`.

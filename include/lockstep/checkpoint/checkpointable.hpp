@@ -34,13 +34,13 @@ inline constexpr const char* pieces_prefix = "pieces/";
 /// saves, checks and overwrites these itself.
 struct ModelTensors {
   /// Saved always. They load only with the saved type and shape.
-  std::vector<NamedTensor> parameters = {};
+  NamedTensors parameters = {};
   /// Parameters too, but they have never trained, so `SaveOptions::omit_frozen` may leave them out.
-  std::vector<NamedTensor> frozen = {};
+  NamedTensors frozen = {};
   /// They load with the saved type, and take the saved shape.
-  std::vector<NamedTensor> buffers = {};
+  NamedTensors buffers = {};
   /// Buffers that belong to their rank, and so do not make replicas differ. A new rank keeps its own.
-  std::vector<NamedTensor> local_buffers = {};
+  NamedTensors local_buffers = {};
   /// The parameters that take the saved number of rows too.
   Strings edited = {};
   /// The parameters that cannot be read, by name.

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "lockstep/checkpoint/rank_state.hpp"
+#include "lockstep/support/guards.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 
@@ -25,11 +26,9 @@ namespace detail {
 
 /// Saves and loads one trainer, with whatever has joined it. It borrows the world and the trainer's state, and its
 /// destructor uses neither: that only waits for a background save.
-class Checkpointer {
+class Checkpointer : Immovable {
  public:
   Checkpointer(World& world, Checkpointable& trainer);
-  Checkpointer(const Checkpointer&) = delete;
-  Checkpointer& operator=(const Checkpointer&) = delete;
 
   void add(const std::string& name, const Model& module);
   void add(const std::string& name, Checkpointer& trainer);

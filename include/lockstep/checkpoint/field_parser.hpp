@@ -39,8 +39,7 @@ class FieldParser {
 
   std::string hex_digits(char separator) {
     const std::string_view digits = word(separator);
-    if (digits.size() != 16 || digits.find_first_not_of("0123456789abcdef") != std::string_view::npos)
-      fail({"it has a malformed checksum or name"});
+    if (!is_hex(digits)) fail({"it has a malformed checksum or name"});
     return std::string(digits);
   }
 

@@ -27,10 +27,6 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
   }
 }
 
-inline bool is_generation(std::string_view digits) {
-  return digits.size() == 16 && digits.find_first_not_of("0123456789abcdef") == std::string_view::npos;
-}
-
 /// A checkpoint's file never changes, so a hard link serves where the file system has those.
 [[gnu::cold]] inline void link_or_copy(const std::string& from, const std::string& to) {
   ::unlink(to.c_str());
@@ -95,7 +91,7 @@ class Folder {
     const Strings all = names_in(path_);
     for (const std::string& name : all) {
       const std::string generation = name.substr(std::min(name.size(), mark_prefix.size()), 16);
-      if (!is_generation(generation) || file(name) != mark(generation)) continue;
+      if (!is_hex(generation) || file(name) != mark(generation)) continue;
       bool removed = true;
       for (const std::string& part : all) {
         if (generation == kept || generation_of_part(part) != generation) continue;
@@ -132,7 +128,7 @@ class Folder {
   static std::string generation_of_part(std::string_view name) {
     if (take_until(name, '-') != "part") return {};
     const std::string_view generation = take_until(name, '-');
-    if (!is_generation(generation) || take_number(name, '.') < 0) return {};
+    if (!is_hex(generation) || take_number(name, '.') < 0) return {};
     return name == "zip" || name == text({"zip", receipt_suffix}) ? std::string(generation) : std::string();
   }
 

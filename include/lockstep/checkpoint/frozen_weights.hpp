@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <vector>
 
 #include "lockstep/checkpoint/record.hpp"
 #include "lockstep/parameters/model.hpp"
@@ -14,7 +13,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 class FrozenWeights {
  public:
   /// Notes the values that the run starts with.
-  [[gnu::cold]] void note_start(const std::vector<NamedTensor>& frozen) {
+  [[gnu::cold]] void note_start(const NamedTensors& frozen) {
     at_start_.clear();
     for (const auto& [name, tensor] : frozen) {
       if (tensor.layout() == at::kStrided && !tensor.is_meta()) at_start_[name] = fingerprint(tensor);
@@ -22,7 +21,7 @@ class FrozenWeights {
   }
 
   /// The fingerprints of those that have never changed, by name.
-  [[gnu::cold]] Values unchanged(const std::vector<NamedTensor>& frozen) {
+  [[gnu::cold]] Values unchanged(const NamedTensors& frozen) {
     Values found;
     for (const auto& [name, tensor] : frozen) {
       if (std::find(changed_.begin(), changed_.end(), name) != changed_.end()) continue;

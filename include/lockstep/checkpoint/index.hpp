@@ -21,11 +21,8 @@ struct IndexEntry {
 
 [[gnu::cold]] inline std::string print_index(const std::vector<IndexEntry>& entries) {
   std::string out;
-  for (const IndexEntry& entry : entries) {
-    out += text({entry.type, " ", entry.sizes.size(), " "});
-    for (const std::int64_t size : entry.sizes) out += text({size, " "});
-    out += text({entry.name.size(), ":", entry.name, "\n"});
-  }
+  for (const auto& [name, type, sizes, elements] : entries)
+    out += text({type, " ", sizes.size(), " ", pack_numbers(sizes), name.size(), ":", name, "\n"});
   return out;
 }
 

@@ -13,13 +13,13 @@
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// The tensors by which `Ownership` knows these models.
-[[gnu::cold]] inline std::vector<at::Tensor> identity_of(const CheckpointMembers& members) {
-  std::vector<at::Tensor> all;
+[[gnu::cold]] inline Tensors identity_of(const CheckpointMembers& members) {
+  Tensors all;
   for (const CheckpointMember& member : members) {
     const ModelTensors model = member.state->tensors();
     const bool only_buffers = model.parameters.empty() && model.frozen.empty();
-    for (const NamedTensor& named : only_buffers ? model.buffers : model.parameters) all.push_back(named.tensor);
-    for (const NamedTensor& named : model.frozen) all.push_back(named.tensor);
+    append(all, tensors_of(only_buffers ? model.buffers : model.parameters));
+    append(all, tensors_of(model.frozen));
   }
   return all;
 }
@@ -30,22 +30,10 @@ class SavedModule final : public Checkpointable {
   explicit SavedModule(Model model) : model_(std::move(model)) {}
 
   ModelTensors tensors() override {
-    return {.parameters = untie(model_.parameters()), .buffers = untie(model_.buffers())};
+    return {.parameters = without_ties(model_.parameters()), .buffers = without_ties(model_.buffers())};
   }
 
  private:
-  /// A tied tensor goes by the least of its names, as in a trainer.
-  [[gnu::cold]] static std::vector<NamedTensor> untie(const std::vector<NamedTensor>& listed) {
-    std::vector<NamedTensor> once;
-    ska::flat_hash_map<const void*, std::size_t> seen;
-    for (const NamedTensor& named : listed) {
-      const auto [place, fresh] = seen.emplace(named.tensor.unsafeGetTensorImpl(), once.size());
-      if (fresh) once.push_back(named);
-      if (named.name < once[place->second].name) once[place->second].name = named.name;
-    }
-    return once;
-  }
-
   Model model_;
 };
 
@@ -157,8 +145,8 @@ class PendingTensors : Immovable {
     saved_.push_back(found);
   }
 
-  std::vector<at::Tensor> live_;
-  std::vector<at::Tensor> saved_;
+  Tensors live_;
+  Tensors saved_;
   std::vector<std::pair<at::Tensor, at::Tensor>> resized_;  // Each with the data that it had.
 };
 

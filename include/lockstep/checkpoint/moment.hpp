@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <string>
 
 #include "lockstep/checkpoint/manifest.hpp"
 #include "lockstep/checkpoint/rank_state.hpp"

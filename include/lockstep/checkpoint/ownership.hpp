@@ -9,6 +9,7 @@
 
 #include "lockstep/checkpoint/folder.hpp"
 #include "lockstep/checkpoint/weak_model.hpp"
+#include "lockstep/support/guards.hpp"
 #include "lockstep/support/on_demand.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
@@ -34,11 +35,8 @@ inline bool same_file(const struct stat& a, const struct stat& b) {
 }
 
 /// Held for one save. It is on a file, because NFS shares only the locks of files between machines.
-class SaveLock {
+class SaveLock : Immovable {
  public:
-  SaveLock() = default;
-  SaveLock(const SaveLock&) = delete;
-  SaveLock& operator=(const SaveLock&) = delete;
   ~SaveLock() { release(); }
 
   [[gnu::cold]] void acquire(const Folder& folder) {
@@ -85,7 +83,7 @@ class Ownership {
   }
 
   /// Notes that `model` has saved or loaded a checkpoint of this writer.
-  [[gnu::cold]] void claim(const std::string& writer, const std::vector<at::Tensor>& model) {
+  [[gnu::cold]] void claim(const std::string& writer, const Tensors& model) {
     const std::scoped_lock guard(mutex_);
     Claim* found = nullptr;
     for (Claim& each : claims_) {
@@ -96,7 +94,7 @@ class Ownership {
   }
 
   /// The writer under which `model` replaces `old`. Throws if that is the checkpoint of another model of this process.
-  [[gnu::cold]] std::string succeed(const Manifest& old, const std::vector<at::Tensor>& model, const Folder& folder) {
+  [[gnu::cold]] std::string succeed(const Manifest& old, const Tensors& model, const Folder& folder) {
     const std::scoped_lock guard(mutex_);
     bool claimed = false;
     for (const Claim& each : claims_) {

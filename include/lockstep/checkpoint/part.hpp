@@ -3,13 +3,13 @@
 
 #include <caffe2/serialize/inline_container.h>
 
-#include <exception>
 #include <map>
 #include <string>
 
 #include "lockstep/checkpoint/checkpointable.hpp"
 #include "lockstep/checkpoint/manifest.hpp"
 #include "lockstep/checkpoint/record.hpp"
+#include "lockstep/compat/zip_writer.hpp"
 #include "lockstep/support/file.hpp"
 #include "lockstep/support/on_demand.hpp"
 
@@ -29,30 +29,16 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 [[gnu::cold]] inline Manifest::Part write_part(File file, const std::string& index, const Values& values) {
   Xxh64 checksum;
   std::int64_t written = 0;
-  // The writer finishes the archive in its destructor, where a throw would end the process. So it never hears of one.
-  std::exception_ptr error;
-  {
-    caffe2::serialize::PyTorchStreamWriter writer([&](const void* data, std::size_t size) {
-      try {
-        const std::string_view bytes(static_cast<const char*>(data), size);
-        if (error) return size;
-        file.write(bytes);
-        checksum.add(bytes);
-        written += std::ssize(bytes);
-      } catch (const Error&) {
-        error = std::current_exception();
-      }
-      return size;
-    });
+  const auto write = [&](std::string_view bytes) {
+    file.write(bytes);
+    checksum.add(bytes);
+    written += std::ssize(bytes);
+  };
+  write_zip(write, [&](AddRecord add) {
     std::size_t position = 0;
-    for (const auto& [name, value] : values) {
-      const at::Tensor record = to_record(value);
-      const std::string_view bytes = bytes_of(record);
-      writer.writeRecord(text({"data/", position++}), bytes.data(), bytes.size());
-    }
-    writer.writeRecord("index", index.data(), index.size());
-  }
-  if (error) std::rethrow_exception(error);
+    for (const auto& [name, value] : values) add(text({"data/", position++}), bytes_of(to_record(value)));
+    add("index", index);
+  });
   file.sync_and_close();
   return {written, hex(checksum.value())};
 }

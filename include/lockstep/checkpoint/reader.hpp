@@ -90,16 +90,13 @@ class CheckpointReader {
     [[gnu::cold]] c10::IValue read(const std::string& name) override {
       c10::IValue value = section_.read(name);
       if (!value.isString() || !value.toStringRef().starts_with(pieces_mark)) return value;
-      std::vector<std::int64_t> sizes;
-      for (std::string_view rest = std::string_view(value.toStringRef()).substr(pieces_mark.size()); !rest.empty();)
-        sizes.push_back(take_number(rest));
       while (std::ssize(parts_) < shards_) {
         files_.push_back(reader_.file(parts_.size()));
         parts_.emplace_back(*files_.back(), reader_.manifest_.version).section(prefix_);
       }
       Tensors pieces;
       for (PartReader& part : parts_) pieces.push_back(part.read(name).toTensor());
-      return at::cat(pieces).view(sizes);
+      return at::cat(pieces).view(unpack_numbers(value.toStringRef().substr(pieces_mark.size())));
     }
 
    private:

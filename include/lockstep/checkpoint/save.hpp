@@ -3,7 +3,6 @@
 
 #include <memory>
 #include <string>
-#include <vector>
 
 #include "lockstep/checkpoint/members.hpp"
 #include "lockstep/checkpoint/ownership.hpp"
@@ -109,7 +108,7 @@ class Save {
   const std::shared_ptr<File>& reservation() const { return reservation_; }
 
  private:
-  [[gnu::cold]] void take_folder(const std::vector<at::Tensor>& model) {
+  [[gnu::cold]] void take_folder(const Tensors& model) {
     Ownership& ownership = Ownership::of_process();
     reservation_ = ownership.reserve(folder_);
     lock_.acquire(folder_);

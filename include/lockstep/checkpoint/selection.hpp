@@ -96,9 +96,7 @@ class Selection {
     return section_prefix(member, shared_sections[section]);
   }
 
-  void add(const std::string& prefix, const Values& section) {
-    for (const auto& [name, value] : section) contents_.values[prefix + name] = value;
-  }
+  void add(const std::string& prefix, const Values& section) { add_with_prefix(contents_.values, prefix, section); }
 
   /// Returns `CollectedState::optimizer_comparable`.
   [[gnu::cold]] bool collect(std::size_t position) {

@@ -61,7 +61,7 @@ class Staging {
 
   /// Gets the memory for the copies of these tensors in the background.
   [[gnu::cold]] void reserve(const Values& values) {
-    std::vector<at::Tensor> fresh;
+    Tensors fresh;
     for (const auto& [name, value] : values) {
       if (value.isTensor() && allocate(name, value.toTensor())) fresh.push_back(copies_[name].toTensor());
     }

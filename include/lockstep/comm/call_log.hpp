@@ -1,11 +1,11 @@
 // The collectives that this rank has started in a group. They are looked at only when a wait is long.
 #pragma once
 
-#include <algorithm>
 #include <string>
 #include <vector>
 
 #include "lockstep/comm/transport.hpp"
+#include "lockstep/support/guards.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -34,7 +34,7 @@ struct CallLog {
 };
 
 /// Numbers a call, and keeps it in the log while it lives.
-class LoggedCall : public Call {
+class LoggedCall : public Call, Immovable {
  public:
   LoggedCall(CallLog& log, const Label& label, std::uint64_t signature, const at::Tensor& flat = {})
       : Call{log.started++, signature, label.what, label.step, label.explain}, log_(log) {
@@ -44,8 +44,6 @@ class LoggedCall : public Call {
     }
     log.unfinished.push_back(this);
   }
-  LoggedCall(const LoggedCall&) = delete;
-  LoggedCall& operator=(const LoggedCall&) = delete;
   ~LoggedCall() { std::erase(log_.unfinished, this); }
 
   const CallLog& log() const { return log_; }

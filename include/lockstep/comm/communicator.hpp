@@ -9,11 +9,23 @@
 
 #include "lockstep/comm/transport.hpp"
 #include "lockstep/extend/group.hpp"
+#include "lockstep/support/error.hpp"
+#include "lockstep/support/guards.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 class Job;
 struct CallLog;
+
+inline void require_dense(const at::Tensor& tensor, const char* method) {
+  if (!tensor.defined() || tensor.layout() != at::kStrided || tensor.is_meta())
+    fail({method, " needs a defined, dense tensor"});
+}
+
+inline void require_real_and_dense(const at::Tensor& tensor, const char* method) {
+  require_dense(tensor, method);
+  if (tensor.is_complex()) fail({method, " takes no complex tensor; pass torch::view_as_real of it"});
+}
 
 /// What the copies of a Work share. Until it is finished its communicator holds it too, so that dropping a Work frees
 /// no memory that a transport is using.
@@ -25,12 +37,10 @@ struct WorkState {
 };
 
 /// After any error in a transport the ranks are out of step, so it fails the job.
-class Communicator {
+class Communicator : Immovable {
  public:
   /// A rank on its own needs no transport. `gpu`, if given, takes the tensors that are not on the CPU.
   Communicator(Job& job, const CallLog& log, std::unique_ptr<Transport> host, std::unique_ptr<Transport> gpu);
-  Communicator(const Communicator&) = delete;
-  Communicator& operator=(const Communicator&) = delete;
   ~Communicator();
 
   Job& job() const { return job_; }

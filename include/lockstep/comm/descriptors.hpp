@@ -1,7 +1,6 @@
 // Keeping the job's file descriptors apart from the program's standard streams and from its child processes.
 #pragma once
 
-#include <dirent.h>
 #include <fcntl.h>
 #include <pthread.h>
 #include <sys/socket.h>
@@ -13,6 +12,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "lockstep/support/file.hpp"
 #include "lockstep/support/text.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
@@ -78,16 +78,14 @@ class NewSockets {
 
   [[gnu::cold]] static std::vector<int> all() {
     std::vector<int> sockets;
-    DIR* const folder = ::opendir("/proc/self/fd");
-    if (!folder) return sockets;
-    while (const dirent* entry = ::readdir(folder)) {
-      const int descriptor = parse_number<int>(entry->d_name).value_or(-1);
+    for (const std::string& name : names_in("/proc/self/fd")) {
+      const int descriptor = parse_number<int>(name).value_or(-1);
       int family = 0;
       socklen_t length = sizeof family;
       if (descriptor < 0 || ::getsockopt(descriptor, SOL_SOCKET, SO_DOMAIN, &family, &length) != 0) continue;
       if (family == AF_INET || family == AF_INET6) sockets.push_back(descriptor);
     }
-    ::closedir(folder);
+
     return sockets;
   }
 

@@ -5,14 +5,14 @@
 
 #include "lockstep/comm/job.hpp"
 #include "lockstep/extend/group.hpp"
+#include "lockstep/parameters/tensor_lists.hpp"
 #include "lockstep/support/tensors.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 namespace detail {
 
 inline void require_contiguous(const at::Tensor& tensor, const char* method) {
-  if (!tensor.defined() || tensor.layout() != at::kStrided || tensor.is_meta())
-    fail({method, " needs a defined, dense tensor"});
+  require_dense(tensor, method);
   if (!tensor.is_contiguous() || tensor.is_conj() || tensor.is_neg())
     fail({method, " works in place, and needs a contiguous tensor; this ", shape_of(tensor), " is not"});
 }
@@ -51,9 +51,7 @@ inline std::vector<std::int64_t> equal_bounds(const at::Tensor& flat, int member
 
 inline std::uint64_t shape_hash(const at::Tensor& tensor) {
   Hash hash;
-  hash.word(static_cast<std::uint64_t>(tensor.scalar_type()));
-  for (const std::int64_t length : tensor.sizes()) hash.word(length);
-  return hash.value();
+  return add_shape(hash, tensor).value();
 }
 
 /// A view that every transport can carry: flat, and as bytes if its type is a rare one.

@@ -12,6 +12,7 @@
 #include "lockstep/comm/monitor.hpp"
 #include "lockstep/comm/preferences.hpp"
 #include "lockstep/comm/traffic.hpp"
+#include "lockstep/support/guards.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -40,11 +41,9 @@ struct TrainerRecord {
   CopiedBuffers copied_buffers = {};
 };
 
-class Job {
+class Job : Immovable {
  public:
   [[gnu::cold]] explicit Job(JobSetup setup);
-  Job(const Job&) = delete;
-  Job& operator=(const Job&) = delete;
   ~Job();
 
   /// Settles the backend, and makes the device the current one. To be called once, before any group is asked for.

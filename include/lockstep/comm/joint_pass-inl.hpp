@@ -154,11 +154,6 @@ class TensorExchange {
   std::vector<std::int64_t> row_bounds_;  // Member m has the rows [m] to [m + 1].
 };
 
-inline void require_real_and_dense(const at::Tensor& tensor, const char* what) {
-  if (!tensor.defined() || tensor.layout() != at::kStrided) fail({what, " needs a defined, dense tensor"});
-  if (tensor.is_complex()) fail({what, " takes no complex tensor; pass torch::view_as_real of it"});
-}
-
 LOCKSTEP_INLINE Communicator& exchanging_ranks(Job& job, const char* what) {
   if (job.joint_pass) return job.joint_pass->group();
   if (!job.in_loss) return job.world();

@@ -85,7 +85,7 @@ class Monitor {
       look_for_failure();
       if (gone) fail_job(text({"rank ", from, " ended during ", what}));
       if (store_lost_) fail_job(text({"rank 0, which holds the job's store, ended during ", what}));
-      if (waited.seconds() > timeout_) fail_job(timed_out(what, text({"rank ", from})));
+      if (waited.seconds() > timeout_) time_out(what, text({"rank ", from}));
     }
   }
 
@@ -94,7 +94,13 @@ class Monitor {
         {"rank ", rank_, " timed out after ", timeout_, " s (LOCKSTEP_TIMEOUT) in ", what, ", waiting for ", whom});
   }
 
-  bool has_timed_out() const { return failure_.find(" s (LOCKSTEP_TIMEOUT) in ") != std::string::npos; }
+  [[noreturn, gnu::cold]] void time_out(const std::string& what, const std::string& whom) {
+    post("timeout/" + timed_out(what, whom), "yes");
+    fail_job(timed_out(what, whom));
+  }
+
+  /// Whether that is the job's first cause of failure.
+  [[gnu::cold]] bool has_timed_out() { return read("timeout/" + failure_).has_value(); }
 
   /// The job's first cause of failure, as far as this rank knows; empty if none.
   const std::string& failure() const { return failure_; }

@@ -20,7 +20,7 @@ class Wait {
     const double waited = stopwatch_.seconds();
     if (!monitor_.finishes_step || waited > 5) monitor_.look_for_failure();
     if (!statuses_.empty() || waited > monitor_.seconds_before_status()) compare_statuses();
-    if (waited > monitor_.timeout()) monitor_.fail_job(monitor_.timed_out(call_.purpose(), absent()));
+    if (waited > monitor_.timeout()) monitor_.time_out(call_.purpose(), absent());
   }
 
   /// The transport has seen that the labels differ.

@@ -23,10 +23,6 @@ struct ShapeLabel {
   Label label;
 };
 
-inline void require_dense(const at::Tensor& tensor, const char* method) {
-  if (!tensor.defined() || tensor.layout() != at::kStrided) fail({method, " needs a defined, dense tensor"});
-}
-
 }  // namespace detail
 
 LOCKSTEP_INLINE World::World(std::unique_ptr<detail::Job> job) : job_(std::move(job)) {}
@@ -67,22 +63,14 @@ LOCKSTEP_INLINE double World::mean(double number) {
   return mean(at::scalar_tensor(number, at::kDouble)).item<double>();
 }
 
-LOCKSTEP_INLINE std::vector<at::Tensor> World::gather(const at::Tensor& tensor) {
+LOCKSTEP_INLINE Tensors World::gather(const at::Tensor& tensor) {
   detail::require_dense(tensor, "world.gather()");
-  const at::Tensor host = detail::on_host(tensor);
-  std::string own = detail::text({static_cast<int>(host.scalar_type()), " "});
-  for (const std::int64_t length : host.sizes()) own += detail::text({length, " "});
-  own.append("\n").append(detail::bytes_of(host));
-
-  std::vector<at::Tensor> all;
-  for (const std::string& theirs :
+  const std::string own = detail::pack_shape(tensor).append(detail::bytes_of(detail::on_host(tensor)));
+  Tensors all;
+  for (std::string_view theirs :
        detail::gather_text(communicator("world.gather()"), own, {"world.gather() of tensors"})) {
-    std::string_view bytes = theirs;
-    std::string_view header = detail::take_until(bytes, '\n');
-    const auto type = static_cast<at::ScalarType>(detail::take_number(header));
-    std::vector<std::int64_t> sizes;
-    while (!header.empty()) sizes.push_back(detail::take_number(header));
-    all.push_back(detail::from_bytes(bytes, sizes, type).to(tensor.device()));
+    const auto [type, sizes] = detail::take_shape(theirs);
+    all.push_back(detail::from_bytes(theirs, sizes, type).to(tensor.device()));
   }
   return all;
 }
@@ -123,9 +111,8 @@ LOCKSTEP_INLINE detail::Communicator& World::communicator(const char* method) {
 }
 
 LOCKSTEP_INLINE at::Tensor World::add_up(const at::Tensor& tensor, const char* method) {
-  detail::require_dense(tensor, method);
+  detail::require_real_and_dense(tensor, method);
   job_->refuse_copied_buffer(tensor, method);
-  if (tensor.is_complex()) detail::fail({method, " takes no complex tensor; pass torch::view_as_real of it"});
   const at::ScalarType type = tensor.is_floating_point() ? detail::widened(tensor.scalar_type()) : at::kLong;
   // One more element, so that even an empty tensor makes the ranks meet.
   const at::Tensor flat = at::zeros({tensor.numel() + (tensor.numel() == 0 ? 1 : 0)}, tensor.options().dtype(type));

@@ -13,6 +13,7 @@
 
 #include "lockstep/comm/traffic.hpp"
 #include "lockstep/extend/group.hpp"
+#include "lockstep/support/values.hpp"
 
 namespace c10d {
 class Backend;
@@ -75,7 +76,7 @@ class World {
   double mean(double number);
 
   /// Every rank's tensor, by rank, on the device of this rank's. Shapes and types may differ.
-  [[gnu::cold]] std::vector<at::Tensor> gather(const at::Tensor& tensor);
+  [[gnu::cold]] Tensors gather(const at::Tensor& tensor);
   std::vector<std::string> gather(std::string_view text);
 
   template <class Number>

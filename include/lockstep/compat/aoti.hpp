@@ -24,12 +24,14 @@
 
 #include "lockstep/support/file.hpp"
 #include "lockstep/support/guards.hpp"
+#include "lockstep/support/text.hpp"
+#include "lockstep/support/values.hpp"
 #include "lockstep/support/xxh64.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// A package's files in a temporary folder, since LibTorch finds them by their names.
-class UnpackedPackage {
+class UnpackedPackage : Immovable {
  public:
   [[gnu::cold]] void unpack(const std::string& package) {
     std::istringstream stream(package);
@@ -58,9 +60,6 @@ class UnpackedPackage {
     }
   }
 
-  UnpackedPackage() = default;
-  UnpackedPackage(const UnpackedPackage&) = delete;
-  UnpackedPackage& operator=(const UnpackedPackage&) = delete;
   ~UnpackedPackage() {
     for (const std::string& path : paths_) ::unlink(path.c_str());
     ::rmdir(folder.c_str());
@@ -86,7 +85,7 @@ class UnpackedPackage {
     return path_of(kept);
   }
 
-  std::vector<std::string> paths_;
+  Strings paths_;
 };
 
 /// What a package tells its host between its kernels. lockstep_export/compat/host_calls.py writes the other side.
@@ -162,7 +161,7 @@ class AotiPackage {
   bool calls_its_host() const { return connect_ != nullptr; }
 
   /// Frees each argument after its last use, if nothing else holds it. On a GPU it runs on the current stream.
-  std::vector<at::Tensor> run(std::vector<at::Tensor> arguments, PackageListener* listener) {
+  Tensors run(Tensors arguments, PackageListener* listener) {
     // The graph has its casts already, and it calls ATen for some operators.
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     const at::AutoDispatchBelowADInplaceOrView no_autograd;
@@ -174,7 +173,7 @@ class AotiPackage {
     std::optional<HostCalls> calls;
     if (listener && connect_) calls.emplace(connect_, *listener);
     try {
-      std::vector<at::Tensor> results = runner_->boxed_run(std::move(arguments));
+      Tensors results = runner_->boxed_run(std::move(arguments));
       RECORD_OUTPUTS(results);
       return results;
     } catch (const std::exception&) {

@@ -5,15 +5,15 @@
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
 #include <string>
-#include <vector>
 
 #include "lockstep/config.hpp"
+#include "lockstep/support/values.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 struct History {
-  std::vector<at::Tensor> leaves;  // Each once.
-  bool recomputes = false;         // Whether a node runs a forward again, as `recompute`'s does.
+  Tensors leaves;           // Each once.
+  bool recomputes = false;  // Whether a node runs a forward again, as `recompute`'s does.
 };
 
 [[gnu::cold]] inline History history_of(const at::Tensor& root) {

@@ -35,7 +35,7 @@ class GraphSlice {
 
   /// Finds every edge that leaves the slice on the way from `roots`, in the order in which autograd would add their
   /// gradients. The roots must outlive any call of `backward`.
-  std::vector<Target> find_exits(const std::vector<at::Tensor>& roots) {
+  std::vector<Target> find_exits(const Tensors& roots) {
     std::vector<Node*> nodes;
     ska::flat_hash_set<const void*> seen;
     for (const at::Tensor& root : roots) {
@@ -63,9 +63,8 @@ class GraphSlice {
 
   /// The gradient that leaves by each of the exits numbered in `wanted`. Nothing outside the slice runs, not even a
   /// hook. If gradient mode is on, the results can be differentiated again.
-  std::vector<at::Tensor> backward(const std::vector<at::Tensor>& roots, const std::vector<at::Tensor>& gradients,
-                                   const std::vector<std::size_t>& wanted) const {
-    std::vector<at::Tensor> stand_ins;
+  Tensors backward(const Tensors& roots, const Tensors& gradients, const std::vector<std::size_t>& wanted) const {
+    Tensors stand_ins;
     for (const std::size_t exit : wanted) {
       const Edge& target = exits_[exit].target;
       const auto& metadata = target.function->input_metadata(target.input_nr);

@@ -4,7 +4,6 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/ScopeExit.h>
 
-#include <string>
 #include <string_view>
 
 #include "lockstep/compat/managed_memory.hpp"

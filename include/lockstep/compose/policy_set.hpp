@@ -158,7 +158,7 @@ class PolicySet {
     take(&StepSettings::captured_shapes, "captured_shapes");
     take(&StepSettings::unit_bytes, "unit_bytes");
     take(&StepSettings::min_sharded_bytes, "min_sharded_bytes");
-    settings_.local_buffers.insert(settings_.local_buffers.end(), own.local_buffers.begin(), own.local_buffers.end());
+    append(settings_.local_buffers, own.local_buffers);
 
     if (own.shard_ranks != 0 && !includes(policy.traits, Trait::shards))
       fail({policy.name, " sets StepSettings::shard_ranks, so its declaration needs Trait::shards"});

@@ -72,11 +72,7 @@ class Dataset::Source final : public detail::RowLengths {
   };
 
   void naming_the_file(c10::function_ref<void()> work) const {
-    try {
-      work();
-    } catch (const std::exception&) {
-      detail::fail({"cannot read the data set ", path_, ": ", detail::current_cause()});
-    }
+    detail::with_context({"cannot read the data set ", path_}, work);
   }
 
   void find_columns() {

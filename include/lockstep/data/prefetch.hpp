@@ -28,7 +28,7 @@ class Uploader {
  private:
   at::Device device_;
   std::optional<c10::Stream> stream_;
-  std::vector<at::Tensor> under_way_;
+  Tensors under_way_;
 };
 
 template <class Part>

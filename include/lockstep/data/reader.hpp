@@ -2,7 +2,6 @@
 #pragma once
 
 #include <functional>
-#include <memory>
 #include <optional>
 #include <range/v3/range/concepts.hpp>
 #include <range/v3/range/primitives.hpp>

@@ -15,6 +15,7 @@
 #include "lockstep/data/reader.hpp"
 #include "lockstep/data/token_file.hpp"
 #include "lockstep/data/window.hpp"
+#include "lockstep/support/guards.hpp"
 #include "lockstep/support/on_demand.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
@@ -128,11 +129,9 @@ struct SamplerState {
 };
 
 /// While it lives, others may make passes with the sampler. The pass that was under way then goes on as it was.
-class SamplerLoan {
+class SamplerLoan : Immovable {
  public:
   explicit SamplerLoan(SamplerState& state) : state_(state), cursor_(state.cursor) { ++state.loans; }
-  SamplerLoan(const SamplerLoan&) = delete;
-  SamplerLoan& operator=(const SamplerLoan&) = delete;
   ~SamplerLoan() {
     state_.cursor = cursor_;
     --state_.loans;
@@ -144,11 +143,9 @@ class SamplerLoan {
 };
 
 /// A loan of every sampler that makes a pass on this thread while it lives.
-class LoanOfAllSamplers {
+class LoanOfAllSamplers : Immovable {
  public:
   LoanOfAllSamplers() : outer_(std::exchange(innermost, this)) {}
-  LoanOfAllSamplers(const LoanOfAllSamplers&) = delete;
-  LoanOfAllSamplers& operator=(const LoanOfAllSamplers&) = delete;
   ~LoanOfAllSamplers() {
     for (; !cursors_.empty(); cursors_.pop_back()) cursors_.back().first->cursor = cursors_.back().second;
     innermost = outer_;

@@ -29,11 +29,7 @@ class TokenFile::Source {
   static constexpr std::int64_t block_bytes = 4096;
 
   void naming_the_file(c10::function_ref<void()> work) const {
-    try {
-      work();
-    } catch (const Error&) {
-      detail::fail({"cannot read tokens from ", path_, ": ", detail::current_cause()});
-    }
+    detail::with_context({"cannot read tokens from ", path_}, work);
   }
 
   void open() {

@@ -1,7 +1,6 @@
 // How a token file is laid out, as its header says.
 #pragma once
 
-#include <algorithm>
 #include <cstring>
 #include <optional>
 #include <string_view>

@@ -39,7 +39,7 @@ class CompiledBackward {
 
   Tensors operator()(const torch::autograd::Node& node, Tensors gradients, bool keep) {
     check_usable();
-    std::vector<at::Tensor> arguments = keep ? arguments_ : std::exchange(arguments_, {});
+    Tensors arguments = keep ? arguments_ : std::exchange(arguments_, {});
     if (!keep) read_.clear();
 
     std::uint64_t given = 0;
@@ -68,7 +68,7 @@ class CompiledBackward {
     };
     const bool has_taker = std::ranges::count(takers, nullptr) < std::ssize(takers);
     PackageRun run(*model_, backward_->package, has_taker ? PackageRun::TakeResult(deliver) : PackageRun::TakeResult());
-    std::vector<at::Tensor> results = run(std::move(arguments));
+    Tensors results = run(std::move(arguments));
     for (std::size_t i = 0; i < results.size(); ++i) {
       if (delivered.at(i) || is_unused(i)) results[i].reset();
     }
@@ -92,7 +92,7 @@ class CompiledBackward {
   std::shared_ptr<CompiledModel> model_;
   const Program* program_;
   const Backward* backward_;
-  std::vector<at::Tensor> arguments_, read_;
+  Tensors arguments_, read_;
   Numbers write_counts_, output_types_;
   std::vector<Numbers> output_sizes_;
 };

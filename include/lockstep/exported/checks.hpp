@@ -45,12 +45,6 @@ inline double evaluate(std::string_view& formula, const Numbers& sizes) {
   fail({"a condition in an exported file has the unknown operator ", word});
 }
 
-[[gnu::cold]] inline std::string listed(at::IntArrayRef numbers) {
-  std::string list = "[";
-  for (std::size_t i = 0; i < numbers.size(); ++i) list += text({i > 0 ? ", " : "", numbers[i]});
-  return list + "]";
-}
-
 /// Checks all but an input's sizes. A parameter or buffer in another layout is copied, and so needs no check of it.
 inline void check_primal(const CompiledModel& model, std::size_t place, const at::Tensor& tensor) {
   const Primal& primal = model.primals[place];
@@ -67,12 +61,13 @@ inline void check_primal(const CompiledModel& model, std::size_t place, const at
         {"has the type ", c10::toString(tensor.scalar_type()), ", but was exported as ", c10::toString(primal.type)});
   if (!is_input) {
     if (tensor.sizes() != primal.sizes)
-      refuse({"has the shape ", listed(tensor.sizes()), ", but was exported as ", listed(primal.sizes)});
+      refuse({"has the shape ", bracketed(tensor.sizes()), ", but was exported as ", bracketed(primal.sizes)});
   } else if (static_cast<std::size_t>(tensor.dim()) != primal.order.size()) {
-    refuse({"has the shape ", listed(tensor.sizes()), ", but was exported with ", primal.order.size(), " dimensions"});
+    refuse(
+        {"has the shape ", bracketed(tensor.sizes()), ", but was exported with ", primal.order.size(), " dimensions"});
   } else if (!has_order(tensor, primal.order)) {
     const at::Tensor wanted = at::empty_permuted(tensor.sizes(), primal.order, at::kMeta);
-    refuse({"has the strides ", listed(tensor.strides()), ", but was exported for ", listed(wanted.strides()),
+    refuse({"has the strides ", bracketed(tensor.strides()), ", but was exported for ", bracketed(wanted.strides()),
             wanted.is_contiguous() ? "; call .contiguous() on it" : "; give it the memory format of the example"});
   }
 }
@@ -106,7 +101,7 @@ inline const Program& find_program(const CompiledModel& model, bool training, at
   }
   std::string shapes;
   for (std::size_t i = 0; i < inputs.size(); ++i)
-    shapes += text({i > 0 ? ", " : "", model.primals[model.state_count + i].name, " ", listed(inputs[i].sizes())});
+    shapes += text({i > 0 ? ", " : "", model.primals[model.state_count + i].name, " ", bracketed(inputs[i].sizes())});
   fail({model.path, " was not exported for the shapes ", shapes, ": in ", training ? "train" : "eval",
         " mode it needs ", unmet, ". If the Python model takes these shapes, export it with them in more_examples"});
 }

@@ -7,6 +7,7 @@
 #include "lockstep/exported/checks.hpp"
 #include "lockstep/exported/exported.hpp"
 #include "lockstep/exported/file.hpp"
+#include "lockstep/parameters/model.hpp"
 #include "lockstep/support/on_demand.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
@@ -50,8 +51,7 @@ inline void require_loss_scaling(const CompiledModel& model, bool autocast) {
 }
 
 /// Autocast's copy of a sharded weight goes with that weight, and is made again for backward.
-inline std::vector<at::Tensor> run_forward(const CompiledModel& model, const Program& program,
-                                           const std::vector<at::Tensor>& primals) {
+inline Tensors run_forward(const CompiledModel& model, const Program& program, const Tensors& primals) {
   std::map<std::size_t, at::Tensor> copies;
   const auto keep_cast = [&](std::size_t result, at::Tensor& copy) {
     const auto cast = std::ranges::find(program.casts, static_cast<std::int64_t>(result), &SavedCast::result);
@@ -63,8 +63,8 @@ inline std::vector<at::Tensor> run_forward(const CompiledModel& model, const Pro
   };
   const bool may_be_sharded = std::ranges::any_of(
       program.casts, [&](const SavedCast& cast) { return primals.at(cast.primal).key_set().has(managed_key); });
-  std::vector<at::Tensor> results = PackageRun(
-      model, program.package, may_be_sharded ? PackageRun::TakeResult(keep_cast) : PackageRun::TakeResult())(primals);
+  Tensors results = PackageRun(model, program.package,
+                               may_be_sharded ? PackageRun::TakeResult(keep_cast) : PackageRun::TakeResult())(primals);
   for (auto& [result, copy] : copies) results[result] = std::move(copy);
   return results;
 }
@@ -73,7 +73,7 @@ inline void update_buffers(const Program& program, at::TensorList state, at::Ten
   const at::NoGradGuard no_grad;
   // A GPU copies a list in one launch only if it has one type, and BatchNorm's counters are integers.
   for (const bool floating : {true, false}) {
-    std::vector<at::Tensor> buffers, values;
+    Tensors buffers, values;
     for (std::size_t i = 0; i < program.updated.size(); ++i) {
       const at::Tensor& buffer = state.at(program.updated[i]);
       if (buffer.is_floating_point() != floating) continue;
@@ -90,7 +90,7 @@ LOCKSTEP_INLINE ExportedModule::ExportedModule(const std::string& path, at::Devi
     : Module("lockstep::Exported"), compiled_(new_shared<exported::CompiledModel>()) {
   exported::CompiledModel& model = *compiled_;
   model.path = path;
-  try {
+  with_context({"cannot load the exported model ", path}, [&] {
     exported::RecordReader records(path);
     const std::string manifest = records.next();
     exported::ManifestReader in(manifest);
@@ -128,21 +128,16 @@ LOCKSTEP_INLINE ExportedModule::ExportedModule(const std::string& path, at::Devi
     const c10::DeviceGuard on_device(model.device);  // A package that loads makes its GPU the current one.
     for (const std::string& package : packages)
       model.packages.emplace_back(new_shared<AotiPackage>(package, model.device));
-  } catch (const std::exception&) {
-    fail({"cannot load the exported model ", path, ": ", current_cause()});
-  }
+  });
 }
 
-LOCKSTEP_INLINE std::vector<at::Tensor> ExportedModule::parameters(bool recurse) const {
-  std::vector<at::Tensor> distinct;
-  ska::flat_hash_set<const void*> seen;
-  for (at::Tensor& parameter : Module::parameters(recurse)) {
-    if (seen.insert(parameter.unsafeGetTensorImpl()).second) distinct.push_back(std::move(parameter));
-  }
-  return distinct;
+LOCKSTEP_INLINE Tensors ExportedModule::parameters(bool recurse) const {
+  NamedTensors all;
+  for (const auto& each : named_parameters(recurse)) all.push_back({each.key(), each.value()});
+  return tensors_of(without_ties(all));
 }
 
-LOCKSTEP_INLINE std::vector<at::Tensor> ExportedModule::outputs(at::TensorList inputs) {
+LOCKSTEP_INLINE Tensors ExportedModule::outputs(at::TensorList inputs) {
   exported::CompiledModel& model = *compiled_;
   if (state_.size() + inputs.size() != model.primals.size()) exported::refuse_input_count(model, inputs.size());
   for (const auto& submodule : submodules_) {
@@ -152,7 +147,7 @@ LOCKSTEP_INLINE std::vector<at::Tensor> ExportedModule::outputs(at::TensorList i
 
   // Under autocast, a C++ layer before this model may give it either type.
   const bool autocast = exported::under_autocast(model);
-  std::vector<at::Tensor> primals = state_;
+  Tensors primals = state_;
   exported::Numbers sizes;
   for (const at::Tensor& input : inputs) {
     const at::ScalarType type = model.primals[primals.size()].type;
@@ -165,7 +160,7 @@ LOCKSTEP_INLINE std::vector<at::Tensor> ExportedModule::outputs(at::TensorList i
   const exported::Backward* const backward = exported::find_backward(model, program, primals);
   if (backward != nullptr && is_training()) exported::require_loss_scaling(model, autocast);
 
-  std::vector<at::Tensor> values;
+  Tensors values;
   values.reserve(primals.size());
   for (std::size_t place = 0; place < primals.size(); ++place)
     values.push_back(exported::in_order(primals[place], model.primals[place].order));
@@ -174,12 +169,12 @@ LOCKSTEP_INLINE std::vector<at::Tensor> ExportedModule::outputs(at::TensorList i
     if (backward != nullptr && exported::contains(program.read, place))
       values.at(place) = exported::copy_in_order(values.at(place), model.primals[place].order);
   }
-  const std::vector<at::Tensor> results = exported::run_forward(model, program, values);
+  const Tensors results = exported::run_forward(model, program, values);
   exported::update_buffers(program, state_, results);
-  std::vector<at::Tensor> outputs = at::TensorList(results).slice(0, program.output_count).vec();
+  Tensors outputs = at::TensorList(results).slice(0, program.output_count).vec();
 
   if (backward != nullptr) {
-    std::vector<at::Tensor> receivers, differentiable;
+    Tensors receivers, differentiable;
     receivers.reserve(backward->receivers.size());
     differentiable.reserve(program.differentiable_outputs.size());
     for (const std::int64_t place : backward->receivers) receivers.push_back(primals.at(place));

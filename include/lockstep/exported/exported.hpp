@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "lockstep/config.hpp"
+#include "lockstep/support/values.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 namespace detail {
@@ -24,21 +25,19 @@ class ExportedModule : public torch::nn::Module {
   explicit ExportedModule(const std::string& path, at::Device device = at::kCPU);
 
   /// Every tensor that the Python model returns, in order.
-  std::vector<at::Tensor> outputs(at::TensorList inputs);
-  std::vector<at::Tensor> outputs(const std::convertible_to<at::Tensor> auto&... inputs) {
-    return outputs(at::TensorList{inputs...});
-  }
+  Tensors outputs(at::TensorList inputs);
+  Tensors outputs(const std::convertible_to<at::Tensor> auto&... inputs) { return outputs(at::TensorList{inputs...}); }
 
   /// The first of them.
   at::Tensor forward(const auto&... inputs) { return outputs(inputs...).front(); }
 
   /// As in Python, and unlike Module's, this lists a tied parameter once.
   // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method)
-  std::vector<at::Tensor> parameters(bool recurse = true) const;
+  Tensors parameters(bool recurse = true) const;
 
  private:
   std::shared_ptr<exported::CompiledModel> compiled_;
-  std::vector<at::Tensor> state_;  // Each parameter, buffer and constant once, in the order that the graphs take them.
+  Tensors state_;  // Each parameter, buffer and constant once, in the order that the graphs take them.
   std::vector<std::shared_ptr<torch::nn::Module>> submodules_;
 };
 

@@ -17,6 +17,7 @@
 #include <string_view>
 
 #include "lockstep/exported/program.hpp"
+#include "lockstep/support/cores.hpp"
 #include "lockstep/support/file.hpp"
 #include "lockstep/weights/zip.hpp"
 
@@ -25,15 +26,12 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::exported 
 class RecordReader {
  public:
   explicit RecordReader(const std::string& path) : file_(path, O_RDONLY) {
-    struct stat status = {};
-    if (::stat(path.c_str(), &status) == 0) left_ = static_cast<std::uint64_t>(status.st_size);
     const std::string_view expected = "lockstep exported 1\n";
-    std::string start(expected.size(), '\0');
-    start.resize(file_.read(start.data(), start.size()));
+    const std::string start = file_.contents(expected.size());
     if (start.size() < expected.size() && expected.starts_with(start)) refuse_cut();
     if (!start.starts_with("lockstep exported ")) fail({"it was not written by lockstep_export.export"});
     if (start != expected) fail({"it has a newer format; export it with the lockstep_export of this lockstep"});
-    left_ -= start.size();
+    offset_ = start.size();
   }
 
   std::string next() {
@@ -55,15 +53,15 @@ class RecordReader {
   [[noreturn]] static void refuse_cut() { fail({"it is damaged: it ends too early"}); }
 
   void read(void* into, std::size_t size) {
-    if (file_.read(static_cast<char*>(into), size) != size) refuse_cut();
-    left_ -= size;
+    if (file_.read_at(offset_, static_cast<char*>(into), size) != size) refuse_cut();
+    offset_ += size;
   }
 
   std::uint64_t open_record() {
     std::uint64_t size = 0;
     read(&size, sizeof size);
     read(&checksum_, sizeof checksum_);
-    if (size > left_) refuse_cut();
+    if (size > file_.size() - offset_) refuse_cut();
     return size;
   }
 
@@ -73,7 +71,7 @@ class RecordReader {
   }
 
   File file_;
-  std::uint64_t left_ = 0;
+  std::size_t offset_ = 0;
   std::uint32_t checksum_ = 0;
   weights::Crc32 crc32_;
 };
@@ -157,8 +155,7 @@ class ManifestReader {
 
 /// The first processor's entry in /proc/cpuinfo, with a space around each word.
 [[gnu::cold]] inline std::string processor_description() {
-  std::string description(std::size_t{1} << 14U, '\0');
-  description.resize(File("/proc/cpuinfo", O_RDONLY).read(description.data(), description.size()));
+  std::string description = system_file("/proc/cpuinfo").substr(0, std::size_t{1} << 14U);
   for (char& c : description) c = c == '\n' ? ' ' : c;
   return description;
 }

@@ -19,7 +19,7 @@ class PackageRun final : PackageListener, Immovable {
       : model_(model), package_(*static_cast<AotiPackage*>(model.packages.at(package).get())), take_(take) {}
   ~PackageRun() { show_absence(); }
 
-  std::vector<at::Tensor> operator()(std::vector<at::Tensor> arguments) {
+  Tensors operator()(Tensors arguments) {
     for (std::size_t i = 0; i < arguments.size(); ++i) look_at(arguments[i], i);
     // A GPU's package starts by checking each argument's alignment, which a null pointer passes.
     std::erase_if(absent_, [](c10::Storage& each) { return !throws_on_access(*each.unsafeGetStorageImpl()); });

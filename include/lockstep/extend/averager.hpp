@@ -62,10 +62,7 @@ class Round {
 
   void clear() { anchors_.clear(); }
   void save(Values& values, const std::string& prefix) const { anchors_.save(values, prefix); }
-  void load(const Values& values, const std::string& prefix) {
-    anchors_.set({}, {});  // A checkpoint need not say that they are copies.
-    anchors_.load(values, prefix);
-  }
+  void load(const Values& values, const std::string& prefix) { anchors_.load_copies(values, prefix); }
 
  private:
   ParameterState anchors_;

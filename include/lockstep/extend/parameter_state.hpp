@@ -21,12 +21,7 @@ void copy_by_name(const NamedTensors& to, const NamedTensors& from, const std::s
                   bool takes_rows = false);
 
 /// A model's parameters and buffers, a tied one under each of its names.
-NamedTensors named_tensors(const detail::ModelHandle auto& model) {
-  const detail::Model view(model);
-  NamedTensors all = view.parameters();
-  for (NamedTensor& buffer : view.buffers()) all.push_back(std::move(buffer));
-  return all;
-}
+NamedTensors named_tensors(const detail::ModelHandle auto& model) { return detail::Model(model).tensors(); }
 
 /// The 2-norm of all the tensors together, as a double on the first one's device.
 at::Tensor total_norm(const Tensors& tensors);
@@ -68,6 +63,11 @@ class ParameterState {
   /// Each tensor goes by `prefix` and its parameter's name.
   void save(Values& values, const std::string& prefix) const;
   void load(const Values& values, const std::string& prefix);
+  /// The same for copies of the weights, which a checkpoint of format 2 does not mark as such.
+  void load_copies(const Values& values, const std::string& prefix) {
+    holds_copies_ = true;
+    load(values, prefix);
+  }
 
  private:
   Values tensors_;

@@ -54,13 +54,6 @@ inline void reduce_in_place(const Group& group, const Tensors& tensors, const ch
 
 }  // namespace detail
 
-LOCKSTEP_INLINE Tensors tensors_of(const NamedTensors& named) {
-  Tensors tensors;
-  tensors.reserve(named.size());
-  for (const NamedTensor& each : named) tensors.push_back(each.tensor);
-  return tensors;
-}
-
 LOCKSTEP_INLINE void sum_in_place(const Group& group, const Tensors& tensors, const char* purpose) {
   detail::reduce_in_place(group, tensors, purpose, /*mean=*/false);
 }

@@ -22,9 +22,6 @@ struct BucketCodecHandle {
 
 }  // namespace detail
 
-/// The tensors of a list, without their names.
-Tensors tensors_of(const NamedTensors& named);
-
 /// Replaces each tensor with its sum, or its mean, over the group. They add up in at least 32 bits.
 void sum_in_place(const Group& group, const Tensors& tensors, const char* purpose);
 void mean_in_place(const Group& group, const Tensors& tensors, const char* purpose);

@@ -15,12 +15,13 @@
 
 #include "lockstep/launch/rendezvous.hpp"
 #include "lockstep/support/cores.hpp"
+#include "lockstep/support/guards.hpp"
 #include "lockstep/support/interrupted.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// While it lives, collects the signals that are meant for the ranks.
-class Signals {
+class Signals : Immovable {
  public:
   Signals() {
     struct sigaction action{};
@@ -36,8 +37,6 @@ class Signals {
       if (previous_[i].sa_handler == SIG_IGN && numbers[i] == SIGHUP) ::sigaction(numbers[i], &previous_[i], nullptr);
     }
   }
-  Signals(const Signals&) = delete;
-  Signals& operator=(const Signals&) = delete;
   ~Signals() {
     for (std::size_t i = 0; i < numbers.size(); ++i) ::sigaction(numbers[i], &previous_[i], nullptr);
   }

@@ -7,11 +7,13 @@
 #include "lockstep/comm/world.hpp"
 #include "lockstep/loop/data_generators.hpp"
 #include "lockstep/loop/epochs.hpp"
+#include "lockstep/loop/monitored_value.hpp"
 #include "lockstep/loop/program_call.hpp"
 #include "lockstep/loop/reporter.hpp"
 #include "lockstep/loop/requests.hpp"
 #include "lockstep/loop/rescue.hpp"
 #include "lockstep/loop/stream_replay.hpp"
+#include "lockstep/loop/training_check.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -51,16 +53,9 @@ class FitLoop {
   }
 
  private:
-  /// A run that has trained nothing in so many steps is not warming up.
-  static constexpr std::int64_t most_idle_steps = 100;
-  /// A loss on a GPU is read so seldom.
-  static constexpr std::int64_t steps_between_reads = 100;
-
   bool has_folder() const { return !options_.checkpoint.empty(); }
-  bool out_of_patience() const { return options_.patience > 0 && state_.evaluations_since_best >= options_.patience; }
-
   bool finished() const {
-    if (out_of_patience()) return true;
+    if (monitored_.out_of_patience()) return true;
     return options_.steps > 0 ? runner_.steps() >= options_.steps : state_.position.epoch >= options_.epochs;
   }
 
@@ -89,15 +84,16 @@ class FitLoop {
   void prepare() {
     if (std::exchange(prepared_, true)) return;
     const bool afresh = call_.kind() == CallStart::Kind::afresh;
+    monitored_.read_kept_best(folder_);
     runner_.run_on_all_ranks("the start of fit()", [&] {
       if (runner_.world().rank() != 0) return;
-      if (options_.keep_best) value_of_kept_best_ = folder_.value_of_best(state_.goal);
+
       if (afresh && has_folder()) folder_.make_room();
       // An open step is logged again, since rank 0 may not have got that far.
       const bool open = state_.step_is_open;
       reporter_.open(afresh ? folder_.log_start() : 0, runner_.steps() - (open ? 1 : 0), state_.evaluated || open);
     });
-    if (options_.keep_best) value_of_kept_best_ = from_rank_0([&] { return value_of_kept_best_; });
+
     if (has_folder()) folder_.begin_start();
     if (has_folder() && options_.rescue) rescue_.arm();
   }
@@ -131,7 +127,7 @@ class FitLoop {
     requests_.ask("the end of fit()");
     move_sampler(state_.position);
     state_of(sampler_).cursor.fit_pass = state_.pass;
-    if (out_of_patience()) {
+    if (monitored_.out_of_patience()) {
       reporter_.print(text({"stopped early at step ", runner_.steps(), ": ", printable(options_.monitor),
                             " has not improved in ", state_.evaluations_since_best, " evaluations"}));
     }
@@ -162,7 +158,7 @@ class FitLoop {
     if (!state_.pass.over) train_on_pass();
     if (finished()) return conclude();
     if (requests_.stop_the_run()) return;
-    if (!in_mid_epoch_ && steps_taken_ > 0) save();
+    if (!in_mid_epoch_ && training_.has_stepped()) save();
     if (!in_mid_epoch_) refuse_empty_pass(state_of(sampler_), runner_.steps());
 
     state_.position = {state_.position.epoch + 1, 0};
@@ -232,7 +228,7 @@ class FitLoop {
     state_.trained = state_.trained || (result.count > 0 && runner_.had_learning_rate());
     rescue_.after_step(result);
     reporter_.step(result, samples, runner_.learning_rate());
-    check_step(result);
+    training_.after_step(result);
     return close_step(result);
   }
 
@@ -268,28 +264,8 @@ class FitLoop {
     return state_.position.sample - before.sample;
   }
 
-  /// Ends a run that has diverged or trains nothing, rather than let it use up its time.
-  void check_step(const StepResult& result) {
-    if (++steps_taken_ == most_idle_steps) require_training();
-    if (result.ranks != runner_.world().size() || result.skipped || result.count == 0) return;
-    const bool reads_loss = result.loss.is_cpu() || runner_.steps() % steps_between_reads == 0;
-    if (reads_loss && !std::isfinite(result.loss.item<double>())) checkpointer_.check_finite();
-  }
-
-  /// A collective, until it is true.
-  bool has_trained() {
-    known_trained_ = known_trained_ || runner_.any(state_.trained, "fit()'s check that it trains");
-    return state_.trained = known_trained_;
-  }
-
-  void require_training() {
-    if (has_trained()) return;
-    fail({"fit() has trained nothing up to step ", runner_.steps(), ": each step had a learning rate of 0, or a loss ",
-          "that counted nothing. If a schedule has run down to 0, give the trainer a new one"});
-  }
-
   void conclude() {
-    if (steps_taken_ > 0 || call_.kind() == CallStart::Kind::afresh) require_training();
+    if (training_.has_stepped() || call_.kind() == CallStart::Kind::afresh) training_.require_training();
     runner_.synchronize();
     runner_.check_replicas();
     checkpointer_.check_finite();
@@ -311,14 +287,7 @@ class FitLoop {
     state_.result = call_evaluate();
     state_.evaluated = true;
     reporter_.evaluation(state_.result, state_.position);
-    if (!options_.keep_best && options_.patience == 0) return;
-
-    const double value = agree_on_monitored_value();
-    const bool improved = value < state_.best - options_.min_delta;
-    if (improved) state_.best = value;
-    state_.evaluations_since_best = improved ? 0 : state_.evaluations_since_best + 1;
-    if (!options_.keep_best || !(value < value_of_kept_best_ - options_.min_delta)) return;
-    value_of_kept_best_ = value;
+    if (!monitored_.is_wanted() || !follow_monitored_value()) return;
     best_unsaved_ = true;
     // The best holds the weights that were evaluated. Where the latest will hold the same, one copy serves both.
     if (runner_.in_sync() && !options_.on_step) return;
@@ -327,14 +296,9 @@ class FitLoop {
     requests_.agreed |= save_request;
   }
 
-  double from_rank_0(c10::function_ref<double()> value) {
-    return parse_number<double>(runner_.from_rank_0("fit()'s monitor", [&] { return text({value()}); })).value();
-  }
-
-  /// Rank 0's value decides, since the user's function need not return the same on all ranks.
-  double agree_on_monitored_value() {
+  bool follow_monitored_value() {
     try {
-      return from_rank_0([&] { return monitored_value(state_.result, options_.monitor, options_.maximize); });
+      return monitored_.follow();
     } catch (const Error&) {
       // A wrong name shows only now, maybe hours into the run. A finished run evaluates again at its next start.
       state_.evaluated = !finished();
@@ -349,7 +313,7 @@ class FitLoop {
   /// The best goes first, so that the latest never gets ahead of it. A run that may yet be refused for training nothing
   /// saves only on request.
   void save() {
-    if (!has_folder() || (!save_wanted() && !has_trained())) return;
+    if (!has_folder() || (!save_wanted() && !training_.has_trained())) return;
     Strings folders;
     if (std::exchange(best_unsaved_, false)) folders.push_back(folder_.best());
     folders.push_back(folder_.prepare_next());
@@ -359,7 +323,7 @@ class FitLoop {
   }
 
   void save_to(const Strings& folders) {
-    has_trained();
+    training_.has_trained();
     state_.pass.follows_sampler = !runner_.any(!state_.pass.follows_sampler, "a save of fit()");
     state_.pass.over = !runner_.any(!state_.pass.over, "a save of fit()");
     state_.returned = finished() || (requests_.stop_the_run() && !interrupted());
@@ -387,12 +351,12 @@ class FitLoop {
   StreamReplay replay_;
   FitState state_;
 
-  std::int64_t steps_taken_ = 0;
-  double value_of_kept_best_ = 0;
-  Rescue rescue_{runner_, checkpointer_, folder_, options_, state_, value_of_kept_best_};
+  TrainingCheck training_{runner_, checkpointer_, state_};
+  MonitoredValue monitored_{runner_, options_, state_};
+  Rescue rescue_{runner_, checkpointer_, folder_, options_, state_, monitored_.of_kept_best};
   bool prepared_ = false;
   bool in_mid_epoch_ = false;  // The same on all ranks. A position is not: a rank without samples stays at 0.
-  bool known_trained_ = false;
+
   bool best_unsaved_ = false;
   bool has_saved_ = false;
   bool save_prepared_ = false;

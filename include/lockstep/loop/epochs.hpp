@@ -3,8 +3,6 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include <optional>
-
 #include "lockstep/checkpoint/checkpointer.hpp"
 #include "lockstep/data/sampler.hpp"
 #include "lockstep/loop/batch_rows.hpp"

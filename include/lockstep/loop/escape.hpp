@@ -5,7 +5,6 @@
 #include <charconv>
 #include <cmath>
 #include <string>
-#include <string_view>
 
 #include "lockstep/extend/loss.hpp"
 #include "lockstep/support/escape.hpp"

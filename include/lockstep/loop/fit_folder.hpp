@@ -17,16 +17,15 @@
 #include "lockstep/loop/log_file.hpp"
 #include "lockstep/loop/saved_calls.hpp"
 #include "lockstep/step/runner.hpp"
+#include "lockstep/support/guards.hpp"
 #include "lockstep/support/on_demand.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-class FitFolder {
+class FitFolder : Immovable {
  public:
   FitFolder(Runner& runner, Checkpointer& checkpointer, const FitOptions& options)
       : runner_(runner), checkpointer_(checkpointer), options_(options), root_(options.checkpoint), series_(root_) {}
-  FitFolder(const FitFolder&) = delete;
-  FitFolder& operator=(const FitFolder&) = delete;
   ~FitFolder() { wait_for_pruning(); }
 
   /// A collective. It keeps other jobs out before anything is touched, and then answers as `SavedCalls::find`.
@@ -190,7 +189,7 @@ class FitFolder {
     for (std::string_view name : names_in(root_)) {
       if (take_until(name, '-') != "rescue") continue;
       const std::string start(name);
-      if (take_number(name, '-') < 0 || !is_generation(name)) continue;
+      if (take_number(name, '-') < 0 || !is_hex(name)) continue;
       if (start == last_start()) adopt(start);
       rescue_of(start).remove();
     }

@@ -25,7 +25,7 @@ LOCKSTEP_INLINE void check_sampler_for_predict(Runner& runner, const Sampler& sa
 }
 
 LOCKSTEP_INLINE at::Tensor gather_in_order(Runner& runner, const Sampler& sampler, std::int64_t epoch,
-                                           SourceTraits loader, const std::vector<at::Tensor>& outputs) {
+                                           SourceTraits loader, const Tensors& outputs) {
   const SamplerState& state = state_of(sampler);
   World& world = runner.world();
   at::Tensor own = at::empty({0});
@@ -42,7 +42,7 @@ LOCKSTEP_INLINE at::Tensor gather_in_order(Runner& runner, const Sampler& sample
             loader.drop_last ? "give it a loader without drop_last" : "return one row for each sample"});
     }
   });
-  const std::vector<at::Tensor> parts = world.gather(own);
+  const Tensors parts = world.gather(own);
   std::vector<std::int64_t> sizes = parts[0].sizes().vec();
   sizes[0] = state.samples;
   at::Tensor all = at::empty(sizes, parts[0].options());

@@ -1,8 +1,6 @@
 // Passes that do not train.
 #pragma once
 
-#include <vector>
-
 #include "lockstep/data/reader.hpp"
 #include "lockstep/data/sampler.hpp"
 #include "lockstep/data/window.hpp"
@@ -41,7 +39,7 @@ StepResult evaluate(Runner& runner, auto& batches, const auto& loss, EvaluateOpt
 
 /// `outputs` are this rank's, batch by batch, for a whole pass in `epoch`.
 [[gnu::cold]] at::Tensor gather_in_order(Runner& runner, const Sampler& sampler, std::int64_t epoch,
-                                         SourceTraits loader, const std::vector<at::Tensor>& outputs);
+                                         SourceTraits loader, const Tensors& outputs);
 
 /// One whole pass, which leaves the sampler as it was, even in the middle of another.
 at::Tensor predict(Runner& runner, Sampler& sampler, auto& data, const auto& forward, EvaluateOptions options) {
@@ -49,7 +47,7 @@ at::Tensor predict(Runner& runner, Sampler& sampler, auto& data, const auto& for
   const SamplerLoan loan(state_of(sampler));
   const std::int64_t epoch = sampler.position().epoch;
   sampler.seek({epoch, 0});
-  std::vector<at::Tensor> outputs;
+  Tensors outputs;
   auto&& batches = pass_over(sampler, data);
   BatchCursor cursor(batches);
   runner.infer("trainer.predict()", options, cursor, [&] { outputs.push_back(forward(cursor.batch()).detach()); });

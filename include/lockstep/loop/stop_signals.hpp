@@ -8,12 +8,13 @@
 #include <ctime>
 #include <exception>
 
+#include "lockstep/support/guards.hpp"
 #include "lockstep/support/interrupted.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// While it lives, SIGTERM and SIGUSR1 are only noted. One that nobody has acknowledged is delivered at its end.
-class StopSignals {
+class StopSignals : Immovable {
  public:
   explicit StopSignals(bool enabled) : enabled_(enabled) {
     if (!enabled) return;
@@ -22,8 +23,6 @@ class StopSignals {
     action.sa_handler = [](int number) { pending() = number; };
     for (std::size_t i = 0; i < numbers.size(); ++i) ::sigaction(numbers[i], &action, &previous_[i]);
   }
-  StopSignals(const StopSignals&) = delete;
-  StopSignals& operator=(const StopSignals&) = delete;
 
   ~StopSignals() {
     if (!enabled_) return;
@@ -40,7 +39,7 @@ class StopSignals {
   [[noreturn]] void end_process(int signal) {
     enabled_ = false;
     ignore_stop_signals();
-    if (inside_launch()) throw Interrupted{signal};
+    if (launch_body_runs) throw Interrupted{signal};
     std::exit(Interrupted{signal}.exit_status());  // NOLINT(concurrency-mt-unsafe)
   }
 

@@ -11,6 +11,7 @@
 
 #include "lockstep/optim/options.hpp"
 #include "lockstep/support/error.hpp"
+#include "lockstep/support/values.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 namespace detail {
@@ -28,7 +29,7 @@ struct UnmergedOptions final : Options, Unmerged {
 
 [[gnu::cold]] inline bool libtorch_overwrites_group_options() {
   using torch::optim::SGDOptions;
-  torch::optim::SGD probe(std::vector<at::Tensor>(), SGDOptions(1).weight_decay(1));
+  torch::optim::SGD probe(Tensors(), SGDOptions(1).weight_decay(1));
   probe.add_param_group({{}, std::make_unique<SGDOptions>(1)});
   return static_cast<const SGDOptions&>(probe.param_groups().back().options()).weight_decay() != 0;
 }
@@ -56,7 +57,7 @@ struct UnmergedOptions final : Options, Unmerged {
 /// LibTorch 2.14's own way gives the group the optimizer's value for each option that equals its default, such as
 /// `weight_decay(0)` under SGD, or a rate of 1e-3 under AdamW.
 template <std::derived_from<torch::optim::OptimizerOptions> Options>
-void add_group(torch::optim::Optimizer& optimizer, std::vector<at::Tensor> parameters, const Options& options) {
+void add_group(torch::optim::Optimizer& optimizer, Tensors parameters, const Options& options) {
   if (!dynamic_cast<const Options*>(&optimizer.defaults()))
     throw Error("add_group() was given the options of another kind of optimizer");
   optimizer.add_param_group(std::move(parameters));

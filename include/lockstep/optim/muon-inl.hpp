@@ -101,7 +101,7 @@ LOCKSTEP_INLINE Muon::Muon(const std::vector<torch::optim::OptimizerParamGroup>&
   for (const torch::optim::OptimizerParamGroup& group : groups) add_param_group(group);
 }
 
-LOCKSTEP_INLINE Muon::Muon(std::vector<at::Tensor> parameters, const MuonOptions& defaults)
+LOCKSTEP_INLINE Muon::Muon(Tensors parameters, const MuonOptions& defaults)
     : Optimizer(std::move(parameters), defaults.clone()) {
   check_groups();
 }

@@ -46,7 +46,7 @@ struct MuonOptions : torch::optim::OptimizerOptions {
 class Muon : public torch::optim::Optimizer, public UpdateRule {
  public:
   explicit Muon(const std::vector<torch::optim::OptimizerParamGroup>& groups, const MuonOptions& defaults = {});
-  explicit Muon(std::vector<at::Tensor> parameters, const MuonOptions& defaults = {});
+  explicit Muon(Tensors parameters, const MuonOptions& defaults = {});
 
   /// LibTorch's would give a group the optimizer's options in place of its own, since it does not know their type.
   // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method)

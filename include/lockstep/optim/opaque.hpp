@@ -81,11 +81,7 @@ class OpaqueOptimizer {
   /// The optimizer saves itself by position. The names of those positions go beside it.
   [[gnu::cold]] Values save() const {
     torch::serialize::OutputArchive archive, nothing;
-    try {
-      optimizer_.save(archive);
-    } catch (const std::exception&) {
-      fail({"the optimizer ", name_, " cannot save its state: ", current_cause()});
-    }
+    with_context({"the optimizer ", name_, " cannot save its state"}, [&] { optimizer_.save(archive); });
     const std::string bytes = archive_bytes(archive);
     // A small value may fit into an empty archive's padding, so only a larger size spares reading the archive back.
     if (bytes.size() == archive_bytes(nothing).size() && archive_values(bytes).empty()) {

@@ -7,7 +7,6 @@
 #include <concepts>
 #include <memory>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include <optional>
@@ -23,6 +22,14 @@ struct NamedTensor {
 };
 
 using NamedTensors = std::vector<NamedTensor>;
+
+/// The tensors of a list, without their names.
+inline Tensors tensors_of(const NamedTensors& named) {
+  Tensors tensors;
+  tensors.reserve(named.size());
+  for (const NamedTensor& each : named) tensors.push_back(each.tensor);
+  return tensors;
+}
 
 namespace detail {
 
@@ -52,8 +59,14 @@ class Model {
   bool empty() const { return !module_ && !script_; }
 
   /// A tied tensor is listed under each of its names.
-  std::vector<NamedTensor> parameters() const { return list(&torch::nn::Module::named_parameters, true); }
-  std::vector<NamedTensor> buffers() const { return list(&torch::nn::Module::named_buffers, false); }
+  NamedTensors parameters() const { return list(&torch::nn::Module::named_parameters, true); }
+  NamedTensors buffers() const { return list(&torch::nn::Module::named_buffers, false); }
+
+  NamedTensors tensors() const {
+    NamedTensors all = parameters();
+    append(all, buffers());
+    return all;
+  }
 
   /// A scripted forward may replace a buffer with a new tensor, so a list of them does not keep.
   bool replaces_buffers() const { return script_.defined(); }
@@ -128,6 +141,19 @@ class Model {
   c10::intrusive_ptr<Script> script_;
 };
 
+/// Each tensor once, where it first stands. A tied one goes by the least of its names, which does not depend on the
+/// order of registration.
+[[gnu::cold]] inline NamedTensors without_ties(const NamedTensors& listed) {
+  NamedTensors once;
+  ska::flat_hash_map<const void*, std::size_t> seen;
+  for (const NamedTensor& named : listed) {
+    const auto [place, fresh] = seen.emplace(named.tensor.unsafeGetTensorImpl(), once.size());
+    if (fresh) once.push_back(named);
+    if (named.name < once[place->second].name) once[place->second].name = named.name;
+  }
+  return once;
+}
+
 /// A model, and whether it is `Frozen`.
 struct Role {
   Model model;
@@ -137,15 +163,10 @@ struct Role {
 }  // namespace detail
 
 /// The models' parameters, a tied one once, for an optimizer's constructor.
-std::vector<at::Tensor> parameters(const detail::ModelHandle auto&... models) {
-  std::vector<at::Tensor> all;
-  ska::flat_hash_set<const void*> seen;
-  for (const detail::Model& model : {detail::Model(models)...}) {
-    for (NamedTensor& named : model.parameters()) {
-      if (seen.insert(named.tensor.unsafeGetTensorImpl()).second) all.push_back(std::move(named.tensor));
-    }
-  }
-  return all;
+Tensors parameters(const detail::ModelHandle auto&... models) {
+  NamedTensors all;
+  for (const detail::Model& model : {detail::Model(models)...}) detail::append(all, model.parameters());
+  return tensors_of(detail::without_ties(all));
 }
 
 }}  // namespace lockstep::LOCKSTEP_ABI

@@ -127,24 +127,15 @@ class Registry {
  private:
   using Indices = ska::flat_hash_map<const void*, std::size_t>;
 
-  /// With several models, names start with the model's position. A tied tensor goes by the least of its names, which
-  /// does not depend on the order of registration.
+  /// With several models, names start with the model's position.
   [[gnu::cold]] NamedTensors list(NamedTensors (Model::*lister)() const, bool frozen) const {
     NamedTensors all;
-    Indices seen;
     for (std::size_t i = 0; i < roles_.size(); ++i) {
       if (roles_[i].frozen != frozen) continue;
-      for (NamedTensor& named : (roles_[i].model.*lister)()) {
-        if (roles_.size() > 1) named.name = text({i, ".", named.name});
-        const auto [place, fresh] = seen.emplace(named.tensor.unsafeGetTensorImpl(), all.size());
-        if (fresh) {
-          all.push_back(std::move(named));
-        } else if (named.name < all[place->second].name) {
-          all[place->second].name = named.name;
-        }
-      }
+      for (const auto& [name, tensor] : (roles_[i].model.*lister)())
+        all.push_back({roles_.size() > 1 ? text({i, ".", name}) : name, tensor});
     }
-    return all;
+    return without_ties(all);
   }
 
   static bool is_under(const std::string& name, const std::string& module) {

@@ -46,8 +46,7 @@ struct OuterOptimizer {
   }
 
   void load(const Values& values) {
-    anchors.set({}, {});  // A checkpoint need not say that they are copies.
-    anchors.load(values, "anchor/");
+    anchors.load_copies(values, "anchor/");
     velocities.load(values, "velocity/");
   }
 };

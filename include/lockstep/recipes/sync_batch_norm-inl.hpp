@@ -35,7 +35,7 @@ LOCKSTEP_INLINE at::Tensor SyncBatchNormImpl::forward(const at::Tensor& input) {
   const double count = total[0];
   if (count == 1) detail::fail({what, " needs more than one value for each channel in training, but all ranks have 1"});
 
-  const std::vector<at::Tensor> columns = table.split(channels, 1);
+  const Tensors columns = table.split(channels, 1);
   const at::Tensor &means = columns[0], &squares = columns[1], &counts = columns[2];
   const at::Tensor mean = (counts * means).sum(0) / std::max(count, 1.0);
   const at::Tensor variance = (squares + counts * (means - mean).square()).sum(0) / std::max(count, 1.0);

@@ -12,8 +12,8 @@ namespace lockstep { inline namespace LOCKSTEP_ABI {
 
 using SyncBatchNormOptions = torch::nn::BatchNormOptions;
 
-/// `BatchNorm` on the rows of all ranks, for inputs of 2 to 5 dimensions. In a loss it needs `CrossRankLoss`. In eval
-/// mode it does not communicate. It borrows the world.
+/// `BatchNorm` on the rows of all ranks, for inputs of 2 to 5 dimensions. In train mode, a loss that calls it needs
+/// `CrossRankLoss`. In eval mode it does not communicate. It borrows the world.
 class SyncBatchNormImpl : public torch::nn::BatchNormImplBase<1, SyncBatchNormImpl> {
  public:
   /// A template, so that only programs that make one compile the base classes.

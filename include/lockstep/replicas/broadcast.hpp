@@ -64,18 +64,11 @@ inline std::uint64_t hash_of_shapes(const NamedTensors& named) {
                                            const Label& label) {
   if (group.size() == 1 || named.empty()) return;
   std::string own;
-  for (std::size_t i = 0; group.rank() == root && i < named.size(); ++i) {
-    own += text({static_cast<int>(named[i].tensor.scalar_type()), " "});
-    for (const std::int64_t length : named[i].tensor.sizes()) own += text({length, " "});
-    own += "\n";
-  }
+  for (const NamedTensor& each : named) own += group.rank() == root ? pack_shape(each.tensor) : "";
   const std::string roots = gather_text(group, own, label)[root];
   std::string_view rest = roots;
   for (const NamedTensor& each : named) {
-    std::string_view line = take_until(rest, '\n');
-    const auto type = static_cast<at::ScalarType>(take_number(line));
-    std::vector<std::int64_t> sizes;
-    while (!line.empty()) sizes.push_back(take_number(line));
+    const auto [type, sizes] = take_shape(rest);
     if (each.tensor.scalar_type() == type && each.tensor.sizes() == sizes) continue;
     each.tensor.set_data(at::empty(sizes, at::dtype(type).device(each.tensor.device())));
   }

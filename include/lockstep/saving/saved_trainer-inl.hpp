@@ -205,9 +205,7 @@ class SavedTrainer final : public Checkpointable {
     const auto stand_in = [&](SharedSection section, const std::string& key, std::size_t i, const c10::IValue& piece) {
       if (parts_.job.rank() < weights.shards().ranks())
         state.rank[text({pieces_prefix, shared_sections[section], key})] = piece;
-      std::string mark(pieces_mark);
-      for (const std::int64_t size : weights.parameters()[i].tensor.sizes()) mark += text({size, " "});
-      return mark;
+      return text({pieces_mark, pack_numbers(weights.parameters()[i].tensor.sizes())});
     };
     for (std::size_t i = 0; i < weights.parameters().size(); ++i) {
       const std::string& name = weights.parameters()[i].name;

@@ -61,7 +61,7 @@ class Labels : Immovable {
   /// The same in words.
   [[gnu::cold]] Strings facts(bool options) const {
     Strings lines{text({"trainer number ", trainer_number_}), text({"the policies <", policies_.spelling(), ">"})};
-    for (std::string& line : layout_facts()) lines.push_back(std::move(line));
+    append(lines, layout_facts());
     if (!options) return lines;
     optimizers_.visit_options([&](const GroupOption& option) {
       lines.push_back(text({option.name, " ", option.value, " in optimizer group ", option.group}));
@@ -74,7 +74,7 @@ class Labels : Immovable {
 
   [[gnu::cold]] Strings layout_facts() const {
     Strings lines = registry_.facts();
-    for (std::string& line : optimizers_.facts()) lines.push_back(std::move(line));
+    append(lines, optimizers_.facts());
     return lines;
   }
 

@@ -9,6 +9,7 @@
 #include "lockstep/gradients/trailer.hpp"
 #include "lockstep/support/scalar_sum.hpp"
 #include "lockstep/support/tensors.hpp"
+#include "lockstep/support/values.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 

@@ -16,6 +16,7 @@
 #include "lockstep/step/ops.hpp"
 #include "lockstep/step/passes.hpp"
 #include "lockstep/step/timing.hpp"
+#include "lockstep/support/guards.hpp"
 #include "lockstep/support/text.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
@@ -47,7 +48,7 @@ struct Interludes {
 template <const Plan& plan>
 inline constexpr StepCode code_for{plan};
 
-class Runner {
+class Runner : Immovable {
  public:
   /// Fetches this rank's next batch for the function that goes with it, or returns false at the end.
   using ReadBatch = c10::function_ref<bool()>;
@@ -55,8 +56,6 @@ class Runner {
   /// A collective. Any rank's error is thrown on all. It borrows the world, the optimizers and the blueprint's
   /// policies.
   Runner(World& world, const std::vector<Role>& roles, const Optimizers& optimizers, Blueprint blueprint);
-  Runner(const Runner&) = delete;
-  Runner& operator=(const Runner&) = delete;
 
   // These are the Trainer's methods of the same names.
   StepResult step(Passes passes);

@@ -10,6 +10,7 @@
 #include <string>
 
 #include "lockstep/support/clock.hpp"
+#include "lockstep/support/guards.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 
@@ -37,7 +38,7 @@ struct Timing {
 namespace detail {
 
 /// Adds its lifetime to a sum, and shows by name in PyTorch's profiler.
-class Phase {
+class Phase : Immovable {
  public:
   Phase(const char* name, double& seconds) : seconds_(seconds) {
     if (auto callbacks = at::getStepCallbacksUnlessEmpty(at::RecordScope::USER_SCOPE)) {
@@ -45,8 +46,6 @@ class Phase {
       record_->before(name);
     }
   }
-  Phase(const Phase&) = delete;
-  Phase& operator=(const Phase&) = delete;
   ~Phase() { seconds_ += seconds_since(start_); }
 
  private:

@@ -12,6 +12,7 @@
 #include <string>
 #include <string_view>
 
+#include <c10/util/FunctionRef.h>
 #include "lockstep/config.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
@@ -75,6 +76,15 @@ class Piece {
     return error.what();
   } catch (...) {
     return "an exception that is not a std::exception";
+  }
+}
+
+/// Runs `work`, and puts `context` before the cause of whatever it throws.
+inline void with_context(std::initializer_list<Piece> context, c10::function_ref<void()> work) {
+  try {
+    work();
+  } catch (const std::exception&) {
+    fail({text(context), ": ", current_cause()});
   }
 }
 

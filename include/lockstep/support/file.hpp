@@ -17,6 +17,7 @@
 #include <vector>
 
 #include "lockstep/support/error.hpp"
+#include "lockstep/support/guards.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -51,19 +52,7 @@ class File {
     if (!file_) refuse("open");
   }
 
-  /// Fills `into`, and returns less than `bytes` only at the end of the file.
-  std::size_t read(char* into, std::size_t bytes) {
-    std::size_t done = 0;
-    while (done < bytes) {
-      const ssize_t got = ::read(file_.get(), into + done, bytes - done);
-      if (got == 0) break;
-      if (got < 0 && errno != EINTR) refuse("read");
-      if (got > 0) done += static_cast<std::size_t>(got);
-    }
-    return done;
-  }
-
-  /// As `read`, from `offset` on, and without moving in the file.
+  /// Fills `into` from `offset` on, and returns less than `bytes` only at the end of the file.
   std::size_t read_at(std::size_t offset, char* into, std::size_t bytes) const {
     std::size_t done = 0;
     while (done < bytes) {
@@ -138,14 +127,12 @@ class File {
 }
 
 /// A file's bytes, of which only those that are touched take memory.
-class MappedFile {
+class MappedFile : Immovable {
  public:
   explicit MappedFile(const File& file) : size_(file.size()) {
     if (size_ > 0) start_ = ::mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, file.descriptor(), 0);
     if (start_ == MAP_FAILED) fail({last_system_error()});
   }
-  MappedFile(const MappedFile&) = delete;
-  MappedFile& operator=(const MappedFile&) = delete;
   ~MappedFile() { ::munmap(start_, size_); }
 
   std::string_view bytes() const { return {static_cast<const char*>(start_), size_}; }

@@ -15,11 +15,8 @@ struct Interrupted {
   int exit_status() const { return 128 + signal; }
 };
 
-/// Set while `launch` runs its body.
-inline bool launch_body_runs = false;
-
 /// Whether `launch` is there to catch an `Interrupted`.
-inline bool inside_launch() { return launch_body_runs; }
+inline bool launch_body_runs = false;
 
 /// For a process that is ending already. A signal to a process group comes twice, since the launcher passes its own on,
 /// and torchrun sends one more when the first rank has ended.

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "lockstep/config.hpp"
+#include "lockstep/support/values.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -165,7 +166,7 @@ void visit_tensors(T& whole, c10::function_ref<void(at::Tensor&)> visit, std::ve
 }
 
 template <class T>
-T with_tensors(T whole, const std::vector<at::Tensor>& tensors) {
+T with_tensors(T whole, const Tensors& tensors) {
   std::size_t next = 0;
   detail::visit_tensors(whole, [&](at::Tensor& tensor) { tensor = tensors[next++]; });
   return whole;

@@ -45,12 +45,20 @@ inline void overwrite(at::Tensor to, at::Tensor from) {
 
 /// As in "Float[8, 6]".
 [[gnu::cold]] inline std::string shape_of(at::ScalarType type, at::IntArrayRef sizes) {
-  std::string shape = text({c10::toString(type), "["});
-  for (std::size_t i = 0; i < sizes.size(); ++i) shape += text({i > 0 ? ", " : "", sizes[i]});
-  return shape + "]";
+  return c10::toString(type) + bracketed(sizes);
 }
 
 inline std::string shape_of(const at::Tensor& tensor) { return shape_of(tensor.scalar_type(), tensor.sizes()); }
+
+/// A tensor's type and sizes, as a line for `take_shape`.
+inline std::string pack_shape(const at::Tensor& tensor) {
+  return text({static_cast<int>(tensor.scalar_type()), " ", pack_numbers(tensor.sizes()), "\n"});
+}
+
+inline std::pair<at::ScalarType, std::vector<std::int64_t>> take_shape(std::string_view& rest) {
+  const auto type = static_cast<at::ScalarType>(take_number(rest));
+  return {type, unpack_numbers(take_until(rest, '\n'))};
+}
 
 [[gnu::cold]] inline std::uint64_t checksum(const at::Tensor& tensor) {
   const bool readable = tensor.is_cpu() && tensor.layout() == at::kStrided && tensor.is_contiguous() &&

@@ -3,7 +3,6 @@
 
 #include <sys/random.h>
 
-#include <array>
 #include <charconv>
 #include <cstdint>
 #include <cstdio>
@@ -12,6 +11,7 @@
 #include <string_view>
 #include <vector>
 
+#include <c10/util/ArrayRef.h>
 #include "lockstep/support/error.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
@@ -40,6 +40,19 @@ inline std::int64_t take_number(std::string_view& rest, char separator = ' ') {
   return parse_number<std::int64_t>(take_until(rest, separator)).value_or(-1);
 }
 
+/// Each with a space after it, so that `unpack_numbers` gives them back.
+[[gnu::cold]] inline std::string pack_numbers(c10::ArrayRef<std::int64_t> numbers) {
+  std::string packed;
+  for (const std::int64_t number : numbers) packed += text({number, " "});
+  return packed;
+}
+
+[[gnu::cold]] inline std::vector<std::int64_t> unpack_numbers(std::string_view packed) {
+  std::vector<std::int64_t> numbers;
+  while (!packed.empty()) numbers.push_back(take_number(packed));
+  return numbers;
+}
+
 /// Joins strings of any content so that `unpack_strings` gives them back.
 [[gnu::cold]] inline std::string pack_strings(const Strings& lines) {
   std::string packed;
@@ -65,10 +78,22 @@ inline std::int64_t take_number(std::string_view& rest, char separator = ' ') {
   return names.size() > shown ? text({out, " and ", names.size() - shown, " more"}) : out;
 }
 
+/// As in "[8, 6]".
+[[gnu::cold]] inline std::string bracketed(c10::ArrayRef<std::int64_t> numbers) {
+  std::string list = "[";
+  for (std::size_t i = 0; i < numbers.size(); ++i) list += text({i > 0 ? ", " : "", numbers[i]});
+  return list + "]";
+}
+
 [[gnu::cold]] inline std::string hex(std::uint64_t number) {
   std::string digits(16, '0');
   for (std::size_t i = 16; i-- > 0; number >>= 4U) digits[i] = "0123456789abcdef"[number & 15U];
   return digits;
+}
+
+/// Whether `hex` could have given it.
+inline bool is_hex(std::string_view digits) {
+  return digits.size() == 16 && digits.find_first_not_of("0123456789abcdef") == std::string_view::npos;
 }
 
 /// A number that no other call, in any process, returns. It leaves Torch's generators alone.

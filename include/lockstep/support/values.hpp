@@ -18,6 +18,11 @@ using Tensors = std::vector<at::Tensor>;
 
 namespace detail {
 
+template <class T>
+void append(std::vector<T>& all, const std::vector<T>& more) {
+  for (const T& each : more) all.push_back(each);
+}
+
 inline void add_with_prefix(Values& all, const std::string& prefix, const Values& more) {
   for (const auto& [name, value] : more) all[prefix + name] = value;
 }

@@ -3,7 +3,6 @@
 
 #include <filesystem>
 #include <string>
-#include <vector>
 
 #include "lockstep/support/escape.hpp"
 #include "lockstep/support/tensors.hpp"
@@ -25,7 +24,7 @@ inline std::pair<bool, std::ptrdiff_t> rank_of_tied_name(std::string_view name) 
 
 /// The format has no ties. As in the safetensors package, whose `load_model` refuses a second copy, a tied tensor is
 /// stored under one name, and the metadata maps the others to that.
-[[gnu::cold]] inline void write_safetensors(const std::vector<NamedTensor>& model, File& file) {
+[[gnu::cold]] inline void write_safetensors(const NamedTensors& model, File& file) {
   ska::flat_hash_map<const void*, std::string_view> stored_names;
   for (const auto& [name, tensor] : model) {
     std::string_view& best = stored_names.emplace(tensor.unsafeGetTensorImpl(), name).first->second;
@@ -34,7 +33,7 @@ inline std::pair<bool, std::ptrdiff_t> rank_of_tied_name(std::string_view name) 
 
   std::string metadata = R"("format":"pt")";
   std::string entries;
-  std::vector<at::Tensor> stored;
+  Tensors stored;
   std::size_t offset = 0;
   // With wider elements first, every tensor is aligned.
   for (std::int64_t width = 16; width > 0; width /= 2) {
@@ -66,7 +65,7 @@ inline std::pair<bool, std::ptrdiff_t> rank_of_tied_name(std::string_view name) 
 }
 
 /// Refuses whatever an import would.
-[[gnu::cold]] inline void check_exportable(const std::vector<NamedTensor>& model) {
+[[gnu::cold]] inline void check_exportable(const NamedTensors& model) {
   check_limit(model.size(), max_tensors, "tensors");
   std::map<std::string, std::size_t> uses;
   for (const auto& [name, tensor] : model) {
@@ -91,7 +90,7 @@ inline std::pair<bool, std::ptrdiff_t> rank_of_tied_name(std::string_view name) 
   return path;
 }
 
-[[gnu::cold]] inline void export_file(const std::vector<NamedTensor>& model, const std::string& path) {
+[[gnu::cold]] inline void export_file(const NamedTensors& model, const std::string& path) {
   check_exportable(model);
   const std::filesystem::path target = follow_links(path);
   // Several ranks may export to one path, so each needs a draft of its own. Its name must not grow too long.

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include <set>
 #include "lockstep/support/file.hpp"
 #include "lockstep/support/tensors.hpp"
 #include "lockstep/weights/names.hpp"
@@ -17,7 +18,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::weights {
 
 struct StoredWeights {
   std::vector<StoredTensor> tensors;
-  std::vector<at::Tensor> memory;   // What their bytes point into...
+  Tensors memory;                   // What their bytes point into...
   std::deque<MappedFile> mappings;  // ...unless it is one of these.
   bool lone_shard = false;          // The rest of the model is in files that were not read.
 };
@@ -41,26 +42,24 @@ struct StoredWeights {
 /// Every shard is found before the first is read, since that may take minutes.
 [[gnu::cold]] inline void read_shards(const ShardIndex& index, const std::filesystem::path& folder,
                                       StoredWeights& into) {
-  std::map<std::string, std::size_t> shards;
-  for (const auto& [name, shard] : index) ++shards[shard];
+  std::set<std::string> shards;
+  for (const auto& [name, shard] : index) shards.insert(shard);
   Strings absent;
-  for (const auto& [shard, count] : shards) {
+  for (const std::string& shard : shards) {
     if (::access((folder / shard).c_str(), F_OK) != 0) absent.push_back(shard);
   }
   if (!absent.empty()) fail({"its index lists shards that are missing: ", listed(absent)});
 
   ShardIndex unseen = index;
-  for (const auto& [shard, count] : shards) {
-    try {
+  for (const std::string& shard : shards) {
+    with_context({"in the shard ", shard}, [&] {
       for (StoredTensor& tensor : read_tensor_file(open_regular_file(folder / shard), into)) {
         const auto place = index.find(tensor.name);
         if (place != index.end() && place->second != shard) continue;
         unseen.erase(tensor.name);
         into.tensors.push_back(std::move(tensor));
       }
-    } catch (const Error&) {
-      fail({"in the shard ", shard, ": ", current_cause()});
-    }
+    });
     check_limit(into.tensors.size(), max_tensors, "tensors");
   }
   if (!unseen.empty())

@@ -1,7 +1,6 @@
 // The weights in a checkpoint's folder, read by one process and with no trainer.
 #pragma once
 
-#include <algorithm>
 #include <string>
 
 #include "lockstep/checkpoint/reader.hpp"

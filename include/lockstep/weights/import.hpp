@@ -3,8 +3,6 @@
 
 #include <map>
 #include <string>
-#include <string_view>
-#include <utility>
 #include <vector>
 
 #include "lockstep/checkpoint/record.hpp"
@@ -40,7 +38,7 @@ inline bool can_hold(const at::Tensor& target, const at::Tensor& values) {
 }
 
 inline std::string shapes_in_words(const StoredTensor& stored, const at::Tensor& target) {
-  return text({c10::str(at::IntArrayRef(stored.sizes)), " in the file, ", c10::str(target.sizes()), " in the model"});
+  return text({bracketed(stored.sizes), " in the file, ", bracketed(target.sizes()), " in the model"});
 }
 
 /// Why `stored` cannot become `target`; empty if it can. Types convert only within their kind, since integers in
@@ -97,13 +95,13 @@ class LostScales {
   std::map<std::string, std::string> scale_of_;
 };
 
-[[gnu::cold]] inline Unmatched assign(const std::vector<NamedTensor>& model, const StoredWeights& weights,
+[[gnu::cold]] inline Unmatched assign(const NamedTensors& model, const StoredWeights& weights,
                                       const ImportOptions& options) {
   const Matches matches = NameMatcher(model, weights.tensors, options).match(weights.lone_shard);
   const LostScales lost_scales(weights, matches);
   Unmatched unmatched{.extra = matches.extra};
   Strings misfits;
-  std::vector<at::Tensor> values(model.size());
+  Tensors values(model.size());
   ska::flat_hash_map<const void*, std::size_t> filled_by;  // A tied tensor needs only one of its names.
 
   for (std::size_t i = 0; i < model.size(); ++i) {

@@ -18,14 +18,13 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::weights {
 
 struct Matches {
   std::vector<const StoredTensor*> sources;  // For each of the model's tensors; null if the file lacks it.
-  std::vector<std::string> extra;            // The other tensors of the dictionaries that those came from.
+  Strings extra;                             // The other tensors of the dictionaries that those came from.
 };
 
 /// Nesting and prefixes are one thing here: {"state_dict": {"model.fc.bias": t}} has fc.bias under "state_dict.model.".
 class NameMatcher {
  public:
-  NameMatcher(const std::vector<NamedTensor>& model, const std::vector<StoredTensor>& file,
-              const ImportOptions& options)
+  NameMatcher(const NamedTensors& model, const std::vector<StoredTensor>& file, const ImportOptions& options)
       : model_(model) {
     for (std::size_t i = 0; i < model.size(); ++i) {
       wanted_[model[i].name] = i;
@@ -35,7 +34,7 @@ class NameMatcher {
     for (const NamedTensor& named : model) add_other_spellings(wanted_, named.name);
     const std::string& key = options.key;
     key_ = key.empty() ? "" : unwrapped(key + '.');
-    std::vector<std::string> all;
+    Strings all;
     for (const StoredTensor& tensor : file) {
       const std::string renamed = options.rename ? options.rename(tensor.name) : tensor.name;
       if (renamed.empty()) continue;
@@ -138,14 +137,14 @@ class NameMatcher {
     }
     if (best[0] == key_ || (best.size() == 1 && !whole.empty())) return best[0];
 
-    std::vector<std::string> keys;
+    Strings keys;
     keys.reserve(best.size());
     for (const std::string_view prefix : best) keys.push_back(text({"\"", prefix.substr(0, prefix.size() - 1), "\""}));
     fail({"the model fits what is under ", listed(keys), "; choose with ImportOptions{.key = ...}"});
   }
 
   [[noreturn]] void refuse_unrelated() const {
-    std::vector<std::string> missing, extra;
+    Strings missing, extra;
     missing.reserve(model_.size());
     extra.reserve(entries_.size());
     for (const NamedTensor& named : model_) missing.push_back(named.name);
@@ -153,7 +152,7 @@ class NameMatcher {
     fail({"it has none of the model's names\n  missing: ", listed(missing), "\n  extra: ", listed(extra)});
   }
 
-  const std::vector<NamedTensor>& model_;
+  const NamedTensors& model_;
   NameIndex wanted_;
   std::vector<std::string_view> wrappers_ = {"module.", "_orig_mod."};
   std::string key_;

@@ -2,18 +2,17 @@
 #pragma once
 
 #include <c10/util/strides.h>
-#include <caffe2/serialize/inline_container.h>
 
 #include <cstddef>
 #include <cstdint>
-#include <exception>
 #include <map>
 #include <string>
 #include <string_view>
-#include <vector>
 
+#include "lockstep/compat/zip_writer.hpp"
 #include "lockstep/parameters/model.hpp"
 #include "lockstep/support/file.hpp"
+#include "lockstep/support/tensors.hpp"
 #include "lockstep/support/text.hpp"
 #include "lockstep/weights/pickle.hpp"
 #include "lockstep/weights/stored.hpp"
@@ -91,35 +90,21 @@ class StateDictPickler {
 };
 
 /// The tensors are dense and of known types.
-inline void write_torch_file(const std::vector<NamedTensor>& model, File& file) {
-  // The archive calls this from C and from its destructor, so it must not throw.
-  std::exception_ptr failure;
-  caffe2::serialize::PyTorchStreamWriter archive([&](const void* bytes, std::size_t size) {
-    try {
-      if (!failure) file.write({static_cast<const char*>(bytes), size});
-    } catch (...) {
-      failure = std::current_exception();
-    }
-    return size;
-  });
-
+inline void write_torch_file(const NamedTensors& model, File& file) {
   StateDictPickler pickler;
   std::map<std::uintptr_t, std::size_t> keys;  // A tied tensor is written once.
-  std::vector<at::Tensor> storages;
+  Tensors storages;
   for (const auto& [name, tensor] : model) {
     const auto identity = reinterpret_cast<std::uintptr_t>(tensor.unsafeGetTensorImpl());
     const auto [key, is_new] = keys.try_emplace(identity, storages.size());
     if (is_new) storages.push_back(tensor.detach());
     pickler.add(name, tensor, key->second);
   }
-  const std::string pickle = pickler.finish();
-  archive.writeRecord("data.pkl", pickle.data(), pickle.size());
-  for (std::size_t key = 0; key < storages.size() && !failure; ++key) {
-    const at::Tensor dense = storages[key].cpu().resolve_conj().resolve_neg().contiguous();
-    archive.writeRecord(text({"data/", key}), dense.const_data_ptr(), dense.nbytes());
-  }
-  archive.writeEndOfFile();
-  if (failure) std::rethrow_exception(failure);
+  const auto write = [&](std::string_view bytes) { file.write(bytes); };
+  write_zip(write, [&](AddRecord add) {
+    add("data.pkl", pickler.finish());
+    for (std::size_t key = 0; key < storages.size(); ++key) add(text({"data/", key}), bytes_of(on_host(storages[key])));
+  });
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail::weights

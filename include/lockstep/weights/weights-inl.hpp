@@ -10,44 +10,38 @@
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::weights {
 
-inline std::vector<NamedTensor> state_dict(const Model& model, bool trainable_only) {
+inline NamedTensors state_dict(const Model& model, bool trainable_only) {
   if (model.empty()) fail({"the model is an empty handle, so it has no weights"});
-  std::vector<NamedTensor> all;
-  for (NamedTensor& parameter : model.parameters()) {
-    if (!trainable_only || parameter.tensor.requires_grad()) all.push_back(std::move(parameter));
-  }
-  if (trainable_only) return all;
-  for (NamedTensor& buffer : model.buffers()) all.push_back(std::move(buffer));
-  return all;
+  if (!trainable_only) return model.tensors();
+  NamedTensors trainable = model.parameters();
+  std::erase_if(trainable, [](const NamedTensor& each) { return !each.tensor.requires_grad(); });
+  return trainable;
 }
 
 LOCKSTEP_INLINE void export_model(const Model& model, const std::string& path, const ExportOptions& options) {
-  try {
-    std::vector<NamedTensor> tensors = state_dict(model, options.trainable_only);
+  with_context({"cannot export weights to ", path}, [&] {
+    NamedTensors tensors = state_dict(model, options.trainable_only);
     if (options.trainable_only && tensors.empty()) fail({"no parameter of the model needs a gradient"});
     for (NamedTensor& named : tensors) {
       if (options.rename) named.name = options.rename(named.name);
     }
     export_file(tensors, path);
-  } catch (const std::exception&) {
-    fail({"cannot export weights to ", path, ": ", current_cause()});
-  }
+  });
 }
 
 LOCKSTEP_INLINE Unmatched import_model(const Model& model, const std::string& path, const ImportOptions& options) {
-  try {
-    const std::vector<NamedTensor> tensors = state_dict(model, /*trainable_only=*/false);
+  Unmatched unmatched;
+  with_context({"cannot import weights from ", path}, [&] {
+    const NamedTensors tensors = state_dict(model, /*trainable_only=*/false);
     const std::string folder = path.empty() ? "" : checkpoint_folder(path);
     const StoredWeights stored =
         folder.empty() ? read_weight_files(path) : read_checkpoint(folder, options.key, options.ema);
     if (options.ema && folder.empty())
       fail({"it is not a checkpoint, so it has no Ema; for a part of a file, give .key"});
-    Unmatched unmatched = assign(tensors, stored, options);
-    at::autocast::clear_cache();
-    return unmatched;
-  } catch (const std::exception&) {
-    fail({"cannot import weights from ", path, ": ", current_cause()});
-  }
+    unmatched = assign(tensors, stored, options);
+  });
+  at::autocast::clear_cache();
+  return unmatched;
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail::weights

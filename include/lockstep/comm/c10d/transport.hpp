@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "lockstep/comm/wait.hpp"
+#include "lockstep/support/values.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -135,7 +136,7 @@ class C10dTransport final : public Transport {
                                 /*non_blocking=*/false, /*copy=*/lent);
 
     if (collective.kind == Collective::Kind::all_reduce) {
-      std::vector<at::Tensor> tensors{operation->flat};
+      Tensors tensors{operation->flat};
       operation->works.push_back(tagged(*operation).allreduce(tensors));
     } else if (collective.kind == Collective::Kind::reduce_scatter) {
       reduce_scatter(*operation, collective.bounds);
@@ -214,7 +215,7 @@ class C10dTransport final : public Transport {
     // Gloo's all-gather goes through a copy of everything; its broadcast works in place.
     for (int rank = 0; rank < log_.size(); ++rank) {
       if (parts[rank] == 0) continue;
-      std::vector<at::Tensor> part{operation.flat.narrow(0, bounds[rank], parts[rank])};
+      Tensors part{operation.flat.narrow(0, bounds[rank], parts[rank])};
       c10d::BroadcastOptions options;
       options.rootRank = rank;
       operation.works.push_back(tagged(operation).broadcast(part, options));

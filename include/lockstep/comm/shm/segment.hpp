@@ -14,6 +14,7 @@
 
 #include "lockstep/comm/descriptors.hpp"
 #include "lockstep/support/file.hpp"
+#include "lockstep/support/guards.hpp"
 #include "lockstep/support/text.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
@@ -36,7 +37,7 @@ struct Address {
   return file;
 }
 
-class Segment {
+class Segment : Immovable {
  public:
   /// Creates a zeroed segment. Its pages are reserved now, so a shortage is an error here and never a bus error later.
   [[gnu::cold]] explicit Segment(std::size_t bytes) : file_(anonymous_file()), owned_(true) {
@@ -62,9 +63,6 @@ class Segment {
     }
     map();
   }
-
-  Segment(const Segment&) = delete;
-  Segment& operator=(const Segment&) = delete;
 
   ~Segment() {
     // Peers keep their mappings, so the pages have to be given back explicitly.
