@@ -158,7 +158,7 @@ int return_status_and_exit_last(ls::World& world) {
 
 /// Ends as `fit` does after a signal. The faulty rank takes its time, and gets a second SIGTERM meanwhile.
 void interrupt(ls::World& world) {
-  if (!ls::detail::inside_launch()) throw std::logic_error("launch is not seen");
+  if (!ls::detail::launch_body_runs) throw std::logic_error("launch is not seen");
   std::printf("rank %d left this in a buffer\n", world.rank());
   if (world.rank() == 0) {
     std::atexit([] {

@@ -63,7 +63,7 @@ class ParameterState {
   /// Each tensor goes by `prefix` and its parameter's name.
   void save(Values& values, const std::string& prefix) const;
   void load(const Values& values, const std::string& prefix);
-  /// The same for copies of the weights, which a checkpoint of format 2 does not mark as such.
+  /// The same for copies of the weights, which an earlier release's checkpoint does not mark as such.
   void load_copies(const Values& values, const std::string& prefix) {
     holds_copies_ = true;
     load(values, prefix);
