@@ -4511,7 +4511,7 @@ class SavedModes {
   }
 
   void apply() const {
-    for (auto [model, modes] : models_) {
+    for (const auto& [model, modes] : models_) {
       if (model.modes() != modes) model.set_modes(modes);
     }
   }
