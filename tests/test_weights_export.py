@@ -32,7 +32,8 @@ def test_pytorch_loads_an_export(exported_net, initial):
 def test_a_failed_export_keeps_the_old_file(run, tmp_path):
     path = tmp_path / "net.pt"
     path.write_text("old")
-    result = run(PROGRAM, "export", "net", path, 1000, check=False)
+    # OpenMP needs 1,024 bytes for its file in /dev/shm. An empty one there crashes the next process with this id.
+    result = run(PROGRAM, "export", "net", path, 2000, check=False)
     assert result.returncode == 1
     assert f"cannot export weights to {path}" in result.stderr and "File too large" in result.stderr
     assert path.read_text() == "old"
