@@ -13,6 +13,10 @@
 #define LOCKSTEP_WITH_NCCL 0
 #endif
 
+#if (LOCKSTEP_WITH_GLOO && !defined(USE_C10D_GLOO)) || (LOCKSTEP_WITH_NCCL && !defined(USE_C10D_NCCL))
+#error "lockstep: LOCKSTEP_WITH_GLOO needs -DUSE_C10D_GLOO too, and LOCKSTEP_WITH_NCCL needs -DUSE_C10D_NCCL"
+#endif
+
 // The CMake target lockstep::compiled sets this. The definitions in the *-inl.hpp files are then built once, in that
 // library, and not in every file that includes lockstep.
 #ifndef LOCKSTEP_COMPILED

@@ -31,6 +31,7 @@
 #include "lockstep/sharding/paging-inl.hpp"
 #include "lockstep/step/assembly-inl.hpp"
 #include "lockstep/step/averaging-inl.hpp"
+#include "lockstep/step/evaluation-inl.hpp"
 #include "lockstep/step/ops-inl.hpp"
 #include "lockstep/step/row_edit-inl.hpp"
 #include "lockstep/step/runner-inl.hpp"

@@ -62,6 +62,10 @@
 #define LOCKSTEP_WITH_NCCL 0
 #endif
 
+#if (LOCKSTEP_WITH_GLOO && !defined(USE_C10D_GLOO)) || (LOCKSTEP_WITH_NCCL && !defined(USE_C10D_NCCL))
+#error "lockstep: LOCKSTEP_WITH_GLOO needs -DUSE_C10D_GLOO too, and LOCKSTEP_WITH_NCCL needs -DUSE_C10D_NCCL"
+#endif
+
 // The CMake target lockstep::compiled sets this. The definitions in the *-inl.hpp files are then built once, in that
 // library, and not in every file that includes lockstep.
 #ifndef LOCKSTEP_COMPILED
@@ -7264,6 +7268,7 @@ struct EvaluateOptions {
 
 namespace detail {
 
+class CapturedPasses;
 class Checkpointable;
 
 /// All that a Trainer's type stands for.
@@ -7323,6 +7328,9 @@ class Runner : Immovable {
 
   /// Throws, naming `what`, inside a loss or a step, or once the world has failed.
   void enter(const char* what) const;
+  /// The end of an evaluation would undo a part of what a step or a load had done.
+  void refuse_inside_evaluation(const char* what) const;
+  bool shows_offered_weights() const { return shows_offered_weights_; }
 
   // Collectives over all ranks. Ranks that differ in `purpose`, trainer or step get an error.
 
@@ -7370,7 +7378,13 @@ class Runner : Immovable {
   std::optional<unsigned> agreed_requests() const;
 
  private:
+  /// After `enter`. A throw from `work` fails the world, since the other ranks would wait for this one.
+  void run_collectively(const char* what, c10::function_ref<void()> work);
+
   std::shared_ptr<TrainerParts> parts_;
+  std::shared_ptr<CapturedPasses> capture_;  // From the first step with `Trait::captures_passes`.
+  bool in_evaluation_ = false;
+  bool shows_offered_weights_ = false;
   RequestFlags raised_requests_{};
   RowsOfBatch rows_of_batch_;
   Interludes interludes_;
@@ -8165,7 +8179,7 @@ inline std::size_t page_bytes() { return static_cast<std::size_t>(::sysconf(_SC_
 
 /// Takes the whole pages within a block out of the resident memory. Unless they are shared, they lose their contents.
 ///
-/// Freeing a tensor does not do that. glibc before 2.38 cannot even reuse its hole for another of the same size, so
+/// Freeing a tensor does not do that. glibc 2.36 cannot even reuse its hole for another of the same size, so
 /// tensors that come and go one at a time would end up as resident as all together.
 inline void drop_pages(void* block, std::size_t bytes) {
   if (std::align(page_bytes(), page_bytes(), block, bytes))
@@ -10153,8 +10167,9 @@ class Monitor {
   }
 
   [[noreturn, gnu::cold]] void time_out(const std::string& what, const std::string& whom) {
-    post("timeout/" + timed_out(what, whom), "yes");
-    fail_job(timed_out(what, whom));
+    const std::string cause = timed_out(what, whom);
+    post("timeout/" + cause, "yes");
+    fail_job(cause);
   }
 
   /// Whether that is the job's first cause of failure.
@@ -11062,8 +11077,8 @@ class Reducer : Immovable {
     begin_reduction();
   }
 
-  /// For ranks that may start other collectives during a pass: `meet` returns once all have stopped doing that.
-  void precede_collectives(c10::function_ref<void()> meet) { meet_ = meet; }
+  /// For ranks that gather weights during a pass: `finish` returns once all have stopped doing that.
+  void precede_collectives(c10::function_ref<void()> finish) { finish_gathering_ = finish; }
 
   bool reduces_each_pass() const { return route_.into_shard && buckets_.options.accumulate; }
 
@@ -11072,7 +11087,7 @@ class Reducer : Immovable {
   void announce(double count, bool ends_sweep) {
     ends_sweep_ = ends_sweep;
     if (!route_.codec || !route_.codec_needs_count) return;
-    if (meet_) meet_();
+    if (finish_gathering_) finish_gathering_();
     announced_ = at::full({1}, count, at::kDouble);
     announcement_ = route_.sharing->submit({Collective::Kind::all_reduce, announced_, label_});
   }
@@ -11191,7 +11206,7 @@ class Reducer : Immovable {
 
   void send(Trailer* trailer) {
     const PlainMath plain;
-    if (meet_) meet_();
+    if (finish_gathering_) finish_gathering_();
     learn_count();
     if (transient_) receive_all();
     const std::size_t index = sent_++;
@@ -11212,7 +11227,7 @@ class Reducer : Immovable {
       transfer.work = route_.sharing->submit({Collective::Kind::all_reduce, flat, label_});
     }
     // Later, a rank might wait for a replica while its own group waits for it.
-    if (meet_ && transient_ && (route_.replicas || !route_.shards->overlaps(flat.device()))) receive_all();
+    if (finish_gathering_ && transient_ && (route_.replicas || !route_.shards->overlaps(flat.device()))) receive_all();
   }
 
   void zero_what_is_unfilled(const Bucket& bucket) const {
@@ -11282,7 +11297,7 @@ class Reducer : Immovable {
   Buckets& buckets_;
   Route route_;
   Label label_;
-  c10::function_ref<void()> meet_;
+  c10::function_ref<void()> finish_gathering_;
   bool transient_ = false;
   bool any_late_ = false;
   std::size_t sent_ = 0;
@@ -13249,7 +13264,12 @@ class Replicas : Immovable {
     divergence.met_all = group.size() == job_.size();
   }
 
-  /// Throws on every rank, naming the first parameter or buffer that differs.
+  /// Throws on every rank, naming the first weight that differs.
+  [[gnu::cold]] void require_equal_weights(std::int64_t step) {
+    require_equal_replicas(job_.world(), weight_checksums(registry_, job_), step);
+  }
+
+  /// The same for the parameters and the buffers.
   [[gnu::cold]] void verify(std::int64_t step) {
     Strings facts;
     add_checksums(facts, "parameter ", registry_.parameters());
@@ -13341,6 +13361,11 @@ class PolicySet {
       fail({"settings such as group_size and warmup cannot change once the trainer is built: it began with ",
             first_spelling_, ", and now has <", spelling(), ">"});
     }
+  }
+
+  void refuse_swapped_weights() const {
+    if (settings_.weights_swapped)
+      fail({"other weights, such as Ema's averages, are swapped in; let the guard end before you step, save or load"});
   }
 
   /// How many consecutive ranks share one optimizer state.
@@ -14171,10 +14196,11 @@ struct WeightPieces {
 
   // The rest are collectives among the shards' ranks.
   std::function<void()> unshard;
-  /// While `work` runs, a weight is gathered when an operator needs it. `meet` must follow before any other collective.
+  /// While `work` runs, a weight is gathered when an operator needs it. `finish_gathering` must follow before any other
+  /// collective.
   std::function<void(c10::function_ref<void()> work)> with_access;
   /// Serves the others' wishes for weights, until all have come here.
-  std::function<void()> meet;
+  std::function<void()> finish_gathering;
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
@@ -14267,11 +14293,36 @@ class Weights : Immovable {
   }
 
   [[gnu::cold]] void keep_pieces(std::shared_ptr<WeightPieces> pieces) { pieces_ = std::move(pieces); }
-  /// Null unless the weights themselves are sharded.
-  WeightPieces* pieces() const { return pieces_.get(); }
+  /// Whether the weights themselves are sharded, though `unshard` may have made them whole for now.
+  bool keeps_pieces() const { return pieces_ != nullptr; }
+  bool is_unsharded() const { return pieces_ && pieces_->are_whole; }
+  /// This rank's elements of a parameter of which it keeps only a piece, flat.
+  const at::Tensor& piece(std::size_t parameter) const { return pieces_->own[parameter]; }
   /// Whether the parameter lacks its memory just now.
   bool is_in_pieces(std::size_t parameter) const {
     return pieces_ && !pieces_->are_whole && shards_.keeps_only_a_piece(parameter);
+  }
+
+  /// A collective among the shards' ranks, after which each holds all weights.
+  void unshard() const {
+    if (pieces_) pieces_->unshard();
+  }
+  /// Each rank goes on with its own piece of what the weights are now.
+  void reshard() const {
+    if (is_unsharded()) pieces_->reshard(/*swapped=*/false);
+  }
+  /// As `Step::swap_notice`.
+  std::function<void(bool)> swap_notice() const { return pieces_ ? pieces_->reshard : nullptr; }
+
+  /// `pass` may read the weights. `gathering_end` must be called before the next collective.
+  void gather_during(c10::function_ref<void()> pass) const { pieces_ ? pieces_->with_access(pass) : pass(); }
+  /// Null without pieces. It returns once no rank is gathering any more.
+  c10::function_ref<void()> gathering_end() const {
+    return pieces_ ? c10::function_ref<void()>(pieces_->finish_gathering) : nullptr;
+  }
+  /// Before a collective that the user starts, perhaps from inside `with_access`.
+  void pause_access() const {
+    if (pieces_ && pieces_->has_access) pieces_->finish_gathering();
   }
 
   /// A collective among the shards' ranks, in which `work` may read the weights, on all of them or on some.
@@ -14284,7 +14335,7 @@ class Weights : Immovable {
       } catch (...) {
         error = std::current_exception();
       }
-      if (!error || topology_.job().monitor().failure().empty()) pieces_->meet();
+      if (!error || topology_.job().monitor().failure().empty()) pieces_->finish_gathering();
     });
     if (error) std::rethrow_exception(error);
   }
@@ -14339,8 +14390,7 @@ class Weights : Immovable {
     at::Tensor weight = parameters()[parameter].tensor;
     if (is_in_pieces(parameter)) {
       mark_changed(weight);
-      const at::Tensor& piece = pieces_->own[parameter];
-      weight = shards_.in_pieces(parameter) ? piece : piece.view(weight.sizes());
+      weight = shards_.in_pieces(parameter) ? piece(parameter) : piece(parameter).view(weight.sizes());
       // An optimizer without a rule may give it other memory.
       if (!must_be_dense) weight = from_dense_copies_.add(weight, alias(weight, 0, weight.sizes()));
     } else {
@@ -15248,8 +15298,6 @@ class StartingValues : Immovable {
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-class CapturedPasses;
-
 /// It starts afresh with each step.
 struct StepRecord {
   Passes passes;
@@ -15290,33 +15338,9 @@ struct TrainerParts : Immovable {
   StartingValues starting_values{policies, optimizers, registry};
   Timing timing;
   StepRecord step;
-  // From the first step with `Trait::captures_passes`.
-  std::shared_ptr<CapturedPasses> capture;
-  std::function<void()> confirm_replays;
-
+  std::function<void()> confirm_replays;  // From the first step with `Trait::captures_passes`.
   std::uint64_t layout = 0;  // A hash of the parameters and the optimizers' groups, as of the last `refresh`.
-  bool inspected = false;    // Inside `Runner::with_synchronized_weights`.
-  bool shows_offered_weights = false;
 };
-
-/// The start of every collective method of a trainer.
-inline void enter(const TrainerParts& parts, const char* what) {
-  parts.job.forbid_in_loss(what);
-  if (parts.clock.running()) fail({what, " was called inside this trainer's own step"});
-  parts.job.throw_if_failed();
-  if (parts.weights.pieces() && parts.weights.pieces()->has_access) parts.weights.pieces()->meet();
-}
-
-/// The end of an evaluation would undo a part of what a step or a load had done.
-inline void refuse_inside_evaluation(const TrainerParts& parts, const char* what) {
-  if (parts.inspected)
-    fail({what, " was called inside an evaluation, which leaves the run as it was; call it outside"});
-}
-
-inline void refuse_swapped_weights(const PolicySet& policies) {
-  if (policies.settings().weights_swapped)
-    fail({"other weights, such as Ema's averages, are swapped in; let the guard end before you step, save or load"});
-}
 
 /// Catches up with whatever the user has changed. It never communicates: ranks that now differ have different labels.
 inline void refresh(TrainerParts& parts) {
@@ -15481,13 +15505,12 @@ inline void seeded_backward(const at::Tensor& total, double seed) {
 struct PassParts {
   const PolicySet& policies;
   Registry& registry;
+  const Weights& weights;
   Gradients& gradients;
   const Topology& topology;
   const Labels& labels;
   SpotChecks& spot_checks;
   Timing& timing;
-  at::Device device;
-  WeightPieces* pieces;  // Null unless weights are sharded.
 };
 
 class Pass : Immovable {
@@ -15503,7 +15526,7 @@ class Pass : Immovable {
     const Phase phase("lockstep::forward", parts_.timing.forward);
     const auto guarded = [&](c10::function_ref<LossSum()> loss) {
       const at::AutoGradMode grad_mode(true);
-      const AutocastGuard autocast(parts_.policies.settings().autocast, parts_.device.type());
+      const AutocastGuard autocast(parts_.policies.settings().autocast, parts_.weights.device().type());
       return loss();
     };
     const std::optional<std::int64_t> rows = window_.rows ? window_.rows(batch) : std::nullopt;
@@ -15525,7 +15548,7 @@ class Pass : Immovable {
     if (joint_) return backward_jointly(*joint_);
     const double seed = seed_for(count_, parts_.policies.settings().loss_scale);
     const double factor = 1 / (seed * unit_);
-    const bool send_early = reduces && parts_.gradients.reducer().sends_early(parts_.device);
+    const bool send_early = reduces && parts_.gradients.reducer().sends_early(parts_.weights.device());
     if (window_.capture) {
       collector.collect_given(factor, send_early, window_.capture->backward(seed * weight_));
     } else if (root_.requires_grad()) {
@@ -15757,7 +15780,7 @@ class CapturedPasses : Immovable {
 
   [[gnu::cold]] void record(const Tensors& batch, LossOfTensors loss) {
     NamedTensors state;
-    for (const NamedTensors* list : state_lists()) state.insert(state.end(), list->begin(), list->end());
+    for (const NamedTensors* list : state_lists()) append(state, *list);
     const RecordedPass* neighbour = nullptr;
     for (const Shape& shape : shapes_) neighbour = shape.recorded ? shape.recorded.get() : neighbour;
     shape_->recorded =
@@ -15855,7 +15878,7 @@ class CapturedPasses : Immovable {
   /// Batch norm's kernels write to their buffers without counting it.
   NamedTensors changing_tensors() const {
     NamedTensors tensors = registry_.buffers().all;
-    tensors.insert(tensors.end(), shape_->recorded->written().begin(), shape_->recorded->written().end());
+    append(tensors, shape_->recorded->written());
     return tensors;
   }
 
@@ -15926,16 +15949,16 @@ class CapturedPasses : Immovable {
 LOCKSTEP_INLINE StepResult Runner::step(Passes passes, const BatchAccess& access) {
   enter("trainer.step()");
   TrainerParts& parts = *parts_;
-  if (!parts.capture) {
-    parts.capture = new_shared<CapturedPasses>(parts.job, parts.policies, parts.registry, parts.weights,
-                                               parts.gradients.collector());
-    parts.confirm_replays = [&parts] { parts.capture->confirm(); };
+  if (!capture_) {
+    capture_ = new_shared<CapturedPasses>(parts.job, parts.policies, parts.registry, parts.weights,
+                                          parts.gradients.collector());
+    parts.confirm_replays = [this] { capture_->confirm(); };
   }
-  const auto begin_step = [&] { return parts.capture->begin_step(access); };
+  const auto begin_step = [&] { return capture_->begin_step(access); };
   const auto forward = [&](std::size_t batch, PassCapture::ForwardGuards guards) {
-    return parts.capture->forward(batch, guards);
+    return capture_->forward(batch, guards);
   };
-  const auto backward = [&](double seed) { return parts.capture->backward(seed); };
+  const auto backward = [&](double seed) { return capture_->backward(seed); };
   const PassCapture capture{begin_step, forward, backward};
   passes.capture = &capture;
   return step(passes);
@@ -17191,7 +17214,7 @@ class Selection {
   /// The tensors may be the live ones. Given `staging`, they are copies there, so that training may go on.
   [[gnu::cold]] PartContents take(const Values& extra, Staging* staging) {
     staging_ = staging;
-    add(extra_section, extra);
+    add_with_prefix(contents_.values, extra_section, extra);
     select([&] {
       if (!staging_) return;
       for (auto& [name, value] : contents_.values) {
@@ -17233,14 +17256,12 @@ class Selection {
     return section_prefix(member, shared_sections[section]);
   }
 
-  void add(const std::string& prefix, const Values& section) { add_with_prefix(contents_.values, prefix, section); }
-
   /// Returns `CollectedState::optimizer_comparable`.
   [[gnu::cold]] bool collect(std::size_t position) {
     MemberState state(members_[position], position, omit_frozen_);
     contents_.members.push_back({members_[position].name, state.summary, std::vector<Manifest::Owners>(world_.size())});
     shared_[position] = std::move(state.shared);
-    add("", state.of_rank);
+    add_with_prefix(contents_.values, "", state.of_rank);
     return state.optimizer_comparable;
   }
 
@@ -17302,7 +17323,8 @@ class Selection {
           const auto first = first_with.emplace(identities[rank].substr(offset, identity_digits), rank).first;
           owners[rank][section] = first->second;
         }
-        if (owners[world_.rank()][section] == world_.rank()) add(prefix_of(member, section), shared_[member][section]);
+        if (owners[world_.rank()][section] == world_.rank())
+          add_with_prefix(contents_.values, prefix_of(member, section), shared_[member][section]);
       }
     }
   }
@@ -28026,13 +28048,17 @@ inline bool is_ranks_own(const std::string& name, const c10::IValue& value) {
   policy.load(policy.policy, step, values);
 }
 
-/// Some policies' state as it was, to be put back once.
+/// Some policies' state, to be loaded later.
 class PolicySnapshot {
  public:
-  [[gnu::cold]] void add(const PolicyHandle& policy, const Step& step) {
+  /// Its tensors may be the live ones.
+  void add(const PolicyHandle& policy, Values state) { states_.emplace_back(&policy, std::move(state)); }
+
+  /// Of the state as it is now.
+  [[gnu::cold]] void add_copy(const PolicyHandle& policy, const Step& step) {
     Values state = policy.save(policy.policy, step);
     for (auto& [name, value] : state) value = value.isTensor() ? value.toTensor().clone() : value;
-    states_.emplace_back(&policy, std::move(state));
+    add(policy, std::move(state));
   }
 
   [[gnu::cold]] void restore(const Step& step) const {
@@ -28073,7 +28099,7 @@ inline std::string prefix_of(const PolicyHandle& policy) {
 
 [[gnu::cold]] inline HeldPiece piece_of(const Weights& weights, std::size_t parameter) {
   const Span own = weights.shards().own(parameter, weights.parameters()[parameter].tensor.numel());
-  return {weights.pieces()->own[parameter], own.begin};
+  return {weights.piece(parameter), own.begin};
 }
 
 [[gnu::cold]] inline void omit_frozen_copies(const PolicySet& policies, const NamedTensors& parameters,
@@ -28143,7 +28169,7 @@ class PendingPolicies {
   [[gnu::cold]] void install() {
     for (const PolicyHandle& policy : policies_.all()) {
       if (!policy.load || std::find(titles_.begin(), titles_.end(), policy.name) == titles_.end()) continue;
-      before_.add(policy, step_);
+      before_.add_copy(policy, step_);
       policy.load(policy.policy, step_, under_prefix(values_, prefix_of(policy)));
     }
   }
@@ -28209,7 +28235,7 @@ class TrainerMoment final : public Moment {
 
   const char* obstacle() const override {
     const int ranks = parts_.job.size();
-    if (parts_.weights.pieces()) return "the weights are sharded";
+    if (parts_.weights.keeps_pieces()) return "the weights are sharded";
     if (ranks > 1 && parts_.weights.shards().ranks() == ranks) return "each rank has its own shard of the optimizer";
     const bool steps_apart = parts_.replicas.apart() || parts_.policies.is_local(parts_.clock.steps() + 1);
     if (steps_apart || parts_.topology.ranks_with_equal_state() < ranks) return "the ranks take local steps";
@@ -28234,7 +28260,7 @@ class TrainerMoment final : public Moment {
     buffer_history_ = parts_.replicas.buffers.history();
     settings_ = parts_.starting_values.list();
     for (const double setting : settings_) digest_.real(setting);
-    policies_.clear();
+    policies_ = {};
     for (const PolicyHandle& policy : parts_.policies.all()) {
       if (policy.save) keep(policy);
     }
@@ -28251,8 +28277,8 @@ class TrainerMoment final : public Moment {
     parts_.metrics = metrics_;
     parts_.replicas.buffers.go_back_to(buffer_history_);
     parts_.starting_values.go_back_to(settings_);
-    for (const auto& [policy, state] : policies_) policy->load(policy->policy, Step(parts_), state);
-    if (parts_.capture) parts_.confirm_replays();
+    policies_.restore(Step(parts_));
+    if (parts_.confirm_replays) parts_.confirm_replays();
   }
 
   [[gnu::cold]] std::uint64_t writes() const override {
@@ -28273,7 +28299,8 @@ class TrainerMoment final : public Moment {
  private:
   /// A tensor of one element is copied, like a number.
   [[gnu::cold]] void keep(const PolicyHandle& policy) {
-    for (auto& [name, value] : policies_.emplace_back(&policy, policy.save(policy.policy, Step(parts_))).second) {
+    Values state = policy.save(policy.policy, Step(parts_));
+    for (auto& [name, value] : state) {
       if (!value.isTensor()) {
         digest_.word(c10::IValue::hash(value));
       } else if (value.toTensor().numel() > 1) {
@@ -28282,6 +28309,7 @@ class TrainerMoment final : public Moment {
         compare((value = value.toTensor().clone()).toTensor());
       }
     }
+    policies_.add(policy, std::move(state));
   }
 
   TrainerParts& parts_;
@@ -28289,7 +28317,7 @@ class TrainerMoment final : public Moment {
   MetricExchange metrics_;
   BufferSync::History buffer_history_;
   std::vector<double> settings_;
-  std::vector<std::pair<const PolicyHandle*, Values>> policies_;
+  PolicySnapshot policies_;
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
@@ -28369,7 +28397,7 @@ struct UnchangedTensors {
 
 [[gnu::cold]] inline NamedTensors tensors_of_frozen_models(Registry& registry) {
   NamedTensors all = registry.frozen();
-  all.insert(all.end(), registry.buffers().frozen.begin(), registry.buffers().frozen.end());
+  append(all, registry.buffers().frozen);
   return dense_only(all);
 }
 
@@ -28471,8 +28499,8 @@ class SavedTrainer final : public Checkpointable {
   [[gnu::cold]] void refresh() override {
     const PlainMath plain;
     detail::refresh(parts_);
-    refuse_swapped_weights(parts_.policies);
-    if (parts_.shows_offered_weights) fail({"a trainer cannot save inside with_offered_weights(); save outside it"});
+    parts_.policies.refuse_swapped_weights();
+    if (runner_.shows_offered_weights()) fail({"a trainer cannot save inside with_offered_weights(); save outside it"});
     parts_.registry.refuse_newcomers();
   }
 
@@ -28498,7 +28526,7 @@ class SavedTrainer final : public Checkpointable {
                          .optimizer_comparable = parts_.optimizers.all_have_rules()};
     if (omit_frozen) with_access([&] { state.omitted = unchanged_.parameters.unchanged(tensors().frozen); });
     save_policies(parts_.policies, Step(parts_), state);
-    if (parts_.weights.pieces()) move_pieces_to_rank(state);
+    if (parts_.weights.keeps_pieces()) move_pieces_to_rank(state);
     state.rank[changed_key] = pack_strings(unchanged_.parameters.changed());
     const NamedTensors frozen_models = tensors_of_frozen_models(parts_.registry);
     const Values as_they_were = unchanged_.of_frozen_models.unchanged(frozen_models);
@@ -28521,7 +28549,7 @@ class SavedTrainer final : public Checkpointable {
 
   [[gnu::cold]] std::unique_ptr<PendingLoad> read(SavedState& saved) override {
     const PlainMath plain;
-    refuse_inside_evaluation(parts_, "trainer.load()");
+    runner_.refuse_inside_evaluation("trainer.load()");
     return std::unique_ptr<PendingLoad>(new PendingTrainer(parts_, unchanged_, saved));
   }
 
@@ -28552,7 +28580,7 @@ class SavedTrainer final : public Checkpointable {
     for (std::size_t i = 0; i < weights.parameters().size(); ++i) {
       const std::string& name = weights.parameters()[i].name;
       if (weights.is_in_pieces(i) && !state.omitted.contains(name))
-        state.omitted[name] = stand_in(model_section, name, i, weights.pieces()->own[i]);
+        state.omitted[name] = stand_in(model_section, name, i, weights.piece(i));
     }
     visit_policy_pieces(parts_.policies, weights, [&](const std::string& key, std::size_t i) {
       if (state.policies.contains(key)) state.policies[key] = stand_in(policies_section, key, i, state.policies[key]);
@@ -28687,8 +28715,6 @@ inline void set_managed_key(const at::Tensor& tensor, bool managed) {
 #define LOCKSTEP_SHARDING_SHARED_WEIGHTS_HPP
 // On one machine's CPU the ranks keep their pieces side by side in shared memory, so gathering a weight copies nothing.
 
-#include <sys/mman.h>
-
 #include <memory>
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
@@ -28728,10 +28754,9 @@ inline std::size_t whole_pages(std::size_t bytes) { return (bytes + page_bytes()
 /// Takes the other ranks' pages of such a tensor out of this process's resident memory. They keep their contents.
 inline void unmap_all_but(Span own, const at::Tensor& shared) {
   char* const start = static_cast<char*>(shared.mutable_data_ptr());
-  const std::size_t before = own.begin * shared.itemsize() / page_bytes() * page_bytes();
-  const std::size_t after = whole_pages((own.begin + own.length) * shared.itemsize());
-  ::madvise(start, before, MADV_DONTNEED);
-  ::madvise(start + after, whole_pages(shared.nbytes()) - after, MADV_DONTNEED);
+  const std::size_t end = (own.begin + own.length) * shared.itemsize();
+  drop_pages(start, own.begin * shared.itemsize());
+  drop_pages(start + end, whole_pages(shared.nbytes()) - end);
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
@@ -29026,7 +29051,7 @@ class GatheredWeights final : ShardedWeight::Units, Immovable {
   WeightPieces pieces{.reshard = [this](bool swapped) { reshard(swapped); },
                       .unshard = [this] { unshard(); },
                       .with_access = [this](c10::function_ref<void()> work) { with_access(work); },
-                      .meet = [this] { meet(); }};
+                      .finish_gathering = [this] { finish_gathering(); }};
 
  private:
   void reshard(bool swapped) {
@@ -29048,7 +29073,7 @@ class GatheredWeights final : ShardedWeight::Units, Immovable {
     if (pieces.are_whole) return;
     for (std::size_t unit = 0; unit < units_.size(); ++unit)
       fetch(static_cast<std::int64_t>(unit), none, /*keeps=*/true);
-    meet();
+    finish_gathering();
     for_each_weight(&ShardedWeight::let_go);
     held_.clear();
     for (Unit& unit : units_) unit.is_present = false;
@@ -29065,7 +29090,7 @@ class GatheredWeights final : ShardedWeight::Units, Immovable {
     work();
   }
 
-  void meet() {
+  void finish_gathering() {
     while (!pieces.are_whole && take_turn(none, none)) continue;
   }
 
@@ -29210,16 +29235,6 @@ LOCKSTEP_INLINE void shard_weights(TrainerParts& parts) {
   const std::int64_t unit_bytes = parts.policies.settings().unit_bytes;
   const auto gathered = new_shared<GatheredWeights>(parts.weights, parts.topology, parts.labels, unit_bytes);
   parts.weights.keep_pieces({gathered, &gathered->pieces});
-}
-
-LOCKSTEP_INLINE void Runner::unshard() {
-  enter("trainer.unshard()");
-  try {
-    if (WeightPieces* const pieces = parts_->weights.pieces()) pieces->unshard();
-  } catch (...) {
-    parts_->job.fail_here();
-    throw;
-  }
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
@@ -29621,6 +29636,185 @@ LOCKSTEP_INLINE void rejoin(TrainerParts& parts) {
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
 #endif  // LOCKSTEP_STEP_AVERAGING_INL_HPP
 
+// ---- lockstep/step/evaluation-inl.hpp
+#ifndef LOCKSTEP_STEP_EVALUATION_INL_HPP
+#define LOCKSTEP_STEP_EVALUATION_INL_HPP
+// Running the models between steps, with the weights that a user would want, and without changing the run.
+
+#include <c10/util/ScopeExit.h>
+
+// ---- lockstep/step/inspection.hpp
+#ifndef LOCKSTEP_STEP_INSPECTION_HPP
+#define LOCKSTEP_STEP_INSPECTION_HPP
+// Looking at a run between its steps, without changing it.
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// All that synchronizing the ranks or running the models may change, to be put back. Nothing here communicates.
+class RunSnapshot : Immovable {
+ public:
+  explicit RunSnapshot(TrainerParts& parts) : parts_(parts) {
+    buffers_.take(dense_only(parts.registry.buffers().all));
+    if (!divergence_.apart) return;
+    parameters_.take(parts.registry.parameters());
+    for (const at::Tensor& master : parts.weights.masters())
+      masters_.push_back(master.defined() ? master.clone() : master);
+    for (std::size_t owner = 0; owner < parts.policies.all().size(); ++owner) {
+      const PolicyHandle& policy = parts.policies.all()[owner];
+      if (policy.save && runs_in_synchronize(owner)) policies_.add_copy(policy, Step(parts));
+    }
+  }
+
+  /// To be called once.
+  void restore() {
+    generators_.write(parts_.weights.device());
+    modes_.apply();
+    buffers_.restore(dense_only(parts_.registry.buffers().all));
+    if (!divergence_.apart) return;
+    parameters_.restore(parts_.registry.parameters());
+    parts_.weights.masters() = std::move(masters_);
+    parts_.replicas.divergence = divergence_;
+    parts_.replicas.spot_checks = spot_checks_;
+    parts_.replicas.copied_buffers() = copied_buffers_;
+    parts_.step = step_;
+    policies_.restore(Step(parts_));
+  }
+
+ private:
+  bool runs_in_synchronize(std::size_t owner) const {
+    const Regime synchronizing{.synchronizing = true, .round_end = true, .rejoined = true};
+    for (const Entry& op : parts_.policies.plan()) {
+      if (std::cmp_equal(op.owner, owner) && synchronizing.runs(op)) return true;
+    }
+    return &parts_.policies.all()[owner] == parts_.policies.averager();
+  }
+
+  TrainerParts& parts_;
+  Generators generators_ = Generators::read(parts_.weights.device());
+  SavedModes modes_{parts_.registry.roles()};
+  Snapshot buffers_;
+
+  // The rest changes only if the ranks are apart.
+  Divergence divergence_ = parts_.replicas.divergence;
+  SpotChecks spot_checks_ = parts_.replicas.spot_checks;
+  CopiedBuffers copied_buffers_ = parts_.replicas.copied_buffers();
+  StepRecord step_ = parts_.step;
+  Snapshot parameters_;
+  Tensors masters_;
+  PolicySnapshot policies_;
+};
+
+/// Puts the weights that the optimizers offer, if any, into the models. That is a collective.
+class OfferedWeights : Immovable {
+ public:
+  OfferedWeights(OptimizerSet& optimizers, const Weights& weights, const Topology& topology, const Label& label) {
+    const PlainMath plain;
+    Tensors offered;
+    for (ManagedOptimizer& optimizer : optimizers.all()) {
+      if (!optimizer.rule() || !optimizer.rule()->offers_weights()) continue;
+      for (const HeldParameter& each : optimizer.held) {
+        if (!weights.has_trained(each.index)) continue;
+        replaced_.push_back({each.name, weights.is_in_pieces(each.index) ? weights.piece(each.index) : each.tensor});
+        offered.push_back(optimizer.offered_weight(each, label).clone());
+      }
+    }
+    if (!any()) return;
+    // Ranks that have stepped apart have optimizers of their own, even once their weights are equal.
+    if (topology.ranks_with_equal_state() < topology.job().size())
+      mean_in_place(Group(topology.job().world(), label), offered, label.what);
+    trained_.take(replaced_);
+    copy_into(replaced_, offered);
+  }
+
+  bool any() const { return !replaced_.empty(); }
+  void restore() const { trained_.restore(replaced_); }
+
+ private:
+  NamedTensors replaced_;
+  Snapshot trained_;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_STEP_INSPECTION_HPP
+
+// ---- lockstep/step/runner-inl.hpp
+#ifndef LOCKSTEP_STEP_RUNNER_INL_HPP
+#define LOCKSTEP_STEP_RUNNER_INL_HPP
+// The runner's methods, over a trainer's parts.
+
+#include <c10/core/InferenceMode.h>
+#include <c10/util/ScopeExit.h>
+
+// ---- lockstep/step/description.hpp
+#ifndef LOCKSTEP_STEP_DESCRIPTION_HPP
+#define LOCKSTEP_STEP_DESCRIPTION_HPP
+// A trainer in words: its settings, its plan, and inside each sweep the guards and the collectives.
+
+#include <array>
+#include <string>
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// One line for an entry: op, scope, when, meaning.
+[[gnu::cold]] inline std::string describe_op(const Op& op) {
+  constexpr std::array scopes{"rank", "shards", "sharing", "peers", "world"};
+  constexpr std::array whens{"always", "unless skipped", "local step", "round end", "once equal"};
+  std::string out = "  ";
+  const auto column = [&](std::string_view words, std::size_t width) {
+    out.append(words).append(words.size() < width ? width - words.size() : 1, ' ');
+  };
+  column(op.op, 17);
+  column(scopes[static_cast<std::size_t>(op.scope)], 9);
+  column(op.stage == Stage::attach ? "at the start" : whens[static_cast<std::size_t>(op.when)], 16);
+  return out.append(op.meaning).append("\n");
+}
+
+[[gnu::cold]] inline std::string describe_sweep(const PolicySet& policies, const Registry& registry,
+                                                const Topology& topology, const Entry& op) {
+  const auto line = [](const char* title, const std::string& words) { return text({"      ", title, words, "\n"}); };
+  const bool probe = op.stage == Stage::probe;
+
+  std::string guards = "gradient mode on, collectives refused";
+  if (policies.has(Trait::cross_rank_loss)) guards += " but for the loss's exchanges, which the buckets wait for";
+  if (!registry.frozen().empty()) guards += ", frozen models' weights held";
+  if (const auto type = policies.settings().autocast)
+    guards += text({", autocast to ", c10::toString(*type), " in forward"});
+  if (op.scope == Scope::rank) return line("guards:      ", guards) + line("reduces:     ", "never");
+
+  const bool own_codec = policies.codec() && !probe;
+  const bool each = policies.has(Trait::reduces_each_batch) && !probe;
+  const int shards = topology.shards().size();
+  std::string collectives = "an all-reduce for each bucket, and for the counts if they cannot ride in the last";
+  if (shards > 1 && !probe) {
+    collectives = text({"a reduce-scatter for each bucket among ", shards, " ranks",
+                        shards < topology.job().size() ? ", an all-reduce of each shard among its replicas" : "",
+                        ", an all-reduce of the counts"});
+  }
+  if (policies.bucket_codec() && policies.has(Trait::needs_count))
+    collectives = "an all-reduce of the count, " + collectives;
+  if (own_codec) collectives = text({"an all-reduce of the counts, then those of ", policies.codec()->name});
+  return line("guards:      ", guards) +
+         line("reduces:     ", own_codec ? "after the last pass" : (each ? "with every pass" : "with the last pass")) +
+         line("collectives: ", collectives);
+}
+
+[[gnu::cold]] inline std::string describe(const PolicySet& policies, const Registry& registry, OptimizerSet& optimizers,
+                                          const Topology& topology, const World& world) {
+  std::int64_t elements = 0;
+  for (const NamedTensor& parameter : registry.parameters()) elements += parameter.tensor.numel();
+  const int ranks = world.size();
+  std::string out = text({"Trainer<", policies.spelling(), "> of ", elements, " weights with ", optimizers.name(),
+                          ", on ", ranks, ranks == 1 ? " rank" : " ranks", " over ", world.backend(), "\n"});
+  for (const Entry& op : policies.plan()) {
+    out += describe_op(op);
+    if (op.stage == Stage::probe || op.stage == Stage::sweep) out += describe_sweep(policies, registry, topology, op);
+  }
+  return out;
+}
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_STEP_DESCRIPTION_HPP
+
 // ---- lockstep/step/ops-inl.hpp
 #ifndef LOCKSTEP_STEP_OPS_INL_HPP
 #define LOCKSTEP_STEP_OPS_INL_HPP
@@ -29800,7 +29994,7 @@ class Sweep : Immovable {
         sums_gradients_(route.sharing == &group),
         unit_(static_cast<double>(parts.policies.settings().batches) * group.size()) {
     parts.gradients.begin_sweep(route, label_);
-    if (parts.pieces) reducer_.precede_collectives(parts.pieces->meet);
+    reducer_.precede_collectives(parts.weights.gathering_end());
   }
 
   /// Returns this rank's loss and metrics.
@@ -29855,7 +30049,7 @@ class Sweep : Immovable {
     // Every rank takes part in as many reductions, however few batches it has.
     const std::size_t capacity = parts_.policies.settings().batches;
     const std::size_t stride = reducer_.reduces_each_pass() ? 1 : capacity;
-    parts_.spot_checks.watch_generator(parts_.device, [&] {
+    parts_.spot_checks.watch_generator(parts_.weights.device(), [&] {
       for (std::size_t first = 0; first < capacity; first += stride) {
         const std::size_t end = std::min(first + stride, window.count);
         in_last_reduction_ = first + stride == capacity;
@@ -29871,17 +30065,17 @@ class Sweep : Immovable {
   }
 
   void run_pass(const Passes& window, std::size_t batch, bool reduces, LossTotals* totals) {
-    if (parts_.pieces && !parts_.pieces->has_access)
-      return parts_.pieces->with_access([&] { run_pass(window, batch, reduces, totals); });
-    Pass pass(parts_, window, unit_, pass_groups_.of(batch));
-    const double count = pass.forward(batch);
-    count_ += count;
-    count_in_reduction_ += count;
-    if (totals) totals->add(pass.loss(), count);
-    // Announcing may start a collective, which must not come between those of a joint pass.
-    if (reduces && !pass_groups_.joint()) announce_count();
-    pass.backward(reduces);
-    if (reduces && pass_groups_.joint()) announce_count();
+    parts_.weights.gather_during([&] {
+      Pass pass(parts_, window, unit_, pass_groups_.of(batch));
+      const double count = pass.forward(batch);
+      count_ += count;
+      count_in_reduction_ += count;
+      if (totals) totals->add(pass.loss(), count);
+      // Announcing may start a collective, which must not come between those of a joint pass.
+      if (reduces && !pass_groups_.joint()) announce_count();
+      pass.backward(reduces);
+      if (reduces && pass_groups_.joint()) announce_count();
+    });
   }
 
   void announce_count() { reducer_.announce(count_in_reduction_ / unit_, in_last_reduction_); }
@@ -29912,20 +30106,15 @@ class Sweep : Immovable {
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-/// After `unshard()`, each rank goes on with its own piece of whatever the user has made of the weights.
-[[gnu::cold]] inline void reshard(TrainerParts& parts) {
-  require_equal_replicas(parts.job.world(), weight_checksums(parts.registry, parts.job), parts.clock.steps());
-  parts.weights.pieces()->reshard(/*swapped=*/false);
-}
-
 inline void begin_step(TrainerParts& parts, Passes window, Runner::RequestFlags requests) {
   const PolicySet& policies = parts.policies;
   refresh(parts);
-  refuse_swapped_weights(policies);
+  policies.refuse_swapped_weights();
   if (std::cmp_greater(window.count, policies.settings().batches))
     fail({"the window has ", window.count, " batches, but Accumulate allows ", policies.settings().batches});
   if (policies.averager()) parts.code.regroup(parts);
-  if (parts.weights.pieces() && parts.weights.pieces()->are_whole) reshard(parts);
+  if (parts.weights.is_unsharded()) parts.replicas.require_equal_weights(parts.clock.steps());
+  parts.weights.reshard();
 
   const bool local = policies.is_local(parts.clock.number());
   const bool round_end = local && policies.steps_to_meeting(parts.clock.number()) == 1;
@@ -29954,9 +30143,14 @@ inline Communicator& sharing_ranks(const TrainerParts& parts) {
 }
 
 inline PassParts pass_parts(TrainerParts& parts) {
-  return {parts.policies, parts.registry,         parts.gradients,
-          parts.topology, parts.labels,           parts.replicas.spot_checks,
-          parts.timing,   parts.weights.device(), parts.weights.pieces()};
+  return {parts.policies,
+          parts.registry,
+          parts.weights,
+          parts.gradients,
+          parts.topology,
+          parts.labels,
+          parts.replicas.spot_checks,
+          parts.timing};
 }
 
 /// An extra sweep, whose gradient stays whole. The step's loss and buffers are its.
@@ -30076,9 +30270,8 @@ inline void run_policys_op(const PolicyHandle& policy, const Entry& op, const St
 LOCKSTEP_INLINE void run_op(TrainerParts& parts, const Entry& op) {
   parts.step.op = &op;
   // Each rank may move the weights its own way, so from there to the end of the sweep it holds them all.
-  WeightPieces* const pieces = parts.weights.pieces();
-  if (pieces && op.stage == Stage::perturb) pieces->unshard();
-  if (pieces && op.stage > Stage::restore && pieces->are_whole) pieces->reshard(/*swapped=*/false);
+  if (op.stage == Stage::perturb) parts.weights.unshard();
+  if (op.stage > Stage::restore) parts.weights.reshard();
   if (op.owner == Entry::trainer) {
     parts.code.at(op.stage)(parts);
   } else {
@@ -30107,189 +30300,6 @@ LOCKSTEP_INLINE void run_plan(TrainerParts& parts) {
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
 #endif  // LOCKSTEP_STEP_OPS_INL_HPP
 
-// ---- lockstep/step/row_edit-inl.hpp
-#ifndef LOCKSTEP_STEP_ROW_EDIT_INL_HPP
-#define LOCKSTEP_STEP_ROW_EDIT_INL_HPP
-// Editing a parameter's rows, with all that is kept for them.
-
-// ---- lockstep/step/runner-inl.hpp
-#ifndef LOCKSTEP_STEP_RUNNER_INL_HPP
-#define LOCKSTEP_STEP_RUNNER_INL_HPP
-// The runner's methods, over a trainer's parts.
-
-#include <c10/core/InferenceMode.h>
-#include <c10/util/ScopeExit.h>
-
-// ---- lockstep/step/description.hpp
-#ifndef LOCKSTEP_STEP_DESCRIPTION_HPP
-#define LOCKSTEP_STEP_DESCRIPTION_HPP
-// A trainer in words: its settings, its plan, and inside each sweep the guards and the collectives.
-
-#include <array>
-#include <string>
-
-namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
-
-/// One line for an entry: op, scope, when, meaning.
-[[gnu::cold]] inline std::string describe_op(const Op& op) {
-  constexpr std::array scopes{"rank", "shards", "sharing", "peers", "world"};
-  constexpr std::array whens{"always", "unless skipped", "local step", "round end", "once equal"};
-  std::string out = "  ";
-  const auto column = [&](std::string_view words, std::size_t width) {
-    out.append(words).append(words.size() < width ? width - words.size() : 1, ' ');
-  };
-  column(op.op, 17);
-  column(scopes[static_cast<std::size_t>(op.scope)], 9);
-  column(op.stage == Stage::attach ? "at the start" : whens[static_cast<std::size_t>(op.when)], 16);
-  return out.append(op.meaning).append("\n");
-}
-
-[[gnu::cold]] inline std::string describe_sweep(TrainerParts& parts, const Entry& op) {
-  const PolicySet& policies = parts.policies;
-  const auto line = [](const char* title, const std::string& words) { return text({"      ", title, words, "\n"}); };
-  const bool probe = op.stage == Stage::probe;
-
-  std::string guards = "gradient mode on, collectives refused";
-  if (policies.has(Trait::cross_rank_loss)) guards += " but for the loss's exchanges, which the buckets wait for";
-  if (!parts.registry.frozen().empty()) guards += ", frozen models' weights held";
-  if (const auto type = policies.settings().autocast)
-    guards += text({", autocast to ", c10::toString(*type), " in forward"});
-  if (op.scope == Scope::rank) return line("guards:      ", guards) + line("reduces:     ", "never");
-
-  const bool own_codec = policies.codec() && !probe;
-  const bool each = policies.has(Trait::reduces_each_batch) && !probe;
-  const int shards = parts.topology.shards().size();
-  std::string collectives = "an all-reduce for each bucket, and for the counts if they cannot ride in the last";
-  if (shards > 1 && !probe) {
-    collectives = text({"a reduce-scatter for each bucket among ", shards, " ranks",
-                        shards < parts.job.size() ? ", an all-reduce of each shard among its replicas" : "",
-                        ", an all-reduce of the counts"});
-  }
-  if (policies.bucket_codec() && policies.has(Trait::needs_count))
-    collectives = "an all-reduce of the count, " + collectives;
-  if (own_codec) collectives = text({"an all-reduce of the counts, then those of ", policies.codec()->name});
-  return line("guards:      ", guards) +
-         line("reduces:     ", own_codec ? "after the last pass" : (each ? "with every pass" : "with the last pass")) +
-         line("collectives: ", collectives);
-}
-
-[[gnu::cold]] inline std::string describe(TrainerParts& parts) {
-  std::int64_t elements = 0;
-  for (const NamedTensor& parameter : parts.registry.parameters()) elements += parameter.tensor.numel();
-  const int ranks = parts.job.size();
-  std::string out =
-      text({"Trainer<", parts.policies.spelling(), "> of ", elements, " weights with ", parts.optimizers.name(),
-            ", on ", ranks, ranks == 1 ? " rank" : " ranks", " over ", parts.world.backend(), "\n"});
-  for (const Entry& op : parts.policies.plan()) {
-    out += describe_op(op);
-    if (op.stage == Stage::probe || op.stage == Stage::sweep) out += describe_sweep(parts, op);
-  }
-  return out;
-}
-
-}}}  // namespace lockstep::LOCKSTEP_ABI::detail
-#endif  // LOCKSTEP_STEP_DESCRIPTION_HPP
-
-// ---- lockstep/step/inspection.hpp
-#ifndef LOCKSTEP_STEP_INSPECTION_HPP
-#define LOCKSTEP_STEP_INSPECTION_HPP
-// Looking at a run between its steps, without changing it.
-
-namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
-
-/// All that synchronizing the ranks or running the models may change, to be put back. Nothing here communicates.
-class RunSnapshot : Immovable {
- public:
-  explicit RunSnapshot(TrainerParts& parts) : parts_(parts) {
-    buffers_.take(dense_only(parts.registry.buffers().all));
-    if (!divergence_.apart) return;
-    parameters_.take(parts.registry.parameters());
-    for (const at::Tensor& master : parts.weights.masters())
-      masters_.push_back(master.defined() ? master.clone() : master);
-    for (std::size_t owner = 0; owner < parts.policies.all().size(); ++owner) {
-      const PolicyHandle& policy = parts.policies.all()[owner];
-      if (policy.save && runs_in_synchronize(owner)) policies_.add(policy, Step(parts));
-    }
-  }
-
-  /// To be called once.
-  void restore() {
-    generators_.write(parts_.weights.device());
-    modes_.apply();
-    buffers_.restore(dense_only(parts_.registry.buffers().all));
-    if (!divergence_.apart) return;
-    parameters_.restore(parts_.registry.parameters());
-    parts_.weights.masters() = std::move(masters_);
-    parts_.replicas.divergence = divergence_;
-    parts_.replicas.spot_checks = spot_checks_;
-    parts_.replicas.copied_buffers() = copied_buffers_;
-    parts_.step = step_;
-    policies_.restore(Step(parts_));
-  }
-
- private:
-  bool runs_in_synchronize(std::size_t owner) const {
-    const Regime synchronizing{.synchronizing = true, .round_end = true, .rejoined = true};
-    for (const Entry& op : parts_.policies.plan()) {
-      if (std::cmp_equal(op.owner, owner) && synchronizing.runs(op)) return true;
-    }
-    return &parts_.policies.all()[owner] == parts_.policies.averager();
-  }
-
-  TrainerParts& parts_;
-  Generators generators_ = Generators::read(parts_.weights.device());
-  SavedModes modes_{parts_.registry.roles()};
-  Snapshot buffers_;
-
-  // The rest changes only if the ranks are apart.
-  Divergence divergence_ = parts_.replicas.divergence;
-  SpotChecks spot_checks_ = parts_.replicas.spot_checks;
-  CopiedBuffers copied_buffers_ = parts_.replicas.copied_buffers();
-  StepRecord step_ = parts_.step;
-  Snapshot parameters_;
-  Tensors masters_;
-  PolicySnapshot policies_;
-};
-
-/// Puts the weights that the optimizers offer, if any, into the models. That is a collective.
-class OfferedWeights : Immovable {
- public:
-  explicit OfferedWeights(TrainerParts& parts) : parts_(parts) {
-    const PlainMath plain;
-    const Label label = parts.labels.of("gathering the optimizer's offered weights");
-    Tensors offered;
-    for (ManagedOptimizer& optimizer : parts.optimizers.all()) {
-      if (!optimizer.rule() || !optimizer.rule()->offers_weights()) continue;
-      for (const HeldParameter& each : optimizer.held) {
-        if (!parts.weights.has_trained(each.index)) continue;
-        replaced_.push_back(each);
-        if (parts.weights.is_in_pieces(each.index)) replaced_.back().tensor = parts.weights.pieces()->own[each.index];
-        offered.push_back(optimizer.offered_weight(each, label).clone());
-      }
-    }
-    if (replaced_.empty()) return;
-    // Ranks that have stepped apart have optimizers of their own, even once their weights are equal.
-    if (parts.topology.ranks_with_equal_state() < parts.job.size())
-      mean_in_place(Group(parts.job.world(), label), offered, label.what);
-    trained_.take(replaced_);
-    copy_into(replaced_, offered);
-    parts.shows_offered_weights = true;
-  }
-
-  void restore() const {
-    trained_.restore(replaced_);
-    parts_.shows_offered_weights = false;
-  }
-
- private:
-  TrainerParts& parts_;
-  NamedTensors replaced_;
-  Snapshot trained_;
-};
-
-}}}  // namespace lockstep::LOCKSTEP_ABI::detail
-#endif  // LOCKSTEP_STEP_INSPECTION_HPP
-
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// Runs `work` without gradients, and outside inference mode, in which the tensors that it makes could not be kept.
@@ -30302,13 +30312,23 @@ inline void change_weights(c10::function_ref<void()> work) {
   at::autocast::clear_cache();
 }
 
-/// A throw from `work` fails the world, since the other ranks would wait for this one.
-inline void run_collectively(TrainerParts& parts, const char* what, c10::function_ref<void()> work) {
-  enter(parts, what);
+LOCKSTEP_INLINE void Runner::enter(const char* what) const {
+  parts_->job.forbid_in_loss(what);
+  if (parts_->clock.running()) fail({what, " was called inside this trainer's own step"});
+  parts_->job.throw_if_failed();
+  parts_->weights.pause_access();
+}
+
+LOCKSTEP_INLINE void Runner::refuse_inside_evaluation(const char* what) const {
+  if (in_evaluation_) fail({what, " was called inside an evaluation, which leaves the run as it was; call it outside"});
+}
+
+LOCKSTEP_INLINE void Runner::run_collectively(const char* what, c10::function_ref<void()> work) {
+  enter(what);
   try {
     work();
   } catch (...) {
-    parts.job.fail_here();
+    parts_->job.fail_here();
     throw;
   }
 }
@@ -30327,8 +30347,8 @@ LOCKSTEP_INLINE StepResult Runner::step(Passes passes) {
   TrainerParts& parts = *parts_;
   const Phase phase("lockstep::step", parts.timing.total);
   passes.rows = rows_of_batch_;
-  refuse_inside_evaluation(parts, "trainer.step()");
-  run_collectively(parts, "trainer.step()", [&] {
+  refuse_inside_evaluation("trainer.step()");
+  run_collectively("trainer.step()", [&] {
     change_weights([&] {
       parts.clock.begin_step();
       const auto end = c10::make_scope_exit([&] { parts.clock.end_step(); });
@@ -30346,7 +30366,7 @@ LOCKSTEP_INLINE StepResult Runner::step(Passes passes) {
 
 LOCKSTEP_INLINE void Runner::synchronize() {
   TrainerParts& parts = *parts_;
-  run_collectively(parts, "trainer.synchronize()", [&] {
+  run_collectively("trainer.synchronize()", [&] {
     confirm_replays();
     change_weights([&] {
       refresh(parts);
@@ -30358,40 +30378,6 @@ LOCKSTEP_INLINE void Runner::synchronize() {
   });
 }
 
-LOCKSTEP_INLINE void Runner::with_synchronized_weights(c10::function_ref<void()> work) {
-  TrainerParts& parts = *parts_;
-  std::optional<RunSnapshot> before;
-  run_collectively(parts, "an evaluation", [&] {
-    confirm_replays();
-    change_weights([&] {
-      refresh(parts);
-      before.emplace(parts);
-      synchronize_ranks(parts);
-    });
-  });
-  std::exception_ptr error;
-  try {
-    const FlagGuard inspected(parts.inspected);
-    work();
-  } catch (...) {
-    error = std::current_exception();
-  }
-  change_weights([&] { before->restore(); });
-  if (error) std::rethrow_exception(error);
-}
-
-LOCKSTEP_INLINE void Runner::with_offered_weights(c10::function_ref<void()> work) {
-  TrainerParts& parts = *parts_;
-  with_synchronized_weights([&] {
-    if (parts.shows_offered_weights || parts.policies.settings().weights_swapped)
-      return parts.weights.with_access(work);
-    std::optional<OfferedWeights> offered;
-    run_collectively(parts, "an evaluation", [&] { change_weights([&] { offered.emplace(parts); }); });
-    const auto put_back = c10::make_scope_exit([&] { change_weights([&] { offered->restore(); }); });
-    parts.weights.with_access(work);
-  });
-}
-
 LOCKSTEP_INLINE void Runner::check_replicas() {
   enter("comparing the replicas");
   run_on_all_ranks("comparing the replicas", [&] { parts_->registry.refuse_newcomers(); });
@@ -30399,7 +30385,11 @@ LOCKSTEP_INLINE void Runner::check_replicas() {
 }
 
 LOCKSTEP_INLINE void Runner::confirm_replays() {
-  if (parts_->capture) run_collectively(*parts_, "confirming the replays", parts_->confirm_replays);
+  if (capture_) run_collectively("confirming the replays", parts_->confirm_replays);
+}
+
+LOCKSTEP_INLINE void Runner::unshard() {
+  run_collectively("trainer.unshard()", [&] { parts_->weights.unshard(); });
 }
 
 LOCKSTEP_INLINE void Runner::verify() {
@@ -30412,7 +30402,9 @@ LOCKSTEP_INLINE World& Runner::world() const { return parts_->world; }
 LOCKSTEP_INLINE std::int64_t Runner::steps() const { return parts_->clock.steps(); }
 LOCKSTEP_INLINE bool Runner::in_sync() const { return !parts_->replicas.apart(); }
 LOCKSTEP_INLINE const Timing& Runner::timing() const { return parts_->timing; }
-LOCKSTEP_INLINE std::string Runner::describe() const { return detail::describe(*parts_); }
+LOCKSTEP_INLINE std::string Runner::describe() const {
+  return detail::describe(parts_->policies, parts_->registry, parts_->optimizers, parts_->topology, parts_->world);
+}
 
 LOCKSTEP_INLINE std::int64_t Runner::window_size() {
   parts_->policies.read_settings();
@@ -30438,8 +30430,6 @@ LOCKSTEP_INLINE bool Runner::had_learning_rate() const {
 
 LOCKSTEP_INLINE at::Device Runner::device() const { return parts_->weights.device(); }
 
-LOCKSTEP_INLINE void Runner::enter(const char* what) const { detail::enter(*parts_, what); }
-
 LOCKSTEP_INLINE bool Runner::any(bool flag, const char* purpose) {
   return parts_->job.world().any(flag, parts_->labels.of(purpose));
 }
@@ -30464,6 +30454,72 @@ LOCKSTEP_INLINE std::string Runner::from_rank_0(const char* purpose, c10::functi
   return gather_text(parts_->job.world(), result, parts_->labels.of(purpose))[0];
 }
 
+LOCKSTEP_INLINE StepResult Runner::mean_over_steps(c10::function_ref<bool(StepResult&)> step) {
+  LossTotals totals;
+  StepResult last;
+  while (step(last)) {
+    if (!last.skipped) totals.add(parts_->step.totals);
+  }
+  last.count = totals.loss.count.read();
+  totals.report(last, parts_->weights.result_options());
+  return last;
+}
+
+LOCKSTEP_INLINE void Runner::raise_requests(unsigned requests) {
+  for (unsigned bit = 0; bit < request_bits; ++bit) raised_requests_[bit] = (requests >> bit & 1U) != 0;
+}
+
+LOCKSTEP_INLINE std::optional<unsigned> Runner::agreed_requests() const {
+  unsigned requests = 0;
+  for (unsigned bit = 0; bit < request_bits; ++bit) requests |= parts_->step.requests[bit] ? 1U << bit : 0;
+  return shared_with_all_ ? std::optional(requests) : std::nullopt;
+}
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_STEP_RUNNER_INL_HPP
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+LOCKSTEP_INLINE void Runner::with_synchronized_weights(c10::function_ref<void()> work) {
+  TrainerParts& parts = *parts_;
+  std::optional<RunSnapshot> before;
+  run_collectively("an evaluation", [&] {
+    confirm_replays();
+    change_weights([&] {
+      refresh(parts);
+      before.emplace(parts);
+      synchronize_ranks(parts);
+    });
+  });
+  std::exception_ptr error;
+  try {
+    const FlagGuard evaluating(in_evaluation_);
+    work();
+  } catch (...) {
+    error = std::current_exception();
+  }
+  change_weights([&] { before->restore(); });
+  if (error) std::rethrow_exception(error);
+}
+
+LOCKSTEP_INLINE void Runner::with_offered_weights(c10::function_ref<void()> work) {
+  TrainerParts& parts = *parts_;
+  with_synchronized_weights([&] {
+    if (shows_offered_weights_ || parts.policies.settings().weights_swapped) return parts.weights.with_access(work);
+    std::optional<OfferedWeights> offered;
+    run_collectively("an evaluation", [&] {
+      const Label label = parts.labels.of("gathering the optimizer's offered weights");
+      change_weights([&] { offered.emplace(parts.optimizers, parts.weights, parts.topology, label); });
+    });
+    shows_offered_weights_ = offered->any();
+    const auto put_back = c10::make_scope_exit([&] {
+      change_weights([&] { offered->restore(); });
+      shows_offered_weights_ = false;
+    });
+    parts.weights.with_access(work);
+  });
+}
+
 LOCKSTEP_INLINE void Runner::infer(const char* what, EvaluateOptions options, ReadBatch read,
                                    c10::function_ref<void()> forward) {
   TrainerParts& parts = *parts_;
@@ -30480,7 +30536,7 @@ LOCKSTEP_INLINE void Runner::infer(const char* what, EvaluateOptions options, Re
     while (read()) pass();
   };
   // The failure is posted first, since the others may be waiting for this rank's weights.
-  run_collectively(parts, what, [&] { with_offered_weights([&] { run_collectively(parts, what, all_passes); }); });
+  run_collectively(what, [&] { with_offered_weights([&] { run_collectively(what, all_passes); }); });
 }
 
 LOCKSTEP_INLINE StepResult Runner::evaluate(EvaluateOptions options, ReadBatch read,
@@ -30509,29 +30565,13 @@ LOCKSTEP_INLINE StepResult Runner::evaluate(EvaluateOptions options, ReadBatch r
   return result;
 }
 
-LOCKSTEP_INLINE StepResult Runner::mean_over_steps(c10::function_ref<bool(StepResult&)> step) {
-  LossTotals totals;
-  StepResult last;
-  while (step(last)) {
-    if (!last.skipped) totals.add(parts_->step.totals);
-  }
-  last.count = totals.loss.count.read();
-  totals.report(last, parts_->weights.result_options());
-  return last;
-}
-
-LOCKSTEP_INLINE void Runner::raise_requests(unsigned requests) {
-  for (unsigned bit = 0; bit < request_bits; ++bit) raised_requests_[bit] = (requests >> bit & 1U) != 0;
-}
-
-LOCKSTEP_INLINE std::optional<unsigned> Runner::agreed_requests() const {
-  unsigned requests = 0;
-  for (unsigned bit = 0; bit < request_bits; ++bit) requests |= parts_->step.requests[bit] ? 1U << bit : 0;
-  return shared_with_all_ ? std::optional(requests) : std::nullopt;
-}
-
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
-#endif  // LOCKSTEP_STEP_RUNNER_INL_HPP
+#endif  // LOCKSTEP_STEP_EVALUATION_INL_HPP
+
+// ---- lockstep/step/row_edit-inl.hpp
+#ifndef LOCKSTEP_STEP_ROW_EDIT_INL_HPP
+#define LOCKSTEP_STEP_ROW_EDIT_INL_HPP
+// Editing a parameter's rows, with all that is kept for them.
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -30571,12 +30611,13 @@ struct RowEdit {
 /// A collective among the shards' ranks. An optimizer without a rule is edited at once, since it may refuse.
 class EditedState {
  public:
-  [[gnu::cold]] EditedState(TrainerParts& parts, std::size_t index, const RowEdit& edit, const Label& label)
-      : weights_(parts.weights), index_(index), parameter_(parts.registry.parameters()[index]) {
-    for (ManagedOptimizer& optimizer : parts.optimizers.all()) {
+  [[gnu::cold]] EditedState(Job& job, Weights& weights, OptimizerSet& optimizers, std::size_t index,
+                            const RowEdit& edit, const Label& label)
+      : weights_(weights), index_(index), parameter_(weights.parameters()[index]) {
+    for (ManagedOptimizer& optimizer : optimizers.all()) {
       if (std::ranges::count(optimizer.held, index, &HeldParameter::index) > 0) holder_ = &optimizer;
     }
-    run_on_all_ranks(parts.job.world(), label, [&] {
+    run_on_all_ranks(job.world(), label, [&] {
       if (holder_ && !holder_->rule()) edit_opaque_state(edit);
     });
     const auto edited = [&](const at::Tensor& own, bool is_copy) {
@@ -30649,9 +30690,9 @@ LOCKSTEP_INLINE void Runner::edit_rows(const at::Tensor& tensor, const at::Tenso
     std::size_t index = 0;
     RowEdit edit{at::empty({0}), at::empty({0})};
     run_on_all_ranks(what, [&] {
-      refuse_inside_evaluation(parts, what);
+      refuse_inside_evaluation(what);
       refresh(parts);
-      refuse_swapped_weights(parts.policies);
+      parts.policies.refuse_swapped_weights();
       const auto found = parts.registry.index_of(tensor);
       if (!found) fail({"edit_rows() needs a parameter of a model that the trainer trains"});
       index = *found;
@@ -30661,19 +30702,19 @@ LOCKSTEP_INLINE void Runner::edit_rows(const at::Tensor& tensor, const at::Tenso
     agree({"parameter " + parameter.name}, what, "the ranks' calls of edit_rows() differ");
     edit = {parts.world.gather(edit.keep)[0], parts.world.gather(edit.appended)[0]};
 
-    const EditedState optimizer_state(parts, index, edit, parts.labels.of(what));
-    run_collectively(parts, what, [&] {
-      std::vector<std::pair<const PolicyHandle*, Values>> policy_states;
+    const EditedState optimizer_state(parts.job, parts.weights, parts.optimizers, index, edit, parts.labels.of(what));
+    run_collectively(what, [&] {
+      PolicySnapshot policy_states;
       for (const PolicyHandle& policy : parts.policies.all()) {
         Values state = policy.save ? policy.save(policy.policy, Step(parts)) : Values{};
-        if (edit_policy_state(state, parameter, edit, policy.traits)) policy_states.emplace_back(&policy, state);
+        if (edit_policy_state(state, parameter, edit, policy.traits)) policy_states.add(policy, std::move(state));
       }
       parts.gradients.discard();
       replace_data(tensor, edit.applied_to(tensor, /*is_copy=*/true));
       parts.weights.note_edit(index);
       parts.optimizers.accept_shapes();
       optimizer_state.install();
-      for (const auto& [policy, state] : policy_states) policy->load(policy->policy, Step(parts), state);
+      policy_states.restore(Step(parts));
       parts.layout = 0;
       refresh(parts);
     });
@@ -30707,14 +30748,12 @@ LOCKSTEP_INLINE const NamedTensors& Step::all_buffers() const { return parts_.re
 LOCKSTEP_INLINE NamedTensors Step::local_parameters() const {
   NamedTensors local = parameters();
   for (std::size_t i = 0; i < local.size(); ++i) {
-    if (parts_.weights.shards().keeps_only_a_piece(i)) local[i].tensor = parts_.weights.pieces()->own[i];
+    if (parts_.weights.shards().keeps_only_a_piece(i)) local[i].tensor = parts_.weights.piece(i);
   }
   return local;
 }
 
-LOCKSTEP_INLINE std::function<void(bool)> Step::swap_notice() const {
-  return parts_.weights.pieces() ? parts_.weights.pieces()->reshard : nullptr;
-}
+LOCKSTEP_INLINE std::function<void(bool)> Step::swap_notice() const { return parts_.weights.swap_notice(); }
 
 LOCKSTEP_INLINE const NamedTensors& Step::weights() const {
   if (!parts_.weights.lends_masters()) return parameters();

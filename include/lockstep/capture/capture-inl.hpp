@@ -199,7 +199,7 @@ class CapturedPasses : Immovable {
 
   [[gnu::cold]] void record(const Tensors& batch, LossOfTensors loss) {
     NamedTensors state;
-    for (const NamedTensors* list : state_lists()) state.insert(state.end(), list->begin(), list->end());
+    for (const NamedTensors* list : state_lists()) append(state, *list);
     const RecordedPass* neighbour = nullptr;
     for (const Shape& shape : shapes_) neighbour = shape.recorded ? shape.recorded.get() : neighbour;
     shape_->recorded =
@@ -297,7 +297,7 @@ class CapturedPasses : Immovable {
   /// Batch norm's kernels write to their buffers without counting it.
   NamedTensors changing_tensors() const {
     NamedTensors tensors = registry_.buffers().all;
-    tensors.insert(tensors.end(), shape_->recorded->written().begin(), shape_->recorded->written().end());
+    append(tensors, shape_->recorded->written());
     return tensors;
   }
 
@@ -368,16 +368,16 @@ class CapturedPasses : Immovable {
 LOCKSTEP_INLINE StepResult Runner::step(Passes passes, const BatchAccess& access) {
   enter("trainer.step()");
   TrainerParts& parts = *parts_;
-  if (!parts.capture) {
-    parts.capture = new_shared<CapturedPasses>(parts.job, parts.policies, parts.registry, parts.weights,
-                                               parts.gradients.collector());
-    parts.confirm_replays = [&parts] { parts.capture->confirm(); };
+  if (!capture_) {
+    capture_ = new_shared<CapturedPasses>(parts.job, parts.policies, parts.registry, parts.weights,
+                                          parts.gradients.collector());
+    parts.confirm_replays = [this] { capture_->confirm(); };
   }
-  const auto begin_step = [&] { return parts.capture->begin_step(access); };
+  const auto begin_step = [&] { return capture_->begin_step(access); };
   const auto forward = [&](std::size_t batch, PassCapture::ForwardGuards guards) {
-    return parts.capture->forward(batch, guards);
+    return capture_->forward(batch, guards);
   };
-  const auto backward = [&](double seed) { return parts.capture->backward(seed); };
+  const auto backward = [&](double seed) { return capture_->backward(seed); };
   const PassCapture capture{begin_step, forward, backward};
   passes.capture = &capture;
   return step(passes);

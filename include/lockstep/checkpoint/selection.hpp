@@ -54,7 +54,7 @@ class Selection {
   /// The tensors may be the live ones. Given `staging`, they are copies there, so that training may go on.
   [[gnu::cold]] PartContents take(const Values& extra, Staging* staging) {
     staging_ = staging;
-    add(extra_section, extra);
+    add_with_prefix(contents_.values, extra_section, extra);
     select([&] {
       if (!staging_) return;
       for (auto& [name, value] : contents_.values) {
@@ -96,14 +96,12 @@ class Selection {
     return section_prefix(member, shared_sections[section]);
   }
 
-  void add(const std::string& prefix, const Values& section) { add_with_prefix(contents_.values, prefix, section); }
-
   /// Returns `CollectedState::optimizer_comparable`.
   [[gnu::cold]] bool collect(std::size_t position) {
     MemberState state(members_[position], position, omit_frozen_);
     contents_.members.push_back({members_[position].name, state.summary, std::vector<Manifest::Owners>(world_.size())});
     shared_[position] = std::move(state.shared);
-    add("", state.of_rank);
+    add_with_prefix(contents_.values, "", state.of_rank);
     return state.optimizer_comparable;
   }
 
@@ -165,7 +163,8 @@ class Selection {
           const auto first = first_with.emplace(identities[rank].substr(offset, identity_digits), rank).first;
           owners[rank][section] = first->second;
         }
-        if (owners[world_.rank()][section] == world_.rank()) add(prefix_of(member, section), shared_[member][section]);
+        if (owners[world_.rank()][section] == world_.rank())
+          add_with_prefix(contents_.values, prefix_of(member, section), shared_[member][section]);
       }
     }
   }

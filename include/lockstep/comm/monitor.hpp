@@ -95,8 +95,9 @@ class Monitor {
   }
 
   [[noreturn, gnu::cold]] void time_out(const std::string& what, const std::string& whom) {
-    post("timeout/" + timed_out(what, whom), "yes");
-    fail_job(timed_out(what, whom));
+    const std::string cause = timed_out(what, whom);
+    post("timeout/" + cause, "yes");
+    fail_job(cause);
   }
 
   /// Whether that is the job's first cause of failure.

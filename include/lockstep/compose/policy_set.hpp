@@ -64,6 +64,11 @@ class PolicySet {
     }
   }
 
+  void refuse_swapped_weights() const {
+    if (settings_.weights_swapped)
+      fail({"other weights, such as Ema's averages, are swapped in; let the guard end before you step, save or load"});
+  }
+
   /// How many consecutive ranks share one optimizer state.
   int shard_size() const {
     if (!has(Trait::shards)) return 1;

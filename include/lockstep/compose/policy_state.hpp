@@ -37,13 +37,17 @@ inline bool is_ranks_own(const std::string& name, const c10::IValue& value) {
   policy.load(policy.policy, step, values);
 }
 
-/// Some policies' state as it was, to be put back once.
+/// Some policies' state, to be loaded later.
 class PolicySnapshot {
  public:
-  [[gnu::cold]] void add(const PolicyHandle& policy, const Step& step) {
+  /// Its tensors may be the live ones.
+  void add(const PolicyHandle& policy, Values state) { states_.emplace_back(&policy, std::move(state)); }
+
+  /// Of the state as it is now.
+  [[gnu::cold]] void add_copy(const PolicyHandle& policy, const Step& step) {
     Values state = policy.save(policy.policy, step);
     for (auto& [name, value] : state) value = value.isTensor() ? value.toTensor().clone() : value;
-    states_.emplace_back(&policy, std::move(state));
+    add(policy, std::move(state));
   }
 
   [[gnu::cold]] void restore(const Step& step) const {

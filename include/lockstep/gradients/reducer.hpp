@@ -46,8 +46,8 @@ class Reducer : Immovable {
     begin_reduction();
   }
 
-  /// For ranks that may start other collectives during a pass: `meet` returns once all have stopped doing that.
-  void precede_collectives(c10::function_ref<void()> meet) { meet_ = meet; }
+  /// For ranks that gather weights during a pass: `finish` returns once all have stopped doing that.
+  void precede_collectives(c10::function_ref<void()> finish) { finish_gathering_ = finish; }
 
   bool reduces_each_pass() const { return route_.into_shard && buckets_.options.accumulate; }
 
@@ -56,7 +56,7 @@ class Reducer : Immovable {
   void announce(double count, bool ends_sweep) {
     ends_sweep_ = ends_sweep;
     if (!route_.codec || !route_.codec_needs_count) return;
-    if (meet_) meet_();
+    if (finish_gathering_) finish_gathering_();
     announced_ = at::full({1}, count, at::kDouble);
     announcement_ = route_.sharing->submit({Collective::Kind::all_reduce, announced_, label_});
   }
@@ -175,7 +175,7 @@ class Reducer : Immovable {
 
   void send(Trailer* trailer) {
     const PlainMath plain;
-    if (meet_) meet_();
+    if (finish_gathering_) finish_gathering_();
     learn_count();
     if (transient_) receive_all();
     const std::size_t index = sent_++;
@@ -196,7 +196,7 @@ class Reducer : Immovable {
       transfer.work = route_.sharing->submit({Collective::Kind::all_reduce, flat, label_});
     }
     // Later, a rank might wait for a replica while its own group waits for it.
-    if (meet_ && transient_ && (route_.replicas || !route_.shards->overlaps(flat.device()))) receive_all();
+    if (finish_gathering_ && transient_ && (route_.replicas || !route_.shards->overlaps(flat.device()))) receive_all();
   }
 
   void zero_what_is_unfilled(const Bucket& bucket) const {
@@ -266,7 +266,7 @@ class Reducer : Immovable {
   Buckets& buckets_;
   Route route_;
   Label label_;
-  c10::function_ref<void()> meet_;
+  c10::function_ref<void()> finish_gathering_;
   bool transient_ = false;
   bool any_late_ = false;
   std::size_t sent_ = 0;

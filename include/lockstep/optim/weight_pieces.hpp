@@ -21,10 +21,11 @@ struct WeightPieces {
 
   // The rest are collectives among the shards' ranks.
   std::function<void()> unshard;
-  /// While `work` runs, a weight is gathered when an operator needs it. `meet` must follow before any other collective.
+  /// While `work` runs, a weight is gathered when an operator needs it. `finish_gathering` must follow before any other
+  /// collective.
   std::function<void(c10::function_ref<void()> work)> with_access;
   /// Serves the others' wishes for weights, until all have come here.
-  std::function<void()> meet;
+  std::function<void()> finish_gathering;
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -33,11 +33,36 @@ class Weights : Immovable {
   }
 
   [[gnu::cold]] void keep_pieces(std::shared_ptr<WeightPieces> pieces) { pieces_ = std::move(pieces); }
-  /// Null unless the weights themselves are sharded.
-  WeightPieces* pieces() const { return pieces_.get(); }
+  /// Whether the weights themselves are sharded, though `unshard` may have made them whole for now.
+  bool keeps_pieces() const { return pieces_ != nullptr; }
+  bool is_unsharded() const { return pieces_ && pieces_->are_whole; }
+  /// This rank's elements of a parameter of which it keeps only a piece, flat.
+  const at::Tensor& piece(std::size_t parameter) const { return pieces_->own[parameter]; }
   /// Whether the parameter lacks its memory just now.
   bool is_in_pieces(std::size_t parameter) const {
     return pieces_ && !pieces_->are_whole && shards_.keeps_only_a_piece(parameter);
+  }
+
+  /// A collective among the shards' ranks, after which each holds all weights.
+  void unshard() const {
+    if (pieces_) pieces_->unshard();
+  }
+  /// Each rank goes on with its own piece of what the weights are now.
+  void reshard() const {
+    if (is_unsharded()) pieces_->reshard(/*swapped=*/false);
+  }
+  /// As `Step::swap_notice`.
+  std::function<void(bool)> swap_notice() const { return pieces_ ? pieces_->reshard : nullptr; }
+
+  /// `pass` may read the weights. `gathering_end` must be called before the next collective.
+  void gather_during(c10::function_ref<void()> pass) const { pieces_ ? pieces_->with_access(pass) : pass(); }
+  /// Null without pieces. It returns once no rank is gathering any more.
+  c10::function_ref<void()> gathering_end() const {
+    return pieces_ ? c10::function_ref<void()>(pieces_->finish_gathering) : nullptr;
+  }
+  /// Before a collective that the user starts, perhaps from inside `with_access`.
+  void pause_access() const {
+    if (pieces_ && pieces_->has_access) pieces_->finish_gathering();
   }
 
   /// A collective among the shards' ranks, in which `work` may read the weights, on all of them or on some.
@@ -50,7 +75,7 @@ class Weights : Immovable {
       } catch (...) {
         error = std::current_exception();
       }
-      if (!error || topology_.job().monitor().failure().empty()) pieces_->meet();
+      if (!error || topology_.job().monitor().failure().empty()) pieces_->finish_gathering();
     });
     if (error) std::rethrow_exception(error);
   }
@@ -105,8 +130,7 @@ class Weights : Immovable {
     at::Tensor weight = parameters()[parameter].tensor;
     if (is_in_pieces(parameter)) {
       mark_changed(weight);
-      const at::Tensor& piece = pieces_->own[parameter];
-      weight = shards_.in_pieces(parameter) ? piece : piece.view(weight.sizes());
+      weight = shards_.in_pieces(parameter) ? piece(parameter) : piece(parameter).view(weight.sizes());
       // An optimizer without a rule may give it other memory.
       if (!must_be_dense) weight = from_dense_copies_.add(weight, alias(weight, 0, weight.sizes()));
     } else {

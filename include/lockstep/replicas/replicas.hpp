@@ -113,7 +113,12 @@ class Replicas : Immovable {
     divergence.met_all = group.size() == job_.size();
   }
 
-  /// Throws on every rank, naming the first parameter or buffer that differs.
+  /// Throws on every rank, naming the first weight that differs.
+  [[gnu::cold]] void require_equal_weights(std::int64_t step) {
+    require_equal_replicas(job_.world(), weight_checksums(registry_, job_), step);
+  }
+
+  /// The same for the parameters and the buffers.
   [[gnu::cold]] void verify(std::int64_t step) {
     Strings facts;
     add_checksums(facts, "parameter ", registry_.parameters());

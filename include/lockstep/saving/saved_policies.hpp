@@ -35,7 +35,7 @@ inline std::string prefix_of(const PolicyHandle& policy) {
 
 [[gnu::cold]] inline HeldPiece piece_of(const Weights& weights, std::size_t parameter) {
   const Span own = weights.shards().own(parameter, weights.parameters()[parameter].tensor.numel());
-  return {weights.pieces()->own[parameter], own.begin};
+  return {weights.piece(parameter), own.begin};
 }
 
 [[gnu::cold]] inline void omit_frozen_copies(const PolicySet& policies, const NamedTensors& parameters,
@@ -105,7 +105,7 @@ class PendingPolicies {
   [[gnu::cold]] void install() {
     for (const PolicyHandle& policy : policies_.all()) {
       if (!policy.load || std::find(titles_.begin(), titles_.end(), policy.name) == titles_.end()) continue;
-      before_.add(policy, step_);
+      before_.add_copy(policy, step_);
       policy.load(policy.policy, step_, under_prefix(values_, prefix_of(policy)));
     }
   }

@@ -27,7 +27,7 @@ struct UnchangedTensors {
 
 [[gnu::cold]] inline NamedTensors tensors_of_frozen_models(Registry& registry) {
   NamedTensors all = registry.frozen();
-  all.insert(all.end(), registry.buffers().frozen.begin(), registry.buffers().frozen.end());
+  append(all, registry.buffers().frozen);
   return dense_only(all);
 }
 
@@ -129,8 +129,8 @@ class SavedTrainer final : public Checkpointable {
   [[gnu::cold]] void refresh() override {
     const PlainMath plain;
     detail::refresh(parts_);
-    refuse_swapped_weights(parts_.policies);
-    if (parts_.shows_offered_weights) fail({"a trainer cannot save inside with_offered_weights(); save outside it"});
+    parts_.policies.refuse_swapped_weights();
+    if (runner_.shows_offered_weights()) fail({"a trainer cannot save inside with_offered_weights(); save outside it"});
     parts_.registry.refuse_newcomers();
   }
 
@@ -156,7 +156,7 @@ class SavedTrainer final : public Checkpointable {
                          .optimizer_comparable = parts_.optimizers.all_have_rules()};
     if (omit_frozen) with_access([&] { state.omitted = unchanged_.parameters.unchanged(tensors().frozen); });
     save_policies(parts_.policies, Step(parts_), state);
-    if (parts_.weights.pieces()) move_pieces_to_rank(state);
+    if (parts_.weights.keeps_pieces()) move_pieces_to_rank(state);
     state.rank[changed_key] = pack_strings(unchanged_.parameters.changed());
     const NamedTensors frozen_models = tensors_of_frozen_models(parts_.registry);
     const Values as_they_were = unchanged_.of_frozen_models.unchanged(frozen_models);
@@ -179,7 +179,7 @@ class SavedTrainer final : public Checkpointable {
 
   [[gnu::cold]] std::unique_ptr<PendingLoad> read(SavedState& saved) override {
     const PlainMath plain;
-    refuse_inside_evaluation(parts_, "trainer.load()");
+    runner_.refuse_inside_evaluation("trainer.load()");
     return std::unique_ptr<PendingLoad>(new PendingTrainer(parts_, unchanged_, saved));
   }
 
@@ -210,7 +210,7 @@ class SavedTrainer final : public Checkpointable {
     for (std::size_t i = 0; i < weights.parameters().size(); ++i) {
       const std::string& name = weights.parameters()[i].name;
       if (weights.is_in_pieces(i) && !state.omitted.contains(name))
-        state.omitted[name] = stand_in(model_section, name, i, weights.pieces()->own[i]);
+        state.omitted[name] = stand_in(model_section, name, i, weights.piece(i));
     }
     visit_policy_pieces(parts_.policies, weights, [&](const std::string& key, std::size_t i) {
       if (state.policies.contains(key)) state.policies[key] = stand_in(policies_section, key, i, state.policies[key]);

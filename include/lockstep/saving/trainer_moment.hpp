@@ -15,7 +15,7 @@ class TrainerMoment final : public Moment {
 
   const char* obstacle() const override {
     const int ranks = parts_.job.size();
-    if (parts_.weights.pieces()) return "the weights are sharded";
+    if (parts_.weights.keeps_pieces()) return "the weights are sharded";
     if (ranks > 1 && parts_.weights.shards().ranks() == ranks) return "each rank has its own shard of the optimizer";
     const bool steps_apart = parts_.replicas.apart() || parts_.policies.is_local(parts_.clock.steps() + 1);
     if (steps_apart || parts_.topology.ranks_with_equal_state() < ranks) return "the ranks take local steps";
@@ -40,7 +40,7 @@ class TrainerMoment final : public Moment {
     buffer_history_ = parts_.replicas.buffers.history();
     settings_ = parts_.starting_values.list();
     for (const double setting : settings_) digest_.real(setting);
-    policies_.clear();
+    policies_ = {};
     for (const PolicyHandle& policy : parts_.policies.all()) {
       if (policy.save) keep(policy);
     }
@@ -57,8 +57,8 @@ class TrainerMoment final : public Moment {
     parts_.metrics = metrics_;
     parts_.replicas.buffers.go_back_to(buffer_history_);
     parts_.starting_values.go_back_to(settings_);
-    for (const auto& [policy, state] : policies_) policy->load(policy->policy, Step(parts_), state);
-    if (parts_.capture) parts_.confirm_replays();
+    policies_.restore(Step(parts_));
+    if (parts_.confirm_replays) parts_.confirm_replays();
   }
 
   [[gnu::cold]] std::uint64_t writes() const override {
@@ -79,7 +79,8 @@ class TrainerMoment final : public Moment {
  private:
   /// A tensor of one element is copied, like a number.
   [[gnu::cold]] void keep(const PolicyHandle& policy) {
-    for (auto& [name, value] : policies_.emplace_back(&policy, policy.save(policy.policy, Step(parts_))).second) {
+    Values state = policy.save(policy.policy, Step(parts_));
+    for (auto& [name, value] : state) {
       if (!value.isTensor()) {
         digest_.word(c10::IValue::hash(value));
       } else if (value.toTensor().numel() > 1) {
@@ -88,6 +89,7 @@ class TrainerMoment final : public Moment {
         compare((value = value.toTensor().clone()).toTensor());
       }
     }
+    policies_.add(policy, std::move(state));
   }
 
   TrainerParts& parts_;
@@ -95,7 +97,7 @@ class TrainerMoment final : public Moment {
   MetricExchange metrics_;
   BufferSync::History buffer_history_;
   std::vector<double> settings_;
-  std::vector<std::pair<const PolicyHandle*, Values>> policies_;
+  PolicySnapshot policies_;
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

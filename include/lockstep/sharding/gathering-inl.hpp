@@ -52,7 +52,7 @@ class GatheredWeights final : ShardedWeight::Units, Immovable {
   WeightPieces pieces{.reshard = [this](bool swapped) { reshard(swapped); },
                       .unshard = [this] { unshard(); },
                       .with_access = [this](c10::function_ref<void()> work) { with_access(work); },
-                      .meet = [this] { meet(); }};
+                      .finish_gathering = [this] { finish_gathering(); }};
 
  private:
   void reshard(bool swapped) {
@@ -74,7 +74,7 @@ class GatheredWeights final : ShardedWeight::Units, Immovable {
     if (pieces.are_whole) return;
     for (std::size_t unit = 0; unit < units_.size(); ++unit)
       fetch(static_cast<std::int64_t>(unit), none, /*keeps=*/true);
-    meet();
+    finish_gathering();
     for_each_weight(&ShardedWeight::let_go);
     held_.clear();
     for (Unit& unit : units_) unit.is_present = false;
@@ -91,7 +91,7 @@ class GatheredWeights final : ShardedWeight::Units, Immovable {
     work();
   }
 
-  void meet() {
+  void finish_gathering() {
     while (!pieces.are_whole && take_turn(none, none)) continue;
   }
 
@@ -236,16 +236,6 @@ LOCKSTEP_INLINE void shard_weights(TrainerParts& parts) {
   const std::int64_t unit_bytes = parts.policies.settings().unit_bytes;
   const auto gathered = new_shared<GatheredWeights>(parts.weights, parts.topology, parts.labels, unit_bytes);
   parts.weights.keep_pieces({gathered, &gathered->pieces});
-}
-
-LOCKSTEP_INLINE void Runner::unshard() {
-  enter("trainer.unshard()");
-  try {
-    if (WeightPieces* const pieces = parts_->weights.pieces()) pieces->unshard();
-  } catch (...) {
-    parts_->job.fail_here();
-    throw;
-  }
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

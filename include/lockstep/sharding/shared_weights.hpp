@@ -1,8 +1,6 @@
 // On one machine's CPU the ranks keep their pieces side by side in shared memory, so gathering a weight copies nothing.
 #pragma once
 
-#include <sys/mman.h>
-
 #include <memory>
 
 #include "lockstep/comm/agree.hpp"
@@ -48,10 +46,9 @@ inline std::size_t whole_pages(std::size_t bytes) { return (bytes + page_bytes()
 /// Takes the other ranks' pages of such a tensor out of this process's resident memory. They keep their contents.
 inline void unmap_all_but(Span own, const at::Tensor& shared) {
   char* const start = static_cast<char*>(shared.mutable_data_ptr());
-  const std::size_t before = own.begin * shared.itemsize() / page_bytes() * page_bytes();
-  const std::size_t after = whole_pages((own.begin + own.length) * shared.itemsize());
-  ::madvise(start, before, MADV_DONTNEED);
-  ::madvise(start + after, whole_pages(shared.nbytes()) - after, MADV_DONTNEED);
+  const std::size_t end = (own.begin + own.length) * shared.itemsize();
+  drop_pages(start, own.begin * shared.itemsize());
+  drop_pages(start + end, whole_pages(shared.nbytes()) - end);
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

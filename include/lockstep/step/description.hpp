@@ -4,7 +4,9 @@
 #include <array>
 #include <string>
 
-#include "lockstep/step/parts.hpp"
+#include "lockstep/comm/world.hpp"
+#include "lockstep/compose/policy_set.hpp"
+#include "lockstep/optim/optimizer_set.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -22,25 +24,25 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
   return out.append(op.meaning).append("\n");
 }
 
-[[gnu::cold]] inline std::string describe_sweep(TrainerParts& parts, const Entry& op) {
-  const PolicySet& policies = parts.policies;
+[[gnu::cold]] inline std::string describe_sweep(const PolicySet& policies, const Registry& registry,
+                                                const Topology& topology, const Entry& op) {
   const auto line = [](const char* title, const std::string& words) { return text({"      ", title, words, "\n"}); };
   const bool probe = op.stage == Stage::probe;
 
   std::string guards = "gradient mode on, collectives refused";
   if (policies.has(Trait::cross_rank_loss)) guards += " but for the loss's exchanges, which the buckets wait for";
-  if (!parts.registry.frozen().empty()) guards += ", frozen models' weights held";
+  if (!registry.frozen().empty()) guards += ", frozen models' weights held";
   if (const auto type = policies.settings().autocast)
     guards += text({", autocast to ", c10::toString(*type), " in forward"});
   if (op.scope == Scope::rank) return line("guards:      ", guards) + line("reduces:     ", "never");
 
   const bool own_codec = policies.codec() && !probe;
   const bool each = policies.has(Trait::reduces_each_batch) && !probe;
-  const int shards = parts.topology.shards().size();
+  const int shards = topology.shards().size();
   std::string collectives = "an all-reduce for each bucket, and for the counts if they cannot ride in the last";
   if (shards > 1 && !probe) {
     collectives = text({"a reduce-scatter for each bucket among ", shards, " ranks",
-                        shards < parts.job.size() ? ", an all-reduce of each shard among its replicas" : "",
+                        shards < topology.job().size() ? ", an all-reduce of each shard among its replicas" : "",
                         ", an all-reduce of the counts"});
   }
   if (policies.bucket_codec() && policies.has(Trait::needs_count))
@@ -51,16 +53,16 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
          line("collectives: ", collectives);
 }
 
-[[gnu::cold]] inline std::string describe(TrainerParts& parts) {
+[[gnu::cold]] inline std::string describe(const PolicySet& policies, const Registry& registry, OptimizerSet& optimizers,
+                                          const Topology& topology, const World& world) {
   std::int64_t elements = 0;
-  for (const NamedTensor& parameter : parts.registry.parameters()) elements += parameter.tensor.numel();
-  const int ranks = parts.job.size();
-  std::string out =
-      text({"Trainer<", parts.policies.spelling(), "> of ", elements, " weights with ", parts.optimizers.name(),
-            ", on ", ranks, ranks == 1 ? " rank" : " ranks", " over ", parts.world.backend(), "\n"});
-  for (const Entry& op : parts.policies.plan()) {
+  for (const NamedTensor& parameter : registry.parameters()) elements += parameter.tensor.numel();
+  const int ranks = world.size();
+  std::string out = text({"Trainer<", policies.spelling(), "> of ", elements, " weights with ", optimizers.name(),
+                          ", on ", ranks, ranks == 1 ? " rank" : " ranks", " over ", world.backend(), "\n"});
+  for (const Entry& op : policies.plan()) {
     out += describe_op(op);
-    if (op.stage == Stage::probe || op.stage == Stage::sweep) out += describe_sweep(parts, op);
+    if (op.stage == Stage::probe || op.stage == Stage::sweep) out += describe_sweep(policies, registry, topology, op);
   }
   return out;
 }

@@ -18,7 +18,7 @@ class RunSnapshot : Immovable {
       masters_.push_back(master.defined() ? master.clone() : master);
     for (std::size_t owner = 0; owner < parts.policies.all().size(); ++owner) {
       const PolicyHandle& policy = parts.policies.all()[owner];
-      if (policy.save && runs_in_synchronize(owner)) policies_.add(policy, Step(parts));
+      if (policy.save && runs_in_synchronize(owner)) policies_.add_copy(policy, Step(parts));
     }
   }
 
@@ -64,35 +64,29 @@ class RunSnapshot : Immovable {
 /// Puts the weights that the optimizers offer, if any, into the models. That is a collective.
 class OfferedWeights : Immovable {
  public:
-  explicit OfferedWeights(TrainerParts& parts) : parts_(parts) {
+  OfferedWeights(OptimizerSet& optimizers, const Weights& weights, const Topology& topology, const Label& label) {
     const PlainMath plain;
-    const Label label = parts.labels.of("gathering the optimizer's offered weights");
     Tensors offered;
-    for (ManagedOptimizer& optimizer : parts.optimizers.all()) {
+    for (ManagedOptimizer& optimizer : optimizers.all()) {
       if (!optimizer.rule() || !optimizer.rule()->offers_weights()) continue;
       for (const HeldParameter& each : optimizer.held) {
-        if (!parts.weights.has_trained(each.index)) continue;
-        replaced_.push_back(each);
-        if (parts.weights.is_in_pieces(each.index)) replaced_.back().tensor = parts.weights.pieces()->own[each.index];
+        if (!weights.has_trained(each.index)) continue;
+        replaced_.push_back({each.name, weights.is_in_pieces(each.index) ? weights.piece(each.index) : each.tensor});
         offered.push_back(optimizer.offered_weight(each, label).clone());
       }
     }
-    if (replaced_.empty()) return;
+    if (!any()) return;
     // Ranks that have stepped apart have optimizers of their own, even once their weights are equal.
-    if (parts.topology.ranks_with_equal_state() < parts.job.size())
-      mean_in_place(Group(parts.job.world(), label), offered, label.what);
+    if (topology.ranks_with_equal_state() < topology.job().size())
+      mean_in_place(Group(topology.job().world(), label), offered, label.what);
     trained_.take(replaced_);
     copy_into(replaced_, offered);
-    parts.shows_offered_weights = true;
   }
 
-  void restore() const {
-    trained_.restore(replaced_);
-    parts_.shows_offered_weights = false;
-  }
+  bool any() const { return !replaced_.empty(); }
+  void restore() const { trained_.restore(replaced_); }
 
  private:
-  TrainerParts& parts_;
   NamedTensors replaced_;
   Snapshot trained_;
 };

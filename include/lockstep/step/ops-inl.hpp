@@ -16,20 +16,15 @@
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-/// After `unshard()`, each rank goes on with its own piece of whatever the user has made of the weights.
-[[gnu::cold]] inline void reshard(TrainerParts& parts) {
-  require_equal_replicas(parts.job.world(), weight_checksums(parts.registry, parts.job), parts.clock.steps());
-  parts.weights.pieces()->reshard(/*swapped=*/false);
-}
-
 inline void begin_step(TrainerParts& parts, Passes window, Runner::RequestFlags requests) {
   const PolicySet& policies = parts.policies;
   refresh(parts);
-  refuse_swapped_weights(policies);
+  policies.refuse_swapped_weights();
   if (std::cmp_greater(window.count, policies.settings().batches))
     fail({"the window has ", window.count, " batches, but Accumulate allows ", policies.settings().batches});
   if (policies.averager()) parts.code.regroup(parts);
-  if (parts.weights.pieces() && parts.weights.pieces()->are_whole) reshard(parts);
+  if (parts.weights.is_unsharded()) parts.replicas.require_equal_weights(parts.clock.steps());
+  parts.weights.reshard();
 
   const bool local = policies.is_local(parts.clock.number());
   const bool round_end = local && policies.steps_to_meeting(parts.clock.number()) == 1;
@@ -58,9 +53,14 @@ inline Communicator& sharing_ranks(const TrainerParts& parts) {
 }
 
 inline PassParts pass_parts(TrainerParts& parts) {
-  return {parts.policies, parts.registry,         parts.gradients,
-          parts.topology, parts.labels,           parts.replicas.spot_checks,
-          parts.timing,   parts.weights.device(), parts.weights.pieces()};
+  return {parts.policies,
+          parts.registry,
+          parts.weights,
+          parts.gradients,
+          parts.topology,
+          parts.labels,
+          parts.replicas.spot_checks,
+          parts.timing};
 }
 
 /// An extra sweep, whose gradient stays whole. The step's loss and buffers are its.
@@ -180,9 +180,8 @@ inline void run_policys_op(const PolicyHandle& policy, const Entry& op, const St
 LOCKSTEP_INLINE void run_op(TrainerParts& parts, const Entry& op) {
   parts.step.op = &op;
   // Each rank may move the weights its own way, so from there to the end of the sweep it holds them all.
-  WeightPieces* const pieces = parts.weights.pieces();
-  if (pieces && op.stage == Stage::perturb) pieces->unshard();
-  if (pieces && op.stage > Stage::restore && pieces->are_whole) pieces->reshard(/*swapped=*/false);
+  if (op.stage == Stage::perturb) parts.weights.unshard();
+  if (op.stage > Stage::restore) parts.weights.reshard();
   if (op.owner == Entry::trainer) {
     parts.code.at(op.stage)(parts);
   } else {

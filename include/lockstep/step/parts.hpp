@@ -12,8 +12,6 @@
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-class CapturedPasses;
-
 /// It starts afresh with each step.
 struct StepRecord {
   Passes passes;
@@ -54,33 +52,9 @@ struct TrainerParts : Immovable {
   StartingValues starting_values{policies, optimizers, registry};
   Timing timing;
   StepRecord step;
-  // From the first step with `Trait::captures_passes`.
-  std::shared_ptr<CapturedPasses> capture;
-  std::function<void()> confirm_replays;
-
+  std::function<void()> confirm_replays;  // From the first step with `Trait::captures_passes`.
   std::uint64_t layout = 0;  // A hash of the parameters and the optimizers' groups, as of the last `refresh`.
-  bool inspected = false;    // Inside `Runner::with_synchronized_weights`.
-  bool shows_offered_weights = false;
 };
-
-/// The start of every collective method of a trainer.
-inline void enter(const TrainerParts& parts, const char* what) {
-  parts.job.forbid_in_loss(what);
-  if (parts.clock.running()) fail({what, " was called inside this trainer's own step"});
-  parts.job.throw_if_failed();
-  if (parts.weights.pieces() && parts.weights.pieces()->has_access) parts.weights.pieces()->meet();
-}
-
-/// The end of an evaluation would undo a part of what a step or a load had done.
-inline void refuse_inside_evaluation(const TrainerParts& parts, const char* what) {
-  if (parts.inspected)
-    fail({what, " was called inside an evaluation, which leaves the run as it was; call it outside"});
-}
-
-inline void refuse_swapped_weights(const PolicySet& policies) {
-  if (policies.settings().weights_swapped)
-    fail({"other weights, such as Ema's averages, are swapped in; let the guard end before you step, save or load"});
-}
 
 /// Catches up with whatever the user has changed. It never communicates: ranks that now differ have different labels.
 inline void refresh(TrainerParts& parts) {

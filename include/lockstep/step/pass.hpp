@@ -71,13 +71,12 @@ inline void seeded_backward(const at::Tensor& total, double seed) {
 struct PassParts {
   const PolicySet& policies;
   Registry& registry;
+  const Weights& weights;
   Gradients& gradients;
   const Topology& topology;
   const Labels& labels;
   SpotChecks& spot_checks;
   Timing& timing;
-  at::Device device;
-  WeightPieces* pieces;  // Null unless weights are sharded.
 };
 
 class Pass : Immovable {
@@ -93,7 +92,7 @@ class Pass : Immovable {
     const Phase phase("lockstep::forward", parts_.timing.forward);
     const auto guarded = [&](c10::function_ref<LossSum()> loss) {
       const at::AutoGradMode grad_mode(true);
-      const AutocastGuard autocast(parts_.policies.settings().autocast, parts_.device.type());
+      const AutocastGuard autocast(parts_.policies.settings().autocast, parts_.weights.device().type());
       return loss();
     };
     const std::optional<std::int64_t> rows = window_.rows ? window_.rows(batch) : std::nullopt;
@@ -115,7 +114,7 @@ class Pass : Immovable {
     if (joint_) return backward_jointly(*joint_);
     const double seed = seed_for(count_, parts_.policies.settings().loss_scale);
     const double factor = 1 / (seed * unit_);
-    const bool send_early = reduces && parts_.gradients.reducer().sends_early(parts_.device);
+    const bool send_early = reduces && parts_.gradients.reducer().sends_early(parts_.weights.device());
     if (window_.capture) {
       collector.collect_given(factor, send_early, window_.capture->backward(seed * weight_));
     } else if (root_.requires_grad()) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "lockstep/compat/autograd_history.hpp"
+#include "lockstep/compose/policy_state.hpp"
 #include "lockstep/step/runner-inl.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
@@ -42,12 +43,13 @@ struct RowEdit {
 /// A collective among the shards' ranks. An optimizer without a rule is edited at once, since it may refuse.
 class EditedState {
  public:
-  [[gnu::cold]] EditedState(TrainerParts& parts, std::size_t index, const RowEdit& edit, const Label& label)
-      : weights_(parts.weights), index_(index), parameter_(parts.registry.parameters()[index]) {
-    for (ManagedOptimizer& optimizer : parts.optimizers.all()) {
+  [[gnu::cold]] EditedState(Job& job, Weights& weights, OptimizerSet& optimizers, std::size_t index,
+                            const RowEdit& edit, const Label& label)
+      : weights_(weights), index_(index), parameter_(weights.parameters()[index]) {
+    for (ManagedOptimizer& optimizer : optimizers.all()) {
       if (std::ranges::count(optimizer.held, index, &HeldParameter::index) > 0) holder_ = &optimizer;
     }
-    run_on_all_ranks(parts.job.world(), label, [&] {
+    run_on_all_ranks(job.world(), label, [&] {
       if (holder_ && !holder_->rule()) edit_opaque_state(edit);
     });
     const auto edited = [&](const at::Tensor& own, bool is_copy) {
@@ -120,9 +122,9 @@ LOCKSTEP_INLINE void Runner::edit_rows(const at::Tensor& tensor, const at::Tenso
     std::size_t index = 0;
     RowEdit edit{at::empty({0}), at::empty({0})};
     run_on_all_ranks(what, [&] {
-      refuse_inside_evaluation(parts, what);
+      refuse_inside_evaluation(what);
       refresh(parts);
-      refuse_swapped_weights(parts.policies);
+      parts.policies.refuse_swapped_weights();
       const auto found = parts.registry.index_of(tensor);
       if (!found) fail({"edit_rows() needs a parameter of a model that the trainer trains"});
       index = *found;
@@ -132,19 +134,19 @@ LOCKSTEP_INLINE void Runner::edit_rows(const at::Tensor& tensor, const at::Tenso
     agree({"parameter " + parameter.name}, what, "the ranks' calls of edit_rows() differ");
     edit = {parts.world.gather(edit.keep)[0], parts.world.gather(edit.appended)[0]};
 
-    const EditedState optimizer_state(parts, index, edit, parts.labels.of(what));
-    run_collectively(parts, what, [&] {
-      std::vector<std::pair<const PolicyHandle*, Values>> policy_states;
+    const EditedState optimizer_state(parts.job, parts.weights, parts.optimizers, index, edit, parts.labels.of(what));
+    run_collectively(what, [&] {
+      PolicySnapshot policy_states;
       for (const PolicyHandle& policy : parts.policies.all()) {
         Values state = policy.save ? policy.save(policy.policy, Step(parts)) : Values{};
-        if (edit_policy_state(state, parameter, edit, policy.traits)) policy_states.emplace_back(&policy, state);
+        if (edit_policy_state(state, parameter, edit, policy.traits)) policy_states.add(policy, std::move(state));
       }
       parts.gradients.discard();
       replace_data(tensor, edit.applied_to(tensor, /*is_copy=*/true));
       parts.weights.note_edit(index);
       parts.optimizers.accept_shapes();
       optimizer_state.install();
-      for (const auto& [policy, state] : policy_states) policy->load(policy->policy, Step(parts), state);
+      policy_states.restore(Step(parts));
       parts.layout = 0;
       refresh(parts);
     });

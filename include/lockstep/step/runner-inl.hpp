@@ -5,7 +5,6 @@
 #include <c10/util/ScopeExit.h>
 
 #include "lockstep/step/description.hpp"
-#include "lockstep/step/inspection.hpp"
 #include "lockstep/step/ops-inl.hpp"
 #include "lockstep/step/run_checks.hpp"
 #include "lockstep/step/runner.hpp"
@@ -22,13 +21,23 @@ inline void change_weights(c10::function_ref<void()> work) {
   at::autocast::clear_cache();
 }
 
-/// A throw from `work` fails the world, since the other ranks would wait for this one.
-inline void run_collectively(TrainerParts& parts, const char* what, c10::function_ref<void()> work) {
-  enter(parts, what);
+LOCKSTEP_INLINE void Runner::enter(const char* what) const {
+  parts_->job.forbid_in_loss(what);
+  if (parts_->clock.running()) fail({what, " was called inside this trainer's own step"});
+  parts_->job.throw_if_failed();
+  parts_->weights.pause_access();
+}
+
+LOCKSTEP_INLINE void Runner::refuse_inside_evaluation(const char* what) const {
+  if (in_evaluation_) fail({what, " was called inside an evaluation, which leaves the run as it was; call it outside"});
+}
+
+LOCKSTEP_INLINE void Runner::run_collectively(const char* what, c10::function_ref<void()> work) {
+  enter(what);
   try {
     work();
   } catch (...) {
-    parts.job.fail_here();
+    parts_->job.fail_here();
     throw;
   }
 }
@@ -47,8 +56,8 @@ LOCKSTEP_INLINE StepResult Runner::step(Passes passes) {
   TrainerParts& parts = *parts_;
   const Phase phase("lockstep::step", parts.timing.total);
   passes.rows = rows_of_batch_;
-  refuse_inside_evaluation(parts, "trainer.step()");
-  run_collectively(parts, "trainer.step()", [&] {
+  refuse_inside_evaluation("trainer.step()");
+  run_collectively("trainer.step()", [&] {
     change_weights([&] {
       parts.clock.begin_step();
       const auto end = c10::make_scope_exit([&] { parts.clock.end_step(); });
@@ -66,7 +75,7 @@ LOCKSTEP_INLINE StepResult Runner::step(Passes passes) {
 
 LOCKSTEP_INLINE void Runner::synchronize() {
   TrainerParts& parts = *parts_;
-  run_collectively(parts, "trainer.synchronize()", [&] {
+  run_collectively("trainer.synchronize()", [&] {
     confirm_replays();
     change_weights([&] {
       refresh(parts);
@@ -78,40 +87,6 @@ LOCKSTEP_INLINE void Runner::synchronize() {
   });
 }
 
-LOCKSTEP_INLINE void Runner::with_synchronized_weights(c10::function_ref<void()> work) {
-  TrainerParts& parts = *parts_;
-  std::optional<RunSnapshot> before;
-  run_collectively(parts, "an evaluation", [&] {
-    confirm_replays();
-    change_weights([&] {
-      refresh(parts);
-      before.emplace(parts);
-      synchronize_ranks(parts);
-    });
-  });
-  std::exception_ptr error;
-  try {
-    const FlagGuard inspected(parts.inspected);
-    work();
-  } catch (...) {
-    error = std::current_exception();
-  }
-  change_weights([&] { before->restore(); });
-  if (error) std::rethrow_exception(error);
-}
-
-LOCKSTEP_INLINE void Runner::with_offered_weights(c10::function_ref<void()> work) {
-  TrainerParts& parts = *parts_;
-  with_synchronized_weights([&] {
-    if (parts.shows_offered_weights || parts.policies.settings().weights_swapped)
-      return parts.weights.with_access(work);
-    std::optional<OfferedWeights> offered;
-    run_collectively(parts, "an evaluation", [&] { change_weights([&] { offered.emplace(parts); }); });
-    const auto put_back = c10::make_scope_exit([&] { change_weights([&] { offered->restore(); }); });
-    parts.weights.with_access(work);
-  });
-}
-
 LOCKSTEP_INLINE void Runner::check_replicas() {
   enter("comparing the replicas");
   run_on_all_ranks("comparing the replicas", [&] { parts_->registry.refuse_newcomers(); });
@@ -119,7 +94,11 @@ LOCKSTEP_INLINE void Runner::check_replicas() {
 }
 
 LOCKSTEP_INLINE void Runner::confirm_replays() {
-  if (parts_->capture) run_collectively(*parts_, "confirming the replays", parts_->confirm_replays);
+  if (capture_) run_collectively("confirming the replays", parts_->confirm_replays);
+}
+
+LOCKSTEP_INLINE void Runner::unshard() {
+  run_collectively("trainer.unshard()", [&] { parts_->weights.unshard(); });
 }
 
 LOCKSTEP_INLINE void Runner::verify() {
@@ -132,7 +111,9 @@ LOCKSTEP_INLINE World& Runner::world() const { return parts_->world; }
 LOCKSTEP_INLINE std::int64_t Runner::steps() const { return parts_->clock.steps(); }
 LOCKSTEP_INLINE bool Runner::in_sync() const { return !parts_->replicas.apart(); }
 LOCKSTEP_INLINE const Timing& Runner::timing() const { return parts_->timing; }
-LOCKSTEP_INLINE std::string Runner::describe() const { return detail::describe(*parts_); }
+LOCKSTEP_INLINE std::string Runner::describe() const {
+  return detail::describe(parts_->policies, parts_->registry, parts_->optimizers, parts_->topology, parts_->world);
+}
 
 LOCKSTEP_INLINE std::int64_t Runner::window_size() {
   parts_->policies.read_settings();
@@ -158,8 +139,6 @@ LOCKSTEP_INLINE bool Runner::had_learning_rate() const {
 
 LOCKSTEP_INLINE at::Device Runner::device() const { return parts_->weights.device(); }
 
-LOCKSTEP_INLINE void Runner::enter(const char* what) const { detail::enter(*parts_, what); }
-
 LOCKSTEP_INLINE bool Runner::any(bool flag, const char* purpose) {
   return parts_->job.world().any(flag, parts_->labels.of(purpose));
 }
@@ -182,51 +161,6 @@ LOCKSTEP_INLINE std::string Runner::from_rank_0(const char* purpose, c10::functi
     if (parts_->job.rank() == 0) result = work();
   });
   return gather_text(parts_->job.world(), result, parts_->labels.of(purpose))[0];
-}
-
-LOCKSTEP_INLINE void Runner::infer(const char* what, EvaluateOptions options, ReadBatch read,
-                                   c10::function_ref<void()> forward) {
-  TrainerParts& parts = *parts_;
-  const auto all_passes = [&] {
-    const at::AutoGradMode grad_mode(options.gradients);
-    for (Role& role : parts.registry.roles()) role.model.train(false);
-    const FlagGuard in_loss(parts.job.in_loss);
-    const auto pass = [&] {
-      const AutocastGuard autocast(parts.policies.settings().autocast, parts.weights.device().type());
-      forward();
-    };
-    if (parts.policies.has(Trait::cross_rank_loss))
-      return infer_jointly(parts.job.world(), parts.labels.of(what), read, pass);
-    while (read()) pass();
-  };
-  // The failure is posted first, since the others may be waiting for this rank's weights.
-  run_collectively(parts, what, [&] { with_offered_weights([&] { run_collectively(parts, what, all_passes); }); });
-}
-
-LOCKSTEP_INLINE StepResult Runner::evaluate(EvaluateOptions options, ReadBatch read,
-                                            c10::function_ref<std::optional<std::int64_t>()> rows,
-                                            c10::function_ref<LossSum()> loss) {
-  LossTotals by_rows, by_batches;
-  bool rows_unknown = false;
-  infer("trainer.evaluate()", options, read, [&] {
-    const std::optional<std::int64_t> batch_rows = rows();
-    const LossSum sum = loss();
-    const at::NoGradGuard no_grad;
-    by_batches.add(sum, count_of(sum));
-    rows_unknown = rows_unknown || !batch_rows;
-    if (rows_unknown) return;
-    const LossSum weighted = weigh_means(sum, *batch_rows);
-    by_rows.add(weighted, count_of(weighted));
-  });
-  const Label label = parts_->labels.of("evaluate()");
-  LossTotals& totals = parts_->job.world().any(rows_unknown, label) ? by_batches : by_rows;
-  totals.share_names(parts_->job.world(), label);
-  totals.all_reduce(parts_->job.world(), parts_->weights.device(), label);
-  StepResult result;
-  totals.report(result, parts_->weights.result_options());
-  result.count = totals.loss.count.read();
-  result.ranks = parts_->job.size();
-  return result;
 }
 
 LOCKSTEP_INLINE StepResult Runner::mean_over_steps(c10::function_ref<bool(StepResult&)> step) {

@@ -30,6 +30,7 @@ struct EvaluateOptions {
 
 namespace detail {
 
+class CapturedPasses;
 class Checkpointable;
 
 /// All that a Trainer's type stands for.
@@ -89,6 +90,9 @@ class Runner : Immovable {
 
   /// Throws, naming `what`, inside a loss or a step, or once the world has failed.
   void enter(const char* what) const;
+  /// The end of an evaluation would undo a part of what a step or a load had done.
+  void refuse_inside_evaluation(const char* what) const;
+  bool shows_offered_weights() const { return shows_offered_weights_; }
 
   // Collectives over all ranks. Ranks that differ in `purpose`, trainer or step get an error.
 
@@ -136,7 +140,13 @@ class Runner : Immovable {
   std::optional<unsigned> agreed_requests() const;
 
  private:
+  /// After `enter`. A throw from `work` fails the world, since the other ranks would wait for this one.
+  void run_collectively(const char* what, c10::function_ref<void()> work);
+
   std::shared_ptr<TrainerParts> parts_;
+  std::shared_ptr<CapturedPasses> capture_;  // From the first step with `Trait::captures_passes`.
+  bool in_evaluation_ = false;
+  bool shows_offered_weights_ = false;
   RequestFlags raised_requests_{};
   RowsOfBatch rows_of_batch_;
   Interludes interludes_;

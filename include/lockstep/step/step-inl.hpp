@@ -23,14 +23,12 @@ LOCKSTEP_INLINE const NamedTensors& Step::all_buffers() const { return parts_.re
 LOCKSTEP_INLINE NamedTensors Step::local_parameters() const {
   NamedTensors local = parameters();
   for (std::size_t i = 0; i < local.size(); ++i) {
-    if (parts_.weights.shards().keeps_only_a_piece(i)) local[i].tensor = parts_.weights.pieces()->own[i];
+    if (parts_.weights.shards().keeps_only_a_piece(i)) local[i].tensor = parts_.weights.piece(i);
   }
   return local;
 }
 
-LOCKSTEP_INLINE std::function<void(bool)> Step::swap_notice() const {
-  return parts_.weights.pieces() ? parts_.weights.pieces()->reshard : nullptr;
-}
+LOCKSTEP_INLINE std::function<void(bool)> Step::swap_notice() const { return parts_.weights.swap_notice(); }
 
 LOCKSTEP_INLINE const NamedTensors& Step::weights() const {
   if (!parts_.weights.lends_masters()) return parameters();

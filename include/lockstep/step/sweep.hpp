@@ -62,7 +62,7 @@ class Sweep : Immovable {
         sums_gradients_(route.sharing == &group),
         unit_(static_cast<double>(parts.policies.settings().batches) * group.size()) {
     parts.gradients.begin_sweep(route, label_);
-    if (parts.pieces) reducer_.precede_collectives(parts.pieces->meet);
+    reducer_.precede_collectives(parts.weights.gathering_end());
   }
 
   /// Returns this rank's loss and metrics.
@@ -117,7 +117,7 @@ class Sweep : Immovable {
     // Every rank takes part in as many reductions, however few batches it has.
     const std::size_t capacity = parts_.policies.settings().batches;
     const std::size_t stride = reducer_.reduces_each_pass() ? 1 : capacity;
-    parts_.spot_checks.watch_generator(parts_.device, [&] {
+    parts_.spot_checks.watch_generator(parts_.weights.device(), [&] {
       for (std::size_t first = 0; first < capacity; first += stride) {
         const std::size_t end = std::min(first + stride, window.count);
         in_last_reduction_ = first + stride == capacity;
@@ -133,17 +133,17 @@ class Sweep : Immovable {
   }
 
   void run_pass(const Passes& window, std::size_t batch, bool reduces, LossTotals* totals) {
-    if (parts_.pieces && !parts_.pieces->has_access)
-      return parts_.pieces->with_access([&] { run_pass(window, batch, reduces, totals); });
-    Pass pass(parts_, window, unit_, pass_groups_.of(batch));
-    const double count = pass.forward(batch);
-    count_ += count;
-    count_in_reduction_ += count;
-    if (totals) totals->add(pass.loss(), count);
-    // Announcing may start a collective, which must not come between those of a joint pass.
-    if (reduces && !pass_groups_.joint()) announce_count();
-    pass.backward(reduces);
-    if (reduces && pass_groups_.joint()) announce_count();
+    parts_.weights.gather_during([&] {
+      Pass pass(parts_, window, unit_, pass_groups_.of(batch));
+      const double count = pass.forward(batch);
+      count_ += count;
+      count_in_reduction_ += count;
+      if (totals) totals->add(pass.loss(), count);
+      // Announcing may start a collective, which must not come between those of a joint pass.
+      if (reduces && !pass_groups_.joint()) announce_count();
+      pass.backward(reduces);
+      if (reduces && pass_groups_.joint()) announce_count();
+    });
   }
 
   void announce_count() { reducer_.announce(count_in_reduction_ / unit_, in_last_reduction_); }

@@ -25,7 +25,7 @@ inline std::size_t page_bytes() { return static_cast<std::size_t>(::sysconf(_SC_
 
 /// Takes the whole pages within a block out of the resident memory. Unless they are shared, they lose their contents.
 ///
-/// Freeing a tensor does not do that. glibc before 2.38 cannot even reuse its hole for another of the same size, so
+/// Freeing a tensor does not do that. glibc 2.36 cannot even reuse its hole for another of the same size, so
 /// tensors that come and go one at a time would end up as resident as all together.
 inline void drop_pages(void* block, std::size_t bytes) {
   if (std::align(page_bytes(), page_bytes(), block, bytes))
