@@ -12,6 +12,7 @@ struct Base { Tensor x; };
 struct Derived : Base { Tensor y; };
 struct Constant { const Tensor x; };
 struct Referring { Tensor& x; };
+struct Placed { Tensor x; torch::Device device = torch::kCPU; };
 struct Widest { Tensor a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p; };
 struct Wide { Tensor a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p, q; };
 class Private { Tensor x; };
@@ -34,7 +35,7 @@ void train(ls::Trainer<Net, ls::Capture>& trainer, Batch& batch) {
 """
 
 REFUSED = ["int", "Numbered", "Derived", "Constant", "Referring", "Wide", "Private", "std::vector<Numbered>"]
-REFUSED += ["std::map<int, Tensor>", "std::pair<Tensor, double>", "std::tuple<Tensor&>", "std::vector<bool>"]
+REFUSED += ["std::map<int, Tensor>", "std::pair<Tensor, double>", "std::tuple<Tensor&>", "std::vector<bool>", "Placed"]
 
 
 def test_each_misuse_is_one_error(check_syntax):

@@ -232,26 +232,35 @@ template <class T>
 concept PlainStruct =
     std::is_class_v<T> && std::is_aggregate_v<T> && !std::is_empty_v<T> && !requires { T{AnyBaseOf<T>{}}; };
 
-/// Each pair of braces initialises one field, even if that is an array or a struct.
+struct AnyField {
+  template <class T>
+  operator T() const;
+};
+
+/// Each pair of braces initialises one field, even if that is an array or a struct. It is 0 if another field follows,
+/// as one without a default constructor may.
 template <PlainStruct T>
 constexpr int field_count() {
-  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 0;  // Too many.
-  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 16;
-  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 15;
-  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 14;
-  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 13;
-  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 12;
-  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 11;
-  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 10;
-  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}}; }) return 9;
-  if (requires { T{{}, {}, {}, {}, {}, {}, {}, {}}; }) return 8;
-  if (requires { T{{}, {}, {}, {}, {}, {}, {}}; }) return 7;
-  if (requires { T{{}, {}, {}, {}, {}, {}}; }) return 6;
-  if (requires { T{{}, {}, {}, {}, {}}; }) return 5;
-  if (requires { T{{}, {}, {}, {}}; }) return 4;
-  if (requires { T{{}, {}, {}}; }) return 3;
-  if (requires { T{{}, {}}; }) return 2;
-  if (requires { T{{}}; }) return 1;
+#define LOCKSTEP_TRY_FIELDS(count, ...) \
+  if (requires { T{__VA_ARGS__}; }) return requires { T{__VA_ARGS__, AnyField{}}; } ? 0 : (count);
+  LOCKSTEP_TRY_FIELDS(0, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {})  // Too many.
+  LOCKSTEP_TRY_FIELDS(16, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {})
+  LOCKSTEP_TRY_FIELDS(15, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {})
+  LOCKSTEP_TRY_FIELDS(14, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {})
+  LOCKSTEP_TRY_FIELDS(13, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {})
+  LOCKSTEP_TRY_FIELDS(12, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {})
+  LOCKSTEP_TRY_FIELDS(11, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {})
+  LOCKSTEP_TRY_FIELDS(10, {}, {}, {}, {}, {}, {}, {}, {}, {}, {})
+  LOCKSTEP_TRY_FIELDS(9, {}, {}, {}, {}, {}, {}, {}, {}, {})
+  LOCKSTEP_TRY_FIELDS(8, {}, {}, {}, {}, {}, {}, {}, {})
+  LOCKSTEP_TRY_FIELDS(7, {}, {}, {}, {}, {}, {}, {})
+  LOCKSTEP_TRY_FIELDS(6, {}, {}, {}, {}, {}, {})
+  LOCKSTEP_TRY_FIELDS(5, {}, {}, {}, {}, {})
+  LOCKSTEP_TRY_FIELDS(4, {}, {}, {}, {})
+  LOCKSTEP_TRY_FIELDS(3, {}, {}, {})
+  LOCKSTEP_TRY_FIELDS(2, {}, {})
+  LOCKSTEP_TRY_FIELDS(1, {})
+#undef LOCKSTEP_TRY_FIELDS
   return 0;
 }
 
@@ -6630,27 +6639,8 @@ decltype(auto) pass_over(Sampler& sampler, Data& data) {
 
 #include <cstdint>
 #include <optional>
-#include <utility>
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
-
-template <std::size_t>
-struct AnyField {
-  template <class T>
-  operator T() const;
-};
-
-template <class T, std::size_t... I>
-constexpr bool takes_fields(std::index_sequence<I...>) {
-  return requires { T{AnyField<I>{}...}; };
-}
-
-/// `field_count` stops at a field without a default constructor, and `parts_of` would then not compile.
-template <class T>
-concept HasUncountedFields = PlainStruct<T> && takes_fields<T>(std::make_index_sequence<field_count<T>() + 1>());
-
-template <class T>
-concept CanBeTakenApart = !HasUncountedFields<T> && HasParts<T>;
 
 /// The first dimension that a batch's tensors have in common. Scalars, and whatever is no tensor, have no say.
 class BatchRows {
@@ -6682,7 +6672,7 @@ class BatchRows {
       if (part) visit(*part);
     } else if constexpr (Sequence<T> || requires { typename T::mapped_type; }) {
       for (const auto& element : part) visit(element);
-    } else if constexpr (CanBeTakenApart<T>) {
+    } else if constexpr (HasParts<T>) {
       std::apply([&](const auto&... field) { (this->visit(field), ...); }, detail::parts_of(const_cast<T&>(part)));
     }
   }

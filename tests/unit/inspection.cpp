@@ -87,6 +87,10 @@ struct Labelled {
   Tensor scale;
 };
 
+struct Views {
+  Tensor x[2];
+};
+
 /// Its fields cannot be counted, so it has no rows.
 struct Placed {
   Tensor x;
@@ -129,6 +133,8 @@ TEST_CASE("evaluate weighs bare means by rows if the tensors of every batch agre
   CHECK(mean_of(std::vector{full, last, none}, [](const Tensor& batch) { return batch; }) == 1);
   CHECK(mean_of(std::vector<inspection::Labelled>{{full, "a", scalar}, {last, "b", {}}}, x) == 1);
   CHECK(mean_of(std::vector<std::map<int, Tensor>>{{{0, full}, {1, full}}, {{0, last}}}, first) == 1);
+  CHECK(mean_of(std::vector<inspection::Views>{{{full, full}}, {{last, last}}}, [](auto& each) { return each.x[0]; }) ==
+        1);
   CHECK(mean_of(std::vector<inspection::Placed>{{full}, {last}}, x) == 2);
   CHECK(mean_of(std::vector<ls::Tensors>{{full, full}, {last, rank() == 0 ? full : last}}, first) == 2);
 

@@ -3,29 +3,10 @@
 
 #include <cstdint>
 #include <optional>
-#include <utility>
 
 #include "lockstep/support/nested_tensors.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
-
-template <std::size_t>
-struct AnyField {
-  template <class T>
-  operator T() const;
-};
-
-template <class T, std::size_t... I>
-constexpr bool takes_fields(std::index_sequence<I...>) {
-  return requires { T{AnyField<I>{}...}; };
-}
-
-/// `field_count` stops at a field without a default constructor, and `parts_of` would then not compile.
-template <class T>
-concept HasUncountedFields = PlainStruct<T> && takes_fields<T>(std::make_index_sequence<field_count<T>() + 1>());
-
-template <class T>
-concept CanBeTakenApart = !HasUncountedFields<T> && HasParts<T>;
 
 /// The first dimension that a batch's tensors have in common. Scalars, and whatever is no tensor, have no say.
 class BatchRows {
@@ -57,7 +38,7 @@ class BatchRows {
       if (part) visit(*part);
     } else if constexpr (Sequence<T> || requires { typename T::mapped_type; }) {
       for (const auto& element : part) visit(element);
-    } else if constexpr (CanBeTakenApart<T>) {
+    } else if constexpr (HasParts<T>) {
       std::apply([&](const auto&... field) { (this->visit(field), ...); }, detail::parts_of(const_cast<T&>(part)));
     }
   }
