@@ -78,6 +78,12 @@ def test_finetuning_matches_trl_packed_or_not_and_transformers_loads_the_result(
     assert losses(tmp_path / "packed") == pytest.approx(losses(tmp_path / "padded"), abs=2e-5)
 
 
+def test_a_length_past_the_models_is_refused_before_anything_is_written(python, sources, tmp_path):
+    with pytest.raises(pytest.fail.Exception, match="the model takes a --max-length of"):
+        python("-m", "lockstep_export.prepare", *sources, tmp_path / "job", "--max-length=100000000")
+    assert not (tmp_path / "job").exists()
+
+
 def test_transformers_loads_the_lora_adapter(run, python, sources, tmp_path):
     python("-m", "lockstep_export.prepare", *sources, tmp_path / "job", "--eval", sources[1], "--lora=4")
     run("examples/finetune", tmp_path / "job", tmp_path / "tuned", "--lr=3e-3", ranks=2)

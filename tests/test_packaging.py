@@ -180,6 +180,14 @@ def test_single_header_trains_from_two_files(bare_objects, toolchain, run, tmp_p
     assert_trains(run, tmp_path / "consumer", "shm")
 
 
+@pytest.mark.parametrize("backend", ["GLOO", "NCCL"])
+def test_a_backends_switch_asks_for_that_of_libtorch(toolchain, backend):
+    command = [toolchain["compiler"], "-E", f"-DLOCKSTEP_WITH_{backend}=1", ROOT / "include/lockstep/config.hpp"]
+    done = call(*command, check=False)
+    assert done.returncode != 0 and f"-DUSE_C10D_{backend}" in done.stdout
+    call(*command, f"-DUSE_C10D_{backend}")
+
+
 @pytest.mark.ci
 def test_files_with_different_switches_do_not_link(bare_objects, compile_command, toolchain, tmp_path):
     assert "-DLOCKSTEP_WITH_GLOO=1" in compile_command

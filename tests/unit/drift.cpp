@@ -24,12 +24,17 @@ void shift(const Tensor& tensor) { tensor.detach().add_(rank()); }
 
 }  // namespace drift
 
+TEST_SUITE("two ranks slow") {
+  TEST_CASE("the interval between checks of the weights has a cap") {
+    CHECK(drift::step_of_error<>(3060, [](Probe<>& probe) { drift::shift(probe.pair->w); }) == 3072);
+  }
+}
+
 TEST_SUITE("two ranks") {
-  TEST_CASE("weights that differ are found at growing intervals up to a cap, and at once after a change of layout") {
+  TEST_CASE("weights that differ are found at growing intervals, and at once after a change of layout") {
     using drift::shift, drift::step_of_error;
     CHECK(step_of_error<>(11, [](Probe<>&) {}) == 0);
     CHECK(step_of_error<>(11, [](Probe<>& probe) { shift(probe.pair->w); }) == 16);
-    CHECK(step_of_error<>(3060, [](Probe<>& probe) { shift(probe.pair->w); }) == 3072);
     CHECK(step_of_error<>(9, [](Probe<>& probe) { shift(probe.pair->v.requires_grad_(false)); }) == 10);
     CHECK(step_of_error<>(9, [](Probe<>& probe) { probe.pair->v.set_data(torch::full({3}, 1.0 * rank())); }) == 10);
     using Rounds = ls::DiLoCo<3>;
