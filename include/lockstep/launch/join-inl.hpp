@@ -34,8 +34,8 @@ namespace detail {
 }
 
 /// However it ends, this leaves no file behind.
-[[gnu::cold]] inline RankTable meet_ranks(const Environment& environment, const Placement& place,
-                                          const OpenStore& store) {
+[[gnu::cold]] inline RankTable exchange_rank_table(const Environment& environment, const Placement& place,
+                                                   const OpenStore& store) {
   const auto remove_file = c10::make_scope_exit([&] {
     if (!store.file_name.empty()) ::unlink(store.file_name.c_str());
   });
@@ -47,7 +47,7 @@ namespace detail {
   const Preferences preferences = environment.preferences();
   const NewSockets sockets;
   OpenStore store = open_store(place, preferences.timeout);
-  const RankTable table = meet_ranks(environment, place, store);
+  const RankTable table = exchange_rank_table(environment, place, store);
   if (table.one_machine() && place.size > 1 && !place.address.empty() && !place.launcher_serves)
     store = move_to_loopback(store, place, table.prefix, preferences.timeout);
   sockets.hide_from_children();

@@ -4,12 +4,12 @@
 // each other the little that is their own before any of them updates, and keep a `Moment` afterwards:
 //
 //     passes      if a rank is lost, the survivors go back to the moment after the last step
-//     reduction   beside it the ranks meet: each tells its generators and its place in the data
+//     reduction   beside it each rank tells the others its generators and its place in the data
 //     update      needs no other rank, so a survivor completes it
 //     moment      the step is open: its log, evaluation and callback are due again if it is saved from here
 //
-// A callback that changes weights ends that moment. From then on the ranks also meet before and after each callback,
-// and keep a second moment after it.
+// A callback that changes weights ends that moment. From then on the ranks also exchange those before and after each
+// callback, and keep a second moment after it.
 #pragma once
 
 #include <c10/util/ScopeExit.h>
@@ -79,11 +79,11 @@ class Rescue : Immovable {
   void after_step(const StepResult& result) {
     if (!armed_) return;
     std::string own = packed_own_values();
-    // What this rank has done to its own state since the meeting, the lost one has probably done too.
+    // What this rank has done to its own state since the exchange, the lost one has probably done too.
     const bool told_all = !is_alone() && own == told_;
     if (told_all) keep_moment(&result);
-    wants_more_meetings_ = wants_more_meetings_ || !told_all;
-    if (!meets_around_callback_) return;
+    wants_more_exchanges_ = wants_more_exchanges_ || !told_all;
+    if (!exchanges_around_callback_) return;
     tell(std::move(own));
     listen();
     if (!told_all) keep_moment(&result);
@@ -99,10 +99,10 @@ class Rescue : Immovable {
     list_members();
     if (has_moment_ && !can_restore()) {
       lose_moment(state_has_changed);
-      wants_more_meetings_ = true;
+      wants_more_exchanges_ = true;
     }
     writes_before_callback_.reset();
-    if (!meets_around_callback_ || !run_goes_on) return;
+    if (!exchanges_around_callback_ || !run_goes_on) return;
     tell(packed_own_values());
     listen();
     keep_moment(nullptr);
@@ -134,7 +134,7 @@ class Rescue : Immovable {
 
   // A rank's text in the mirror is one of these marks, its moments' digest, its own values and its own part of the
   // state.
-  static constexpr char plain = '.', wants_more_meetings = '+', has_too_much = '!';
+  static constexpr char plain = '.', wants_more_exchanges = '+', has_too_much = '!';
   static constexpr std::size_t digest_digits = 16;
   static constexpr const char* state_has_changed = "weights or optimizer state have changed since the last whole step";
 
@@ -183,7 +183,7 @@ class Rescue : Immovable {
   }
 
   [[gnu::cold]] void tell(std::string own) {
-    const char mark = own.empty() ? has_too_much : wants_more_meetings_ ? wants_more_meetings : plain;
+    const char mark = own.empty() ? has_too_much : wants_more_exchanges_ ? wants_more_exchanges : plain;
     Hash digest;
     for (const auto& moment : moments_) digest.word(moment->digest());
     mirror_.send(mark + hex(digest.value()) + pack_strings({own, pack_values(state_.save_own())}),
@@ -195,7 +195,7 @@ class Rescue : Immovable {
     mirror_.receive();
     has_compared_ = has_moment_ || is_alone();
     for (const std::string& theirs : mirror_.texts()) {
-      meets_around_callback_ = meets_around_callback_ || theirs[0] == wants_more_meetings;
+      exchanges_around_callback_ = exchanges_around_callback_ || theirs[0] == wants_more_exchanges;
       if (theirs[0] == has_too_much)
         disarm(text({"a rank's own state is on a GPU, or has more than ", most_own_bytes, " bytes"}));
       if (theirs.compare(1, digest_digits, mirror_.texts()[0], 1, digest_digits) != 0)
@@ -289,11 +289,11 @@ class Rescue : Immovable {
   std::string obstacle_;  // Why nothing is kept.
 
   std::optional<std::uint64_t> writes_before_callback_;  // While that runs.
-  std::string told_;                                     // This rank's own values at the last meeting.
+  std::string told_;                                     // This rank's own values at the last exchange.
   bool has_moment_ = false;
   bool has_compared_ = false;  // The ranks have been seen to have equal moments.
-  bool wants_more_meetings_ = false;
-  bool meets_around_callback_ = is_alone();  // The same on all ranks.
+  bool wants_more_exchanges_ = false;
+  bool exchanges_around_callback_ = is_alone();  // The same on all ranks.
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

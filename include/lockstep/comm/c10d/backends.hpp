@@ -11,7 +11,7 @@
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// A store for one backend. All members meet first, since a backend's own waits cannot be interrupted by a failure.
-[[gnu::cold]] inline StorePointer meet_for(const char* backend, Monitor& monitor, const CallLog& log) {
+[[gnu::cold]] inline StorePointer store_for(const char* backend, Monitor& monitor, const CallLog& log) {
   const std::string key = text({backend, "/", log.id, "/"});
   monitor.post(text({key, monitor.rank()}), "here");
   for (const int peer : log.ranks) monitor.await(text({key, peer}), peer, "connecting");
@@ -34,7 +34,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
     monitor.fail_job(text(
         {"rank ", monitor.rank(), " has no network interface for Gloo; check GLOO_SOCKET_IFNAME: ", current_cause()}));
   }
-  auto gloo = c10::make_intrusive<Gloo>(meet_for("gloo", monitor, log), log.own, log.size(), options);
+  auto gloo = c10::make_intrusive<Gloo>(store_for("gloo", monitor, log), log.own, log.size(), options);
   // Once connected, only our timeout applies. Gloo's would count the time before a wait, and that of a suspension.
   gloo->setTimeout(std::chrono::hours(24 * 365));
   return std::make_unique<C10dTransport>(std::move(gloo), BackendTraits{.tag = GlooTags::set_next, .scatters = false},
@@ -58,7 +58,8 @@ inline std::unique_ptr<Transport> connect_gloo(Monitor&, CallLog&, const std::st
   options->timeout = monitor.last_resort();
   options->group_name = "lockstep-" + log.id;
   for (const int rank : log.ranks) options->global_ranks_in_group.push_back(rank);
-  auto nccl = c10::make_intrusive<c10d::ProcessGroupNCCL>(meet_for("nccl", monitor, log), log.own, log.size(), options);
+  auto nccl =
+      c10::make_intrusive<c10d::ProcessGroupNCCL>(store_for("nccl", monitor, log), log.own, log.size(), options);
   return std::make_unique<C10dTransport>(std::move(nccl), BackendTraits{.stream_device = device}, monitor, log);
 }
 
