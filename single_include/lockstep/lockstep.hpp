@@ -14304,9 +14304,9 @@ class Weights : Immovable {
   /// As `Step::swap_notice`.
   std::function<void(bool)> swap_notice() const { return pieces_ ? pieces_->reshard : nullptr; }
 
-  /// `pass` may read the weights. `gathering_end` must be called before the next collective.
+  /// `pass` may read the weights. The function that `gathering_end()` gives must run before the next collective.
   void gather_during(c10::function_ref<void()> pass) const { pieces_ ? pieces_->with_access(pass) : pass(); }
-  /// Null without pieces. It returns once no rank is gathering any more.
+  /// A function that returns once no rank is gathering any more. Null without pieces.
   c10::function_ref<void()> gathering_end() const {
     return pieces_ ? c10::function_ref<void()>(pieces_->finish_gathering) : nullptr;
   }
