@@ -7368,7 +7368,8 @@ class Runner : Immovable {
   std::optional<unsigned> agreed_requests() const;
 
  private:
-  /// After `enter`. A throw from `work` fails the world, since the other ranks would wait for this one.
+  /// Calls `enter`, and then `work`. A throw from `work` fails the world, since the other ranks would wait for this
+  /// one.
   void run_collectively(const char* what, c10::function_ref<void()> work);
 
   std::shared_ptr<TrainerParts> parts_;
@@ -30376,7 +30377,7 @@ LOCKSTEP_INLINE void Runner::check_replicas() {
 }
 
 LOCKSTEP_INLINE void Runner::confirm_replays() {
-  if (capture_) run_collectively("confirming the replays", parts_->confirm_replays);
+  if (parts_->confirm_replays) run_collectively("confirming the replays", parts_->confirm_replays);
 }
 
 LOCKSTEP_INLINE void Runner::unshard() {
@@ -30502,11 +30503,9 @@ LOCKSTEP_INLINE void Runner::with_offered_weights(c10::function_ref<void()> work
       const Label label = parts.labels.of("gathering the optimizer's offered weights");
       change_weights([&] { offered.emplace(parts.optimizers, parts.weights, parts.topology, label); });
     });
-    shows_offered_weights_ = offered->any();
-    const auto put_back = c10::make_scope_exit([&] {
-      change_weights([&] { offered->restore(); });
-      shows_offered_weights_ = false;
-    });
+    if (!offered->any()) return parts.weights.with_access(work);
+    const FlagGuard showing(shows_offered_weights_);
+    const auto put_back = c10::make_scope_exit([&] { change_weights([&] { offered->restore(); }); });
     parts.weights.with_access(work);
   });
 }

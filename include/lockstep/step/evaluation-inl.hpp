@@ -38,11 +38,9 @@ LOCKSTEP_INLINE void Runner::with_offered_weights(c10::function_ref<void()> work
       const Label label = parts.labels.of("gathering the optimizer's offered weights");
       change_weights([&] { offered.emplace(parts.optimizers, parts.weights, parts.topology, label); });
     });
-    shows_offered_weights_ = offered->any();
-    const auto put_back = c10::make_scope_exit([&] {
-      change_weights([&] { offered->restore(); });
-      shows_offered_weights_ = false;
-    });
+    if (!offered->any()) return parts.weights.with_access(work);
+    const FlagGuard showing(shows_offered_weights_);
+    const auto put_back = c10::make_scope_exit([&] { change_weights([&] { offered->restore(); }); });
     parts.weights.with_access(work);
   });
 }

@@ -94,7 +94,7 @@ LOCKSTEP_INLINE void Runner::check_replicas() {
 }
 
 LOCKSTEP_INLINE void Runner::confirm_replays() {
-  if (capture_) run_collectively("confirming the replays", parts_->confirm_replays);
+  if (parts_->confirm_replays) run_collectively("confirming the replays", parts_->confirm_replays);
 }
 
 LOCKSTEP_INLINE void Runner::unshard() {

@@ -140,7 +140,8 @@ class Runner : Immovable {
   std::optional<unsigned> agreed_requests() const;
 
  private:
-  /// After `enter`. A throw from `work` fails the world, since the other ranks would wait for this one.
+  /// Calls `enter`, and then `work`. A throw from `work` fails the world, since the other ranks would wait for this
+  /// one.
   void run_collectively(const char* what, c10::function_ref<void()> work);
 
   std::shared_ptr<TrainerParts> parts_;
