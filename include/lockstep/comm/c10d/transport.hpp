@@ -200,9 +200,11 @@ class C10dTransport final : public Transport {
     const std::int64_t bytes = count * static_cast<std::int64_t>(options.dtype().itemsize());
     const bool in_use = spare_.defined() && spare_.storage().use_count() > 1;
     if (!in_use && spare_.defined() && spare_.numel() < bytes) spare_.reset();
-    if (in_use || bytes == 0 || bytes > most_kept || !options.device().is_cpu()) return at::empty({count}, options);
+    if (bytes == 0 || bytes > most_kept || !options.device().is_cpu()) return at::empty({count}, options);
     if (!spare_.defined()) spare_ = at::empty({bytes}, at::kByte);
-    return spare_.narrow(0, 0, bytes).view(options.dtype().toScalarType());
+    // Gloo's thread lets go of it in its own time. Both ways take as many ATen calls, so a step's count is steady.
+    const at::Tensor block = in_use ? at::empty({bytes}, at::kByte) : spare_.narrow(0, 0, bytes);
+    return block.view(options.dtype().toScalarType());
   }
 
   void all_gather(C10dOperation& operation, at::IntArrayRef bounds) {
