@@ -42,7 +42,7 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
     requires std::derived_from<Optimizer, torch::optim::LBFGS> || std::derived_from<Optimizer, ClosureStep>
   Trainer(World& world, Models models, Optimizer& optimizer, Settings... settings)
       : Trainer(world, std::move(models), Optimizers(optimizer), std::move(settings)...) {
-    refuse<detail::code_for<Composition::plan>.shards ? Fault::sharded_closure : Fault::none>();
+    refuse<Composition::has(Trait::shards) ? Fault::sharded_closure : Fault::none>();
   }
 
   template <class... Settings>
@@ -59,12 +59,12 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
   template <class Input, class Loss>
   StepResult step(Input&& input, Loss&& loss) {
     constexpr bool is_window = detail::is_window<std::remove_cvref_t<Input>>;
-    if constexpr (!is_window && Composition::takes_windows) {
+    if constexpr (!is_window && Composition::has(Trait::takes_windows)) {
       refuse<Fault::batch_for_window>();
       return {};
-    } else if constexpr (Composition::captures_passes && is_window) {
+    } else if constexpr (Composition::has(Trait::captures_passes) && is_window) {
       return step_captured(input.size(), [&](std::size_t i) -> auto& { return detail::unwrap(input[i]); }, loss);
-    } else if constexpr (Composition::captures_passes) {
+    } else if constexpr (Composition::has(Trait::captures_passes)) {
       return step_captured(1, [&](std::size_t) -> auto& { return input; }, loss);
     } else if constexpr (is_window) {
       return runner_.step({input.size(), [&](std::size_t i) { return call(loss, detail::unwrap(input[i])); }});
@@ -115,7 +115,7 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
 
   /// The parameter becomes its rows `keep`, and then `appended`, as rank 0 gives them. All state for it follows.
   void edit_rows(const at::Tensor& parameter, const at::Tensor& keep, const at::Tensor& appended = {}) {
-    refuse<detail::code_for<Composition::plan>.shards_weights ? Fault::sharded_weights : Fault::none>();
+    refuse<Composition::has(Trait::shards_weights) ? Fault::sharded_weights : Fault::none>();
     runner_.edit_rows(parameter, keep, appended);
   }
 

@@ -6105,8 +6105,7 @@ struct Composition {
   static constexpr bool valid = fault == Fault::none;
 
   static constexpr Plan plan = build_plan(valid ? Declarations(declarations<Ps...>) : Declarations());
-  static constexpr bool takes_windows = valid && has_trait(declarations<Ps...>, Trait::takes_windows);
-  static constexpr bool captures_passes = valid && has_trait(declarations<Ps...>, Trait::captures_passes);
+  static constexpr bool has(Trait trait) { return valid && has_trait(declarations<Ps...>, trait); }
   using Models = std::conditional_t<valid, typename ModelsIn<Ps...>::type, NoModels>;
   using Objects = PolicyObjects<std::conditional_t<valid && Policy<Body<Ps>>, Ps, None>...>;
 
@@ -7110,9 +7109,7 @@ class StepCode {
   constexpr explicit StepCode(const Plan& plan) {
     for (const Entry& op : plan) {
       if (op.owner == Entry::trainer) by_stage_[static_cast<std::size_t>(op.stage)] = function_at(op.stage);
-      shards = shards || op.stage == Stage::all_gather;
-      shards_weights = shards_weights || (op.owner == Entry::trainer && op.stage == Stage::attach);
-      if (shards) divide_into_shards = detail::divide_into_shards;
+      if (op.stage == Stage::all_gather) divide_into_shards = detail::divide_into_shards;
       if (op.stage != Stage::average) continue;
       regroup = detail::regroup;
       rejoin = detail::rejoin;
@@ -7122,8 +7119,6 @@ class StepCode {
   /// Null unless the plan has an op of the trainer's there.
   Function at(Stage stage) const { return by_stage_[static_cast<std::size_t>(stage)]; }
 
-  bool shards = false;
-  bool shards_weights = false;
   // Null without sharding, and without an Averager.
   Function divide_into_shards = nullptr;
   Function regroup = nullptr;
@@ -7703,7 +7698,7 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
     requires std::derived_from<Optimizer, torch::optim::LBFGS> || std::derived_from<Optimizer, ClosureStep>
   Trainer(World& world, Models models, Optimizer& optimizer, Settings... settings)
       : Trainer(world, std::move(models), Optimizers(optimizer), std::move(settings)...) {
-    refuse<detail::code_for<Composition::plan>.shards ? Fault::sharded_closure : Fault::none>();
+    refuse<Composition::has(Trait::shards) ? Fault::sharded_closure : Fault::none>();
   }
 
   template <class... Settings>
@@ -7720,12 +7715,12 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
   template <class Input, class Loss>
   StepResult step(Input&& input, Loss&& loss) {
     constexpr bool is_window = detail::is_window<std::remove_cvref_t<Input>>;
-    if constexpr (!is_window && Composition::takes_windows) {
+    if constexpr (!is_window && Composition::has(Trait::takes_windows)) {
       refuse<Fault::batch_for_window>();
       return {};
-    } else if constexpr (Composition::captures_passes && is_window) {
+    } else if constexpr (Composition::has(Trait::captures_passes) && is_window) {
       return step_captured(input.size(), [&](std::size_t i) -> auto& { return detail::unwrap(input[i]); }, loss);
-    } else if constexpr (Composition::captures_passes) {
+    } else if constexpr (Composition::has(Trait::captures_passes)) {
       return step_captured(1, [&](std::size_t) -> auto& { return input; }, loss);
     } else if constexpr (is_window) {
       return runner_.step({input.size(), [&](std::size_t i) { return call(loss, detail::unwrap(input[i])); }});
@@ -7776,7 +7771,7 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
 
   /// The parameter becomes its rows `keep`, and then `appended`, as rank 0 gives them. All state for it follows.
   void edit_rows(const at::Tensor& parameter, const at::Tensor& keep, const at::Tensor& appended = {}) {
-    refuse<detail::code_for<Composition::plan>.shards_weights ? Fault::sharded_weights : Fault::none>();
+    refuse<Composition::has(Trait::shards_weights) ? Fault::sharded_weights : Fault::none>();
     runner_.edit_rows(parameter, keep, appended);
   }
 
@@ -13201,10 +13196,9 @@ class Replicas : Immovable {
 
   // The rest are collectives.
 
-  /// At construction.
-  [[gnu::cold]] void copy_from_rank_0(const Label& label, std::int64_t unit_bytes) {
-    broadcast_tensors(job_.world(), registry_.parameters(), 0, label,
-                      unit_bytes > 0 ? std::min(unit_bytes, bucket_bytes) : bucket_bytes);
+  /// At construction. The parameters travel in messages of about `message_bytes`.
+  [[gnu::cold]] void copy_from_rank_0(const Label& label, std::int64_t message_bytes) {
+    broadcast_tensors(job_.world(), registry_.parameters(), 0, label, message_bytes);
     broadcast_tensors(job_.world(), registry_.buffers().trained, 0, label);
     // A Frozen model may be that of another trainer, whose round this must not disturb.
     if (std::ranges::none_of(job_.trainers(), [](const auto& trainer) { return trainer->ranks_are_apart(); })) {
@@ -13437,28 +13431,26 @@ class PolicySet {
     const StepSettings defaults;
     StepSettings own;
     policy.configure(policy.policy, own);
-    const auto take = [&](auto StepSettings::* setting, const char* name) {
+    const auto take = [&](auto StepSettings::* setting, const char* name, Trait needs = Trait::none,
+                          const char* trait_name = "") {
       if (own.*setting == defaults.*setting) return;
+      if (!includes(policy.traits, needs))
+        fail({policy.name, " sets StepSettings::", name, ", so its declaration needs Trait::", trait_name});
       if (settings_.*setting != defaults.*setting && settings_.*setting != own.*setting)
         fail({policy.name, " and another policy give StepSettings::", name, " different values; keep one of them"});
       settings_.*setting = own.*setting;
     };
     take(&StepSettings::batches, "batches");
-    take(&StepSettings::shard_ranks, "shard_ranks");
     take(&StepSettings::autocast, "autocast");
     take(&StepSettings::loss_scale, "loss_scale");
     take(&StepSettings::compress_rounds, "compress_rounds");
     take(&StepSettings::weights_swapped, "weights_swapped");
     take(&StepSettings::master_weights, "master_weights");
-    take(&StepSettings::captured_shapes, "captured_shapes");
-    take(&StepSettings::unit_bytes, "unit_bytes");
-    take(&StepSettings::min_sharded_bytes, "min_sharded_bytes");
+    take(&StepSettings::shard_ranks, "shard_ranks", Trait::shards, "shards");
+    take(&StepSettings::captured_shapes, "captured_shapes", Trait::captures_passes, "captures_passes");
+    take(&StepSettings::unit_bytes, "unit_bytes", Trait::shards_weights, "shards_weights");
+    take(&StepSettings::min_sharded_bytes, "min_sharded_bytes", Trait::shards_weights, "shards_weights");
     append(settings_.local_buffers, own.local_buffers);
-
-    if (own.shard_ranks != 0 && !includes(policy.traits, Trait::shards))
-      fail({policy.name, " sets StepSettings::shard_ranks, so its declaration needs Trait::shards"});
-    if (own.captured_shapes != 0 && !includes(policy.traits, Trait::captures_passes))
-      fail({policy.name, " sets StepSettings::captured_shapes, so its declaration needs Trait::captures_passes"});
   }
 
   const Plan& plan_;
@@ -29491,13 +29483,13 @@ class StateComparison {
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// The size from which a rank keeps only a piece of a parameter.
-inline std::int64_t min_sharded_bytes(const TrainerParts& parts) {
-  return parts.code.shards_weights ? parts.policies.settings().min_sharded_bytes : INT64_MAX;
+inline std::int64_t min_sharded_bytes(const PolicySet& policies) {
+  return policies.has(Trait::shards_weights) ? policies.settings().min_sharded_bytes : INT64_MAX;
 }
 
 LOCKSTEP_INLINE void divide_into_shards(TrainerParts& parts) {
   const int ranks = parts.policies.shard_size();
-  parts.weights.shard(parts.optimizers.divide(parts.job.rank() % ranks, ranks, min_sharded_bytes(parts)));
+  parts.weights.shard(parts.optimizers.divide(parts.job.rank() % ranks, ranks, min_sharded_bytes(parts.policies)));
 }
 
 /// Only parameters that are about to be sharded, and have their memory to themselves, may stay in a file.
@@ -29524,7 +29516,7 @@ LOCKSTEP_INLINE void divide_into_shards(TrainerParts& parts) {
   run_on_all_ranks(job.world(), label, [&] {
     parts.policies.read_settings();
     parts.registry = Registry(roles, parts.policies.settings().local_buffers);
-    settle_managed_memory(parts.registry, min_sharded_bytes(parts));
+    settle_managed_memory(parts.registry, min_sharded_bytes(parts.policies));
     shard_ranks = parts.policies.shard_size();
     sharing_ranks = parts.policies.sharing_size(1);
     for (const int size : {sharing_ranks, parts.policies.sharing_size(late_step)})
@@ -29547,7 +29539,9 @@ LOCKSTEP_INLINE void divide_into_shards(TrainerParts& parts) {
   });
   parts.optimizers.take_state_replaced();
 
-  parts.replicas.copy_from_rank_0(label, parts.policies.settings().unit_bytes);
+  const std::int64_t unit_bytes =
+      parts.policies.has(Trait::shards_weights) ? parts.policies.settings().unit_bytes : bucket_bytes;
+  parts.replicas.copy_from_rank_0(label, std::min(unit_bytes, bucket_bytes));
   at::autocast::clear_cache();
   parts.starting_values.note_construction();
   run_on_all_ranks(job.world(), label, [&] {
@@ -29949,13 +29943,13 @@ inline BucketOptions bucket_options(const PolicySet& policies, const Topology& t
   const bool overlaps = carrier.overlaps(weights.device());
   const bool each = policies.has(Trait::reduces_each_batch);
   const bool transient = sharded && (each || (one_batch && overlaps && weights.gradient_bytes() > bucket_bytes));
-  const std::int64_t unit_bytes = policies.settings().unit_bytes;
+  const bool in_units = policies.has(Trait::shards_weights);
   return {.several = overlaps || transient,
           .transient = transient,
-          .shared = carrier.shares_memory() && (!transient || unit_bytes > 0),
+          .shared = carrier.shares_memory() && (!transient || in_units),
           .accumulate = each,
           .spare = carrier.communicates() && !sharded ? tensors + ranks + 1024 + riding_buffer_bytes / 2 : 0,
-          .transient_bytes = unit_bytes > 0 ? unit_bytes : transient_bucket_bytes};
+          .transient_bytes = in_units ? policies.settings().unit_bytes : transient_bucket_bytes};
 }
 
 /// All of `group` get the whole sum.

@@ -68,6 +68,11 @@ struct Run {
   ls::Trainer<Experts, ls::Accumulate<2>, Policies...> trainer;
 };
 
+/// The trait alone says whether weights are sharded.
+struct WithoutNumbers {
+  static constexpr ls::Declaration declaration{.slot = ls::Slot::state, .traits = ls::Trait::shards_weights};
+};
+
 using torch::optim::AdamW;
 inline ls::Ema ema() { return {.decay = 0.7}; }
 
@@ -84,6 +89,9 @@ TEST_CASE("ranks that use different sharded weights, or none, train and evaluate
     CHECK(distance(sharded.train(7).weights(), expected) < 1e-12);
     CHECK(sharded.trainer.evaluate(window_of(1), loss).loss.item<double>() == near(evaluated));
   }
+  Run<AdamW, WithoutNumbers> users(world());
+  CHECK(distance(users.train(7).weights(), expected) < 1e-12);
+  CHECK_ERROR(users.net->layers[0]->bias.sum(), "unshard");
   CHECK(distance(Run<ScheduleFreeAdamW, ls::FullySharded>(world(), each_alone).train(7).weights(),
                  Run<ScheduleFreeAdamW>(world()).train(7).weights()) < 1e-12);
 }

@@ -145,6 +145,8 @@ TEST_CASE("settings that contradict another policy's, or that lack their trait, 
   CHECK_NOTHROW(Last(world(), Configures{{.autocast = torch::kBFloat16}}));
   CHECK_ERROR(Last(world(), Configures{{.shard_ranks = 1}}), "Trait::shards");
   CHECK_ERROR(Last(world(), Configures{{.captured_shapes = 1}}), "Trait::captures_passes");
+  CHECK_ERROR(Last(world(), Configures{{.unit_bytes = 1}}), "Trait::shards_weights");
+  CHECK_ERROR(Last(world(), Configures{{.min_sharded_bytes = 1}}), "Trait::shards_weights");
 }
 
 TEST_CASE("Ema copies its averages into another module, chosen by position among several") {

@@ -166,8 +166,7 @@ struct Composition {
   static constexpr bool valid = fault == Fault::none;
 
   static constexpr Plan plan = build_plan(valid ? Declarations(declarations<Ps...>) : Declarations());
-  static constexpr bool takes_windows = valid && has_trait(declarations<Ps...>, Trait::takes_windows);
-  static constexpr bool captures_passes = valid && has_trait(declarations<Ps...>, Trait::captures_passes);
+  static constexpr bool has(Trait trait) { return valid && has_trait(declarations<Ps...>, trait); }
   using Models = std::conditional_t<valid, typename ModelsIn<Ps...>::type, NoModels>;
   using Objects = PolicyObjects<std::conditional_t<valid && Policy<Body<Ps>>, Ps, None>...>;
 

@@ -147,28 +147,26 @@ class PolicySet {
     const StepSettings defaults;
     StepSettings own;
     policy.configure(policy.policy, own);
-    const auto take = [&](auto StepSettings::* setting, const char* name) {
+    const auto take = [&](auto StepSettings::* setting, const char* name, Trait needs = Trait::none,
+                          const char* trait_name = "") {
       if (own.*setting == defaults.*setting) return;
+      if (!includes(policy.traits, needs))
+        fail({policy.name, " sets StepSettings::", name, ", so its declaration needs Trait::", trait_name});
       if (settings_.*setting != defaults.*setting && settings_.*setting != own.*setting)
         fail({policy.name, " and another policy give StepSettings::", name, " different values; keep one of them"});
       settings_.*setting = own.*setting;
     };
     take(&StepSettings::batches, "batches");
-    take(&StepSettings::shard_ranks, "shard_ranks");
     take(&StepSettings::autocast, "autocast");
     take(&StepSettings::loss_scale, "loss_scale");
     take(&StepSettings::compress_rounds, "compress_rounds");
     take(&StepSettings::weights_swapped, "weights_swapped");
     take(&StepSettings::master_weights, "master_weights");
-    take(&StepSettings::captured_shapes, "captured_shapes");
-    take(&StepSettings::unit_bytes, "unit_bytes");
-    take(&StepSettings::min_sharded_bytes, "min_sharded_bytes");
+    take(&StepSettings::shard_ranks, "shard_ranks", Trait::shards, "shards");
+    take(&StepSettings::captured_shapes, "captured_shapes", Trait::captures_passes, "captures_passes");
+    take(&StepSettings::unit_bytes, "unit_bytes", Trait::shards_weights, "shards_weights");
+    take(&StepSettings::min_sharded_bytes, "min_sharded_bytes", Trait::shards_weights, "shards_weights");
     append(settings_.local_buffers, own.local_buffers);
-
-    if (own.shard_ranks != 0 && !includes(policy.traits, Trait::shards))
-      fail({policy.name, " sets StepSettings::shard_ranks, so its declaration needs Trait::shards"});
-    if (own.captured_shapes != 0 && !includes(policy.traits, Trait::captures_passes))
-      fail({policy.name, " sets StepSettings::captured_shapes, so its declaration needs Trait::captures_passes"});
   }
 
   const Plan& plan_;

@@ -59,10 +59,9 @@ class Replicas : Immovable {
 
   // The rest are collectives.
 
-  /// At construction.
-  [[gnu::cold]] void copy_from_rank_0(const Label& label, std::int64_t unit_bytes) {
-    broadcast_tensors(job_.world(), registry_.parameters(), 0, label,
-                      unit_bytes > 0 ? std::min(unit_bytes, bucket_bytes) : bucket_bytes);
+  /// At construction. The parameters travel in messages of about `message_bytes`.
+  [[gnu::cold]] void copy_from_rank_0(const Label& label, std::int64_t message_bytes) {
+    broadcast_tensors(job_.world(), registry_.parameters(), 0, label, message_bytes);
     broadcast_tensors(job_.world(), registry_.buffers().trained, 0, label);
     // A Frozen model may be that of another trainer, whose round this must not disturb.
     if (std::ranges::none_of(job_.trainers(), [](const auto& trainer) { return trainer->ranks_are_apart(); })) {

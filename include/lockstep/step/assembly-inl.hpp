@@ -8,13 +8,13 @@
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// The size from which a rank keeps only a piece of a parameter.
-inline std::int64_t min_sharded_bytes(const TrainerParts& parts) {
-  return parts.code.shards_weights ? parts.policies.settings().min_sharded_bytes : INT64_MAX;
+inline std::int64_t min_sharded_bytes(const PolicySet& policies) {
+  return policies.has(Trait::shards_weights) ? policies.settings().min_sharded_bytes : INT64_MAX;
 }
 
 LOCKSTEP_INLINE void divide_into_shards(TrainerParts& parts) {
   const int ranks = parts.policies.shard_size();
-  parts.weights.shard(parts.optimizers.divide(parts.job.rank() % ranks, ranks, min_sharded_bytes(parts)));
+  parts.weights.shard(parts.optimizers.divide(parts.job.rank() % ranks, ranks, min_sharded_bytes(parts.policies)));
 }
 
 /// Only parameters that are about to be sharded, and have their memory to themselves, may stay in a file.
@@ -41,7 +41,7 @@ LOCKSTEP_INLINE void divide_into_shards(TrainerParts& parts) {
   run_on_all_ranks(job.world(), label, [&] {
     parts.policies.read_settings();
     parts.registry = Registry(roles, parts.policies.settings().local_buffers);
-    settle_managed_memory(parts.registry, min_sharded_bytes(parts));
+    settle_managed_memory(parts.registry, min_sharded_bytes(parts.policies));
     shard_ranks = parts.policies.shard_size();
     sharing_ranks = parts.policies.sharing_size(1);
     for (const int size : {sharing_ranks, parts.policies.sharing_size(late_step)})
@@ -64,7 +64,9 @@ LOCKSTEP_INLINE void divide_into_shards(TrainerParts& parts) {
   });
   parts.optimizers.take_state_replaced();
 
-  parts.replicas.copy_from_rank_0(label, parts.policies.settings().unit_bytes);
+  const std::int64_t unit_bytes =
+      parts.policies.has(Trait::shards_weights) ? parts.policies.settings().unit_bytes : bucket_bytes;
+  parts.replicas.copy_from_rank_0(label, std::min(unit_bytes, bucket_bytes));
   at::autocast::clear_cache();
   parts.starting_values.note_construction();
   run_on_all_ranks(job.world(), label, [&] {

@@ -38,9 +38,7 @@ class StepCode {
   constexpr explicit StepCode(const Plan& plan) {
     for (const Entry& op : plan) {
       if (op.owner == Entry::trainer) by_stage_[static_cast<std::size_t>(op.stage)] = function_at(op.stage);
-      shards = shards || op.stage == Stage::all_gather;
-      shards_weights = shards_weights || (op.owner == Entry::trainer && op.stage == Stage::attach);
-      if (shards) divide_into_shards = detail::divide_into_shards;
+      if (op.stage == Stage::all_gather) divide_into_shards = detail::divide_into_shards;
       if (op.stage != Stage::average) continue;
       regroup = detail::regroup;
       rejoin = detail::rejoin;
@@ -50,8 +48,6 @@ class StepCode {
   /// Null unless the plan has an op of the trainer's there.
   Function at(Stage stage) const { return by_stage_[static_cast<std::size_t>(stage)]; }
 
-  bool shards = false;
-  bool shards_weights = false;
   // Null without sharding, and without an Averager.
   Function divide_into_shards = nullptr;
   Function regroup = nullptr;

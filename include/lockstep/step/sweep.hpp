@@ -23,13 +23,13 @@ inline BucketOptions bucket_options(const PolicySet& policies, const Topology& t
   const bool overlaps = carrier.overlaps(weights.device());
   const bool each = policies.has(Trait::reduces_each_batch);
   const bool transient = sharded && (each || (one_batch && overlaps && weights.gradient_bytes() > bucket_bytes));
-  const std::int64_t unit_bytes = policies.settings().unit_bytes;
+  const bool in_units = policies.has(Trait::shards_weights);
   return {.several = overlaps || transient,
           .transient = transient,
-          .shared = carrier.shares_memory() && (!transient || unit_bytes > 0),
+          .shared = carrier.shares_memory() && (!transient || in_units),
           .accumulate = each,
           .spare = carrier.communicates() && !sharded ? tensors + ranks + 1024 + riding_buffer_bytes / 2 : 0,
-          .transient_bytes = unit_bytes > 0 ? unit_bytes : transient_bucket_bytes};
+          .transient_bytes = in_units ? policies.settings().unit_bytes : transient_bucket_bytes};
 }
 
 /// All of `group` get the whole sum.
