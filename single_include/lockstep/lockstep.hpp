@@ -7973,9 +7973,814 @@ detail::weights::Unmatched import_weights(const detail::ModelHandle auto& model,
 
 #include <c10/core/InferenceMode.h>
 
+// ---- lockstep/capture/graph_cache.hpp
+#ifndef LOCKSTEP_CAPTURE_GRAPH_CACHE_HPP
+#define LOCKSTEP_CAPTURE_GRAPH_CACHE_HPP
+// The graphs of a trainer, by the shape of their batch, for as long as all else that they hold stays as it was.
+
 #include <array>
 #include <memory>
 #include <vector>
+
+// ---- lockstep/capture/replay_check.hpp
+#ifndef LOCKSTEP_CAPTURE_REPLAY_CHECK_HPP
+#define LOCKSTEP_CAPTURE_REPLAY_CHECK_HPP
+// Compares a replay with a plain pass, since a graph holds the host's values as they were when it was recorded.
+
+#include <array>
+#include <memory>
+#include <string>
+
+// ---- lockstep/capture/pass_figures.hpp
+#ifndef LOCKSTEP_CAPTURE_PASS_FIGURES_HPP
+#define LOCKSTEP_CAPTURE_PASS_FIGURES_HPP
+// A pass in a few numbers, and how far those of two passes may differ.
+
+#include <cmath>
+#include <string>
+
+// ---- lockstep/step/loss_totals.hpp
+#ifndef LOCKSTEP_STEP_LOSS_TOTALS_HPP
+#define LOCKSTEP_STEP_LOSS_TOTALS_HPP
+// The loss and the metrics as totals and counts, which add up over batches and ranks, and are divided last.
+
+#include <map>
+#include <string>
+
+// ---- lockstep/comm/agree.hpp
+#ifndef LOCKSTEP_COMM_AGREE_HPP
+#define LOCKSTEP_COMM_AGREE_HPP
+// Collectives on text, by which ranks compare facts and share errors. After an error from here the world still works.
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <string>
+
+// ---- lockstep/comm/communicator.hpp
+#ifndef LOCKSTEP_COMM_COMMUNICATOR_HPP
+#define LOCKSTEP_COMM_COMMUNICATOR_HPP
+// Ranks that communicate, and the transports between them.
+
+#include <c10/util/FunctionRef.h>
+
+#include <memory>
+#include <string>
+#include <vector>
+
+// ---- lockstep/comm/transport.hpp
+#ifndef LOCKSTEP_COMM_TRANSPORT_HPP
+#define LOCKSTEP_COMM_TRANSPORT_HPP
+// The narrow interface behind which ranks exchange data.
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <memory>
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// An operation in place on one flat, contiguous tensor.
+struct Collective {
+  enum class Kind : std::uint8_t {
+    all_reduce,      // Every rank gets the same sum, bit for bit.
+    reduce_scatter,  // Every rank gets the sum of its own part; the other parts become unspecified.
+    all_gather,      // Every rank gets the others' parts. If one part is everything, that is a broadcast.
+    all_to_all,      // Rank r's part m changes places with rank m's part r. The parts are equal, and of bytes.
+  };
+
+  Kind kind = Kind::all_reduce;
+  at::Tensor flat;
+  Label label;
+  at::IntArrayRef bounds = {};  // Rank r's part is [bounds[r], bounds[r + 1]). Read during `submit` only.
+  std::uint64_t shape = 0;      // A hash of what flattening has hidden, if the ranks must agree on that too.
+
+  std::uint64_t signature() const {
+    Hash hash;
+    hash.bytes(label.what).word(label.step).word(label.facts).word(static_cast<std::uint64_t>(kind));
+    hash.word(static_cast<std::uint64_t>(flat.scalar_type())).word(flat.numel()).word(shape);
+    for (const std::int64_t bound : bounds) hash.word(bound);
+    return hash.value();
+  }
+};
+
+/// A collective that a transport has started. Its destructor neither communicates nor blocks.
+class Pending {
+ public:
+  virtual ~Pending() = default;
+
+  /// Waits, and puts the result in place. On a GPU that orders the current stream, and may leave the host running
+  /// ahead.
+  virtual void join() = 0;
+
+  /// Whether the transport has stopped using its memory. It does not wait.
+  virtual bool completed() = 0;
+};
+
+class Transport {
+ public:
+  virtual ~Transport() = default;
+
+  /// Starts a collective, whose tensor is the transport's until it is joined. Returns null if it is already complete.
+  virtual std::unique_ptr<Pending> submit(const Collective& collective) = 0;
+
+  /// Whether work goes on between `submit` and `join`.
+  virtual bool overlaps() const = 0;
+
+  /// Whether it notices by itself that ranks submit different collectives.
+  virtual bool compares_labels() const { return true; }
+
+  /// Whether it works in place on tensors from `shared_zeros`.
+  virtual bool shares_memory() const { return false; }
+
+  /// Whether it can see, outside a collective, that the group's `member` has ended.
+  virtual bool has_lost(int /*member*/) const { return false; }
+
+  /// The job has failed: gives up whatever is in flight, so that the destructor does not wait for it.
+  virtual void abandon() noexcept {}
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_COMM_TRANSPORT_HPP
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+class Job;
+struct CallLog;
+
+inline void require_dense(const at::Tensor& tensor, const char* method) {
+  if (!tensor.defined() || tensor.layout() != at::kStrided || tensor.is_meta())
+    fail({method, " needs a defined, dense tensor"});
+}
+
+inline void require_real_and_dense(const at::Tensor& tensor, const char* method) {
+  require_dense(tensor, method);
+  if (tensor.is_complex()) fail({method, " takes no complex tensor; pass torch::view_as_real of it"});
+}
+
+/// What the copies of a Work share. Until it is finished its communicator holds it too, so that dropping a Work frees
+/// no memory that a transport is using.
+struct WorkState {
+  Communicator* owner = nullptr;  // Null once the World has ended.
+  std::string what;
+  std::vector<std::unique_ptr<Pending>> parts;
+  bool finished = false;
+};
+
+/// After any error in a transport the ranks are out of step, so it fails the job.
+class Communicator : Immovable {
+ public:
+  /// A rank on its own needs no transport. `gpu`, if given, takes the tensors that are not on the CPU.
+  Communicator(Job& job, const CallLog& log, std::unique_ptr<Transport> host, std::unique_ptr<Transport> gpu);
+  ~Communicator();
+
+  Job& job() const { return job_; }
+  int rank() const { return rank_; }
+  int size() const { return static_cast<int>(world_ranks_.size()); }
+  const std::vector<int>& world_ranks() const { return world_ranks_; }
+  bool communicates() const { return host_ || gpu_; }
+  bool overlaps(at::Device device) const { return communicates() && transport_for(device).overlaps(); }
+  bool shares_memory() const { return host_ && host_->shares_memory(); }
+  bool has_lost(int member) const { return host_ && host_->has_lost(member); }
+
+  /// Within a step, NCCL's labels are compared once for a run of submissions with one label and no wait between them.
+  /// So all members must wait at the same places in such a run.
+  Work submit(const Collective& collective);
+
+  /// A collective without data, which still compares labels and shapes.
+  Work barrier(const Label& label, std::uint64_t shape);
+
+  /// In a communicator of two ranks, fills each one's `incoming` with the other's `outgoing`.
+  Work swap(const at::Tensor& outgoing, const at::Tensor& incoming, const Label& label, std::uint64_t shape);
+
+  void wait(WorkState& work);
+
+  // These wait for their result.
+  void all_reduce(const at::Tensor& flat, const Label& label);
+  void all_reduce(std::vector<double>& numbers, const Label& label);
+  void all_gather(const at::Tensor& flat, at::IntArrayRef bounds, const Label& label);
+  void broadcast(const at::Tensor& flat, int root, const Label& label);
+  bool any(bool flag, const Label& label);
+
+  /// The bounds with which an all-gather is a broadcast.
+  std::vector<std::int64_t> broadcast_bounds(std::int64_t elements, int root) const;
+
+  /// Whether a collective that nobody has waited for is still running.
+  bool busy();
+
+  /// The job has failed: gives up whatever is in flight.
+  void abandon() noexcept;
+
+ private:
+  Transport& transport_for(at::Device device) const { return gpu_ && (!device.is_cpu() || !host_) ? *gpu_ : *host_; }
+  void guarded(const char* what, c10::function_ref<void()> action);
+  void count(const at::Tensor& payload);
+  void start(const Collective& collective, Work& work);
+  bool continues_compared_run(const Collective& collective);
+  [[gnu::cold]] void compare_labels(const Collective& collective);
+  void release_dropped();
+
+  Job& job_;
+  std::vector<int> world_ranks_;
+  int rank_;
+  std::unique_ptr<Transport> host_;
+  std::unique_ptr<Transport> gpu_;
+  std::vector<std::shared_ptr<WorkState>> unfinished_;
+  std::uint64_t compared_ = 0;  // A hash of the label that was last compared, or 0 after a wait.
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_COMM_COMMUNICATOR_HPP
+
+// ---- lockstep/comm/difference.hpp
+#ifndef LOCKSTEP_COMM_DIFFERENCE_HPP
+#define LOCKSTEP_COMM_DIFFERENCE_HPP
+// Putting a disagreement between two ranks into words.
+
+#include <algorithm>
+#include <string>
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// Names the first line in which two ranks' facts differ; empty if there is none.
+[[gnu::cold]] inline std::string first_difference(int rank_a, const Strings& a, int rank_b, const Strings& b) {
+  const auto [line_a, line_b] = std::mismatch(a.begin(), a.end(), b.begin(), b.end());
+  if (line_a == a.end() && line_b == b.end()) return {};
+  return text({"rank ", rank_a, " has ", line_a == a.end() ? "nothing more" : line_a->c_str(), ", but rank ", rank_b,
+               " has ", line_b == b.end() ? "nothing more" : line_b->c_str()});
+}
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_COMM_DIFFERENCE_HPP
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// Every rank's number, by rank.
+[[gnu::cold]] inline std::vector<std::int64_t> gather_numbers(Communicator& group, std::int64_t own,
+                                                              const Label& label) {
+  std::vector<std::int64_t> all(group.size());
+  all[group.rank()] = own;
+  group.all_reduce(at::from_blob(all.data(), {group.size()}, at::kLong), label);
+  return all;
+}
+
+/// Every rank's bytes, by rank.
+[[gnu::cold]] inline Strings gather_text(Communicator& group, std::string_view own, const Label& label) {
+  std::vector<std::int64_t> bounds{0};
+  for (const std::int64_t length : gather_numbers(group, static_cast<std::int64_t>(own.size()), label)) {
+    bounds.push_back(bounds.back() + length);
+  }
+  std::string joined(bounds.back(), '\0');
+  own.copy(joined.data() + bounds[group.rank()], own.size());
+  if (!joined.empty()) group.all_gather(at::from_blob(joined.data(), {bounds.back()}, at::kByte), bounds, label);
+
+  Strings all;
+  for (int rank = 0; rank < group.size(); ++rank)
+    all.push_back(joined.substr(bounds[rank], bounds[rank + 1] - bounds[rank]));
+  return all;
+}
+
+/// Throws on every rank, naming the first difference, unless all ranks have the same facts.
+[[gnu::cold]] inline void agree(Communicator& group, const Strings& facts, const Label& label, const char* complaint) {
+  const std::string packed = pack_strings(facts);
+  const auto hashes = gather_numbers(group, static_cast<std::int64_t>(Hash().bytes(packed).value()), label);
+  int odd = 0;
+  while (odd < group.size() && hashes[odd] == hashes[0]) ++odd;
+  if (odd == group.size()) return;
+  const Strings all = gather_text(group, group.rank() == 0 || group.rank() == odd ? packed : "", label);
+  fail({complaint, ": ", first_difference(0, unpack_strings(all[0]), odd, unpack_strings(all[odd]))});
+}
+
+/// Runs local work on every rank. If it throws on any, it throws on all, with the lowest such rank's cause.
+[[gnu::cold]] inline void run_on_all_ranks(Communicator& group, const Label& label, c10::function_ref<void()> work) {
+  std::string cause;
+  try {
+    work();
+  } catch (...) {
+    cause = "." + current_cause();
+  }
+  const Strings causes = gather_text(group, cause, label);
+  for (int rank = 0; rank < group.size(); ++rank) {
+    if (causes[rank].empty()) continue;
+    const bool everywhere = std::count(causes.begin(), causes.end(), causes[rank]) == group.size();
+    fail({std::string_view(causes[rank]).substr(1), everywhere ? "" : text({" (on rank ", rank, ")"})});
+  }
+}
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_COMM_AGREE_HPP
+
+// ---- lockstep/gradients/trailer.hpp
+#ifndef LOCKSTEP_GRADIENTS_TRAILER_HPP
+#define LOCKSTEP_GRADIENTS_TRAILER_HPP
+// Flags, counts and small buffers that travel behind the last bucket, so that they cost no collective of their own.
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <cmath>
+#include <string>
+#include <vector>
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// Cells that survive being summed among gradients in 32-bit floats. Each owner adds its variables, in the same order
+/// on all ranks, and leaves them where they are until `deliver` has replaced their values with the sums.
+class Trailer {
+ public:
+  void clear() {
+    cells_.clear();
+    variables_.clear();
+  }
+
+  /// Becomes true if it is on any rank.
+  void flag(bool& value) {
+    cells_.push_back(value ? 1 : 0);
+    variables_.push_back({&value, [](void* to, Sums sums) { *static_cast<bool*>(to) = *sums++ > 0; }});
+  }
+
+  void flags(std::vector<bool>& values) {
+    for (const bool value : values) cells_.push_back(value ? 1 : 0);
+    const auto read = [](void* to, Sums sums) {
+      for (auto&& value : *static_cast<std::vector<bool>*>(to)) value = *sums++ > 0;
+    };
+    variables_.push_back({&values, read});
+  }
+
+  /// Travels as a fraction and one-byte digits, whose sums over 65,536 ranks a float holds exactly. So whole numbers
+  /// below 2^48 add up without error, and others with a float's.
+  void number(double& value) {
+    double rest = std::isfinite(value) ? std::trunc(value) : 0;
+    cells_.push_back(value - rest);
+    for (int digit = 0; digit < digits; ++digit) {
+      const double higher = digit + 1 < digits ? std::trunc(rest / 256) : 0;
+      cells_.push_back(rest - higher * 256);
+      rest = higher;
+    }
+    const auto read = [](void* to, Sums sums) {
+      const double fraction = *sums++;
+      double whole = 0;
+      for (int digit = 0; digit < digits; ++digit) whole += std::ldexp(*sums++, 8 * digit);
+      *static_cast<double*>(to) = whole + fraction;
+    };
+    variables_.push_back({&value, read});
+  }
+
+  /// An even number of them, two to a cell. If all ranks but one give zeros, the sum is a broadcast.
+  void bytes(std::string& value) {
+    for (std::size_t i = 0; i < value.size(); i += 2)
+      cells_.push_back(static_cast<unsigned char>(value[i]) + 256 * static_cast<unsigned char>(value[i + 1]));
+    const auto read = [](void* to, Sums sums) {
+      std::string& bytes = *static_cast<std::string*>(to);
+      for (std::size_t i = 0; i < bytes.size(); i += 2) {
+        const auto pair = static_cast<unsigned>(*sums++);
+        bytes[i] = static_cast<char>(pair % 256);
+        bytes[i + 1] = static_cast<char>(pair / 256);
+      }
+    };
+    variables_.push_back({&value, read});
+  }
+
+  std::int64_t size() const { return std::ssize(cells_); }
+  /// To be summed in place.
+  at::Tensor cells() { return at::from_blob(cells_.data(), {size()}, at::kDouble); }
+
+  /// `flat` is on the CPU, of float or double, and has room from `offset` on.
+  void copy_to(const at::Tensor& flat, std::int64_t offset) const {
+    if (flat.scalar_type() == at::kFloat) {
+      std::copy(cells_.begin(), cells_.end(), flat.mutable_data_ptr<float>() + offset);
+    } else {
+      std::copy(cells_.begin(), cells_.end(), flat.mutable_data_ptr<double>() + offset);
+    }
+  }
+
+  void copy_from(const at::Tensor& flat, std::int64_t offset) {
+    if (flat.scalar_type() == at::kFloat) {
+      std::copy_n(flat.const_data_ptr<float>() + offset, cells_.size(), cells_.begin());
+    } else {
+      std::copy_n(flat.const_data_ptr<double>() + offset, cells_.size(), cells_.begin());
+    }
+  }
+
+  /// Once the cells have been summed.
+  void deliver() const {
+    const double* sums = cells_.data();
+    for (const Variable& variable : variables_) variable.read(variable.address, sums);
+  }
+
+  /// Sums and delivers it by a collective of its own.
+  void exchange(Communicator& group, const Label& label) {
+    if (size() > 0) group.all_reduce(cells(), label);
+    deliver();
+  }
+
+ private:
+  static constexpr int digits = 6;
+
+  /// Whoever reads one moves past it.
+  using Sums = const double*&;
+  struct Variable {
+    void* address;
+    void (*read)(void*, Sums);
+  };
+
+  std::vector<double> cells_;
+  std::vector<Variable> variables_;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_GRADIENTS_TRAILER_HPP
+
+// ---- lockstep/support/scalar_sum.hpp
+#ifndef LOCKSTEP_SUPPORT_SCALAR_SUM_HPP
+#define LOCKSTEP_SUPPORT_SCALAR_SUM_HPP
+// A sum of numbers, some of which may be on a GPU.
+
+#include <ATen/ATen.h>
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// What lives on a GPU is added up there, so that the host need not wait for it.
+class ScalarSum {
+ public:
+  void add(double number) { host_ += number; }
+
+  /// A tensor of one element.
+  void add(const at::Tensor& scalar) {
+    if (scalar.is_cpu()) {
+      host_ += scalar.item<double>();
+    } else {
+      add_on_device(scalar.detach().reshape({}).to(at::kDouble, /*non_blocking=*/false, /*copy=*/true));
+    }
+  }
+
+  void add(const ScalarSum& other) {
+    host_ += other.host_;
+    if (!other.on_host()) add_on_device(other.device_);
+  }
+
+  bool on_host() const { return !device_.defined(); }
+  double read() const { return on_host() ? host_ : host_ + device_.item<double>(); }
+
+  at::Tensor tensor(at::Device device) const {
+    return on_host() ? at::full({}, host_, at::dtype(at::kDouble).device(device)) : device_.to(device) + host_;
+  }
+
+ private:
+  void add_on_device(const at::Tensor& value) { device_ = on_host() ? value : device_ + value.to(device_.device()); }
+
+  double host_ = 0;
+  at::Tensor device_;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_SUPPORT_SCALAR_SUM_HPP
+
+// ---- lockstep/support/tensors.hpp
+#ifndef LOCKSTEP_SUPPORT_TENSORS_HPP
+#define LOCKSTEP_SUPPORT_TENSORS_HPP
+// Tensors as bytes and as words.
+
+#include <ATen/ATen.h>
+
+#include <string>
+#include <string_view>
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// At least 32 bits, for whatever adds up many values of `type`.
+inline at::ScalarType widened(at::ScalarType type) { return type == at::kDouble ? at::kDouble : at::kFloat; }
+
+/// A dense copy, or the tensor itself, whose memory holds its elements in logical order.
+inline at::Tensor on_host(const at::Tensor& tensor) {
+  return tensor.detach().cpu().resolve_conj().resolve_neg().contiguous();
+}
+
+/// The memory of a contiguous CPU tensor.
+inline std::string_view bytes_of(const at::Tensor& host) {
+  return host.numel() == 0 ? "" : std::string_view(static_cast<const char*>(host.const_data_ptr()), host.nbytes());
+}
+
+/// The memory of a contiguous tensor on any device, as a flat tensor.
+inline at::Tensor as_bytes(const at::Tensor& dense) { return dense.as_strided({dense.numel()}, {1}).view(at::kByte); }
+
+[[gnu::cold]] inline at::Tensor from_bytes(std::string_view bytes, at::IntArrayRef sizes, at::ScalarType type) {
+  at::Tensor tensor = at::empty(sizes, type);
+  bytes.copy(static_cast<char*>(tensor.mutable_data_ptr()), tensor.nbytes());
+  return tensor;
+}
+
+/// `copy_`, for expanded tensors too, such as a buffer of position numbers.
+inline void overwrite(at::Tensor to, at::Tensor from) {
+  for (std::int64_t dim = 0; dim < to.dim(); ++dim) {
+    if (to.stride(dim) != 0 || to.size(dim) <= 1) continue;
+    to = to.narrow(dim, 0, 1);
+    from = from.narrow(dim, 0, 1);
+  }
+  to.copy_(from);
+}
+
+/// As in "Float[8, 6]".
+[[gnu::cold]] inline std::string shape_of(at::ScalarType type, at::IntArrayRef sizes) {
+  return c10::toString(type) + bracketed(sizes);
+}
+
+inline std::string shape_of(const at::Tensor& tensor) { return shape_of(tensor.scalar_type(), tensor.sizes()); }
+
+/// A tensor's type and sizes, as a line for `take_shape`.
+inline std::string pack_shape(const at::Tensor& tensor) {
+  return text({static_cast<int>(tensor.scalar_type()), " ", pack_numbers(tensor.sizes()), "\n"});
+}
+
+inline std::pair<at::ScalarType, std::vector<std::int64_t>> take_shape(std::string_view& rest) {
+  const auto type = static_cast<at::ScalarType>(take_number(rest));
+  return {type, unpack_numbers(take_until(rest, '\n'))};
+}
+
+[[gnu::cold]] inline std::uint64_t checksum(const at::Tensor& tensor) {
+  const bool readable = tensor.is_cpu() && tensor.layout() == at::kStrided && tensor.is_contiguous() &&
+                        !tensor.is_conj() && !tensor.is_neg();
+  return Hash().bytes(shape_of(tensor)).bytes(bytes_of(readable ? tensor : on_host(tensor.to_dense()))).value();
+}
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_SUPPORT_TENSORS_HPP
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+inline ScalarSum sum_of(const Amount& amount, const char* what) {
+  ScalarSum sum;
+  sum.add(amount.number);
+  if (!amount.tensor.defined()) return sum;
+  if (amount.tensor.numel() != 1) fail({what, " must be one number, but is ", shape_of(amount.tensor), "; sum it"});
+  sum.add(amount.tensor);
+  return sum;
+}
+
+/// Counts travel among 32-bit gradients, and divide those.
+inline bool count_is_in_range(double count) { return count == 0 || (count >= 1e-30 && count <= 1e30); }
+
+/// Checks what a loss returned, and reads its count.
+inline double count_of(const LossSum& batch) {
+  if (!batch.total.defined()) fail({"the loss returned an undefined tensor"});
+  if (batch.total.numel() != 1 || !batch.total.is_floating_point()) {
+    fail({"the loss must be one real number, but is ", shape_of(batch.total),
+          "; take its mean, or return a LossSum of its sum"});
+  }
+  const double count = sum_of(batch.count, "the count of a LossSum").read();
+  if (!(count >= 0 && std::isfinite(count)))
+    fail({"the count of a LossSum is ", count, ", but must be finite and not negative"});
+  if (!count_is_in_range(count))
+    fail({"the count of a LossSum is ", count, ", but must be 0, or from 1e-30 to 1e30; rescale it with its total"});
+  return count;
+}
+
+/// Turns each bare mean into a sum over `rows`.
+inline LossSum weigh_means(LossSum batch, std::int64_t rows) {
+  const auto times_rows = [&](const at::Tensor& mean) {
+    const at::Tensor wide = mean.to(at::kDouble);
+    return rows > 0 ? wide * rows : at::zeros_like(wide);  // The mean of no rows is NaN.
+  };
+  if (!batch.count.stated) {
+    batch.total = times_rows(batch.total);
+    batch.count = rows;
+  }
+  for (Metric& metric : batch.metrics) {
+    if (metric.count.stated) continue;
+    const Amount& mean = metric.total;
+    metric.total = times_rows(mean.tensor.defined() ? mean.tensor : at::scalar_tensor(mean.number, at::kDouble));
+    metric.count = rows;
+  }
+  return batch;
+}
+
+struct Ratio {
+  ScalarSum total;
+  ScalarSum count;
+
+  void add(const Ratio& other) {
+    total.add(other.total);
+    count.add(other.count);
+  }
+
+  at::Tensor quotient(const at::TensorOptions& options) const {
+    // ATen refuses a number that overflows the type; a cast makes it infinite.
+    const auto narrowed = [&](double number) {
+      return options.dtype() == at::kFloat ? static_cast<float>(number) : number;
+    };
+    if (total.on_host() && count.on_host()) return at::scalar_tensor(narrowed(total.read() / count.read()), options);
+    return (total.tensor(options.device()) / count.tensor(options.device())).to(options);
+  }
+};
+
+class LossTotals {
+ public:
+  using Metrics = std::map<std::string, Ratio>;
+
+  Ratio loss;
+  Metrics metrics;
+
+  /// `count` is the loss's own, which the caller has had to read anyway.
+  void add(const LossSum& batch, double count) {
+    loss.total.add(batch.total);
+    loss.count.add(count);
+    for (const Metric& metric : batch.metrics) {
+      const Ratio ratio{sum_of(metric.total, "a metric's total"), sum_of(metric.count, "a metric's count")};
+      const double size = ratio.count.on_host() ? std::abs(ratio.count.read()) : 0;
+      if (std::isfinite(size) && !count_is_in_range(size))
+        fail({"the count of the metric ", metric.name, " is ", size, ", but must be 0, or from 1e-30 to 1e30"});
+      metrics[metric.name].add(ratio);
+    }
+  }
+
+  void add(const LossTotals& other) {
+    loss.add(other.loss);
+    for (const auto& [name, ratio] : other.metrics) metrics[name].add(ratio);
+  }
+
+  void report(StepResult& result, const at::TensorOptions& options) const {
+    result.loss = loss.quotient(options);
+    for (const auto& [name, ratio] : metrics) result.metrics[name] = ratio.quotient(options);
+  }
+
+  /// Makes the metrics the same on all ranks. An idle rank has none of its own.
+  [[gnu::cold]] void share_names(Communicator& group, const Label& label) {
+    Strings own;
+    for (const auto& [name, ratio] : metrics) own.push_back(name);
+    for (const std::string& theirs : gather_text(group, pack_strings(own), label)) {
+      for (const std::string& name : unpack_strings(theirs)) metrics[name];
+    }
+  }
+
+  /// Sums over the ranks, on `device`. They have the same metrics.
+  void all_reduce(Communicator& group, at::Device device, const Label& label) {
+    Tensors parts{loss.total.tensor(device), loss.count.tensor(device)};
+    for (const auto& [name, ratio] : metrics)
+      parts.insert(parts.end(), {ratio.total.tensor(device), ratio.count.tensor(device)});
+    const at::Tensor flat = at::stack(parts);
+    group.all_reduce(flat, label);
+    std::int64_t next = 0;
+    const auto take = [&](Ratio& ratio) {
+      ratio = {};
+      ratio.total.add(flat[next++]);
+      ratio.count.add(flat[next++]);
+    };
+    take(loss);
+    for (auto& [name, ratio] : metrics) take(ratio);
+  }
+};
+
+/// The owner of the metric names that the sharing ranks have seen, and keep room for in the trailer. Those metrics cost
+/// no collective of their own, unless their sums are on a GPU.
+class MetricExchange {
+ public:
+  /// Past so many names, those that the step at hand lacks are forgotten.
+  static constexpr std::size_t most_names = 256;
+
+  /// `own` are on `device`.
+  void join(Trailer& trailer, const LossTotals& own, at::Device device) {
+    const auto add = [&](Sum& sum, const Ratio& ratio) {
+      if (!device.is_cpu()) return;
+      trailer.number(sum.total = ratio.total.read());
+      trailer.number(sum.count = ratio.count.read());
+    };
+    add(loss_, own.loss);
+    metrics_.assign(known_.size(), {});
+    std::size_t found = 0;
+    for (std::size_t i = 0; i < known_.size(); ++i) {
+      const bool present = metrics_[i].present = own.metrics.contains(known_[i]);
+      found += present ? 1 : 0;
+      add(metrics_[i], present ? own.metrics.at(known_[i]) : Ratio{});
+      trailer.flag(metrics_[i].present);
+    }
+    has_new_names_ = found < own.metrics.size();
+    trailer.flag(has_new_names_);
+  }
+
+  /// After the trailer has been delivered: turns this rank's totals into the group's.
+  void finish(LossTotals& totals, at::Device device, Communicator& group, const Label& label) {
+    const bool has_sums = device.is_cpu() && !has_new_names_;
+    if (has_sums) totals.loss = loss_.ratio();
+    for (std::size_t i = 0; i < known_.size(); ++i) {
+      if (!metrics_[i].present) continue;
+      Ratio& ratio = totals.metrics[known_[i]];
+      if (has_sums) ratio = metrics_[i].ratio();
+    }
+    if (has_new_names_) {
+      totals.share_names(group, label);
+      learn_names(totals.metrics);
+    }
+    if (!has_sums) totals.all_reduce(group, device, label);
+  }
+
+  void forget() { known_.clear(); }
+
+  /// The names set the trailer's length, and with it the order in which Gloo adds up.
+  void save(Values& values) const { values["round/metrics"] = pack_strings(known_); }
+  void load(const Values& values) { known_ = unpack_strings(values.at("round/metrics").toStringRef()); }
+
+ private:
+  struct Sum {
+    double total = 0;
+    double count = 0;
+    bool present = false;
+
+    Ratio ratio() const {
+      Ratio made;
+      made.total.add(total);
+      made.count.add(count);
+      return made;
+    }
+  };
+
+  [[gnu::cold]] void learn_names(const LossTotals::Metrics& present) {
+    Strings names;
+    for (const std::string& name : known_) {
+      if (!present.contains(name)) names.push_back(name);
+    }
+    if (names.size() + present.size() > most_names) names.clear();
+    for (const auto& [name, ratio] : present) names.push_back(name);
+    known_ = std::move(names);
+  }
+
+  Strings known_;
+  Sum loss_;
+  std::vector<Sum> metrics_;  // By known name.
+  bool has_new_names_ = false;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_STEP_LOSS_TOTALS_HPP
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// By name. A figure that the host computed is a double, and must come out the same. One that the
+/// device computed is a tensor, and may differ by rounding, since some kernels add up in no fixed order.
+[[gnu::cold]] inline Values figures_of_forward(const LossSum& loss, const NamedTensors& buffers) {
+  const PlainMath plain;
+  Values figures;
+  const auto add = [&](const std::string& name, const Amount& amount) {
+    const double value = sum_of(amount, name.c_str()).read();
+    figures[name] = amount.tensor.defined() ? c10::IValue(at::scalar_tensor(value, at::kDouble)) : c10::IValue(value);
+  };
+  add("the loss", loss.total);
+  add("the loss's count", loss.count);
+  for (std::size_t i = 0; i < loss.metrics.size(); ++i) {
+    const std::string name = text({"the metric ", loss.metrics[i].name, " (number ", i, ")"});
+    add(name, loss.metrics[i].total);
+    add(name + "'s count", loss.metrics[i].count);
+  }
+  for (const NamedTensor& buffer : buffers) {
+    const at::Tensor real = buffer.tensor.is_complex() ? buffer.tensor.abs() : buffer.tensor;
+    add("the sum of magnitudes in the buffer " + buffer.name, real.to(at::kDouble).abs().sum());
+  }
+  return figures;
+}
+
+[[gnu::cold]] inline Values figures_of_backward(const Tensors& gradients, double seed) {
+  const PlainMath plain;
+  Tensors used;
+  for (const at::Tensor& gradient : gradients) {
+    if (gradient.defined()) used.push_back(gradient);
+  }
+  Values figures{{"the number of parameters in use", static_cast<double>(used.size())}};
+  figures["the norm of the gradient"] = total_norm(used).cpu() / seed;
+  return figures;
+}
+
+/// How far, relative to their size, rounding may part two results of a pass that computes in `type`.
+inline double rounding_allowance(at::ScalarType type) {
+  if (type == at::kDouble) return 1e-9;
+  return type == at::kFloat ? 1e-4 : 1e-2;
+}
+
+/// Empty if there is none.
+[[gnu::cold]] inline std::string difference_in_figures(const Values& replayed, const Values& plain, double allowance) {
+  const auto number = [](const c10::IValue& figure) {
+    return figure.isTensor() ? figure.toTensor().item<double>() : figure.toDouble();
+  };
+  for (const auto& [name, figure] : plain) {
+    if (!replayed.contains(name)) return text({"Capture's replay lacks ", name});
+    const double got = number(replayed.at(name));
+    const double wanted = number(figure);
+    const bool same = got == wanted || (!std::isfinite(got) && !std::isfinite(wanted));
+    const bool close = std::abs(got - wanted) <= allowance * std::min(std::abs(got), std::abs(wanted));
+    if (same || (figure.isTensor() && close)) continue;
+    return text({"Capture's replay gives ", got, " for ", name, ", but a plain pass gives ", wanted});
+  }
+  for (const auto& [name, figure] : replayed) {
+    if (!plain.contains(name)) return text({"Capture's replay gives ", name, ", but a plain pass does not"});
+  }
+  return {};
+}
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_CAPTURE_PASS_FIGURES_HPP
+
+// ---- lockstep/capture/plain_pass.hpp
+#ifndef LOCKSTEP_CAPTURE_PLAIN_PASS_HPP
+#define LOCKSTEP_CAPTURE_PLAIN_PASS_HPP
+// A pass that is not a replay, for a trainer that captures.
 
 // ---- lockstep/capture/forward_start.hpp
 #ifndef LOCKSTEP_CAPTURE_FORWARD_START_HPP
@@ -8523,76 +9328,6 @@ struct Generators {
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
 #endif  // LOCKSTEP_SUPPORT_GENERATORS_HPP
-
-// ---- lockstep/support/tensors.hpp
-#ifndef LOCKSTEP_SUPPORT_TENSORS_HPP
-#define LOCKSTEP_SUPPORT_TENSORS_HPP
-// Tensors as bytes and as words.
-
-#include <ATen/ATen.h>
-
-#include <string>
-#include <string_view>
-
-namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
-
-/// At least 32 bits, for whatever adds up many values of `type`.
-inline at::ScalarType widened(at::ScalarType type) { return type == at::kDouble ? at::kDouble : at::kFloat; }
-
-/// A dense copy, or the tensor itself, whose memory holds its elements in logical order.
-inline at::Tensor on_host(const at::Tensor& tensor) {
-  return tensor.detach().cpu().resolve_conj().resolve_neg().contiguous();
-}
-
-/// The memory of a contiguous CPU tensor.
-inline std::string_view bytes_of(const at::Tensor& host) {
-  return host.numel() == 0 ? "" : std::string_view(static_cast<const char*>(host.const_data_ptr()), host.nbytes());
-}
-
-/// The memory of a contiguous tensor on any device, as a flat tensor.
-inline at::Tensor as_bytes(const at::Tensor& dense) { return dense.as_strided({dense.numel()}, {1}).view(at::kByte); }
-
-[[gnu::cold]] inline at::Tensor from_bytes(std::string_view bytes, at::IntArrayRef sizes, at::ScalarType type) {
-  at::Tensor tensor = at::empty(sizes, type);
-  bytes.copy(static_cast<char*>(tensor.mutable_data_ptr()), tensor.nbytes());
-  return tensor;
-}
-
-/// `copy_`, for expanded tensors too, such as a buffer of position numbers.
-inline void overwrite(at::Tensor to, at::Tensor from) {
-  for (std::int64_t dim = 0; dim < to.dim(); ++dim) {
-    if (to.stride(dim) != 0 || to.size(dim) <= 1) continue;
-    to = to.narrow(dim, 0, 1);
-    from = from.narrow(dim, 0, 1);
-  }
-  to.copy_(from);
-}
-
-/// As in "Float[8, 6]".
-[[gnu::cold]] inline std::string shape_of(at::ScalarType type, at::IntArrayRef sizes) {
-  return c10::toString(type) + bracketed(sizes);
-}
-
-inline std::string shape_of(const at::Tensor& tensor) { return shape_of(tensor.scalar_type(), tensor.sizes()); }
-
-/// A tensor's type and sizes, as a line for `take_shape`.
-inline std::string pack_shape(const at::Tensor& tensor) {
-  return text({static_cast<int>(tensor.scalar_type()), " ", pack_numbers(tensor.sizes()), "\n"});
-}
-
-inline std::pair<at::ScalarType, std::vector<std::int64_t>> take_shape(std::string_view& rest) {
-  const auto type = static_cast<at::ScalarType>(take_number(rest));
-  return {type, unpack_numbers(take_until(rest, '\n'))};
-}
-
-[[gnu::cold]] inline std::uint64_t checksum(const at::Tensor& tensor) {
-  const bool readable = tensor.is_cpu() && tensor.layout() == at::kStrided && tensor.is_contiguous() &&
-                        !tensor.is_conj() && !tensor.is_neg();
-  return Hash().bytes(shape_of(tensor)).bytes(bytes_of(readable ? tensor : on_host(tensor.to_dense()))).value();
-}
-
-}}}  // namespace lockstep::LOCKSTEP_ABI::detail
-#endif  // LOCKSTEP_SUPPORT_TENSORS_HPP
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -9260,181 +9995,6 @@ inline void transfer(const at::Tensor& to, const at::Tensor& from, CopyList& lat
 
 #include <vector>
 
-// ---- lockstep/comm/communicator.hpp
-#ifndef LOCKSTEP_COMM_COMMUNICATOR_HPP
-#define LOCKSTEP_COMM_COMMUNICATOR_HPP
-// Ranks that communicate, and the transports between them.
-
-#include <c10/util/FunctionRef.h>
-
-#include <memory>
-#include <string>
-#include <vector>
-
-// ---- lockstep/comm/transport.hpp
-#ifndef LOCKSTEP_COMM_TRANSPORT_HPP
-#define LOCKSTEP_COMM_TRANSPORT_HPP
-// The narrow interface behind which ranks exchange data.
-
-#include <ATen/core/Tensor.h>
-
-#include <cstdint>
-#include <memory>
-
-namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
-
-/// An operation in place on one flat, contiguous tensor.
-struct Collective {
-  enum class Kind : std::uint8_t {
-    all_reduce,      // Every rank gets the same sum, bit for bit.
-    reduce_scatter,  // Every rank gets the sum of its own part; the other parts become unspecified.
-    all_gather,      // Every rank gets the others' parts. If one part is everything, that is a broadcast.
-    all_to_all,      // Rank r's part m changes places with rank m's part r. The parts are equal, and of bytes.
-  };
-
-  Kind kind = Kind::all_reduce;
-  at::Tensor flat;
-  Label label;
-  at::IntArrayRef bounds = {};  // Rank r's part is [bounds[r], bounds[r + 1]). Read during `submit` only.
-  std::uint64_t shape = 0;      // A hash of what flattening has hidden, if the ranks must agree on that too.
-
-  std::uint64_t signature() const {
-    Hash hash;
-    hash.bytes(label.what).word(label.step).word(label.facts).word(static_cast<std::uint64_t>(kind));
-    hash.word(static_cast<std::uint64_t>(flat.scalar_type())).word(flat.numel()).word(shape);
-    for (const std::int64_t bound : bounds) hash.word(bound);
-    return hash.value();
-  }
-};
-
-/// A collective that a transport has started. Its destructor neither communicates nor blocks.
-class Pending {
- public:
-  virtual ~Pending() = default;
-
-  /// Waits, and puts the result in place. On a GPU that orders the current stream, and may leave the host running
-  /// ahead.
-  virtual void join() = 0;
-
-  /// Whether the transport has stopped using its memory. It does not wait.
-  virtual bool completed() = 0;
-};
-
-class Transport {
- public:
-  virtual ~Transport() = default;
-
-  /// Starts a collective, whose tensor is the transport's until it is joined. Returns null if it is already complete.
-  virtual std::unique_ptr<Pending> submit(const Collective& collective) = 0;
-
-  /// Whether work goes on between `submit` and `join`.
-  virtual bool overlaps() const = 0;
-
-  /// Whether it notices by itself that ranks submit different collectives.
-  virtual bool compares_labels() const { return true; }
-
-  /// Whether it works in place on tensors from `shared_zeros`.
-  virtual bool shares_memory() const { return false; }
-
-  /// Whether it can see, outside a collective, that the group's `member` has ended.
-  virtual bool has_lost(int /*member*/) const { return false; }
-
-  /// The job has failed: gives up whatever is in flight, so that the destructor does not wait for it.
-  virtual void abandon() noexcept {}
-};
-
-}}}  // namespace lockstep::LOCKSTEP_ABI::detail
-#endif  // LOCKSTEP_COMM_TRANSPORT_HPP
-
-namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
-
-class Job;
-struct CallLog;
-
-inline void require_dense(const at::Tensor& tensor, const char* method) {
-  if (!tensor.defined() || tensor.layout() != at::kStrided || tensor.is_meta())
-    fail({method, " needs a defined, dense tensor"});
-}
-
-inline void require_real_and_dense(const at::Tensor& tensor, const char* method) {
-  require_dense(tensor, method);
-  if (tensor.is_complex()) fail({method, " takes no complex tensor; pass torch::view_as_real of it"});
-}
-
-/// What the copies of a Work share. Until it is finished its communicator holds it too, so that dropping a Work frees
-/// no memory that a transport is using.
-struct WorkState {
-  Communicator* owner = nullptr;  // Null once the World has ended.
-  std::string what;
-  std::vector<std::unique_ptr<Pending>> parts;
-  bool finished = false;
-};
-
-/// After any error in a transport the ranks are out of step, so it fails the job.
-class Communicator : Immovable {
- public:
-  /// A rank on its own needs no transport. `gpu`, if given, takes the tensors that are not on the CPU.
-  Communicator(Job& job, const CallLog& log, std::unique_ptr<Transport> host, std::unique_ptr<Transport> gpu);
-  ~Communicator();
-
-  Job& job() const { return job_; }
-  int rank() const { return rank_; }
-  int size() const { return static_cast<int>(world_ranks_.size()); }
-  const std::vector<int>& world_ranks() const { return world_ranks_; }
-  bool communicates() const { return host_ || gpu_; }
-  bool overlaps(at::Device device) const { return communicates() && transport_for(device).overlaps(); }
-  bool shares_memory() const { return host_ && host_->shares_memory(); }
-  bool has_lost(int member) const { return host_ && host_->has_lost(member); }
-
-  /// Within a step, NCCL's labels are compared once for a run of submissions with one label and no wait between them.
-  /// So all members must wait at the same places in such a run.
-  Work submit(const Collective& collective);
-
-  /// A collective without data, which still compares labels and shapes.
-  Work barrier(const Label& label, std::uint64_t shape);
-
-  /// In a communicator of two ranks, fills each one's `incoming` with the other's `outgoing`.
-  Work swap(const at::Tensor& outgoing, const at::Tensor& incoming, const Label& label, std::uint64_t shape);
-
-  void wait(WorkState& work);
-
-  // These wait for their result.
-  void all_reduce(const at::Tensor& flat, const Label& label);
-  void all_reduce(std::vector<double>& numbers, const Label& label);
-  void all_gather(const at::Tensor& flat, at::IntArrayRef bounds, const Label& label);
-  void broadcast(const at::Tensor& flat, int root, const Label& label);
-  bool any(bool flag, const Label& label);
-
-  /// The bounds with which an all-gather is a broadcast.
-  std::vector<std::int64_t> broadcast_bounds(std::int64_t elements, int root) const;
-
-  /// Whether a collective that nobody has waited for is still running.
-  bool busy();
-
-  /// The job has failed: gives up whatever is in flight.
-  void abandon() noexcept;
-
- private:
-  Transport& transport_for(at::Device device) const { return gpu_ && (!device.is_cpu() || !host_) ? *gpu_ : *host_; }
-  void guarded(const char* what, c10::function_ref<void()> action);
-  void count(const at::Tensor& payload);
-  void start(const Collective& collective, Work& work);
-  bool continues_compared_run(const Collective& collective);
-  [[gnu::cold]] void compare_labels(const Collective& collective);
-  void release_dropped();
-
-  Job& job_;
-  std::vector<int> world_ranks_;
-  int rank_;
-  std::unique_ptr<Transport> host_;
-  std::unique_ptr<Transport> gpu_;
-  std::vector<std::shared_ptr<WorkState>> unfinished_;
-  std::uint64_t compared_ = 0;  // A hash of the label that was last compared, or 0 after a wait.
-};
-
-}}}  // namespace lockstep::LOCKSTEP_ABI::detail
-#endif  // LOCKSTEP_COMM_COMMUNICATOR_HPP
-
 // ---- lockstep/gradients/buckets.hpp
 #ifndef LOCKSTEP_GRADIENTS_BUCKETS_HPP
 #define LOCKSTEP_GRADIENTS_BUCKETS_HPP
@@ -9905,27 +10465,6 @@ class Exchange {
 #include <algorithm>
 #include <string>
 #include <vector>
-
-// ---- lockstep/comm/difference.hpp
-#ifndef LOCKSTEP_COMM_DIFFERENCE_HPP
-#define LOCKSTEP_COMM_DIFFERENCE_HPP
-// Putting a disagreement between two ranks into words.
-
-#include <algorithm>
-#include <string>
-
-namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
-
-/// Names the first line in which two ranks' facts differ; empty if there is none.
-[[gnu::cold]] inline std::string first_difference(int rank_a, const Strings& a, int rank_b, const Strings& b) {
-  const auto [line_a, line_b] = std::mismatch(a.begin(), a.end(), b.begin(), b.end());
-  if (line_a == a.end() && line_b == b.end()) return {};
-  return text({"rank ", rank_a, " has ", line_a == a.end() ? "nothing more" : line_a->c_str(), ", but rank ", rank_b,
-               " has ", line_b == b.end() ? "nothing more" : line_b->c_str()});
-}
-
-}}}  // namespace lockstep::LOCKSTEP_ABI::detail
-#endif  // LOCKSTEP_COMM_DIFFERENCE_HPP
 
 // ---- lockstep/comm/monitor.hpp
 #ifndef LOCKSTEP_COMM_MONITOR_HPP
@@ -10905,127 +11444,6 @@ class Buckets {
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
 #endif  // LOCKSTEP_GRADIENTS_BUCKETS_HPP
 
-// ---- lockstep/gradients/trailer.hpp
-#ifndef LOCKSTEP_GRADIENTS_TRAILER_HPP
-#define LOCKSTEP_GRADIENTS_TRAILER_HPP
-// Flags, counts and small buffers that travel behind the last bucket, so that they cost no collective of their own.
-
-#include <ATen/ATen.h>
-
-#include <algorithm>
-#include <cmath>
-#include <string>
-#include <vector>
-
-namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
-
-/// Cells that survive being summed among gradients in 32-bit floats. Each owner adds its variables, in the same order
-/// on all ranks, and leaves them where they are until `deliver` has replaced their values with the sums.
-class Trailer {
- public:
-  void clear() {
-    cells_.clear();
-    variables_.clear();
-  }
-
-  /// Becomes true if it is on any rank.
-  void flag(bool& value) {
-    cells_.push_back(value ? 1 : 0);
-    variables_.push_back({&value, [](void* to, Sums sums) { *static_cast<bool*>(to) = *sums++ > 0; }});
-  }
-
-  void flags(std::vector<bool>& values) {
-    for (const bool value : values) cells_.push_back(value ? 1 : 0);
-    const auto read = [](void* to, Sums sums) {
-      for (auto&& value : *static_cast<std::vector<bool>*>(to)) value = *sums++ > 0;
-    };
-    variables_.push_back({&values, read});
-  }
-
-  /// Travels as a fraction and one-byte digits, whose sums over 65,536 ranks a float holds exactly. So whole numbers
-  /// below 2^48 add up without error, and others with a float's.
-  void number(double& value) {
-    double rest = std::isfinite(value) ? std::trunc(value) : 0;
-    cells_.push_back(value - rest);
-    for (int digit = 0; digit < digits; ++digit) {
-      const double higher = digit + 1 < digits ? std::trunc(rest / 256) : 0;
-      cells_.push_back(rest - higher * 256);
-      rest = higher;
-    }
-    const auto read = [](void* to, Sums sums) {
-      const double fraction = *sums++;
-      double whole = 0;
-      for (int digit = 0; digit < digits; ++digit) whole += std::ldexp(*sums++, 8 * digit);
-      *static_cast<double*>(to) = whole + fraction;
-    };
-    variables_.push_back({&value, read});
-  }
-
-  /// An even number of them, two to a cell. If all ranks but one give zeros, the sum is a broadcast.
-  void bytes(std::string& value) {
-    for (std::size_t i = 0; i < value.size(); i += 2)
-      cells_.push_back(static_cast<unsigned char>(value[i]) + 256 * static_cast<unsigned char>(value[i + 1]));
-    const auto read = [](void* to, Sums sums) {
-      std::string& bytes = *static_cast<std::string*>(to);
-      for (std::size_t i = 0; i < bytes.size(); i += 2) {
-        const auto pair = static_cast<unsigned>(*sums++);
-        bytes[i] = static_cast<char>(pair % 256);
-        bytes[i + 1] = static_cast<char>(pair / 256);
-      }
-    };
-    variables_.push_back({&value, read});
-  }
-
-  std::int64_t size() const { return std::ssize(cells_); }
-  /// To be summed in place.
-  at::Tensor cells() { return at::from_blob(cells_.data(), {size()}, at::kDouble); }
-
-  /// `flat` is on the CPU, of float or double, and has room from `offset` on.
-  void copy_to(const at::Tensor& flat, std::int64_t offset) const {
-    if (flat.scalar_type() == at::kFloat) {
-      std::copy(cells_.begin(), cells_.end(), flat.mutable_data_ptr<float>() + offset);
-    } else {
-      std::copy(cells_.begin(), cells_.end(), flat.mutable_data_ptr<double>() + offset);
-    }
-  }
-
-  void copy_from(const at::Tensor& flat, std::int64_t offset) {
-    if (flat.scalar_type() == at::kFloat) {
-      std::copy_n(flat.const_data_ptr<float>() + offset, cells_.size(), cells_.begin());
-    } else {
-      std::copy_n(flat.const_data_ptr<double>() + offset, cells_.size(), cells_.begin());
-    }
-  }
-
-  /// Once the cells have been summed.
-  void deliver() const {
-    const double* sums = cells_.data();
-    for (const Variable& variable : variables_) variable.read(variable.address, sums);
-  }
-
-  /// Sums and delivers it by a collective of its own.
-  void exchange(Communicator& group, const Label& label) {
-    if (size() > 0) group.all_reduce(cells(), label);
-    deliver();
-  }
-
- private:
-  static constexpr int digits = 6;
-
-  /// Whoever reads one moves past it.
-  using Sums = const double*&;
-  struct Variable {
-    void* address;
-    void (*read)(void*, Sums);
-  };
-
-  std::vector<double> cells_;
-  std::vector<Variable> variables_;
-};
-
-}}}  // namespace lockstep::LOCKSTEP_ABI::detail
-#endif  // LOCKSTEP_GRADIENTS_TRAILER_HPP
-
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// The way that a sweep's gradient takes.
@@ -11598,453 +12016,6 @@ class RecordedPass : Immovable {
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
 #endif  // LOCKSTEP_CAPTURE_RECORDED_PASS_HPP
 
-// ---- lockstep/capture/replay_check.hpp
-#ifndef LOCKSTEP_CAPTURE_REPLAY_CHECK_HPP
-#define LOCKSTEP_CAPTURE_REPLAY_CHECK_HPP
-// Compares a replay with a plain pass, since a graph holds the host's values as they were when it was recorded.
-
-#include <array>
-#include <cmath>
-#include <string>
-
-// ---- lockstep/step/loss_totals.hpp
-#ifndef LOCKSTEP_STEP_LOSS_TOTALS_HPP
-#define LOCKSTEP_STEP_LOSS_TOTALS_HPP
-// The loss and the metrics as totals and counts, which add up over batches and ranks, and are divided last.
-
-#include <map>
-#include <string>
-
-// ---- lockstep/comm/agree.hpp
-#ifndef LOCKSTEP_COMM_AGREE_HPP
-#define LOCKSTEP_COMM_AGREE_HPP
-// Collectives on text, by which ranks compare facts and share errors. After an error from here the world still works.
-
-#include <ATen/ATen.h>
-
-#include <algorithm>
-#include <string>
-
-namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
-
-/// Every rank's number, by rank.
-[[gnu::cold]] inline std::vector<std::int64_t> gather_numbers(Communicator& group, std::int64_t own,
-                                                              const Label& label) {
-  std::vector<std::int64_t> all(group.size());
-  all[group.rank()] = own;
-  group.all_reduce(at::from_blob(all.data(), {group.size()}, at::kLong), label);
-  return all;
-}
-
-/// Every rank's bytes, by rank.
-[[gnu::cold]] inline Strings gather_text(Communicator& group, std::string_view own, const Label& label) {
-  std::vector<std::int64_t> bounds{0};
-  for (const std::int64_t length : gather_numbers(group, static_cast<std::int64_t>(own.size()), label)) {
-    bounds.push_back(bounds.back() + length);
-  }
-  std::string joined(bounds.back(), '\0');
-  own.copy(joined.data() + bounds[group.rank()], own.size());
-  if (!joined.empty()) group.all_gather(at::from_blob(joined.data(), {bounds.back()}, at::kByte), bounds, label);
-
-  Strings all;
-  for (int rank = 0; rank < group.size(); ++rank)
-    all.push_back(joined.substr(bounds[rank], bounds[rank + 1] - bounds[rank]));
-  return all;
-}
-
-/// Throws on every rank, naming the first difference, unless all ranks have the same facts.
-[[gnu::cold]] inline void agree(Communicator& group, const Strings& facts, const Label& label, const char* complaint) {
-  const std::string packed = pack_strings(facts);
-  const auto hashes = gather_numbers(group, static_cast<std::int64_t>(Hash().bytes(packed).value()), label);
-  int odd = 0;
-  while (odd < group.size() && hashes[odd] == hashes[0]) ++odd;
-  if (odd == group.size()) return;
-  const Strings all = gather_text(group, group.rank() == 0 || group.rank() == odd ? packed : "", label);
-  fail({complaint, ": ", first_difference(0, unpack_strings(all[0]), odd, unpack_strings(all[odd]))});
-}
-
-/// Runs local work on every rank. If it throws on any, it throws on all, with the lowest such rank's cause.
-[[gnu::cold]] inline void run_on_all_ranks(Communicator& group, const Label& label, c10::function_ref<void()> work) {
-  std::string cause;
-  try {
-    work();
-  } catch (...) {
-    cause = "." + current_cause();
-  }
-  const Strings causes = gather_text(group, cause, label);
-  for (int rank = 0; rank < group.size(); ++rank) {
-    if (causes[rank].empty()) continue;
-    const bool everywhere = std::count(causes.begin(), causes.end(), causes[rank]) == group.size();
-    fail({std::string_view(causes[rank]).substr(1), everywhere ? "" : text({" (on rank ", rank, ")"})});
-  }
-}
-
-}}}  // namespace lockstep::LOCKSTEP_ABI::detail
-#endif  // LOCKSTEP_COMM_AGREE_HPP
-
-// ---- lockstep/support/scalar_sum.hpp
-#ifndef LOCKSTEP_SUPPORT_SCALAR_SUM_HPP
-#define LOCKSTEP_SUPPORT_SCALAR_SUM_HPP
-// A sum of numbers, some of which may be on a GPU.
-
-#include <ATen/ATen.h>
-
-namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
-
-/// What lives on a GPU is added up there, so that the host need not wait for it.
-class ScalarSum {
- public:
-  void add(double number) { host_ += number; }
-
-  /// A tensor of one element.
-  void add(const at::Tensor& scalar) {
-    if (scalar.is_cpu()) {
-      host_ += scalar.item<double>();
-    } else {
-      add_on_device(scalar.detach().reshape({}).to(at::kDouble, /*non_blocking=*/false, /*copy=*/true));
-    }
-  }
-
-  void add(const ScalarSum& other) {
-    host_ += other.host_;
-    if (!other.on_host()) add_on_device(other.device_);
-  }
-
-  bool on_host() const { return !device_.defined(); }
-  double read() const { return on_host() ? host_ : host_ + device_.item<double>(); }
-
-  at::Tensor tensor(at::Device device) const {
-    return on_host() ? at::full({}, host_, at::dtype(at::kDouble).device(device)) : device_.to(device) + host_;
-  }
-
- private:
-  void add_on_device(const at::Tensor& value) { device_ = on_host() ? value : device_ + value.to(device_.device()); }
-
-  double host_ = 0;
-  at::Tensor device_;
-};
-
-}}}  // namespace lockstep::LOCKSTEP_ABI::detail
-#endif  // LOCKSTEP_SUPPORT_SCALAR_SUM_HPP
-
-namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
-
-inline ScalarSum sum_of(const Amount& amount, const char* what) {
-  ScalarSum sum;
-  sum.add(amount.number);
-  if (!amount.tensor.defined()) return sum;
-  if (amount.tensor.numel() != 1) fail({what, " must be one number, but is ", shape_of(amount.tensor), "; sum it"});
-  sum.add(amount.tensor);
-  return sum;
-}
-
-/// Counts travel among 32-bit gradients, and divide those.
-inline bool count_is_in_range(double count) { return count == 0 || (count >= 1e-30 && count <= 1e30); }
-
-/// Checks what a loss returned, and reads its count.
-inline double count_of(const LossSum& batch) {
-  if (!batch.total.defined()) fail({"the loss returned an undefined tensor"});
-  if (batch.total.numel() != 1 || !batch.total.is_floating_point()) {
-    fail({"the loss must be one real number, but is ", shape_of(batch.total),
-          "; take its mean, or return a LossSum of its sum"});
-  }
-  const double count = sum_of(batch.count, "the count of a LossSum").read();
-  if (!(count >= 0 && std::isfinite(count)))
-    fail({"the count of a LossSum is ", count, ", but must be finite and not negative"});
-  if (!count_is_in_range(count))
-    fail({"the count of a LossSum is ", count, ", but must be 0, or from 1e-30 to 1e30; rescale it with its total"});
-  return count;
-}
-
-/// Turns each bare mean into a sum over `rows`.
-inline LossSum weigh_means(LossSum batch, std::int64_t rows) {
-  const auto times_rows = [&](const at::Tensor& mean) {
-    const at::Tensor wide = mean.to(at::kDouble);
-    return rows > 0 ? wide * rows : at::zeros_like(wide);  // The mean of no rows is NaN.
-  };
-  if (!batch.count.stated) {
-    batch.total = times_rows(batch.total);
-    batch.count = rows;
-  }
-  for (Metric& metric : batch.metrics) {
-    if (metric.count.stated) continue;
-    const Amount& mean = metric.total;
-    metric.total = times_rows(mean.tensor.defined() ? mean.tensor : at::scalar_tensor(mean.number, at::kDouble));
-    metric.count = rows;
-  }
-  return batch;
-}
-
-struct Ratio {
-  ScalarSum total;
-  ScalarSum count;
-
-  void add(const Ratio& other) {
-    total.add(other.total);
-    count.add(other.count);
-  }
-
-  at::Tensor quotient(const at::TensorOptions& options) const {
-    // ATen refuses a number that overflows the type; a cast makes it infinite.
-    const auto narrowed = [&](double number) {
-      return options.dtype() == at::kFloat ? static_cast<float>(number) : number;
-    };
-    if (total.on_host() && count.on_host()) return at::scalar_tensor(narrowed(total.read() / count.read()), options);
-    return (total.tensor(options.device()) / count.tensor(options.device())).to(options);
-  }
-};
-
-class LossTotals {
- public:
-  using Metrics = std::map<std::string, Ratio>;
-
-  Ratio loss;
-  Metrics metrics;
-
-  /// `count` is the loss's own, which the caller has had to read anyway.
-  void add(const LossSum& batch, double count) {
-    loss.total.add(batch.total);
-    loss.count.add(count);
-    for (const Metric& metric : batch.metrics) {
-      const Ratio ratio{sum_of(metric.total, "a metric's total"), sum_of(metric.count, "a metric's count")};
-      const double size = ratio.count.on_host() ? std::abs(ratio.count.read()) : 0;
-      if (std::isfinite(size) && !count_is_in_range(size))
-        fail({"the count of the metric ", metric.name, " is ", size, ", but must be 0, or from 1e-30 to 1e30"});
-      metrics[metric.name].add(ratio);
-    }
-  }
-
-  void add(const LossTotals& other) {
-    loss.add(other.loss);
-    for (const auto& [name, ratio] : other.metrics) metrics[name].add(ratio);
-  }
-
-  void report(StepResult& result, const at::TensorOptions& options) const {
-    result.loss = loss.quotient(options);
-    for (const auto& [name, ratio] : metrics) result.metrics[name] = ratio.quotient(options);
-  }
-
-  /// Makes the metrics the same on all ranks. An idle rank has none of its own.
-  [[gnu::cold]] void share_names(Communicator& group, const Label& label) {
-    Strings own;
-    for (const auto& [name, ratio] : metrics) own.push_back(name);
-    for (const std::string& theirs : gather_text(group, pack_strings(own), label)) {
-      for (const std::string& name : unpack_strings(theirs)) metrics[name];
-    }
-  }
-
-  /// Sums over the ranks, on `device`. They have the same metrics.
-  void all_reduce(Communicator& group, at::Device device, const Label& label) {
-    Tensors parts{loss.total.tensor(device), loss.count.tensor(device)};
-    for (const auto& [name, ratio] : metrics)
-      parts.insert(parts.end(), {ratio.total.tensor(device), ratio.count.tensor(device)});
-    const at::Tensor flat = at::stack(parts);
-    group.all_reduce(flat, label);
-    std::int64_t next = 0;
-    const auto take = [&](Ratio& ratio) {
-      ratio = {};
-      ratio.total.add(flat[next++]);
-      ratio.count.add(flat[next++]);
-    };
-    take(loss);
-    for (auto& [name, ratio] : metrics) take(ratio);
-  }
-};
-
-/// The owner of the metric names that the sharing ranks have seen, and keep room for in the trailer. Those metrics cost
-/// no collective of their own, unless their sums are on a GPU.
-class MetricExchange {
- public:
-  /// Past so many names, those that the step at hand lacks are forgotten.
-  static constexpr std::size_t most_names = 256;
-
-  /// `own` are on `device`.
-  void join(Trailer& trailer, const LossTotals& own, at::Device device) {
-    const auto add = [&](Sum& sum, const Ratio& ratio) {
-      if (!device.is_cpu()) return;
-      trailer.number(sum.total = ratio.total.read());
-      trailer.number(sum.count = ratio.count.read());
-    };
-    add(loss_, own.loss);
-    metrics_.assign(known_.size(), {});
-    std::size_t found = 0;
-    for (std::size_t i = 0; i < known_.size(); ++i) {
-      const bool present = metrics_[i].present = own.metrics.contains(known_[i]);
-      found += present ? 1 : 0;
-      add(metrics_[i], present ? own.metrics.at(known_[i]) : Ratio{});
-      trailer.flag(metrics_[i].present);
-    }
-    has_new_names_ = found < own.metrics.size();
-    trailer.flag(has_new_names_);
-  }
-
-  /// After the trailer has been delivered: turns this rank's totals into the group's.
-  void finish(LossTotals& totals, at::Device device, Communicator& group, const Label& label) {
-    const bool has_sums = device.is_cpu() && !has_new_names_;
-    if (has_sums) totals.loss = loss_.ratio();
-    for (std::size_t i = 0; i < known_.size(); ++i) {
-      if (!metrics_[i].present) continue;
-      Ratio& ratio = totals.metrics[known_[i]];
-      if (has_sums) ratio = metrics_[i].ratio();
-    }
-    if (has_new_names_) {
-      totals.share_names(group, label);
-      learn_names(totals.metrics);
-    }
-    if (!has_sums) totals.all_reduce(group, device, label);
-  }
-
-  void forget() { known_.clear(); }
-
-  /// The names set the trailer's length, and with it the order in which Gloo adds up.
-  void save(Values& values) const { values["round/metrics"] = pack_strings(known_); }
-  void load(const Values& values) { known_ = unpack_strings(values.at("round/metrics").toStringRef()); }
-
- private:
-  struct Sum {
-    double total = 0;
-    double count = 0;
-    bool present = false;
-
-    Ratio ratio() const {
-      Ratio made;
-      made.total.add(total);
-      made.count.add(count);
-      return made;
-    }
-  };
-
-  [[gnu::cold]] void learn_names(const LossTotals::Metrics& present) {
-    Strings names;
-    for (const std::string& name : known_) {
-      if (!present.contains(name)) names.push_back(name);
-    }
-    if (names.size() + present.size() > most_names) names.clear();
-    for (const auto& [name, ratio] : present) names.push_back(name);
-    known_ = std::move(names);
-  }
-
-  Strings known_;
-  Sum loss_;
-  std::vector<Sum> metrics_;  // By known name.
-  bool has_new_names_ = false;
-};
-
-}}}  // namespace lockstep::LOCKSTEP_ABI::detail
-#endif  // LOCKSTEP_STEP_LOSS_TOTALS_HPP
-
-namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
-
-/// Which replays of one shape are checked: all in its first 32 steps, and then one after each gap. A gap is prime and
-/// is used 32 times running, so a loss that does something else on every nth step, for n up to 32, is met within n
-/// checks.
-class CheckCalendar {
- public:
-  explicit CheckCalendar(std::int64_t first_step = 0) : first_step_(first_step) {}
-
-  /// Call it once for each replay.
-  bool due(std::int64_t step) {
-    if (step - first_step_ < run_length) return true;
-    if (++since_check_ < gaps[checks_ / run_length % gaps.size()]) return false;
-    since_check_ = 0;
-    ++checks_;
-    return true;
-  }
-
- private:
-  static constexpr std::int64_t run_length = 32;
-  static constexpr std::array<std::int64_t, 4> gaps{53, 97, 79, 89};
-
-  std::int64_t first_step_;
-  std::int64_t since_check_ = 0;
-  std::int64_t checks_ = 0;
-};
-
-/// Empties each `.grad`, and later puts it back with its values, since it may lie in memory that a replay reuses.
-class GradientsAside : Immovable {
- public:
-  explicit GradientsAside(const NamedTensors& parameters) : parameters_(parameters) {
-    for (const NamedTensor& each : parameters) {
-      const at::Tensor& gradient = gradients_.emplace_back(std::exchange(each.tensor.mutable_grad(), at::Tensor()));
-      values_.push_back(gradient.defined() ? gradient.clone() : gradient);
-    }
-  }
-  ~GradientsAside() {
-    for (std::size_t i = 0; i < parameters_.size(); ++i) {
-      if (gradients_[i].defined()) gradients_[i].variable_data().copy_(values_[i]);
-      parameters_[i].tensor.mutable_grad() = gradients_[i];
-    }
-  }
-
- private:
-  const NamedTensors& parameters_;
-  Tensors gradients_;
-  Tensors values_;
-};
-
-/// A pass in a few numbers, by name. One that the host computed is a double, and must come out the same. One that the
-/// device computed is a tensor, and may differ by rounding, since some kernels add up in no fixed order.
-[[gnu::cold]] inline Values figures_of_forward(const LossSum& loss, const NamedTensors& buffers) {
-  const PlainMath plain;
-  Values figures;
-  const auto add = [&](const std::string& name, const Amount& amount) {
-    const double value = sum_of(amount, name.c_str()).read();
-    figures[name] = amount.tensor.defined() ? c10::IValue(at::scalar_tensor(value, at::kDouble)) : c10::IValue(value);
-  };
-  add("the loss", loss.total);
-  add("the loss's count", loss.count);
-  for (std::size_t i = 0; i < loss.metrics.size(); ++i) {
-    const std::string name = text({"the metric ", loss.metrics[i].name, " (number ", i, ")"});
-    add(name, loss.metrics[i].total);
-    add(name + "'s count", loss.metrics[i].count);
-  }
-  for (const NamedTensor& buffer : buffers) {
-    const at::Tensor real = buffer.tensor.is_complex() ? buffer.tensor.abs() : buffer.tensor;
-    add("the sum of magnitudes in the buffer " + buffer.name, real.to(at::kDouble).abs().sum());
-  }
-  return figures;
-}
-
-[[gnu::cold]] inline Values figures_of_backward(const Tensors& gradients, double seed) {
-  const PlainMath plain;
-  Tensors used;
-  for (const at::Tensor& gradient : gradients) {
-    if (gradient.defined()) used.push_back(gradient);
-  }
-  Values figures{{"the number of parameters in use", static_cast<double>(used.size())}};
-  figures["the norm of the gradient"] = total_norm(used).cpu() / seed;
-  return figures;
-}
-
-/// How far, relative to their size, rounding may part two results of a pass that computes in `type`.
-inline double rounding_allowance(at::ScalarType type) {
-  if (type == at::kDouble) return 1e-9;
-  return type == at::kFloat ? 1e-4 : 1e-2;
-}
-
-/// Empty if there is none.
-[[gnu::cold]] inline std::string difference_in_figures(const Values& replayed, const Values& plain, double allowance) {
-  const auto number = [](const c10::IValue& figure) {
-    return figure.isTensor() ? figure.toTensor().item<double>() : figure.toDouble();
-  };
-  for (const auto& [name, figure] : plain) {
-    if (!replayed.contains(name)) return text({"Capture's replay lacks ", name});
-    const double got = number(replayed.at(name));
-    const double wanted = number(figure);
-    const bool same = got == wanted || (!std::isfinite(got) && !std::isfinite(wanted));
-    const bool close = std::abs(got - wanted) <= allowance * std::min(std::abs(got), std::abs(wanted));
-    if (same || (figure.isTensor() && close)) continue;
-    return text({"Capture's replay gives ", got, " for ", name, ", but a plain pass gives ", wanted});
-  }
-  for (const auto& [name, figure] : replayed) {
-    if (!plain.contains(name)) return text({"Capture's replay gives ", name, ", but a plain pass does not"});
-  }
-  return {};
-}
-
-}}}  // namespace lockstep::LOCKSTEP_ABI::detail
-#endif  // LOCKSTEP_CAPTURE_REPLAY_CHECK_HPP
-
 // ---- lockstep/compat/autograd_history.hpp
 #ifndef LOCKSTEP_COMPAT_AUTOGRAD_HISTORY_HPP
 #define LOCKSTEP_COMPAT_AUTOGRAD_HISTORY_HPP
@@ -12095,704 +12066,24 @@ inline void set_write_count(const at::Tensor& tensor, std::int64_t count) {
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
 #endif  // LOCKSTEP_COMPAT_AUTOGRAD_HISTORY_HPP
 
-// ---- lockstep/step/parts.hpp
-#ifndef LOCKSTEP_STEP_PARTS_HPP
-#define LOCKSTEP_STEP_PARTS_HPP
-// The owners that make up a trainer, and what the ops of one step pass on to each other.
+// ---- lockstep/step/pass.hpp
+#ifndef LOCKSTEP_STEP_PASS_HPP
+#define LOCKSTEP_STEP_PASS_HPP
+// A pass: a forward and its backward, under one set of guards. There is no other way to either.
 
 #include <ATen/autocast_mode.h>
+#include <torch/csrc/autograd/autograd.h>
 
-// ---- lockstep/replicas/replicas.hpp
-#ifndef LOCKSTEP_REPLICAS_REPLICAS_HPP
-#define LOCKSTEP_REPLICAS_REPLICAS_HPP
-// The owner of what keeps the ranks' copies of the models equal, or knows how they have parted.
-
-#include <memory>
-#include <vector>
-
-// ---- lockstep/gradients/gradients.hpp
-#ifndef LOCKSTEP_GRADIENTS_GRADIENTS_HPP
-#define LOCKSTEP_GRADIENTS_GRADIENTS_HPP
-// The owner of a trainer's gradient.
-
-#include <vector>
-
-// ---- lockstep/parameters/registry.hpp
-#ifndef LOCKSTEP_PARAMETERS_REGISTRY_HPP
-#define LOCKSTEP_PARAMETERS_REGISTRY_HPP
-// The trainer's tensors, each once, by name.
-
-#include <algorithm>
+#include <cmath>
 #include <optional>
-#include <string>
-#include <vector>
 
-namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+// ---- lockstep/comm/joint_pass.hpp
+#ifndef LOCKSTEP_COMM_JOINT_PASS_HPP
+#define LOCKSTEP_COMM_JOINT_PASS_HPP
+// A pass that several ranks run together, so that its loss may exchange tensors.
 
-/// The lists are made at construction. A tensor that is registered later is refused, never silently left out.
-class Registry {
- public:
-  Registry() = default;
-
-  /// `local_names` name the buffers, or the modules of those, that belong to their rank.
-  [[gnu::cold]] Registry(std::vector<Role> roles, Strings local_names)
-      : roles_(std::move(roles)), local_names_(std::move(local_names)) {
-    for (std::size_t i = 0; i < roles_.size(); ++i) {
-      if (roles_[i].model.empty()) fail({"model ", i, " is an empty handle; construct it before the trainer"});
-      replaces_buffers_ = replaces_buffers_ || roles_[i].model.replaces_buffers();
-    }
-    parameters_ = list(&Model::parameters, false);
-    frozen_ = list(&Model::parameters, true);
-    list_buffers();
-    for (std::size_t i = 0; i < parameters_.size(); ++i) indices_[parameters_[i].tensor.unsafeGetTensorImpl()] = i;
-    refuse_unfit_parameters();
-    refuse_unmatched_local_names();
-  }
-
-  /// Of the trained models, whether or not they require gradients just now.
-  const NamedTensors& parameters() const { return parameters_; }
-  const NamedTensors& frozen() const { return frozen_; }
-
-  struct Buffers {
-    NamedTensors trained;     // Of the trained models, without the local ones.
-    NamedTensors frozen;      // Likewise of the frozen models, which a forward may move too.
-    NamedTensors replicated;  // `frozen`, and then `trained`.
-    NamedTensors local;
-    NamedTensors all;
-  };
-
-  const Buffers& buffers() {
-    if (replaces_buffers_) list_buffers();
-    return buffers_;
-  }
-
-  std::vector<Role>& roles() { return roles_; }
-
-  std::optional<std::size_t> index_of(const at::Tensor& tensor) const {
-    const auto found = indices_.find(tensor.unsafeGetTensorImpl());
-    return found == indices_.end() ? std::nullopt : std::optional(found->second);
-  }
-
-  const std::string& name_of(const at::Tensor& parameter) const {
-    return parameters_[index_of(parameter).value_or(0)].name;
-  }
-
-  /// A flag for each parameter, as a checkpoint has it: the names of those for which it is set.
-  [[gnu::cold]] std::string pack_flags(const std::vector<bool>& flags) const {
-    Strings names;
-    for (std::size_t i = 0; i < flags.size(); ++i) {
-      if (flags[i]) names.push_back(parameters_[i].name);
-    }
-    return pack_strings(names);
-  }
-
-  [[gnu::cold]] std::vector<bool> unpack_flags(const c10::IValue& packed) const {
-    Strings names = unpack_strings(packed.toStringRef());
-    std::sort(names.begin(), names.end());
-    std::vector<bool> flags;
-    for (const NamedTensor& each : parameters_)
-      flags.push_back(std::binary_search(names.begin(), names.end(), each.name));
-    return flags;
-  }
-
-  /// For results: the first GPU that holds a parameter, if any, and double if any parameter is.
-  at::TensorOptions result_options() const {
-    at::TensorOptions options = at::dtype(at::kFloat).device(at::kCPU);
-    for (const NamedTensor& parameter : parameters_) {
-      if (options.device().is_cpu()) options = options.device(parameter.tensor.device());
-      if (parameter.tensor.scalar_type() == at::kDouble) options = options.dtype(at::kDouble);
-    }
-    return options;
-  }
-
-  /// This walks the models, so it is not for every step.
-  [[gnu::cold]] void refuse_newcomers() {
-    Indices known = indices_;
-    for (const NamedTensor& buffer : buffers().all) known[buffer.tensor.unsafeGetTensorImpl()] = 0;
-    const auto refuse = [&](const char* kind, const NamedTensors& now) {
-      for (const NamedTensor& named : now) {
-        if (known.count(named.tensor.unsafeGetTensorImpl()) > 0) continue;
-        fail({kind, named.name, " was registered after the trainer was built; build a new trainer"});
-      }
-    };
-    refuse("parameter ", list(&Model::parameters, false));
-    refuse("buffer ", list(&Model::buffers, false));
-  }
-
-  /// Changes whenever the buckets have to be built again. Cheap enough for every step.
-  void add_layout(Hash& hash) const {
-    for (const NamedTensor& parameter : parameters_) {
-      const at::Tensor& tensor = parameter.tensor;
-      add_shape(hash, tensor).word(std::hash<at::Device>()(tensor.device())).word(tensor.requires_grad());
-    }
-  }
-
-  /// What the ranks must agree on.
-  [[gnu::cold]] Strings facts() {
-    const auto fact = [](const char* kind, const NamedTensor& named, const char* more) {
-      return text({kind, named.name, " ", shape_of(named.tensor), " on ",
-                   c10::DeviceTypeName(named.tensor.device().type()), more});
-    };
-    Strings lines;
-    for (const NamedTensor& named : parameters_) {
-      lines.push_back(
-          fact("parameter ", named, named.tensor.requires_grad() ? " with requires_grad" : " without requires_grad"));
-    }
-    for (const NamedTensor& named : buffers().replicated) lines.push_back(fact("buffer ", named, ""));
-    for (const NamedTensor& named : frozen_) lines.push_back(fact("frozen parameter ", named, ""));
-    return lines;
-  }
-
- private:
-  using Indices = ska::flat_hash_map<const void*, std::size_t>;
-
-  /// With several models, names start with the model's position.
-  [[gnu::cold]] NamedTensors list(NamedTensors (Model::*lister)() const, bool frozen) const {
-    NamedTensors all;
-    for (std::size_t i = 0; i < roles_.size(); ++i) {
-      if (roles_[i].frozen != frozen) continue;
-      for (const auto& [name, tensor] : (roles_[i].model.*lister)())
-        all.push_back({roles_.size() > 1 ? text({i, ".", name}) : name, tensor});
-    }
-    return without_ties(all);
-  }
-
-  static bool is_under(const std::string& name, const std::string& module) {
-    return name.starts_with(module) && (name.size() == module.size() || name[module.size()] == '.');
-  }
-
-  void list_buffers() {
-    buffers_ = {};
-    for (const bool frozen : {true, false}) {
-      for (const NamedTensor& buffer : list(&Model::buffers, frozen)) {
-        bool local = false;
-        for (const std::string& name : local_names_) local = local || is_under(buffer.name, name);
-        buffers_.all.push_back(buffer);
-        (local ? buffers_.local : buffers_.replicated).push_back(buffer);
-        if (!local) (frozen ? buffers_.frozen : buffers_.trained).push_back(buffer);
-      }
-    }
-  }
-
-  [[gnu::cold]] void refuse_unfit_parameters() const {
-    for (const NamedTensor& frozen : frozen_) {
-      if (!index_of(frozen.tensor)) continue;
-      fail(
-          {"parameter ", name_of(frozen.tensor), " is tied to ", frozen.name, " of a Frozen model; it cannot be both"});
-    }
-    for (const NamedTensor& parameter : parameters_) {
-      if (parameter.tensor.layout() != at::kStrided || parameter.tensor.is_complex()) {
-        fail({"parameter ", parameter.name, " is sparse or complex; store it as a dense, real tensor"});
-      }
-    }
-  }
-
-  [[gnu::cold]] void refuse_unmatched_local_names() const {
-    for (const std::string& name : local_names_) {
-      if (std::ranges::any_of(buffers_.local, [&](const NamedTensor& each) { return is_under(each.name, name); }))
-        continue;
-      fail({"\"", name, "\" is listed as local, but is neither a buffer nor a module with buffers",
-            roles_.size() > 1 ? "; with several models, a name starts with the model's position, as in 0.cache" : ""});
-    }
-  }
-
-  std::vector<Role> roles_;
-  Strings local_names_;
-  NamedTensors parameters_;
-  NamedTensors frozen_;
-  Buffers buffers_;
-  Indices indices_;
-  bool replaces_buffers_ = false;
-};
-
-}}}  // namespace lockstep::LOCKSTEP_ABI::detail
-#endif  // LOCKSTEP_PARAMETERS_REGISTRY_HPP
-
-namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
-
-/// The buckets are its own. A sweep fills them through the collector, and sends them through the reducer.
-class Gradients : Immovable {
- public:
-  explicit Gradients(Registry& registry) : registry_(registry) {}
-
-  /// A `.grad` over shared memory would keep a file descriptor open for as long as the model lives.
-  ~Gradients() {
-    if (!buckets_.options.shared || buckets_.options.transient) return;
-    for (const GradientSlot& slot : buckets_.slots) {
-      if (slot.weight.grad().is_same(slot.gradient)) slot.weight.mutable_grad() = slot.gradient.clone();
-    }
-  }
-
-  /// The parameters have changed.
-  void discard() {
-    collector_.detach();
-    buckets_ = {};
-    built_ = false;
-  }
-
-  bool fit(const BucketOptions& options) const { return built_ && buckets_.options == options; }
-
-  [[gnu::cold]] void build(const ShardMap& shards, const BucketOptions& options) {
-    discard();
-    buckets_ = Buckets(registry_.parameters(), shards, options);
-    sharded_ = shards.sharded();
-    slot_of_.assign(registry_.parameters().size(), nullptr);
-    for (const GradientSlot& slot : buckets_.slots) slot_of_[slot.parameter] = &slot;
-    built_ = true;
-  }
-
-  const BucketOptions& options() const { return buckets_.options; }
-  Collector& collector() { return collector_; }
-  Reducer& reducer() { return reducer_; }
-  /// The sweep's. It outlives that, since an error may leave its collective running.
-  Trailer& trailer() { return trailer_; }
-
-  void begin_sweep(const Route& route, const Label& label) {
-    whole_ = !route.into_shard;
-    overwritten_ = false;
-    for (GradientSlot& slot : buckets_.slots) {
-      if (buckets_.options.direct) slot.gradient.reset();
-    }
-    trailer_.clear();
-    reducer_.begin_sweep(route, label);
-    collector_.attach();
-  }
-
-  /// Whether the last sweep gave this parameter a gradient, on any sharing rank.
-  bool has(std::size_t parameter) const { return built_ && slot_of_[parameter] && slot_of_[parameter]->used; }
-
-  /// This rank's shard of it, or all of it if the sweep's route has left it whole.
-  at::Tensor of(std::size_t parameter) const {
-    if (overwritten_) fail({"under sharding the gradient is gone after the update; read it in before_update"});
-    return whole_ ? buckets_.whole(*slot_of_[parameter]) : slot_of_[parameter]->gradient;
-  }
-
-  NamedTensors all() const {
-    NamedTensors found;
-    for (std::size_t i = 0; i < slot_of_.size(); ++i) {
-      if (has(i)) found.push_back({registry_.parameters()[i].name, of(i)});
-    }
-    return found;
-  }
-
-  /// From now on no parameter has one.
-  void drop() {
-    for (GradientSlot& slot : buckets_.slots) slot.used = false;
-  }
-
-  /// Goes on with this rank's shard of the gradient. `sums` are none, or `all()` as a Codec has left them.
-  void keep_shard(const NamedTensors& sums) {
-    whole_ = false;
-    CopyList pieces;
-    for (std::size_t i = 0, next = 0; next < sums.size(); ++i) {
-      if (!has(i)) continue;
-      const GradientSlot& slot = *slot_of_[i];
-      const at::Tensor own = alias(sums[next++].tensor, slot.span.begin, slot.gradient.sizes());
-      if (!own.is_alias_of(slot.gradient)) transfer(slot.gradient, own, pieces);
-    }
-    pieces.flush();
-  }
-
-  /// A parameter that falls out of use may have been replaced, and a step that uses none trains nothing.
-  void look_into_unused(std::int64_t step) {
-    bool newly_unused = false;
-    for (GradientSlot& slot : buckets_.slots) {
-      if (!slot.used && !std::exchange(slot.ever_unused, true)) newly_unused = true;
-    }
-    if (newly_unused) registry_.refuse_newcomers();
-    if (std::ranges::any_of(buckets_.slots, &GradientSlot::used)) return;
-    fail({"the loss of step ", step,
-          " depends on no parameter that requires a gradient, so it would train nothing; look for a detach(), a "
-          "NoGradGuard or another copy of the model. To pass over a batch, return a LossSum with a count of 0"});
-  }
-
-  /// Leaves the gradient in `.grad`, as a plain step does, where that costs nothing.
-  void show() const {
-    for (const GradientSlot& slot : buckets_.slots) {
-      const bool visible = !sharded_ && slot.used && slot.gradient.dtype() == slot.weight.dtype();
-      if (slot.used) slot.weight.mutable_grad() = visible ? slot.gradient : at::Tensor();
-    }
-  }
-
-  /// By a tensor of one element.
-  void scale(const at::Tensor& factor) const { scale_in_place(stretches(), factor); }
-
-  ScalarSum sum_of_squares() const {
-    const PlainMath plain;
-    ScalarSum squares;
-    Tensors elsewhere;
-    // ATen's sum on the CPU depends on the number of threads, and ranks must get the same bits.
-    for (const at::Tensor& values : stretches()) {
-      if (!values.is_cpu()) {
-        elsewhere.push_back(values);
-      } else if (values.scalar_type() == at::kFloat) {
-        squares.add(detail::sum_of_squares(values.const_data_ptr<float>(), values.numel()));
-      } else {
-        squares.add(detail::sum_of_squares(values.const_data_ptr<double>(), values.numel()));
-      }
-    }
-    if (!elsewhere.empty()) squares.add(total_norm(elsewhere).square());
-    return squares;
-  }
-
-  /// For `Weights::all_gather`: the updated shards travel in the buckets, whose gradients are spent.
-  void carry_weights(Communicator& shards, const Label& label) {
-    const PlainMath plain;
-    overwritten_ = true;
-    std::vector<Work> works(buckets_.buckets.size());
-    std::size_t received = 0;
-    const auto receive_up_to = [&](std::size_t end) {
-      for (; received < end; ++received) {
-        if (buckets_.buckets[received].of_pieces) continue;
-        works[received].wait();
-        copy_weights(buckets_.buckets[received], /*outgoing=*/false);
-        buckets_.release(buckets_.buckets[received]);
-      }
-    };
-    for (std::size_t i = 0; i < works.size(); ++i) {
-      const Bucket& bucket = buckets_.buckets[i];
-      if (bucket.of_pieces) continue;
-      if (buckets_.options.transient && i > 0) receive_up_to(i - 1);
-      buckets_.acquire(bucket);
-      if (copy_weights(bucket, /*outgoing=*/true))
-        works[i] = shards.submit({Collective::Kind::all_gather, bucket.flat, label, bucket.bounds});
-    }
-    receive_up_to(works.size());
-  }
-
- private:
-  /// Dense tensors that hold each element of the gradient once.
-  Tensors stretches() const {
-    Tensors found;
-    for (const Bucket& bucket : buckets_.buckets) found.push_back(whole_ ? bucket.flat : bucket.shard);
-    for (std::size_t i = 0; buckets_.options.direct && i < buckets_.slots.size(); ++i) {
-      if (buckets_.slots[i].used) found.push_back(buckets_.slots[i].gradient);
-    }
-    return found;
-  }
-
-  /// This rank's pieces of the updated weights into the bucket, or the other ranks' out of it. Returns whether any rank
-  /// has one.
-  bool copy_weights(const Bucket& bucket, bool outgoing) const {
-    CopyList pieces, strided_weights;
-    bool any = false;
-    for (std::size_t i = bucket.first; i < bucket.last; ++i) {
-      const GradientSlot& slot = buckets_.slots[i];
-      if (!slot.used || slot.views.empty()) continue;
-      any = true;
-      const at::Tensor dense = slot.weight.contiguous();
-      for (const ShardView& piece : slot.views) {
-        if (outgoing && piece.own) transfer(piece.view, piece.of(dense), pieces);
-        if (!outgoing && !piece.own) transfer(piece.of(dense), piece.view, pieces);
-      }
-      if (outgoing) continue;
-      mark_changed(slot.weight);
-      if (!dense.is_same(slot.weight)) strided_weights.add(slot.weight, dense);
-    }
-    pieces.flush();
-    strided_weights.flush();
-    return any;
-  }
-
-  Registry& registry_;
-  Buckets buckets_;
-  Trailer trailer_;
-  Reducer reducer_{buckets_};
-  Collector collector_{buckets_, reducer_};
-  std::vector<const GradientSlot*> slot_of_;  // By parameter.
-  bool built_ = false;
-  bool sharded_ = false;
-  bool whole_ = false;
-  bool overwritten_ = false;
-};
-
-}}}  // namespace lockstep::LOCKSTEP_ABI::detail
-#endif  // LOCKSTEP_GRADIENTS_GRADIENTS_HPP
-
-// ---- lockstep/replicas/buffer_sync.hpp
-#ifndef LOCKSTEP_REPLICAS_BUFFER_SYNC_HPP
-#define LOCKSTEP_REPLICAS_BUFFER_SYNC_HPP
-// Keeps the sharing ranks' buffers equal, and sends only those that have changed.
-
-#include <cstring>
-#include <string>
-#include <vector>
-
-// ---- lockstep/replicas/broadcast.hpp
-#ifndef LOCKSTEP_REPLICAS_BROADCAST_HPP
-#define LOCKSTEP_REPLICAS_BROADCAST_HPP
-// Giving all ranks the tensors of one.
-
-#include <algorithm>
-#include <vector>
-
-namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
-
-/// Copies the tensors of rank `root` to all, bit for bit. They have the same shapes everywhere.
-/// Autograd counts no write, so that its counts stay the same on the root and the others.
-inline void broadcast_tensors(Communicator& group, const NamedTensors& named, int root, const Label& label,
-                              std::int64_t message_bytes = bucket_bytes) {
-  if (group.size() == 1) return;
-  const PlainMath plain;
-  Tensors tensors;
-  for (const NamedTensor& each : named) {
-    if (each.tensor.layout() != at::kStrided)
-      fail({each.name, " is sparse, and cannot be copied between ranks; make it dense"});
-    if (each.tensor.numel() > 0) tensors.push_back(each.tensor.variable_data());
-  }
-  // Each starts at a multiple of 16 bytes, so that it can be viewed as its own type.
-  const auto room = [&](std::size_t i) { return static_cast<std::int64_t>(tensors[i].nbytes() + 15) / 16 * 16; };
-  at::Tensor block;  // Reused, since one for each stretch would leave holes in the CPU's heap as large as the model.
-  for (std::size_t first = 0, last = 0; first < tensors.size(); first = last) {
-    std::int64_t bytes = 0;
-    do {
-      bytes += room(last++);
-    } while (last < tensors.size() && tensors[last].device() == tensors[first].device() &&
-             bytes + room(last) <= message_bytes);
-
-    const at::Device device = tensors[first].device();
-    if (!block.defined() || block.numel() < bytes || block.device() != device) {
-      block.reset();
-      const bool more_follow = last < tensors.size();
-      block = at::empty({more_follow ? std::max(bytes, message_bytes) : bytes}, at::dtype(at::kByte).device(device));
-    }
-    const at::Tensor flat = alias(block, 0, {bytes}).zero_();
-    const Tensors stretch(tensors.begin() + first, tensors.begin() + last);
-    Tensors parts;
-    bytes = 0;
-    for (std::size_t i = first; i < last; bytes += room(i++))
-      parts.push_back(alias_as(flat, tensors[i].dtype(), bytes / tensors[i].element_size(), tensors[i].sizes()));
-    if (group.rank() == root) copy_all(parts, stretch);
-    group.broadcast(flat, root, label);
-    if (group.rank() != root) copy_all(stretch, parts);
-  }
-}
-
-inline std::uint64_t hash_of_shapes(const NamedTensors& named) {
-  Hash hash;
-  for (const NamedTensor& each : named) add_shape(hash, each.tensor);
-  return hash.value();
-}
-
-/// Gives the tensors the types and shapes of rank `root`'s, as when a forward has sized a buffer that an idle rank has
-/// not.
-[[gnu::cold]] inline void broadcast_shapes(Communicator& group, const NamedTensors& named, int root,
-                                           const Label& label) {
-  if (group.size() == 1 || named.empty()) return;
-  std::string own;
-  for (const NamedTensor& each : named) own += group.rank() == root ? pack_shape(each.tensor) : "";
-  const std::string roots = gather_text(group, own, label)[root];
-  std::string_view rest = roots;
-  for (const NamedTensor& each : named) {
-    const auto [type, sizes] = take_shape(rest);
-    if (each.tensor.scalar_type() == type && each.tensor.sizes() == sizes) continue;
-    each.tensor.set_data(at::empty(sizes, at::dtype(type).device(each.tensor.device())));
-  }
-}
-
-/// Finds out through a trailer which is the lowest member that has run a batch, and so has the buffers to copy.
-class LowestActiveRank {
- public:
-  void join(Trailer& trailer, const Communicator& group, bool has_run) {
-    have_run_.assign(group.size(), false);
-    have_run_[group.rank()] = has_run;
-    trailer.flags(have_run_);
-  }
-
-  /// It is 0 if none has.
-  int get() const {
-    const auto found = std::find(have_run_.begin(), have_run_.end(), true);
-    return found == have_run_.end() ? 0 : static_cast<int>(found - have_run_.begin());
-  }
-
- private:
-  std::vector<bool> have_run_;
-};
-
-}}}  // namespace lockstep::LOCKSTEP_ABI::detail
-#endif  // LOCKSTEP_REPLICAS_BROADCAST_HPP
-
-namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
-
-/// The most bytes of buffers that travel in the trailer.
-inline constexpr std::int64_t riding_buffer_bytes = 32768;
-
-/// After `finish`, all ranks have the buffers of the lowest one that ran a batch, and agree on which buffers ride next.
-///
-/// Rank 0 has nearly always run a batch, and the buffers that changed in one step mostly do in the next. So rank 0's
-/// copies of those ride in the trailer, and only a surprise costs a collective.
-class BufferSync {
-  struct Record {
-    std::uint64_t fingerprint = 0;  // When the ranks last agreed on it.
-    std::size_t riding_bytes = 0;
-    bool changed = true;  // On this rank, and once the trailer has been delivered, on any.
-    std::string cargo = {};
-  };
-
- public:
-  /// What `save` goes by, for each buffer: its fingerprint and its riding bytes.
-  using History = std::vector<std::pair<std::uint64_t, std::size_t>>;
-
-  explicit BufferSync(Registry& registry) : registry_(registry) {}
-
-  /// Forgets all: every buffer counts as changed.
-  void reset() {
-    records_.assign(registry_.buffers().replicated.size(), {});
-    choose_riders(registry_.buffers().replicated);
-  }
-
-  std::int64_t size() const { return std::ssize(records_); }
-
-  void join(Trailer& trailer, const Communicator& group, bool has_run) {
-    const Registry::Buffers& buffers = registry_.buffers();
-    const NamedTensors& all = buffers.replicated;
-    if (all.empty()) return;
-    if (records_.size() != all.size()) reset();  // A script has tied or untied two of them.
-    look_for_changes(buffers);
-    root_.join(trailer, group, has_run);
-    trailer.flag(irregular_);
-    for (std::size_t i = 0; i < all.size(); ++i) {
-      Record& record = records_[i];
-      record.cargo.assign(record.riding_bytes + record.riding_bytes % 2, 0);
-      if (group.rank() == 0 && !irregular_ && record.riding_bytes > 0)
-        std::memcpy(record.cargo.data(), all[i].tensor.const_data_ptr(), record.riding_bytes);
-      trailer.flag(record.changed);
-      trailer.bytes(record.cargo);
-    }
-  }
-
-  /// After the trailer has been delivered.
-  void finish(Communicator& group, const Label& label) {
-    const NamedTensors& all = registry_.buffers().replicated;
-    if (all.empty()) return;
-    const int root = root_.get();
-    NamedTensors rest;
-    for (std::size_t i = 0; i < all.size(); ++i) {
-      const Record& record = records_[i];
-      const bool has_ridden = record.changed && record.riding_bytes > 0 && root == 0 && !irregular_;
-      if (has_ridden && group.rank() != 0)
-        std::memcpy(all[i].tensor.mutable_data_ptr(), record.cargo.data(), record.riding_bytes);
-      if (!has_ridden && (record.changed || i < unsaved_)) rest.push_back(all[i]);
-    }
-    if (irregular_) broadcast_shapes(group, rest, root, label);
-    broadcast_tensors(group, rest, root, label);
-    for (std::size_t i = 0; i < all.size(); ++i) {
-      if (records_[i].changed || i < unsaved_) records_[i].fingerprint = fingerprint(all[i].tensor);
-    }
-    unsaved_ = 0;
-    choose_riders(all);
-  }
-
-  /// Which buffers ride sets the trailer's length, and with it the order in which Gloo adds up.
-  [[gnu::cold]] void save(Values& values) const {
-    const NamedTensors& all = registry_.buffers().replicated;
-    if (records_.size() != all.size()) return;
-    Strings rows;
-    for (std::size_t i = 0; i < all.size(); ++i) {
-      const bool changed = records_[i].fingerprint != fingerprint(all[i].tensor);
-      rows.push_back(text({records_[i].riding_bytes, " ", changed ? 1 : 0, " ", all[i].name}));
-    }
-    values["round/buffers"] = pack_strings(rows);
-  }
-
-  History history() const {
-    History all;
-    for (const Record& record : records_) all.emplace_back(record.fingerprint, record.riding_bytes);
-    return all;
-  }
-
-  void go_back_to(const History& history) {
-    records_.clear();
-    for (const auto& [fingerprint, riding_bytes] : history) records_.push_back({fingerprint, riding_bytes});
-  }
-
-  /// Once the buffers have their saved values.
-  [[gnu::cold]] void load(const Values& values) {
-    reset();
-    const Registry::Buffers& buffers = registry_.buffers();
-    const NamedTensors& all = buffers.replicated;
-    const Strings rows =
-        values.contains("round/buffers") ? unpack_strings(values.at("round/buffers").toStringRef()) : Strings{};
-    if (rows.size() != all.size()) return;
-    unsaved_ = buffers.frozen.size();
-    for (std::size_t i = 0; i < all.size(); ++i) {
-      std::string_view row = rows[i];
-      const std::int64_t bytes = take_number(row);
-      const bool changed = take_number(row) != 0;
-      if (row != all[i].name || bytes < 0 || bytes > riding_buffer_bytes) return reset();
-      records_[i] = {changed ? 0 : fingerprint(all[i].tensor), static_cast<std::size_t>(bytes)};
-    }
-  }
-
- private:
-  /// On the CPU, the contents. Reading a GPU's would stall the host, so there it is autograd's count of writes.
-  static std::uint64_t fingerprint(const at::Tensor& buffer) {
-    Hash hash;
-    if (buffer.layout() != at::kStrided) return 0;
-    add_shape(hash, buffer);
-    if (buffer.is_cpu()) return hash.bytes(bytes_of(can_ride(buffer) ? buffer : on_host(buffer))).value();
-    hash.word(reinterpret_cast<std::uintptr_t>(buffer.const_data_ptr()));
-    return hash.word(write_count(buffer)).value();
-  }
-
-  static bool can_ride(const at::Tensor& buffer) {
-    return buffer.is_cpu() && buffer.layout() == at::kStrided && buffer.is_contiguous() && !buffer.is_conj() &&
-           !buffer.is_neg();
-  }
-
-  void look_for_changes(const Registry::Buffers& buffers) {
-    const NamedTensors& all = buffers.replicated;
-    const std::size_t frozen = buffers.frozen.size();
-    irregular_ = hash_of_shapes(all) != shapes_;
-    bool frozen_moved = false;
-    for (std::size_t i = 0; i < all.size(); ++i) {
-      const at::Tensor& buffer = all[i].tensor;
-      Record& record = records_[i];
-      record.changed = record.fingerprint != fingerprint(buffer);
-      frozen_moved = frozen_moved || (record.changed && i < frozen);
-      irregular_ =
-          irregular_ || (record.riding_bytes > 0 && !(can_ride(buffer) && buffer.nbytes() == record.riding_bytes));
-    }
-    // Batch norm's kernels write their statistics without counting it. A frozen model's move with its counter of
-    // batches.
-    for (std::size_t i = frozen_moved ? 0 : frozen; i < all.size(); ++i) {
-      const at::Tensor& buffer = all[i].tensor;
-      const bool may_be_statistics = !buffer.is_cpu() && buffer.is_floating_point() && buffer.numel() <= 16384;
-      records_[i].changed = records_[i].changed || may_be_statistics;
-    }
-  }
-
-  /// It depends only on what the ranks agree on.
-  void choose_riders(const NamedTensors& all) {
-    std::size_t total = 0;
-    for (std::size_t i = 0; i < all.size(); ++i) {
-      const at::Tensor& buffer = all[i].tensor;
-      const bool rides = records_[i].changed && can_ride(buffer) && total + buffer.nbytes() < riding_buffer_bytes;
-      records_[i].riding_bytes = rides ? buffer.nbytes() : 0;
-      total += rides ? buffer.nbytes() + 1 : 0;
-    }
-    shapes_ = hash_of_shapes(all);
-  }
-
-  Registry& registry_;
-  std::vector<Record> records_;
-  std::uint64_t shapes_ = 0;
-  /// After a load, so many are frozen models'. They are sent once, without counting as changed.
-  std::size_t unsaved_ = 0;
-  LowestActiveRank root_;
-  bool irregular_ = false;  // Some rank's buffers are not shaped or placed as the trailer expects.
-};
-
-}}}  // namespace lockstep::LOCKSTEP_ABI::detail
-#endif  // LOCKSTEP_REPLICAS_BUFFER_SYNC_HPP
-
-// ---- lockstep/replicas/spot_checks.hpp
-#ifndef LOCKSTEP_REPLICAS_SPOT_CHECKS_HPP
-#define LOCKSTEP_REPLICAS_SPOT_CHECKS_HPP
-// Compares the ranks' weights: in full on demand, and now and then at no collective of its own.
-
-#include <algorithm>
-#include <bit>
+#include <cstdint>
+#include <utility>
 #include <vector>
 
 // ---- lockstep/comm/job.hpp
@@ -13004,6 +12295,271 @@ class Job : Immovable {
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
+/// While it lives, the job's differentiable collectives span `group`.
+///
+/// Every member must run every backward collective, in one order, whatever its own loss depends on. So the autograd
+/// node of each exchange takes a token from the one before it and gives one to the next, and the last token is a root
+/// of backward:
+///
+///     all_gather --token--> all_reduce --token--> backward
+class JointPass : Immovable {
+ public:
+  JointPass(Communicator& group, Label label)
+      : group_(group),
+        label_(std::move(label)),
+        number_(++group.job().joint_passes),
+        outer_(std::exchange(on_this_thread(), this)) {
+    group.job().joint_pass = this;
+  }
+  ~JointPass() {
+    group_.job().joint_pass = nullptr;
+    on_this_thread() = outer_;
+  }
+
+  /// For code that has no World at hand. Null outside such a pass.
+  static JointPass*& on_this_thread() {
+    static thread_local JointPass* pass = nullptr;
+    return pass;
+  }
+
+  Communicator& group() const { return group_; }
+  const Label& label() const { return label_; }
+  /// Tells this rank's passes apart, from 1.
+  std::int64_t number() const { return number_; }
+
+  /// Replaces the numbers with their means over the members. One that is still exchanging tensors is found out here.
+  void end_forward(std::vector<double>& numbers) const {
+    group_.all_reduce(numbers, label_);
+    for (double& number : numbers) number /= group_.size();
+  }
+
+  /// A backward of the loss's own has reached `node` without retaining the graph. If that made the last token, nothing
+  /// of the chain is left to run.
+  void note_spent(const torch::autograd::Node& node) {
+    if (token.defined() && token.grad_fn().get() == &node) token.reset();
+  }
+
+  at::Tensor token;  // Undefined while there is no backward collective to run.
+  std::int64_t exchanges = 0;
+
+ private:
+  Communicator& group_;
+  Label label_;
+  std::int64_t number_;
+  JointPass* outer_;
+};
+
+/// The ranks of the joint pass, or outside a loss the world. In any other loss it throws.
+Communicator& exchanging_ranks(Job& job, const char* what);
+
+/// The differentiable sum of `tensor` over those ranks. `numbers` are summed too, on the CPU by the same collective.
+at::Tensor sum_across_ranks(Job& job, const at::Tensor& tensor, std::vector<double>& numbers, const char* what);
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_COMM_JOINT_PASS_HPP
+
+// ---- lockstep/replicas/spot_checks.hpp
+#ifndef LOCKSTEP_REPLICAS_SPOT_CHECKS_HPP
+#define LOCKSTEP_REPLICAS_SPOT_CHECKS_HPP
+// Compares the ranks' weights: in full on demand, and now and then at no collective of its own.
+
+#include <algorithm>
+#include <bit>
+#include <vector>
+
+// ---- lockstep/parameters/registry.hpp
+#ifndef LOCKSTEP_PARAMETERS_REGISTRY_HPP
+#define LOCKSTEP_PARAMETERS_REGISTRY_HPP
+// The trainer's tensors, each once, by name.
+
+#include <algorithm>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// The lists are made at construction. A tensor that is registered later is refused, never silently left out.
+class Registry {
+ public:
+  Registry() = default;
+
+  /// `local_names` name the buffers, or the modules of those, that belong to their rank.
+  [[gnu::cold]] Registry(std::vector<Role> roles, Strings local_names)
+      : roles_(std::move(roles)), local_names_(std::move(local_names)) {
+    for (std::size_t i = 0; i < roles_.size(); ++i) {
+      if (roles_[i].model.empty()) fail({"model ", i, " is an empty handle; construct it before the trainer"});
+      replaces_buffers_ = replaces_buffers_ || roles_[i].model.replaces_buffers();
+    }
+    parameters_ = list(&Model::parameters, false);
+    frozen_ = list(&Model::parameters, true);
+    list_buffers();
+    for (std::size_t i = 0; i < parameters_.size(); ++i) indices_[parameters_[i].tensor.unsafeGetTensorImpl()] = i;
+    refuse_unfit_parameters();
+    refuse_unmatched_local_names();
+  }
+
+  /// Of the trained models, whether or not they require gradients just now.
+  const NamedTensors& parameters() const { return parameters_; }
+  const NamedTensors& frozen() const { return frozen_; }
+
+  struct Buffers {
+    NamedTensors trained;     // Of the trained models, without the local ones.
+    NamedTensors frozen;      // Likewise of the frozen models, which a forward may move too.
+    NamedTensors replicated;  // `frozen`, and then `trained`.
+    NamedTensors local;
+    NamedTensors all;
+  };
+
+  const Buffers& buffers() {
+    if (replaces_buffers_) list_buffers();
+    return buffers_;
+  }
+
+  std::vector<Role>& roles() { return roles_; }
+
+  std::optional<std::size_t> index_of(const at::Tensor& tensor) const {
+    const auto found = indices_.find(tensor.unsafeGetTensorImpl());
+    return found == indices_.end() ? std::nullopt : std::optional(found->second);
+  }
+
+  const std::string& name_of(const at::Tensor& parameter) const {
+    return parameters_[index_of(parameter).value_or(0)].name;
+  }
+
+  /// A flag for each parameter, as a checkpoint has it: the names of those for which it is set.
+  [[gnu::cold]] std::string pack_flags(const std::vector<bool>& flags) const {
+    Strings names;
+    for (std::size_t i = 0; i < flags.size(); ++i) {
+      if (flags[i]) names.push_back(parameters_[i].name);
+    }
+    return pack_strings(names);
+  }
+
+  [[gnu::cold]] std::vector<bool> unpack_flags(const c10::IValue& packed) const {
+    Strings names = unpack_strings(packed.toStringRef());
+    std::sort(names.begin(), names.end());
+    std::vector<bool> flags;
+    for (const NamedTensor& each : parameters_)
+      flags.push_back(std::binary_search(names.begin(), names.end(), each.name));
+    return flags;
+  }
+
+  /// For results: the first GPU that holds a parameter, if any, and double if any parameter is.
+  at::TensorOptions result_options() const {
+    at::TensorOptions options = at::dtype(at::kFloat).device(at::kCPU);
+    for (const NamedTensor& parameter : parameters_) {
+      if (options.device().is_cpu()) options = options.device(parameter.tensor.device());
+      if (parameter.tensor.scalar_type() == at::kDouble) options = options.dtype(at::kDouble);
+    }
+    return options;
+  }
+
+  /// This walks the models, so it is not for every step.
+  [[gnu::cold]] void refuse_newcomers() {
+    Indices known = indices_;
+    for (const NamedTensor& buffer : buffers().all) known[buffer.tensor.unsafeGetTensorImpl()] = 0;
+    const auto refuse = [&](const char* kind, const NamedTensors& now) {
+      for (const NamedTensor& named : now) {
+        if (known.count(named.tensor.unsafeGetTensorImpl()) > 0) continue;
+        fail({kind, named.name, " was registered after the trainer was built; build a new trainer"});
+      }
+    };
+    refuse("parameter ", list(&Model::parameters, false));
+    refuse("buffer ", list(&Model::buffers, false));
+  }
+
+  /// Changes whenever the buckets have to be built again. Cheap enough for every step.
+  void add_layout(Hash& hash) const {
+    for (const NamedTensor& parameter : parameters_) {
+      const at::Tensor& tensor = parameter.tensor;
+      add_shape(hash, tensor).word(std::hash<at::Device>()(tensor.device())).word(tensor.requires_grad());
+    }
+  }
+
+  /// What the ranks must agree on.
+  [[gnu::cold]] Strings facts() {
+    const auto fact = [](const char* kind, const NamedTensor& named, const char* more) {
+      return text({kind, named.name, " ", shape_of(named.tensor), " on ",
+                   c10::DeviceTypeName(named.tensor.device().type()), more});
+    };
+    Strings lines;
+    for (const NamedTensor& named : parameters_) {
+      lines.push_back(
+          fact("parameter ", named, named.tensor.requires_grad() ? " with requires_grad" : " without requires_grad"));
+    }
+    for (const NamedTensor& named : buffers().replicated) lines.push_back(fact("buffer ", named, ""));
+    for (const NamedTensor& named : frozen_) lines.push_back(fact("frozen parameter ", named, ""));
+    return lines;
+  }
+
+ private:
+  using Indices = ska::flat_hash_map<const void*, std::size_t>;
+
+  /// With several models, names start with the model's position.
+  [[gnu::cold]] NamedTensors list(NamedTensors (Model::*lister)() const, bool frozen) const {
+    NamedTensors all;
+    for (std::size_t i = 0; i < roles_.size(); ++i) {
+      if (roles_[i].frozen != frozen) continue;
+      for (const auto& [name, tensor] : (roles_[i].model.*lister)())
+        all.push_back({roles_.size() > 1 ? text({i, ".", name}) : name, tensor});
+    }
+    return without_ties(all);
+  }
+
+  static bool is_under(const std::string& name, const std::string& module) {
+    return name.starts_with(module) && (name.size() == module.size() || name[module.size()] == '.');
+  }
+
+  void list_buffers() {
+    buffers_ = {};
+    for (const bool frozen : {true, false}) {
+      for (const NamedTensor& buffer : list(&Model::buffers, frozen)) {
+        bool local = false;
+        for (const std::string& name : local_names_) local = local || is_under(buffer.name, name);
+        buffers_.all.push_back(buffer);
+        (local ? buffers_.local : buffers_.replicated).push_back(buffer);
+        if (!local) (frozen ? buffers_.frozen : buffers_.trained).push_back(buffer);
+      }
+    }
+  }
+
+  [[gnu::cold]] void refuse_unfit_parameters() const {
+    for (const NamedTensor& frozen : frozen_) {
+      if (!index_of(frozen.tensor)) continue;
+      fail(
+          {"parameter ", name_of(frozen.tensor), " is tied to ", frozen.name, " of a Frozen model; it cannot be both"});
+    }
+    for (const NamedTensor& parameter : parameters_) {
+      if (parameter.tensor.layout() != at::kStrided || parameter.tensor.is_complex()) {
+        fail({"parameter ", parameter.name, " is sparse or complex; store it as a dense, real tensor"});
+      }
+    }
+  }
+
+  [[gnu::cold]] void refuse_unmatched_local_names() const {
+    for (const std::string& name : local_names_) {
+      if (std::ranges::any_of(buffers_.local, [&](const NamedTensor& each) { return is_under(each.name, name); }))
+        continue;
+      fail({"\"", name, "\" is listed as local, but is neither a buffer nor a module with buffers",
+            roles_.size() > 1 ? "; with several models, a name starts with the model's position, as in 0.cache" : ""});
+    }
+  }
+
+  std::vector<Role> roles_;
+  Strings local_names_;
+  NamedTensors parameters_;
+  NamedTensors frozen_;
+  Buffers buffers_;
+  Indices indices_;
+  bool replaces_buffers_ = false;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_PARAMETERS_REGISTRY_HPP
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
 [[gnu::cold]] inline void add_checksums(Strings& facts, std::string_view kind, const NamedTensors& tensors) {
   for (const NamedTensor& each : tensors) {
     // A sharded weight has one copy.
@@ -13145,136 +12701,6 @@ class SpotChecks {
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
 #endif  // LOCKSTEP_REPLICAS_SPOT_CHECKS_HPP
-
-namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
-
-/// What has happened in the local steps since all ranks were last equal.
-struct Divergence {
-  explicit Divergence(std::size_t parameters = 0) : updated(parameters) {}
-
-  [[gnu::cold]] Divergence(const Values& saved, const Registry& registry)
-      : apart(saved.at("round/open").toBool()),
-        has_run(saved.at("round/ran").toBool()),
-        updated(registry.unpack_flags(saved.at("round/updated"))) {}
-
-  [[gnu::cold]] void save(Values& values, const Registry& registry) const {
-    values["round/open"] = apart;
-    values["round/ran"] = has_run;
-    values["round/updated"] = registry.pack_flags(updated);
-  }
-
-  void note_local_step(bool ran_a_batch) {
-    apart = true;
-    has_run = has_run || ran_a_batch;
-  }
-
-  void note_update(const Gradients& applied) {
-    for (std::size_t i = 0; i < updated.size(); ++i) updated[i] = updated[i] || applied.has(i);
-  }
-
-  bool apart = false;         // The same on all ranks.
-  bool has_run = false;       // A batch, on this rank itself. Buffers that it got at a meeting go stale while it idles.
-  std::vector<bool> updated;  // By parameter: on this rank, or on one that it has met.
-  bool met_all = false;       // The latest meeting was of all ranks.
-};
-
-class Replicas : Immovable {
- public:
-  Replicas(Job& job, Registry& registry, bool has_local_policy) : buffers(registry), job_(job), registry_(registry) {
-    record_->has_local_policy = has_local_policy;
-    record_->ranks_are_apart = [this] { return apart(); };
-    job.add_trainer(record_);
-  }
-
-  Divergence divergence;
-  BufferSync buffers;
-  SpotChecks spot_checks;
-
-  bool apart() const { return divergence.apart; }
-  void note_rejoined() { divergence = Divergence(registry_.parameters().size()); }
-  CopiedBuffers& copied_buffers() { return record_->copied_buffers; }
-
-  // The rest are collectives.
-
-  /// At construction. The parameters travel in messages of about `message_bytes`.
-  [[gnu::cold]] void copy_from_rank_0(const Label& label, std::int64_t message_bytes) {
-    broadcast_tensors(job_.world(), registry_.parameters(), 0, label, message_bytes);
-    broadcast_tensors(job_.world(), registry_.buffers().trained, 0, label);
-    // A Frozen model may be that of another trainer, whose round this must not disturb.
-    if (std::ranges::none_of(job_.trainers(), [](const auto& trainer) { return trainer->ranks_are_apart(); })) {
-      broadcast_tensors(job_.world(), dense_only(registry_.frozen()), 0, label);
-      broadcast_tensors(job_.world(), dense_only(registry_.buffers().frozen), 0, label);
-    }
-    note_rejoined();
-    buffers.reset();
-  }
-
-  void copy_buffers_from_rank_0(const Label& label) {
-    const NamedTensors& trained = registry_.buffers().trained;
-    broadcast_shapes(job_.world(), trained, 0, label);
-    broadcast_tensors(job_.world(), trained, 0, label);
-  }
-
-  /// In a sweep, the sharing ranks make their buffers equal, and now and then compare their weights.
-  void join(Trailer& trailer, const Communicator& group, bool has_run) {
-    spot_checks.join(trailer, SpotChecks::Occasion::sweep);
-    buffers.join(trailer, group, has_run);
-  }
-
-  /// After that trailer has been delivered.
-  void finish(Communicator& group, const Label& label) {
-    buffers.finish(group, label);
-    note_copies(group);
-    spot_checks.judge(group, SpotChecks::Occasion::sweep);
-  }
-
-  /// Before an averaging, the members pool what they have updated, and take the buffers of the lowest one that has run
-  /// a batch.
-  void meet(Communicator& group, const Label& label) {
-    const NamedTensors& replicated = registry_.buffers().replicated;
-    LowestActiveRank root;
-    EqualityCheck shapes;
-    shapes.offer(hash_of_shapes(replicated));
-    Trailer message;
-    message.flags(divergence.updated);
-    root.join(message, group, divergence.has_run);
-    shapes.join(message);
-    spot_checks.join(message, SpotChecks::Occasion::meeting);
-    message.exchange(group, label);
-
-    if (shapes.found_different()) broadcast_shapes(group, replicated, root.get(), label);
-    broadcast_tensors(group, replicated, root.get(), label);
-    spot_checks.judge(group, SpotChecks::Occasion::meeting);
-    note_copies(group);
-    divergence.met_all = group.size() == job_.size();
-  }
-
-  /// Throws on every rank, naming the first weight that differs.
-  [[gnu::cold]] void require_equal_weights(std::int64_t step) {
-    require_equal_replicas(job_.world(), weight_checksums(registry_, job_), step);
-  }
-
-  /// The same for the parameters and the buffers.
-  [[gnu::cold]] void verify(std::int64_t step) {
-    Strings facts;
-    add_checksums(facts, "parameter ", registry_.parameters());
-    add_checksums(facts, "frozen parameter ", registry_.frozen());
-    add_checksums(facts, "buffer ", registry_.buffers().replicated);
-    require_equal_replicas(job_.world(), facts, step, /*causes=*/"");
-  }
-
- private:
-  void note_copies(const Communicator& group) {
-    if (group.size() > 1) copied_buffers().note(registry_.buffers().replicated);
-  }
-
-  Job& job_;
-  Registry& registry_;
-  std::shared_ptr<TrainerRecord> record_ = new_shared<TrainerRecord>();
-};
-
-}}}  // namespace lockstep::LOCKSTEP_ABI::detail
-#endif  // LOCKSTEP_REPLICAS_REPLICAS_HPP
 
 // ---- lockstep/step/labels.hpp
 #ifndef LOCKSTEP_STEP_LABELS_HPP
@@ -14091,6 +13517,214 @@ class OpaqueOptimizer {
 // The owner of the weights: which rank updates which of them, their 32-bit master copies, and the all-gather.
 
 #include <vector>
+
+// ---- lockstep/gradients/gradients.hpp
+#ifndef LOCKSTEP_GRADIENTS_GRADIENTS_HPP
+#define LOCKSTEP_GRADIENTS_GRADIENTS_HPP
+// The owner of a trainer's gradient.
+
+#include <vector>
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// The buckets are its own. A sweep fills them through the collector, and sends them through the reducer.
+class Gradients : Immovable {
+ public:
+  explicit Gradients(Registry& registry) : registry_(registry) {}
+
+  /// A `.grad` over shared memory would keep a file descriptor open for as long as the model lives.
+  ~Gradients() {
+    if (!buckets_.options.shared || buckets_.options.transient) return;
+    for (const GradientSlot& slot : buckets_.slots) {
+      if (slot.weight.grad().is_same(slot.gradient)) slot.weight.mutable_grad() = slot.gradient.clone();
+    }
+  }
+
+  /// The parameters have changed.
+  void discard() {
+    collector_.detach();
+    buckets_ = {};
+    built_ = false;
+  }
+
+  bool fit(const BucketOptions& options) const { return built_ && buckets_.options == options; }
+
+  [[gnu::cold]] void build(const ShardMap& shards, const BucketOptions& options) {
+    discard();
+    buckets_ = Buckets(registry_.parameters(), shards, options);
+    sharded_ = shards.sharded();
+    slot_of_.assign(registry_.parameters().size(), nullptr);
+    for (const GradientSlot& slot : buckets_.slots) slot_of_[slot.parameter] = &slot;
+    built_ = true;
+  }
+
+  const BucketOptions& options() const { return buckets_.options; }
+  Collector& collector() { return collector_; }
+  Reducer& reducer() { return reducer_; }
+  /// The sweep's. It outlives that, since an error may leave its collective running.
+  Trailer& trailer() { return trailer_; }
+
+  void begin_sweep(const Route& route, const Label& label) {
+    whole_ = !route.into_shard;
+    overwritten_ = false;
+    for (GradientSlot& slot : buckets_.slots) {
+      if (buckets_.options.direct) slot.gradient.reset();
+    }
+    trailer_.clear();
+    reducer_.begin_sweep(route, label);
+    collector_.attach();
+  }
+
+  /// Whether the last sweep gave this parameter a gradient, on any sharing rank.
+  bool has(std::size_t parameter) const { return built_ && slot_of_[parameter] && slot_of_[parameter]->used; }
+
+  /// This rank's shard of it, or all of it if the sweep's route has left it whole.
+  at::Tensor of(std::size_t parameter) const {
+    if (overwritten_) fail({"under sharding the gradient is gone after the update; read it in before_update"});
+    return whole_ ? buckets_.whole(*slot_of_[parameter]) : slot_of_[parameter]->gradient;
+  }
+
+  NamedTensors all() const {
+    NamedTensors found;
+    for (std::size_t i = 0; i < slot_of_.size(); ++i) {
+      if (has(i)) found.push_back({registry_.parameters()[i].name, of(i)});
+    }
+    return found;
+  }
+
+  /// From now on no parameter has one.
+  void drop() {
+    for (GradientSlot& slot : buckets_.slots) slot.used = false;
+  }
+
+  /// Goes on with this rank's shard of the gradient. `sums` are none, or `all()` as a Codec has left them.
+  void keep_shard(const NamedTensors& sums) {
+    whole_ = false;
+    CopyList pieces;
+    for (std::size_t i = 0, next = 0; next < sums.size(); ++i) {
+      if (!has(i)) continue;
+      const GradientSlot& slot = *slot_of_[i];
+      const at::Tensor own = alias(sums[next++].tensor, slot.span.begin, slot.gradient.sizes());
+      if (!own.is_alias_of(slot.gradient)) transfer(slot.gradient, own, pieces);
+    }
+    pieces.flush();
+  }
+
+  /// A parameter that falls out of use may have been replaced, and a step that uses none trains nothing.
+  void look_into_unused(std::int64_t step) {
+    bool newly_unused = false;
+    for (GradientSlot& slot : buckets_.slots) {
+      if (!slot.used && !std::exchange(slot.ever_unused, true)) newly_unused = true;
+    }
+    if (newly_unused) registry_.refuse_newcomers();
+    if (std::ranges::any_of(buckets_.slots, &GradientSlot::used)) return;
+    fail({"the loss of step ", step,
+          " depends on no parameter that requires a gradient, so it would train nothing; look for a detach(), a "
+          "NoGradGuard or another copy of the model. To pass over a batch, return a LossSum with a count of 0"});
+  }
+
+  /// Leaves the gradient in `.grad`, as a plain step does, where that costs nothing.
+  void show() const {
+    for (const GradientSlot& slot : buckets_.slots) {
+      const bool visible = !sharded_ && slot.used && slot.gradient.dtype() == slot.weight.dtype();
+      if (slot.used) slot.weight.mutable_grad() = visible ? slot.gradient : at::Tensor();
+    }
+  }
+
+  /// By a tensor of one element.
+  void scale(const at::Tensor& factor) const { scale_in_place(stretches(), factor); }
+
+  ScalarSum sum_of_squares() const {
+    const PlainMath plain;
+    ScalarSum squares;
+    Tensors elsewhere;
+    // ATen's sum on the CPU depends on the number of threads, and ranks must get the same bits.
+    for (const at::Tensor& values : stretches()) {
+      if (!values.is_cpu()) {
+        elsewhere.push_back(values);
+      } else if (values.scalar_type() == at::kFloat) {
+        squares.add(detail::sum_of_squares(values.const_data_ptr<float>(), values.numel()));
+      } else {
+        squares.add(detail::sum_of_squares(values.const_data_ptr<double>(), values.numel()));
+      }
+    }
+    if (!elsewhere.empty()) squares.add(total_norm(elsewhere).square());
+    return squares;
+  }
+
+  /// For `Weights::all_gather`: the updated shards travel in the buckets, whose gradients are spent.
+  void carry_weights(Communicator& shards, const Label& label) {
+    const PlainMath plain;
+    overwritten_ = true;
+    std::vector<Work> works(buckets_.buckets.size());
+    std::size_t received = 0;
+    const auto receive_up_to = [&](std::size_t end) {
+      for (; received < end; ++received) {
+        if (buckets_.buckets[received].of_pieces) continue;
+        works[received].wait();
+        copy_weights(buckets_.buckets[received], /*outgoing=*/false);
+        buckets_.release(buckets_.buckets[received]);
+      }
+    };
+    for (std::size_t i = 0; i < works.size(); ++i) {
+      const Bucket& bucket = buckets_.buckets[i];
+      if (bucket.of_pieces) continue;
+      if (buckets_.options.transient && i > 0) receive_up_to(i - 1);
+      buckets_.acquire(bucket);
+      if (copy_weights(bucket, /*outgoing=*/true))
+        works[i] = shards.submit({Collective::Kind::all_gather, bucket.flat, label, bucket.bounds});
+    }
+    receive_up_to(works.size());
+  }
+
+ private:
+  /// Dense tensors that hold each element of the gradient once.
+  Tensors stretches() const {
+    Tensors found;
+    for (const Bucket& bucket : buckets_.buckets) found.push_back(whole_ ? bucket.flat : bucket.shard);
+    for (std::size_t i = 0; buckets_.options.direct && i < buckets_.slots.size(); ++i) {
+      if (buckets_.slots[i].used) found.push_back(buckets_.slots[i].gradient);
+    }
+    return found;
+  }
+
+  /// This rank's pieces of the updated weights into the bucket, or the other ranks' out of it. Returns whether any rank
+  /// has one.
+  bool copy_weights(const Bucket& bucket, bool outgoing) const {
+    CopyList pieces, strided_weights;
+    bool any = false;
+    for (std::size_t i = bucket.first; i < bucket.last; ++i) {
+      const GradientSlot& slot = buckets_.slots[i];
+      if (!slot.used || slot.views.empty()) continue;
+      any = true;
+      const at::Tensor dense = slot.weight.contiguous();
+      for (const ShardView& piece : slot.views) {
+        if (outgoing && piece.own) transfer(piece.view, piece.of(dense), pieces);
+        if (!outgoing && !piece.own) transfer(piece.of(dense), piece.view, pieces);
+      }
+      if (outgoing) continue;
+      mark_changed(slot.weight);
+      if (!dense.is_same(slot.weight)) strided_weights.add(slot.weight, dense);
+    }
+    pieces.flush();
+    strided_weights.flush();
+    return any;
+  }
+
+  Registry& registry_;
+  Buckets buckets_;
+  Trailer trailer_;
+  Reducer reducer_{buckets_};
+  Collector collector_{buckets_, reducer_};
+  std::vector<const GradientSlot*> slot_of_;  // By parameter.
+  bool built_ = false;
+  bool sharded_ = false;
+  bool whole_ = false;
+  bool overwritten_ = false;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_GRADIENTS_GRADIENTS_HPP
 
 // ---- lockstep/gradients/topology.hpp
 #ifndef LOCKSTEP_GRADIENTS_TOPOLOGY_HPP
@@ -15075,6 +14709,968 @@ class Labels : Immovable {
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
 #endif  // LOCKSTEP_STEP_LABELS_HPP
 
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// Gradients flow through frozen models, but none is computed for their weights.
+class FrozenGuard : Immovable {
+ public:
+  explicit FrozenGuard(const Registry& registry) {
+    for (const NamedTensor& frozen : registry.frozen()) {
+      if (frozen.tensor.requires_grad()) thawed_.push_back(frozen.tensor.set_requires_grad(false));
+    }
+  }
+  ~FrozenGuard() {
+    for (const at::Tensor& tensor : thawed_) tensor.set_requires_grad(true);
+  }
+
+ private:
+  Tensors thawed_;
+};
+
+/// Autocast keeps the casts of weights, which go stale when the weights change, so none outlives a forward.
+class AutocastGuard : Immovable {
+ public:
+  AutocastGuard(std::optional<at::ScalarType> type, at::DeviceType device)
+      : device_(device), active_(type.has_value()) {
+    at::autocast::clear_cache();
+    if (!type) return;
+    was_enabled_ = at::autocast::is_autocast_enabled(device);
+    was_type_ = at::autocast::get_autocast_dtype(device);
+    at::autocast::set_autocast_enabled(device, true);
+    at::autocast::set_autocast_dtype(device, *type);
+  }
+  ~AutocastGuard() {
+    at::autocast::clear_cache();
+    if (!active_) return;
+    at::autocast::set_autocast_enabled(device_, was_enabled_);
+    at::autocast::set_autocast_dtype(device_, was_type_);
+  }
+
+ private:
+  at::DeviceType device_;
+  bool active_;
+  bool was_enabled_ = false;
+  at::ScalarType was_type_ = at::kFloat;
+};
+
+/// Seeded like a mean, a large total does not overflow 16-bit paths. A power of two changes no digit.
+inline double seed_for(double count, double loss_scale) {
+  return loss_scale * (count > 1 ? std::exp2(-std::ceil(std::log2(count))) : 1);
+}
+
+inline void seeded_backward(const at::Tensor& total, double seed) {
+  total.backward(seed == 1 ? at::Tensor() : at::ones_like(total).mul_(seed));
+}
+
+/// Those of a trainer's parts that its passes use.
+struct PassParts {
+  const PolicySet& policies;
+  Registry& registry;
+  const Weights& weights;
+  Gradients& gradients;
+  const Topology& topology;
+  const Labels& labels;
+  SpotChecks& spot_checks;
+  Timing& timing;
+};
+
+class Pass : Immovable {
+ public:
+  /// The buckets receive the total's gradient over `unit`. The ranks in `together`, if given, run this pass jointly.
+  Pass(const PassParts& parts, const Passes& window, double unit, Communicator* together)
+      : parts_(parts), window_(window), unit_(unit), frozen_(parts.registry), in_loss_(parts.topology.job().in_loss) {
+    if (together) joint_.emplace(*together, parts.labels.of("the end of the loss"));
+  }
+
+  /// Returns the loss's count.
+  double forward(std::size_t batch) {
+    const Phase phase("lockstep::forward", parts_.timing.forward);
+    const auto guarded = [&](c10::function_ref<LossSum()> loss) {
+      const at::AutoGradMode grad_mode(true);
+      const AutocastGuard autocast(parts_.policies.settings().autocast, parts_.weights.device().type());
+      return loss();
+    };
+    const std::optional<std::int64_t> rows = window_.rows ? window_.rows(batch) : std::nullopt;
+    loss_ =
+        window_.capture ? window_.capture->forward(batch, guarded) : guarded([&] { return window_.forward(batch); });
+    root_ = loss_.total;
+    count_ = count_of(loss_);
+    if (window_.rows) weigh_by(rows);
+    return count_;
+  }
+
+  const LossSum& loss() const { return loss_; }
+
+  /// With `reduces`, full buckets may leave while it runs.
+  void backward(bool reduces) {
+    const Phase phase("lockstep::backward", parts_.timing.backward);
+    Collector& collector = parts_.gradients.collector();
+    collector.gather(1 / unit_);  // From any backward that the loss ran itself.
+    if (joint_) return backward_jointly(*joint_);
+    const double seed = seed_for(count_, parts_.policies.settings().loss_scale);
+    const double factor = 1 / (seed * unit_);
+    const bool send_early = reduces && parts_.gradients.reducer().sends_early(parts_.weights.device());
+    if (window_.capture) {
+      collector.collect_given(factor, send_early, window_.capture->backward(seed * weight_));
+    } else if (root_.requires_grad()) {
+      collector.collect(factor, send_early, [&] { seeded_backward(root_, seed * weight_); });
+    }
+  }
+
+ private:
+  [[gnu::cold]] void weigh_by(std::optional<std::int64_t> rows) {
+    if (rows) {
+      if (!loss_.count.stated) count_ = weight_ = static_cast<double>(*rows);
+      loss_ = weigh_means(loss_, *rows);
+    } else if (!loss_.count.stated) {
+      fail({"a global_batch_size weighs a mean loss by its batch's rows, which are unclear here; return a LossSum"});
+    }
+  }
+
+  /// The ranks' gradients mix on the way, so all take one seed. No bucket leaves, since it could cross an exchange.
+  void backward_jointly(JointPass& joint) {
+    std::vector<double> means{count_, parts_.policies.settings().loss_scale};
+    joint.end_forward(means);
+    const double seed = seed_for(means[0], means[1]);
+    Tensors roots, seeds;
+    for (const at::Tensor& root : {root_, joint.token}) {
+      if (!root.defined() || !root.requires_grad()) continue;
+      roots.push_back(root);
+      seeds.push_back(at::ones_like(root).mul_(root.is_same(root_) ? seed * weight_ : seed));
+    }
+    if (roots.empty()) return;
+    parts_.gradients.collector().collect(1 / (seed * unit_), /*send_early=*/false,
+                                         [&] { torch::autograd::backward(roots, seeds); });
+  }
+
+  const PassParts& parts_;
+  const Passes& window_;
+  double unit_;
+  FrozenGuard frozen_;
+  FlagGuard in_loss_;
+  std::optional<JointPass> joint_;
+  LossSum loss_;
+  at::Tensor root_;    // Where backward starts.
+  double weight_ = 1;  // The loss's total is so many times the root.
+  double count_ = 0;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_STEP_PASS_HPP
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// It runs where the recorder would record, and hands over its loss and its gradients as a `RecordedPass` does.
+class PlainPass {
+ public:
+  struct Watched {
+    LossSum loss;
+    OperatorWatch::Summary operators;
+  };
+
+  PlainPass(const NamedTensors& parameters, at::Device device, GraphRecorder& recorder)
+      : parameters_(parameters), device_(device), recorder_(recorder) {}
+
+  LossSum forward(const Tensors& batch, LossOfTensors loss) {
+    LossSum result;
+    recorder_.run([&] { result = loss(batch); });
+    total_ = result.total;
+    return without_history(std::move(result));
+  }
+
+  /// The same, and `start` hears of each operator.
+  [[gnu::cold]] Watched watched_forward(const Tensors& batch, LossOfTensors loss, ForwardStart& start) {
+    // A compiled model's kernels may reach the GPU's generator without an operator.
+    if (!device_.is_cpu()) start.before_draw(default_generator(device_));
+    Watched watched;
+    watched.operators = OperatorWatch::run(start, [&] { watched.loss = forward(batch, loss); });
+    return watched;
+  }
+
+  /// Between forward and backward.
+  History history() const { return total_.requires_grad() ? history_of(total_) : History(); }
+
+  Tensors backward(double seed) {
+    Tensors gradients;
+    recorder_.run([&] {
+      if (total_.requires_grad()) seeded_backward(total_, seed);
+      gradients = take_gradients(parameters_);
+    });
+    total_.reset();
+    return gradients;
+  }
+
+ private:
+  const NamedTensors& parameters_;
+  at::Device device_;
+  GraphRecorder& recorder_;
+  at::Tensor total_;  // With its history.
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_CAPTURE_PLAIN_PASS_HPP
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// Which replays of one shape are checked: all in its first 32 steps, and then one after each gap. A gap is prime and
+/// is used 32 times running, so a loss that does something else on every nth step, for n up to 32, is met within n
+/// checks.
+class CheckCalendar {
+ public:
+  explicit CheckCalendar(std::int64_t first_step = 0) : first_step_(first_step) {}
+
+  /// Call it once for each replay.
+  bool due(std::int64_t step) {
+    if (step - first_step_ < run_length) return true;
+    if (++since_check_ < gaps[checks_ / run_length % gaps.size()]) return false;
+    since_check_ = 0;
+    ++checks_;
+    return true;
+  }
+
+ private:
+  static constexpr std::int64_t run_length = 32;
+  static constexpr std::array<std::int64_t, 4> gaps{53, 97, 79, 89};
+
+  std::int64_t first_step_;
+  std::int64_t since_check_ = 0;
+  std::int64_t checks_ = 0;
+};
+
+/// Empties each `.grad`, and later puts it back with its values, since it may lie in memory that a replay reuses.
+class GradientsAside : Immovable {
+ public:
+  explicit GradientsAside(const NamedTensors& parameters) : parameters_(parameters) {
+    for (const NamedTensor& each : parameters) {
+      const at::Tensor& gradient = gradients_.emplace_back(std::exchange(each.tensor.mutable_grad(), at::Tensor()));
+      values_.push_back(gradient.defined() ? gradient.clone() : gradient);
+    }
+  }
+  ~GradientsAside() {
+    for (std::size_t i = 0; i < parameters_.size(); ++i) {
+      if (gradients_[i].defined()) gradients_[i].variable_data().copy_(values_[i]);
+      parameters_[i].tensor.mutable_grad() = gradients_[i];
+    }
+  }
+
+ private:
+  const NamedTensors& parameters_;
+  Tensors gradients_;
+  Tensors values_;
+};
+
+/// A recorded pass, whose replays are compared with a plain pass as its calendar says.
+class CheckedPass : Immovable {
+ public:
+  struct Context {
+    Registry& registry;
+    const StepSettings& settings;
+    at::Device device;
+    GraphRecorder& recorder;
+    std::optional<at::ScalarType> autocast;  // That of the recording.
+    std::string& failure;                    // A failed check leaves its message there.
+  };
+
+  CheckedPass(std::shared_ptr<RecordedPass> graphs, const Context& context, std::int64_t step)
+      : graphs_(std::move(graphs)), context_(context), calendar_(step) {}
+
+  const RecordedPass& graphs() const { return *graphs_; }
+
+  /// `keep` copies the loss, for `check_last`.
+  LossSum forward(const Tensors& batch, LossOfTensors loss, std::int64_t step, c10::function_ref<KeptLoss()> keep) {
+    if (calendar_.due(step)) {
+      Start start;
+      return checked_forward(batch, loss, start);
+    }
+    unchecked_ = keep();
+    return graphs_->forward(batch);
+  }
+
+  Tensors backward(double seed) {
+    const Tensors& gradients = graphs_->backward(seed);
+    if (!expected_backward_.empty())
+      compare(figures_of_backward(gradients, seed), std::exchange(expected_backward_, {}), 5 * allowance());
+    return gradients;
+  }
+
+  /// Whether the last replay went without a check.
+  bool is_unchecked() const { return unchecked_ != nullptr; }
+
+  /// Checks that replay's batch between steps, with today's weights, and leaves no trace.
+  [[gnu::cold]] void check_last() {
+    const KeptLoss kept = unchecked_;
+    const auto loss = [&](const Tensors& tensors) {
+      const c10::impl::ExcludeDispatchKeyGuard not_the_callers(c10::autocast_dispatch_keyset);
+      const AutocastGuard autocast(context_.autocast, context_.device.type());
+      return kept(tensors);
+    };
+    const GradientsAside aside(context_.registry.parameters());
+    const NamedTensors changing = changing_tensors();
+    std::vector<std::int64_t> write_counts;
+    for (const NamedTensor& each : changing) write_counts.push_back(write_count(each.tensor));
+
+    Start start;
+    const LossSum result = checked_forward(graphs_->last_batch(), loss, start);
+    backward(seed_for(count_of(result), context_.settings.loss_scale));
+    go_back_to(start);
+    for (std::size_t i = 0; i < changing.size(); ++i) set_write_count(changing[i].tensor, write_counts[i]);
+  }
+
+ private:
+  /// What a check must put back.
+  struct Start {
+    Snapshot declared;  // The models' tensors that a pass may change.
+    ForwardStart seen;  // The generators, and any other tensor on the device that an operator changed.
+  };
+
+  /// Runs the whole pass plainly and undoes it. Then it replays the forward and compares; `backward` does the rest.
+  [[gnu::cold]] LossSum checked_forward(const Tensors& batch, LossOfTensors loss, Start& start) {
+    Registry& registry = context_.registry;
+    start.declared.take(changing_tensors());
+    const Tensors copies = batch_on(context_.device, batch);
+    PlainPass pass(registry.parameters(), context_.device, context_.recorder);
+    const auto [plain, operators] = pass.watched_forward(copies, loss, start.seen);
+    start.seen.forget_buffers_off(context_.device);
+    const double seed = seed_for(count_of(plain), context_.settings.loss_scale);
+    const Values expected = figures_of_forward(plain, registry.buffers().all);
+    take_gradients(registry.parameters());
+    expected_backward_ = figures_of_backward(pass.backward(seed), seed);
+    go_back_to(start);
+
+    const LossSum& result = graphs_->forward(batch);
+    compare(figures_of_forward(result, registry.buffers().all), expected, allowance());
+    // This finds a change that is too small to tell from rounding.
+    if (!fingerprint_) fingerprint_ = operators.fingerprint;
+    if (fingerprint_ != operators.fingerprint)
+      refuse("Capture's replay calls other operators than a plain pass, or with other numbers");
+    unchecked_ = nullptr;
+    return result;
+  }
+
+  /// Batch norm's kernels write to their buffers without counting it.
+  NamedTensors changing_tensors() const {
+    NamedTensors tensors = context_.registry.buffers().all;
+    append(tensors, graphs_->written());
+    return tensors;
+  }
+
+  void go_back_to(const Start& start) const {
+    start.seen.restore();
+    start.declared.restore(changing_tensors());
+  }
+
+  void compare(const Values& replayed, const Values& plain, double allowance) {
+    const std::string difference = difference_in_figures(replayed, plain, allowance);
+    if (!difference.empty()) refuse(difference);
+  }
+
+  [[noreturn]] void refuse(const std::string& difference) {
+    context_.failure =
+        difference +
+        ". The pass depends on a host value that has changed since it was recorded, or on a tensor that was "
+        "replaced. Put that value in the batch, or in a buffer that you change in place; or drop Capture";
+    fail({context_.failure});
+  }
+
+  /// By the narrowest type that is known to be in use.
+  double allowance() const {
+    double most = context_.autocast ? rounding_allowance(*context_.autocast) : 0;
+    for (const NamedTensor& parameter : context_.registry.parameters()) {
+      if (parameter.tensor.is_floating_point())
+        most = std::max(most, rounding_allowance(parameter.tensor.scalar_type()));
+    }
+    return most;
+  }
+
+  std::shared_ptr<RecordedPass> graphs_;
+  Context context_;
+  CheckCalendar calendar_;
+  std::optional<std::uint64_t> fingerprint_;  // Of the plain pass that checked the first replay.
+  KeptLoss unchecked_;                        // The loss of the last replay, unless that was checked.
+  Values expected_backward_;                  // Empty unless the pass at hand is being checked.
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_CAPTURE_REPLAY_CHECK_HPP
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+struct BatchShape {
+  std::uint64_t key = 0;
+  int sightings = 0;
+  std::shared_ptr<CheckedPass> recorded = {};  // Null while it warms up.
+};
+
+class GraphCache : Immovable {
+ public:
+  GraphCache(Registry& registry, const StepSettings& settings) : registry_(registry), settings_(settings) {}
+
+  /// Why no more shapes are recorded, if a warm-up has found a reason.
+  const char* obstacle = nullptr;
+
+  at::Device device() const { return device_; }
+  /// Null if the device has no graphs.
+  GraphRecorder* recorder() const { return recorder_.get(); }
+
+  [[gnu::cold]] void move_to(at::Device device) {
+    drop_graphs();
+    device_ = device;
+    recorder_ = make_recorder(device);
+  }
+
+  /// Drops the graphs, and with them every `BatchShape`, if anything that they hold has changed. Returns whether it
+  /// did.
+  bool drop_stale_graphs(const LossIdentity& loss) {
+    const std::uint64_t tensors = hash_of_tensors();
+    const std::optional<at::ScalarType> autocast = autocast_type();
+    Hash hash;
+    hash.word(reinterpret_cast<std::uintptr_t>(loss.types)).word(loss.function);
+    hash.bytes(loss.bytes).word(settings_.captured_shapes).word(tensors);
+    hash.word(static_cast<std::uint64_t>(autocast.value_or(at::ScalarType::Undefined)));
+    for (const Role& role : registry_.roles()) {
+      for (const bool training : role.model.modes()) hash.word(training ? 1 : 0);
+    }
+    if (std::exchange(circumstances_, hash.value()) == hash.value()) return false;
+    drop_graphs();
+    tensors_ = tensors;
+    autocast_ = autocast;
+    modes_ = SavedModes(registry_.roles());
+    return true;
+  }
+
+  /// Whether a graph could hold the models' tensors and this batch. A gradient would not reach a tensor through its
+  /// copy.
+  bool can_record(const Tensors& batch) const {
+    for (const at::Tensor& tensor : batch) {
+      if (tensor.defined() && (tensor.requires_grad() || !is_dense(tensor))) return false;
+    }
+    return tensors_ != 0;
+  }
+
+  /// Null if this shape is not to be recorded.
+  BatchShape* find(const BatchContents& batch) {
+    Hash hash;
+    for (const std::int64_t length : batch.lengths) hash.word(length);
+    for (const at::Tensor& tensor : batch.tensors) {
+      hash.word(tensor.defined() ? 1 : 0);
+      if (tensor.defined()) add_layout(hash, tensor);
+    }
+    const bool full = obstacle != nullptr || recorded_shapes_ >= settings_.captured_shapes;
+    for (BatchShape& shape : shapes_) {
+      if (shape.key == hash.value()) return shape.recorded || !full ? &shape : nullptr;
+    }
+    if (full) return nullptr;
+    if (std::ssize(shapes_) - recorded_shapes_ == most_candidates) {
+      auto oldest = shapes_.begin();
+      while (oldest->recorded) ++oldest;
+      shapes_.erase(oldest);
+    }
+    shapes_.push_back({.key = hash.value()});
+    return &shapes_.back();
+  }
+
+  [[gnu::cold]] void record(BatchShape& shape, const Tensors& batch, LossOfTensors loss, std::int64_t step) {
+    NamedTensors state;
+    for (const NamedTensors* list : state_lists()) append(state, *list);
+    const RecordedPass* neighbour = nullptr;
+    for (const BatchShape& other : shapes_) neighbour = other.recorded ? &other.recorded->graphs() : neighbour;
+    auto graphs = new_shared<RecordedPass>(registry_.parameters(), device_, *recorder_, neighbour, state, batch, loss);
+    const CheckedPass::Context context{registry_, settings_, device_, *recorder_, autocast_, failure_};
+    shape.recorded = new_shared<CheckedPass>(std::move(graphs), context, step);
+    ++recorded_shapes_;
+  }
+
+  /// Checks the last batch of each shape again, in the modes in which it was recorded.
+  [[gnu::cold]] void confirm() {
+    if (!failure_.empty()) fail({failure_});
+    if (hash_of_tensors() != tensors_) return;  // The graphs refer to memory that is gone.
+    for (const BatchShape& shape : shapes_) {
+      if (shape.recorded && shape.recorded->is_unchecked()) modes_.apply_during([&] { shape.recorded->check_last(); });
+    }
+  }
+
+ private:
+  /// How many shapes may be warming up. A new one displaces the oldest.
+  static constexpr std::int64_t most_candidates = 64;
+
+  void drop_graphs() {
+    shapes_.clear();
+    recorded_shapes_ = 0;
+    obstacle = nullptr;
+  }
+
+  static void add_layout(Hash& hash, const at::Tensor& tensor) {
+    add_shape(hash, tensor);
+    for (const std::int64_t stride : tensor.strides()) hash.word(stride);
+  }
+
+  static bool is_dense(const at::Tensor& tensor) { return tensor.layout() == at::kStrided && !tensor.is_nested(); }
+
+  /// Of where and how the models' tensors lie. It is 0 if a graph cannot hold one of them.
+  std::uint64_t hash_of_tensors() const {
+    Hash hash;
+    for (const NamedTensors* list : state_lists()) {
+      for (const NamedTensor& each : *list) {
+        // A module may keep a buffer on the host, which the checks then watch.
+        const bool placed = each.tensor.device() == device_ || (each.tensor.is_cpu() && !each.tensor.requires_grad());
+        if (!placed || !is_dense(each.tensor)) return 0;
+        add_layout(hash, each.tensor);
+        hash.word(reinterpret_cast<std::uintptr_t>(each.tensor.const_data_ptr())).word(each.tensor.requires_grad());
+      }
+    }
+    return hash.value();
+  }
+
+  std::array<const NamedTensors*, 3> state_lists() const {
+    return {&registry_.parameters(), &registry_.frozen(), &registry_.buffers().all};
+  }
+
+  /// The trainer's, or else the caller's.
+  std::optional<at::ScalarType> autocast_type() const {
+    if (settings_.autocast) return settings_.autocast;
+    if (!at::autocast::is_autocast_enabled(device_.type())) return std::nullopt;
+    return at::autocast::get_autocast_dtype(device_.type());
+  }
+
+  Registry& registry_;
+  const StepSettings& settings_;
+  at::Device device_ = at::kCPU;
+  std::shared_ptr<GraphRecorder> recorder_;
+  std::string failure_;  // Of a check. Earlier replays may have been wrong too, so no later `confirm` passes.
+
+  std::uint64_t circumstances_ = 0;  // A hash of what the graphs hold, other than the shape of their batch.
+  std::uint64_t tensors_ = 0;        // The part of it that is about the models' tensors.
+  std::optional<at::ScalarType> autocast_;
+  SavedModes modes_;
+  std::vector<BatchShape> shapes_;
+  std::int64_t recorded_shapes_ = 0;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_CAPTURE_GRAPH_CACHE_HPP
+
+// ---- lockstep/step/parts.hpp
+#ifndef LOCKSTEP_STEP_PARTS_HPP
+#define LOCKSTEP_STEP_PARTS_HPP
+// The owners that make up a trainer, and what the ops of one step pass on to each other.
+
+#include <ATen/autocast_mode.h>
+
+// ---- lockstep/replicas/replicas.hpp
+#ifndef LOCKSTEP_REPLICAS_REPLICAS_HPP
+#define LOCKSTEP_REPLICAS_REPLICAS_HPP
+// The owner of what keeps the ranks' copies of the models equal, or knows how they have parted.
+
+#include <memory>
+#include <vector>
+
+// ---- lockstep/replicas/buffer_sync.hpp
+#ifndef LOCKSTEP_REPLICAS_BUFFER_SYNC_HPP
+#define LOCKSTEP_REPLICAS_BUFFER_SYNC_HPP
+// Keeps the sharing ranks' buffers equal, and sends only those that have changed.
+
+#include <cstring>
+#include <string>
+#include <vector>
+
+// ---- lockstep/replicas/broadcast.hpp
+#ifndef LOCKSTEP_REPLICAS_BROADCAST_HPP
+#define LOCKSTEP_REPLICAS_BROADCAST_HPP
+// Giving all ranks the tensors of one.
+
+#include <algorithm>
+#include <vector>
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// Copies the tensors of rank `root` to all, bit for bit. They have the same shapes everywhere.
+/// Autograd counts no write, so that its counts stay the same on the root and the others.
+inline void broadcast_tensors(Communicator& group, const NamedTensors& named, int root, const Label& label,
+                              std::int64_t message_bytes = bucket_bytes) {
+  if (group.size() == 1) return;
+  const PlainMath plain;
+  Tensors tensors;
+  for (const NamedTensor& each : named) {
+    if (each.tensor.layout() != at::kStrided)
+      fail({each.name, " is sparse, and cannot be copied between ranks; make it dense"});
+    if (each.tensor.numel() > 0) tensors.push_back(each.tensor.variable_data());
+  }
+  // Each starts at a multiple of 16 bytes, so that it can be viewed as its own type.
+  const auto room = [&](std::size_t i) { return static_cast<std::int64_t>(tensors[i].nbytes() + 15) / 16 * 16; };
+  at::Tensor block;  // Reused, since one for each stretch would leave holes in the CPU's heap as large as the model.
+  for (std::size_t first = 0, last = 0; first < tensors.size(); first = last) {
+    std::int64_t bytes = 0;
+    do {
+      bytes += room(last++);
+    } while (last < tensors.size() && tensors[last].device() == tensors[first].device() &&
+             bytes + room(last) <= message_bytes);
+
+    const at::Device device = tensors[first].device();
+    if (!block.defined() || block.numel() < bytes || block.device() != device) {
+      block.reset();
+      const bool more_follow = last < tensors.size();
+      block = at::empty({more_follow ? std::max(bytes, message_bytes) : bytes}, at::dtype(at::kByte).device(device));
+    }
+    const at::Tensor flat = alias(block, 0, {bytes}).zero_();
+    const Tensors stretch(tensors.begin() + first, tensors.begin() + last);
+    Tensors parts;
+    bytes = 0;
+    for (std::size_t i = first; i < last; bytes += room(i++))
+      parts.push_back(alias_as(flat, tensors[i].dtype(), bytes / tensors[i].element_size(), tensors[i].sizes()));
+    if (group.rank() == root) copy_all(parts, stretch);
+    group.broadcast(flat, root, label);
+    if (group.rank() != root) copy_all(stretch, parts);
+  }
+}
+
+inline std::uint64_t hash_of_shapes(const NamedTensors& named) {
+  Hash hash;
+  for (const NamedTensor& each : named) add_shape(hash, each.tensor);
+  return hash.value();
+}
+
+/// Gives the tensors the types and shapes of rank `root`'s, as when a forward has sized a buffer that an idle rank has
+/// not.
+[[gnu::cold]] inline void broadcast_shapes(Communicator& group, const NamedTensors& named, int root,
+                                           const Label& label) {
+  if (group.size() == 1 || named.empty()) return;
+  std::string own;
+  for (const NamedTensor& each : named) own += group.rank() == root ? pack_shape(each.tensor) : "";
+  const std::string roots = gather_text(group, own, label)[root];
+  std::string_view rest = roots;
+  for (const NamedTensor& each : named) {
+    const auto [type, sizes] = take_shape(rest);
+    if (each.tensor.scalar_type() == type && each.tensor.sizes() == sizes) continue;
+    each.tensor.set_data(at::empty(sizes, at::dtype(type).device(each.tensor.device())));
+  }
+}
+
+/// Finds out through a trailer which is the lowest member that has run a batch, and so has the buffers to copy.
+class LowestActiveRank {
+ public:
+  void join(Trailer& trailer, const Communicator& group, bool has_run) {
+    have_run_.assign(group.size(), false);
+    have_run_[group.rank()] = has_run;
+    trailer.flags(have_run_);
+  }
+
+  /// It is 0 if none has.
+  int get() const {
+    const auto found = std::find(have_run_.begin(), have_run_.end(), true);
+    return found == have_run_.end() ? 0 : static_cast<int>(found - have_run_.begin());
+  }
+
+ private:
+  std::vector<bool> have_run_;
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_REPLICAS_BROADCAST_HPP
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// The most bytes of buffers that travel in the trailer.
+inline constexpr std::int64_t riding_buffer_bytes = 32768;
+
+/// After `finish`, all ranks have the buffers of the lowest one that ran a batch, and agree on which buffers ride next.
+///
+/// Rank 0 has nearly always run a batch, and the buffers that changed in one step mostly do in the next. So rank 0's
+/// copies of those ride in the trailer, and only a surprise costs a collective.
+class BufferSync {
+  struct Record {
+    std::uint64_t fingerprint = 0;  // When the ranks last agreed on it.
+    std::size_t riding_bytes = 0;
+    bool changed = true;  // On this rank, and once the trailer has been delivered, on any.
+    std::string cargo = {};
+  };
+
+ public:
+  /// What `save` goes by, for each buffer: its fingerprint and its riding bytes.
+  using History = std::vector<std::pair<std::uint64_t, std::size_t>>;
+
+  explicit BufferSync(Registry& registry) : registry_(registry) {}
+
+  /// Forgets all: every buffer counts as changed.
+  void reset() {
+    records_.assign(registry_.buffers().replicated.size(), {});
+    choose_riders(registry_.buffers().replicated);
+  }
+
+  std::int64_t size() const { return std::ssize(records_); }
+
+  void join(Trailer& trailer, const Communicator& group, bool has_run) {
+    const Registry::Buffers& buffers = registry_.buffers();
+    const NamedTensors& all = buffers.replicated;
+    if (all.empty()) return;
+    if (records_.size() != all.size()) reset();  // A script has tied or untied two of them.
+    look_for_changes(buffers);
+    root_.join(trailer, group, has_run);
+    trailer.flag(irregular_);
+    for (std::size_t i = 0; i < all.size(); ++i) {
+      Record& record = records_[i];
+      record.cargo.assign(record.riding_bytes + record.riding_bytes % 2, 0);
+      if (group.rank() == 0 && !irregular_ && record.riding_bytes > 0)
+        std::memcpy(record.cargo.data(), all[i].tensor.const_data_ptr(), record.riding_bytes);
+      trailer.flag(record.changed);
+      trailer.bytes(record.cargo);
+    }
+  }
+
+  /// After the trailer has been delivered.
+  void finish(Communicator& group, const Label& label) {
+    const NamedTensors& all = registry_.buffers().replicated;
+    if (all.empty()) return;
+    const int root = root_.get();
+    NamedTensors rest;
+    for (std::size_t i = 0; i < all.size(); ++i) {
+      const Record& record = records_[i];
+      const bool has_ridden = record.changed && record.riding_bytes > 0 && root == 0 && !irregular_;
+      if (has_ridden && group.rank() != 0)
+        std::memcpy(all[i].tensor.mutable_data_ptr(), record.cargo.data(), record.riding_bytes);
+      if (!has_ridden && (record.changed || i < unsaved_)) rest.push_back(all[i]);
+    }
+    if (irregular_) broadcast_shapes(group, rest, root, label);
+    broadcast_tensors(group, rest, root, label);
+    for (std::size_t i = 0; i < all.size(); ++i) {
+      if (records_[i].changed || i < unsaved_) records_[i].fingerprint = fingerprint(all[i].tensor);
+    }
+    unsaved_ = 0;
+    choose_riders(all);
+  }
+
+  /// Which buffers ride sets the trailer's length, and with it the order in which Gloo adds up.
+  [[gnu::cold]] void save(Values& values) const {
+    const NamedTensors& all = registry_.buffers().replicated;
+    if (records_.size() != all.size()) return;
+    Strings rows;
+    for (std::size_t i = 0; i < all.size(); ++i) {
+      const bool changed = records_[i].fingerprint != fingerprint(all[i].tensor);
+      rows.push_back(text({records_[i].riding_bytes, " ", changed ? 1 : 0, " ", all[i].name}));
+    }
+    values["round/buffers"] = pack_strings(rows);
+  }
+
+  History history() const {
+    History all;
+    for (const Record& record : records_) all.emplace_back(record.fingerprint, record.riding_bytes);
+    return all;
+  }
+
+  void go_back_to(const History& history) {
+    records_.clear();
+    for (const auto& [fingerprint, riding_bytes] : history) records_.push_back({fingerprint, riding_bytes});
+  }
+
+  /// Once the buffers have their saved values.
+  [[gnu::cold]] void load(const Values& values) {
+    reset();
+    const Registry::Buffers& buffers = registry_.buffers();
+    const NamedTensors& all = buffers.replicated;
+    const Strings rows =
+        values.contains("round/buffers") ? unpack_strings(values.at("round/buffers").toStringRef()) : Strings{};
+    if (rows.size() != all.size()) return;
+    unsaved_ = buffers.frozen.size();
+    for (std::size_t i = 0; i < all.size(); ++i) {
+      std::string_view row = rows[i];
+      const std::int64_t bytes = take_number(row);
+      const bool changed = take_number(row) != 0;
+      if (row != all[i].name || bytes < 0 || bytes > riding_buffer_bytes) return reset();
+      records_[i] = {changed ? 0 : fingerprint(all[i].tensor), static_cast<std::size_t>(bytes)};
+    }
+  }
+
+ private:
+  /// On the CPU, the contents. Reading a GPU's would stall the host, so there it is autograd's count of writes.
+  static std::uint64_t fingerprint(const at::Tensor& buffer) {
+    Hash hash;
+    if (buffer.layout() != at::kStrided) return 0;
+    add_shape(hash, buffer);
+    if (buffer.is_cpu()) return hash.bytes(bytes_of(can_ride(buffer) ? buffer : on_host(buffer))).value();
+    hash.word(reinterpret_cast<std::uintptr_t>(buffer.const_data_ptr()));
+    return hash.word(write_count(buffer)).value();
+  }
+
+  static bool can_ride(const at::Tensor& buffer) {
+    return buffer.is_cpu() && buffer.layout() == at::kStrided && buffer.is_contiguous() && !buffer.is_conj() &&
+           !buffer.is_neg();
+  }
+
+  void look_for_changes(const Registry::Buffers& buffers) {
+    const NamedTensors& all = buffers.replicated;
+    const std::size_t frozen = buffers.frozen.size();
+    irregular_ = hash_of_shapes(all) != shapes_;
+    bool frozen_moved = false;
+    for (std::size_t i = 0; i < all.size(); ++i) {
+      const at::Tensor& buffer = all[i].tensor;
+      Record& record = records_[i];
+      record.changed = record.fingerprint != fingerprint(buffer);
+      frozen_moved = frozen_moved || (record.changed && i < frozen);
+      irregular_ =
+          irregular_ || (record.riding_bytes > 0 && !(can_ride(buffer) && buffer.nbytes() == record.riding_bytes));
+    }
+    // Batch norm's kernels write their statistics without counting it. A frozen model's move with its counter of
+    // batches.
+    for (std::size_t i = frozen_moved ? 0 : frozen; i < all.size(); ++i) {
+      const at::Tensor& buffer = all[i].tensor;
+      const bool may_be_statistics = !buffer.is_cpu() && buffer.is_floating_point() && buffer.numel() <= 16384;
+      records_[i].changed = records_[i].changed || may_be_statistics;
+    }
+  }
+
+  /// It depends only on what the ranks agree on.
+  void choose_riders(const NamedTensors& all) {
+    std::size_t total = 0;
+    for (std::size_t i = 0; i < all.size(); ++i) {
+      const at::Tensor& buffer = all[i].tensor;
+      const bool rides = records_[i].changed && can_ride(buffer) && total + buffer.nbytes() < riding_buffer_bytes;
+      records_[i].riding_bytes = rides ? buffer.nbytes() : 0;
+      total += rides ? buffer.nbytes() + 1 : 0;
+    }
+    shapes_ = hash_of_shapes(all);
+  }
+
+  Registry& registry_;
+  std::vector<Record> records_;
+  std::uint64_t shapes_ = 0;
+  /// After a load, so many are frozen models'. They are sent once, without counting as changed.
+  std::size_t unsaved_ = 0;
+  LowestActiveRank root_;
+  bool irregular_ = false;  // Some rank's buffers are not shaped or placed as the trailer expects.
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_REPLICAS_BUFFER_SYNC_HPP
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// What has happened in the local steps since all ranks were last equal.
+struct Divergence {
+  explicit Divergence(std::size_t parameters = 0) : updated(parameters) {}
+
+  [[gnu::cold]] Divergence(const Values& saved, const Registry& registry)
+      : apart(saved.at("round/open").toBool()),
+        has_run(saved.at("round/ran").toBool()),
+        updated(registry.unpack_flags(saved.at("round/updated"))) {}
+
+  [[gnu::cold]] void save(Values& values, const Registry& registry) const {
+    values["round/open"] = apart;
+    values["round/ran"] = has_run;
+    values["round/updated"] = registry.pack_flags(updated);
+  }
+
+  void note_local_step(bool ran_a_batch) {
+    apart = true;
+    has_run = has_run || ran_a_batch;
+  }
+
+  void note_update(const Gradients& applied) {
+    for (std::size_t i = 0; i < updated.size(); ++i) updated[i] = updated[i] || applied.has(i);
+  }
+
+  bool apart = false;         // The same on all ranks.
+  bool has_run = false;       // A batch, on this rank itself. Buffers that it got at a meeting go stale while it idles.
+  std::vector<bool> updated;  // By parameter: on this rank, or on one that it has met.
+  bool met_all = false;       // The latest meeting was of all ranks.
+};
+
+class Replicas : Immovable {
+ public:
+  Replicas(Job& job, Registry& registry, bool has_local_policy) : buffers(registry), job_(job), registry_(registry) {
+    record_->has_local_policy = has_local_policy;
+    record_->ranks_are_apart = [this] { return apart(); };
+    job.add_trainer(record_);
+  }
+
+  Divergence divergence;
+  BufferSync buffers;
+  SpotChecks spot_checks;
+
+  bool apart() const { return divergence.apart; }
+  void note_rejoined() { divergence = Divergence(registry_.parameters().size()); }
+  CopiedBuffers& copied_buffers() { return record_->copied_buffers; }
+
+  // The rest are collectives.
+
+  /// At construction. The parameters travel in messages of about `message_bytes`.
+  [[gnu::cold]] void copy_from_rank_0(const Label& label, std::int64_t message_bytes) {
+    broadcast_tensors(job_.world(), registry_.parameters(), 0, label, message_bytes);
+    broadcast_tensors(job_.world(), registry_.buffers().trained, 0, label);
+    // A Frozen model may be that of another trainer, whose round this must not disturb.
+    if (std::ranges::none_of(job_.trainers(), [](const auto& trainer) { return trainer->ranks_are_apart(); })) {
+      broadcast_tensors(job_.world(), dense_only(registry_.frozen()), 0, label);
+      broadcast_tensors(job_.world(), dense_only(registry_.buffers().frozen), 0, label);
+    }
+    note_rejoined();
+    buffers.reset();
+  }
+
+  void copy_buffers_from_rank_0(const Label& label) {
+    const NamedTensors& trained = registry_.buffers().trained;
+    broadcast_shapes(job_.world(), trained, 0, label);
+    broadcast_tensors(job_.world(), trained, 0, label);
+  }
+
+  /// In a sweep, the sharing ranks make their buffers equal, and now and then compare their weights.
+  void join(Trailer& trailer, const Communicator& group, bool has_run) {
+    spot_checks.join(trailer, SpotChecks::Occasion::sweep);
+    buffers.join(trailer, group, has_run);
+  }
+
+  /// After that trailer has been delivered.
+  void finish(Communicator& group, const Label& label) {
+    buffers.finish(group, label);
+    note_copies(group);
+    spot_checks.judge(group, SpotChecks::Occasion::sweep);
+  }
+
+  /// Before an averaging, the members pool what they have updated, and take the buffers of the lowest one that has run
+  /// a batch.
+  void meet(Communicator& group, const Label& label) {
+    const NamedTensors& replicated = registry_.buffers().replicated;
+    LowestActiveRank root;
+    EqualityCheck shapes;
+    shapes.offer(hash_of_shapes(replicated));
+    Trailer message;
+    message.flags(divergence.updated);
+    root.join(message, group, divergence.has_run);
+    shapes.join(message);
+    spot_checks.join(message, SpotChecks::Occasion::meeting);
+    message.exchange(group, label);
+
+    if (shapes.found_different()) broadcast_shapes(group, replicated, root.get(), label);
+    broadcast_tensors(group, replicated, root.get(), label);
+    spot_checks.judge(group, SpotChecks::Occasion::meeting);
+    note_copies(group);
+    divergence.met_all = group.size() == job_.size();
+  }
+
+  /// Throws on every rank, naming the first weight that differs.
+  [[gnu::cold]] void require_equal_weights(std::int64_t step) {
+    require_equal_replicas(job_.world(), weight_checksums(registry_, job_), step);
+  }
+
+  /// The same for the parameters and the buffers.
+  [[gnu::cold]] void verify(std::int64_t step) {
+    Strings facts;
+    add_checksums(facts, "parameter ", registry_.parameters());
+    add_checksums(facts, "frozen parameter ", registry_.frozen());
+    add_checksums(facts, "buffer ", registry_.buffers().replicated);
+    require_equal_replicas(job_.world(), facts, step, /*causes=*/"");
+  }
+
+ private:
+  void note_copies(const Communicator& group) {
+    if (group.size() > 1) copied_buffers().note(registry_.buffers().replicated);
+  }
+
+  Job& job_;
+  Registry& registry_;
+  std::shared_ptr<TrainerRecord> record_ = new_shared<TrainerRecord>();
+};
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_REPLICAS_REPLICAS_HPP
+
 // ---- lockstep/step/starting_values.hpp
 #ifndef LOCKSTEP_STEP_STARTING_VALUES_HPP
 #define LOCKSTEP_STEP_STARTING_VALUES_HPP
@@ -15346,240 +15942,6 @@ inline void refresh(TrainerParts& parts) {
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
 #endif  // LOCKSTEP_STEP_PARTS_HPP
 
-// ---- lockstep/step/pass.hpp
-#ifndef LOCKSTEP_STEP_PASS_HPP
-#define LOCKSTEP_STEP_PASS_HPP
-// A pass: a forward and its backward, under one set of guards. There is no other way to either.
-
-#include <ATen/autocast_mode.h>
-#include <torch/csrc/autograd/autograd.h>
-
-#include <cmath>
-#include <optional>
-
-// ---- lockstep/comm/joint_pass.hpp
-#ifndef LOCKSTEP_COMM_JOINT_PASS_HPP
-#define LOCKSTEP_COMM_JOINT_PASS_HPP
-// A pass that several ranks run together, so that its loss may exchange tensors.
-
-#include <cstdint>
-#include <utility>
-#include <vector>
-
-namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
-
-/// While it lives, the job's differentiable collectives span `group`.
-///
-/// Every member must run every backward collective, in one order, whatever its own loss depends on. So the autograd
-/// node of each exchange takes a token from the one before it and gives one to the next, and the last token is a root
-/// of backward:
-///
-///     all_gather --token--> all_reduce --token--> backward
-class JointPass : Immovable {
- public:
-  JointPass(Communicator& group, Label label)
-      : group_(group),
-        label_(std::move(label)),
-        number_(++group.job().joint_passes),
-        outer_(std::exchange(on_this_thread(), this)) {
-    group.job().joint_pass = this;
-  }
-  ~JointPass() {
-    group_.job().joint_pass = nullptr;
-    on_this_thread() = outer_;
-  }
-
-  /// For code that has no World at hand. Null outside such a pass.
-  static JointPass*& on_this_thread() {
-    static thread_local JointPass* pass = nullptr;
-    return pass;
-  }
-
-  Communicator& group() const { return group_; }
-  const Label& label() const { return label_; }
-  /// Tells this rank's passes apart, from 1.
-  std::int64_t number() const { return number_; }
-
-  /// Replaces the numbers with their means over the members. One that is still exchanging tensors is found out here.
-  void end_forward(std::vector<double>& numbers) const {
-    group_.all_reduce(numbers, label_);
-    for (double& number : numbers) number /= group_.size();
-  }
-
-  /// A backward of the loss's own has reached `node` without retaining the graph. If that made the last token, nothing
-  /// of the chain is left to run.
-  void note_spent(const torch::autograd::Node& node) {
-    if (token.defined() && token.grad_fn().get() == &node) token.reset();
-  }
-
-  at::Tensor token;  // Undefined while there is no backward collective to run.
-  std::int64_t exchanges = 0;
-
- private:
-  Communicator& group_;
-  Label label_;
-  std::int64_t number_;
-  JointPass* outer_;
-};
-
-/// The ranks of the joint pass, or outside a loss the world. In any other loss it throws.
-Communicator& exchanging_ranks(Job& job, const char* what);
-
-/// The differentiable sum of `tensor` over those ranks. `numbers` are summed too, on the CPU by the same collective.
-at::Tensor sum_across_ranks(Job& job, const at::Tensor& tensor, std::vector<double>& numbers, const char* what);
-
-}}}  // namespace lockstep::LOCKSTEP_ABI::detail
-#endif  // LOCKSTEP_COMM_JOINT_PASS_HPP
-
-namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
-
-/// Gradients flow through frozen models, but none is computed for their weights.
-class FrozenGuard : Immovable {
- public:
-  explicit FrozenGuard(const Registry& registry) {
-    for (const NamedTensor& frozen : registry.frozen()) {
-      if (frozen.tensor.requires_grad()) thawed_.push_back(frozen.tensor.set_requires_grad(false));
-    }
-  }
-  ~FrozenGuard() {
-    for (const at::Tensor& tensor : thawed_) tensor.set_requires_grad(true);
-  }
-
- private:
-  Tensors thawed_;
-};
-
-/// Autocast keeps the casts of weights, which go stale when the weights change, so none outlives a forward.
-class AutocastGuard : Immovable {
- public:
-  AutocastGuard(std::optional<at::ScalarType> type, at::DeviceType device)
-      : device_(device), active_(type.has_value()) {
-    at::autocast::clear_cache();
-    if (!type) return;
-    was_enabled_ = at::autocast::is_autocast_enabled(device);
-    was_type_ = at::autocast::get_autocast_dtype(device);
-    at::autocast::set_autocast_enabled(device, true);
-    at::autocast::set_autocast_dtype(device, *type);
-  }
-  ~AutocastGuard() {
-    at::autocast::clear_cache();
-    if (!active_) return;
-    at::autocast::set_autocast_enabled(device_, was_enabled_);
-    at::autocast::set_autocast_dtype(device_, was_type_);
-  }
-
- private:
-  at::DeviceType device_;
-  bool active_;
-  bool was_enabled_ = false;
-  at::ScalarType was_type_ = at::kFloat;
-};
-
-/// Seeded like a mean, a large total does not overflow 16-bit paths. A power of two changes no digit.
-inline double seed_for(double count, double loss_scale) {
-  return loss_scale * (count > 1 ? std::exp2(-std::ceil(std::log2(count))) : 1);
-}
-
-inline void seeded_backward(const at::Tensor& total, double seed) {
-  total.backward(seed == 1 ? at::Tensor() : at::ones_like(total).mul_(seed));
-}
-
-/// Those of a trainer's parts that its passes use.
-struct PassParts {
-  const PolicySet& policies;
-  Registry& registry;
-  const Weights& weights;
-  Gradients& gradients;
-  const Topology& topology;
-  const Labels& labels;
-  SpotChecks& spot_checks;
-  Timing& timing;
-};
-
-class Pass : Immovable {
- public:
-  /// The buckets receive the total's gradient over `unit`. The ranks in `together`, if given, run this pass jointly.
-  Pass(const PassParts& parts, const Passes& window, double unit, Communicator* together)
-      : parts_(parts), window_(window), unit_(unit), frozen_(parts.registry), in_loss_(parts.topology.job().in_loss) {
-    if (together) joint_.emplace(*together, parts.labels.of("the end of the loss"));
-  }
-
-  /// Returns the loss's count.
-  double forward(std::size_t batch) {
-    const Phase phase("lockstep::forward", parts_.timing.forward);
-    const auto guarded = [&](c10::function_ref<LossSum()> loss) {
-      const at::AutoGradMode grad_mode(true);
-      const AutocastGuard autocast(parts_.policies.settings().autocast, parts_.weights.device().type());
-      return loss();
-    };
-    const std::optional<std::int64_t> rows = window_.rows ? window_.rows(batch) : std::nullopt;
-    loss_ =
-        window_.capture ? window_.capture->forward(batch, guarded) : guarded([&] { return window_.forward(batch); });
-    root_ = loss_.total;
-    count_ = count_of(loss_);
-    if (window_.rows) weigh_by(rows);
-    return count_;
-  }
-
-  const LossSum& loss() const { return loss_; }
-
-  /// With `reduces`, full buckets may leave while it runs.
-  void backward(bool reduces) {
-    const Phase phase("lockstep::backward", parts_.timing.backward);
-    Collector& collector = parts_.gradients.collector();
-    collector.gather(1 / unit_);  // From any backward that the loss ran itself.
-    if (joint_) return backward_jointly(*joint_);
-    const double seed = seed_for(count_, parts_.policies.settings().loss_scale);
-    const double factor = 1 / (seed * unit_);
-    const bool send_early = reduces && parts_.gradients.reducer().sends_early(parts_.weights.device());
-    if (window_.capture) {
-      collector.collect_given(factor, send_early, window_.capture->backward(seed * weight_));
-    } else if (root_.requires_grad()) {
-      collector.collect(factor, send_early, [&] { seeded_backward(root_, seed * weight_); });
-    }
-  }
-
- private:
-  [[gnu::cold]] void weigh_by(std::optional<std::int64_t> rows) {
-    if (rows) {
-      if (!loss_.count.stated) count_ = weight_ = static_cast<double>(*rows);
-      loss_ = weigh_means(loss_, *rows);
-    } else if (!loss_.count.stated) {
-      fail({"a global_batch_size weighs a mean loss by its batch's rows, which are unclear here; return a LossSum"});
-    }
-  }
-
-  /// The ranks' gradients mix on the way, so all take one seed. No bucket leaves, since it could cross an exchange.
-  void backward_jointly(JointPass& joint) {
-    std::vector<double> means{count_, parts_.policies.settings().loss_scale};
-    joint.end_forward(means);
-    const double seed = seed_for(means[0], means[1]);
-    Tensors roots, seeds;
-    for (const at::Tensor& root : {root_, joint.token}) {
-      if (!root.defined() || !root.requires_grad()) continue;
-      roots.push_back(root);
-      seeds.push_back(at::ones_like(root).mul_(root.is_same(root_) ? seed * weight_ : seed));
-    }
-    if (roots.empty()) return;
-    parts_.gradients.collector().collect(1 / (seed * unit_), /*send_early=*/false,
-                                         [&] { torch::autograd::backward(roots, seeds); });
-  }
-
-  const PassParts& parts_;
-  const Passes& window_;
-  double unit_;
-  FrozenGuard frozen_;
-  FlagGuard in_loss_;
-  std::optional<JointPass> joint_;
-  LossSum loss_;
-  at::Tensor root_;    // Where backward starts.
-  double weight_ = 1;  // The loss's total is so many times the root.
-  double count_ = 0;
-};
-
-}}}  // namespace lockstep::LOCKSTEP_ABI::detail
-#endif  // LOCKSTEP_STEP_PASS_HPP
-
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// A plain pass gets the same copies of its batch as a replay, and hands over its gradients in the same way. So results
@@ -15587,346 +15949,114 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 class CapturedPasses : Immovable {
  public:
   CapturedPasses(Job& job, const PolicySet& policies, Registry& registry, const Weights& weights, Collector& collector)
-      : job_(job), settings_(policies.settings()), registry_(registry), weights_(weights), collector_(collector) {}
+      : job_(job),
+        registry_(registry),
+        weights_(weights),
+        collector_(collector),
+        cache_(registry, policies.settings()) {}
 
   /// It borrows the window for this step.
   bool begin_step(const BatchAccess& window) {
     access_ = &window;
-    if (steps_++ == 0 || device_ != weights_.device()) move_to(weights_.device());
+    if (steps_++ == 0 || cache_.device() != weights_.device()) move_to(weights_.device());
     // A hook would keep an autograd node of the default stream alive, which spoils a recording.
-    collector_.use_hooks(!recorder_);
-    return recorder_ != nullptr;
+    collector_.use_hooks(cache_.recorder() == nullptr);
+    return cache_.recorder() != nullptr;
   }
 
   LossSum forward(std::size_t index, PassCapture::ForwardGuards guards) {
     const auto loss = [&](const Tensors& tensors) { return guards([&] { return access_->forward(index, tensors); }); };
     const BatchContents batch = access_->contents(index);
-    const bool recordable = drop_stale_graphs() && is_recordable(batch.tensors);
-    shape_ = recordable ? find_shape(batch) : nullptr;
-    if (warming_up() && ++shape_->sightings > recorder_->warm_up_runs()) record(batch.tensors, loss);
-    if (!replaying()) {
-      if (++passes_without_replay_ == patience) warn_of_no_replays();
-      const Tensors tensors = recordable ? batch_on(device_, batch.tensors) : batch.tensors;
-      return warming_up() ? warm_up(tensors, loss) : plain_forward(tensors, loss);
+    cache_.drop_stale_graphs(access_->loss);
+    const bool recordable = cache_.can_record(batch.tensors);
+    shape_ = recordable ? cache_.find(batch) : nullptr;
+    if (warming_up() && ++shape_->sightings > cache_.recorder()->warm_up_runs()) {
+      cache_.record(*shape_, batch.tensors, loss, steps_);
+      if (cache_.drop_stale_graphs(access_->loss))
+        fail({"the loss, a mode or a model's tensor was replaced while Capture recorded a pass"});
+    }
+    if (replaying()) {
+      passes_without_replay_ = 0;
+      return shape_->recorded->forward(batch.tensors, loss, steps_, [&] { return access_->keep(index); });
     }
 
-    passes_without_replay_ = 0;
-    if (shape_->checks.due(steps_)) {
-      Start start;
-      return checked_forward(batch.tensors, loss, start);
-    }
-    shape_->unchecked = access_->keep(index);
-    return shape_->recorded->forward(batch.tensors);
+    if (++passes_without_replay_ == patience) warn_of_no_replays();
+    const Tensors tensors = recordable ? batch_on(cache_.device(), batch.tensors) : batch.tensors;
+    plain_.emplace(registry_.parameters(), cache_.device(), *cache_.recorder());
+    return warming_up() ? warm_up_forward(tensors, loss) : plain_->forward(tensors, loss);
   }
 
   Tensors backward(double seed) {
-    if (!replaying()) return plain_backward(seed);
-    const Tensors& gradients = shape_->recorded->backward(seed);
-    if (!expected_backward_.empty())
-      compare(figures_of_backward(gradients, seed), std::exchange(expected_backward_, {}), 5 * allowance());
-    return gradients;
+    if (replaying()) return shape_->recorded->backward(seed);
+    return warming_up() ? warm_up_backward(seed) : plain_->backward(seed);
   }
 
-  /// Checks the last batch of each shape again, with today's weights, and leaves no trace. It is called between steps.
+  /// Throws if passes that were replayed may have differed from plain ones. It is called between steps.
   [[gnu::cold]] void confirm() {
-    if (!failure_.empty()) fail({failure_});
     const c10::InferenceMode tracked(false);
     const FrozenGuard frozen(registry_);
     const FlagGuard in_loss(job_.in_loss);
-    if (hash_of_tensors() != tensors_) return;  // The graphs refer to memory that is gone.
-    for (Shape& shape : shapes_) {
-      shape_ = &shape;
-      if (shape.unchecked) modes_.apply_during([&] { check_between_steps(); });
-    }
+    cache_.confirm();
   }
 
  private:
-  /// How many shapes may be warming up. A new one displaces the oldest.
-  static constexpr std::int64_t most_candidates = 64;
   static constexpr std::int64_t patience = 200;
-
-  struct Shape {
-    std::uint64_t key = 0;
-    int sightings = 0;
-    std::shared_ptr<RecordedPass> recorded = {};
-    CheckCalendar checks{};
-    std::optional<std::uint64_t> fingerprint = {};  // Of the plain pass that checked the first replay.
-    KeptLoss unchecked = {};                        // The loss of the last replay, unless that was checked.
-  };
-
-  /// What a check must put back.
-  struct Start {
-    Snapshot declared;  // The models' tensors that a pass may change.
-    ForwardStart seen;  // The generators, and any other tensor on the device that an operator changed.
-  };
 
   bool warming_up() const { return shape_ != nullptr && !shape_->recorded; }
   bool replaying() const { return shape_ != nullptr && shape_->recorded; }
 
   [[gnu::cold]] void move_to(at::Device device) {
-    drop_graphs();
-    device_ = device;
-    recorder_ = make_recorder(device);
-    if (!recorder_ && !device.is_cpu() && job_.rank() == 0)
+    cache_.move_to(device);
+    if (!cache_.recorder() && !device.is_cpu() && job_.rank() == 0)
       warn({"Capture does nothing on ", device.str(), ": it needs a GPU of NVIDIA's, and a build with NCCL"});
   }
 
-  void drop_graphs() {
-    shape_ = nullptr;
-    shapes_.clear();
-    recorded_shapes_ = 0;
-    obstacle_ = nullptr;
-  }
-
-  static void add_layout(Hash& hash, const at::Tensor& tensor) {
-    add_shape(hash, tensor);
-    for (const std::int64_t stride : tensor.strides()) hash.word(stride);
-  }
-
-  static bool is_dense(const at::Tensor& tensor) { return tensor.layout() == at::kStrided && !tensor.is_nested(); }
-
-  /// Drops the graphs if anything that they hold has changed. Returns whether these models may have any.
-  bool drop_stale_graphs() {
-    const std::uint64_t tensors = hash_of_tensors();
-    const std::optional<at::ScalarType> autocast = autocast_type();
-    Hash hash;
-    hash.word(reinterpret_cast<std::uintptr_t>(access_->loss.types)).word(access_->loss.function);
-    hash.bytes(access_->loss.bytes).word(settings_.captured_shapes).word(tensors);
-    hash.word(static_cast<std::uint64_t>(autocast.value_or(at::ScalarType::Undefined)));
-    for (const Role& role : registry_.roles()) {
-      for (const bool training : role.model.modes()) hash.word(training ? 1 : 0);
-    }
-    if (std::exchange(circumstances_, hash.value()) != hash.value()) {
-      drop_graphs();
-      tensors_ = tensors;
-      autocast_ = autocast;
-      modes_ = SavedModes(registry_.roles());
-    }
-    return tensors != 0;
-  }
-
-  /// Of where and how the models' tensors lie. It is 0 if a graph cannot hold one of them.
-  std::uint64_t hash_of_tensors() const {
-    Hash hash;
-    for (const NamedTensors* list : state_lists()) {
-      for (const NamedTensor& each : *list) {
-        // A module may keep a buffer on the host, which the checks then watch.
-        const bool placed = each.tensor.device() == device_ || (each.tensor.is_cpu() && !each.tensor.requires_grad());
-        if (!placed || !is_dense(each.tensor)) return 0;
-        add_layout(hash, each.tensor);
-        hash.word(reinterpret_cast<std::uintptr_t>(each.tensor.const_data_ptr())).word(each.tensor.requires_grad());
-      }
-    }
-    return hash.value();
-  }
-
-  std::array<const NamedTensors*, 3> state_lists() const {
-    return {&registry_.parameters(), &registry_.frozen(), &registry_.buffers().all};
-  }
-
-  /// The trainer's, or else the caller's.
-  std::optional<at::ScalarType> autocast_type() const {
-    if (settings_.autocast) return settings_.autocast;
-    if (!at::autocast::is_autocast_enabled(device_.type())) return std::nullopt;
-    return at::autocast::get_autocast_dtype(device_.type());
-  }
-
-  /// A gradient would not reach a tensor through its copy.
-  static bool is_recordable(const Tensors& batch) {
-    for (const at::Tensor& tensor : batch) {
-      if (tensor.defined() && (tensor.requires_grad() || !is_dense(tensor))) return false;
-    }
-    return true;
-  }
-
-  /// Null if this shape is not to be recorded.
-  Shape* find_shape(const BatchContents& batch) {
-    Hash hash;
-    for (const std::int64_t length : batch.lengths) hash.word(length);
-    for (const at::Tensor& tensor : batch.tensors) {
-      hash.word(tensor.defined() ? 1 : 0);
-      if (tensor.defined()) add_layout(hash, tensor);
-    }
-    const bool full = obstacle_ != nullptr || recorded_shapes_ >= settings_.captured_shapes;
-    for (Shape& shape : shapes_) {
-      if (shape.key == hash.value()) return shape.recorded || !full ? &shape : nullptr;
-    }
-    if (full) return nullptr;
-    if (std::ssize(shapes_) - recorded_shapes_ == most_candidates) {
-      auto oldest = shapes_.begin();
-      while (oldest->recorded) ++oldest;
-      shapes_.erase(oldest);
-    }
-    shapes_.push_back({.key = hash.value()});
-    return &shapes_.back();
-  }
-
-  [[gnu::cold]] void record(const Tensors& batch, LossOfTensors loss) {
-    NamedTensors state;
-    for (const NamedTensors* list : state_lists()) append(state, *list);
-    const RecordedPass* neighbour = nullptr;
-    for (const Shape& shape : shapes_) neighbour = shape.recorded ? shape.recorded.get() : neighbour;
-    shape_->recorded =
-        new_shared<RecordedPass>(registry_.parameters(), device_, *recorder_, neighbour, state, batch, loss);
-    shape_->checks = CheckCalendar(steps_);
-    ++recorded_shapes_;
-    drop_stale_graphs();
-    if (shape_ == nullptr) fail({"the loss, a mode or a model's tensor was replaced while Capture recorded a pass"});
-  }
-
-  LossSum plain_forward(const Tensors& batch, LossOfTensors loss) {
-    LossSum result;
-    recorder_->run([&] { result = loss(batch); });
-    total_ = result.total;
-    return without_history(std::move(result));
-  }
-
-  /// A plain forward, which is searched for what a graph could not repeat.
-  [[gnu::cold]] LossSum warm_up(const Tensors& batch, LossOfTensors loss) {
+  /// A warm-up is a plain pass that is searched for what a graph could not repeat.
+  [[gnu::cold]] LossSum warm_up_forward(const Tensors& batch, LossOfTensors loss) {
+    const at::Device device = cache_.device();
     ForwardStart start;
-    LossSum result;
-    const OperatorWatch::Summary operators = watch(start, [&] { result = plain_forward(batch, loss); });
-    if (operators.cudnn_dropout) obstacle_ = "the loss uses dropout inside one of cuDNN's RNNs";
-    if (!device_.is_cpu() && start.has_drawn_on(at::kCPU)) obstacle_ = "the loss draws random numbers on the CPU";
+    const auto [result, operators] = plain_->watched_forward(batch, loss, start);
+    if (operators.cudnn_dropout) cache_.obstacle = "the loss uses dropout inside one of cuDNN's RNNs";
+    if (!device.is_cpu() && start.has_drawn_on(at::kCPU)) cache_.obstacle = "the loss draws random numbers on the CPU";
     // A graph counts random numbers from its own start, so backward's cannot go back to those of forward's.
-    if (total_.requires_grad() && history_of(total_).recomputes && start.has_drawn_on(device_.type()))
-      obstacle_ = "the loss both recomputes activations and draws random numbers";
+    if (plain_->history().recomputes && start.has_drawn_on(device.type()))
+      cache_.obstacle = "the loss both recomputes activations and draws random numbers";
     return result;
   }
 
-  OperatorWatch::Summary watch(ForwardStart& start, c10::function_ref<void()> forward) const {
-    // A compiled model's kernels may reach the GPU's generator without an operator.
-    if (!device_.is_cpu()) start.before_draw(default_generator(device_));
-    return OperatorWatch::run(start, forward);
-  }
-
-  Tensors plain_backward(double seed) {
-    const Tensors leaves = warming_up() && total_.requires_grad() ? history_of(total_).leaves : Tensors();
-    Tensors gradients;
-    recorder_->run([&] {
-      if (total_.requires_grad()) seeded_backward(total_, seed);
-      gradients = take_gradients(registry_.parameters());
-    });
-    total_.reset();
+  [[gnu::cold]] Tensors warm_up_backward(double seed) {
+    const Tensors leaves = plain_->history().leaves;
+    Tensors gradients = plain_->backward(seed);
     // A graph would add to the `.grad` that another's leaf has now, even once its owner has freed that.
     for (const at::Tensor& leaf : leaves) {
       if (leaf.use_count() > 1 && !registry_.index_of(leaf))
-        obstacle_ = "the loss gives a gradient to a tensor that is not the trainer's; detach or freeze that";
+        cache_.obstacle = "the loss gives a gradient to a tensor that is not the trainer's; detach or freeze that";
     }
     return gradients;
-  }
-
-  /// Runs the whole pass plainly and undoes it. Then it replays the forward and compares; `backward` does the rest.
-  [[gnu::cold]] LossSum checked_forward(const Tensors& batch, LossOfTensors loss, Start& start) {
-    start.declared.take(changing_tensors());
-    LossSum plain;
-    const Tensors copies = batch_on(device_, batch);
-    const std::uint64_t fingerprint = watch(start.seen, [&] { plain = plain_forward(copies, loss); }).fingerprint;
-    start.seen.forget_buffers_off(device_);
-    const double seed = seed_for(count_of(plain), settings_.loss_scale);
-    const Values expected = figures_of_forward(plain, registry_.buffers().all);
-    take_gradients(registry_.parameters());
-    expected_backward_ = figures_of_backward(plain_backward(seed), seed);
-    go_back_to(start);
-
-    const LossSum& result = shape_->recorded->forward(batch);
-    compare(figures_of_forward(result, registry_.buffers().all), expected, allowance());
-    // This finds a change that is too small to tell from rounding.
-    if (!shape_->fingerprint) shape_->fingerprint = fingerprint;
-    if (shape_->fingerprint != fingerprint)
-      refuse("Capture's replay calls other operators than a plain pass, or with other numbers");
-    shape_->unchecked = nullptr;
-    return result;
-  }
-
-  [[gnu::cold]] void check_between_steps() {
-    const KeptLoss kept = shape_->unchecked;
-    const auto loss = [&](const Tensors& tensors) {
-      const c10::impl::ExcludeDispatchKeyGuard not_the_callers(c10::autocast_dispatch_keyset);
-      const AutocastGuard autocast(autocast_, device_.type());
-      return kept(tensors);
-    };
-    const GradientsAside aside(registry_.parameters());
-    const NamedTensors changing = changing_tensors();
-    std::vector<std::int64_t> write_counts;
-    for (const NamedTensor& each : changing) write_counts.push_back(write_count(each.tensor));
-
-    Start start;
-    const LossSum result = checked_forward(shape_->recorded->last_batch(), loss, start);
-    backward(seed_for(count_of(result), settings_.loss_scale));
-    go_back_to(start);
-    for (std::size_t i = 0; i < changing.size(); ++i) set_write_count(changing[i].tensor, write_counts[i]);
-  }
-
-  /// Batch norm's kernels write to their buffers without counting it.
-  NamedTensors changing_tensors() const {
-    NamedTensors tensors = registry_.buffers().all;
-    append(tensors, shape_->recorded->written());
-    return tensors;
-  }
-
-  void go_back_to(const Start& start) const {
-    start.seen.restore();
-    start.declared.restore(changing_tensors());
-  }
-
-  void compare(const Values& replayed, const Values& plain, double allowance) {
-    const std::string difference = difference_in_figures(replayed, plain, allowance);
-    if (!difference.empty()) refuse(difference);
-  }
-
-  /// Earlier replays may have been wrong too, so no later `confirm` passes.
-  [[noreturn]] void refuse(const std::string& difference) {
-    failure_ = difference +
-               ". The pass depends on a host value that has changed since it was recorded, or on a tensor that was "
-               "replaced. Put that value in the batch, or in a buffer that you change in place; or drop Capture";
-    fail({failure_});
-  }
-
-  /// By the narrowest type that is known to be in use.
-  double allowance() const {
-    double most = autocast_ ? rounding_allowance(*autocast_) : 0;
-    for (const NamedTensor& parameter : registry_.parameters()) {
-      if (parameter.tensor.is_floating_point())
-        most = std::max(most, rounding_allowance(parameter.tensor.scalar_type()));
-    }
-    return most;
   }
 
   [[gnu::cold]] void warn_of_no_replays() {
     if (std::exchange(warned_, true) || job_.rank() != 0) return;
     warn({"Capture has replayed none of the last ", patience, " passes, because ",
-          obstacle_ != nullptr
-              ? obstacle_
+          cache_.obstacle != nullptr
+              ? cache_.obstacle
               : "the batch's shape, the loss, a mode or a buffer's address keeps changing, or the batch "
                 "is sparse or needs a gradient, or the models are on several devices"});
   }
 
   Job& job_;
-  const StepSettings& settings_;
   Registry& registry_;
   const Weights& weights_;
   Collector& collector_;
+  GraphCache cache_;
   const BatchAccess* access_ = nullptr;
   std::int64_t steps_ = 0;
-  std::string failure_;  // Of a check.
-  at::Device device_ = at::kCPU;
-  std::shared_ptr<GraphRecorder> recorder_;
-
-  std::uint64_t circumstances_ = 0;  // A hash of what the graphs hold, other than the shape of their batch.
-  std::uint64_t tensors_ = 0;        // The part of it that is about the models' tensors.
-  std::optional<at::ScalarType> autocast_;
-  SavedModes modes_;
-  std::vector<Shape> shapes_;
-  std::int64_t recorded_shapes_ = 0;
-  const char* obstacle_ = nullptr;  // Why no more shapes are recorded, if a warm-up has found a reason.
   std::int64_t passes_without_replay_ = 0;
   bool warned_ = false;
 
-  // Of the pass at hand.
-  Shape* shape_ = nullptr;
-  at::Tensor total_;          // With its history, if the pass is plain.
-  Values expected_backward_;  // Empty unless it is being checked.
+  // From a forward to its backward.
+  BatchShape* shape_ = nullptr;
+  std::optional<PlainPass> plain_;
 };
 
 LOCKSTEP_INLINE StepResult Runner::step(Passes passes, const BatchAccess& access) {

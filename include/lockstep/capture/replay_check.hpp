@@ -2,13 +2,11 @@
 #pragma once
 
 #include <array>
-#include <cmath>
+#include <memory>
 #include <string>
 
-#include "lockstep/extend/parameter_state.hpp"
-#include "lockstep/step/loss_totals.hpp"
-#include "lockstep/support/guards.hpp"
-#include "lockstep/support/tensors.hpp"
+#include "lockstep/capture/pass_figures.hpp"
+#include "lockstep/capture/plain_pass.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -59,64 +57,135 @@ class GradientsAside : Immovable {
   Tensors values_;
 };
 
-/// A pass in a few numbers, by name. One that the host computed is a double, and must come out the same. One that the
-/// device computed is a tensor, and may differ by rounding, since some kernels add up in no fixed order.
-[[gnu::cold]] inline Values figures_of_forward(const LossSum& loss, const NamedTensors& buffers) {
-  const PlainMath plain;
-  Values figures;
-  const auto add = [&](const std::string& name, const Amount& amount) {
-    const double value = sum_of(amount, name.c_str()).read();
-    figures[name] = amount.tensor.defined() ? c10::IValue(at::scalar_tensor(value, at::kDouble)) : c10::IValue(value);
+/// A recorded pass, whose replays are compared with a plain pass as its calendar says.
+class CheckedPass : Immovable {
+ public:
+  struct Context {
+    Registry& registry;
+    const StepSettings& settings;
+    at::Device device;
+    GraphRecorder& recorder;
+    std::optional<at::ScalarType> autocast;  // That of the recording.
+    std::string& failure;                    // A failed check leaves its message there.
   };
-  add("the loss", loss.total);
-  add("the loss's count", loss.count);
-  for (std::size_t i = 0; i < loss.metrics.size(); ++i) {
-    const std::string name = text({"the metric ", loss.metrics[i].name, " (number ", i, ")"});
-    add(name, loss.metrics[i].total);
-    add(name + "'s count", loss.metrics[i].count);
-  }
-  for (const NamedTensor& buffer : buffers) {
-    const at::Tensor real = buffer.tensor.is_complex() ? buffer.tensor.abs() : buffer.tensor;
-    add("the sum of magnitudes in the buffer " + buffer.name, real.to(at::kDouble).abs().sum());
-  }
-  return figures;
-}
 
-[[gnu::cold]] inline Values figures_of_backward(const Tensors& gradients, double seed) {
-  const PlainMath plain;
-  Tensors used;
-  for (const at::Tensor& gradient : gradients) {
-    if (gradient.defined()) used.push_back(gradient);
+  CheckedPass(std::shared_ptr<RecordedPass> graphs, const Context& context, std::int64_t step)
+      : graphs_(std::move(graphs)), context_(context), calendar_(step) {}
+
+  const RecordedPass& graphs() const { return *graphs_; }
+
+  /// `keep` copies the loss, for `check_last`.
+  LossSum forward(const Tensors& batch, LossOfTensors loss, std::int64_t step, c10::function_ref<KeptLoss()> keep) {
+    if (calendar_.due(step)) {
+      Start start;
+      return checked_forward(batch, loss, start);
+    }
+    unchecked_ = keep();
+    return graphs_->forward(batch);
   }
-  Values figures{{"the number of parameters in use", static_cast<double>(used.size())}};
-  figures["the norm of the gradient"] = total_norm(used).cpu() / seed;
-  return figures;
-}
 
-/// How far, relative to their size, rounding may part two results of a pass that computes in `type`.
-inline double rounding_allowance(at::ScalarType type) {
-  if (type == at::kDouble) return 1e-9;
-  return type == at::kFloat ? 1e-4 : 1e-2;
-}
+  Tensors backward(double seed) {
+    const Tensors& gradients = graphs_->backward(seed);
+    if (!expected_backward_.empty())
+      compare(figures_of_backward(gradients, seed), std::exchange(expected_backward_, {}), 5 * allowance());
+    return gradients;
+  }
 
-/// Empty if there is none.
-[[gnu::cold]] inline std::string difference_in_figures(const Values& replayed, const Values& plain, double allowance) {
-  const auto number = [](const c10::IValue& figure) {
-    return figure.isTensor() ? figure.toTensor().item<double>() : figure.toDouble();
+  /// Whether the last replay went without a check.
+  bool is_unchecked() const { return unchecked_ != nullptr; }
+
+  /// Checks that replay's batch between steps, with today's weights, and leaves no trace.
+  [[gnu::cold]] void check_last() {
+    const KeptLoss kept = unchecked_;
+    const auto loss = [&](const Tensors& tensors) {
+      const c10::impl::ExcludeDispatchKeyGuard not_the_callers(c10::autocast_dispatch_keyset);
+      const AutocastGuard autocast(context_.autocast, context_.device.type());
+      return kept(tensors);
+    };
+    const GradientsAside aside(context_.registry.parameters());
+    const NamedTensors changing = changing_tensors();
+    std::vector<std::int64_t> write_counts;
+    for (const NamedTensor& each : changing) write_counts.push_back(write_count(each.tensor));
+
+    Start start;
+    const LossSum result = checked_forward(graphs_->last_batch(), loss, start);
+    backward(seed_for(count_of(result), context_.settings.loss_scale));
+    go_back_to(start);
+    for (std::size_t i = 0; i < changing.size(); ++i) set_write_count(changing[i].tensor, write_counts[i]);
+  }
+
+ private:
+  /// What a check must put back.
+  struct Start {
+    Snapshot declared;  // The models' tensors that a pass may change.
+    ForwardStart seen;  // The generators, and any other tensor on the device that an operator changed.
   };
-  for (const auto& [name, figure] : plain) {
-    if (!replayed.contains(name)) return text({"Capture's replay lacks ", name});
-    const double got = number(replayed.at(name));
-    const double wanted = number(figure);
-    const bool same = got == wanted || (!std::isfinite(got) && !std::isfinite(wanted));
-    const bool close = std::abs(got - wanted) <= allowance * std::min(std::abs(got), std::abs(wanted));
-    if (same || (figure.isTensor() && close)) continue;
-    return text({"Capture's replay gives ", got, " for ", name, ", but a plain pass gives ", wanted});
+
+  /// Runs the whole pass plainly and undoes it. Then it replays the forward and compares; `backward` does the rest.
+  [[gnu::cold]] LossSum checked_forward(const Tensors& batch, LossOfTensors loss, Start& start) {
+    Registry& registry = context_.registry;
+    start.declared.take(changing_tensors());
+    const Tensors copies = batch_on(context_.device, batch);
+    PlainPass pass(registry.parameters(), context_.device, context_.recorder);
+    const auto [plain, operators] = pass.watched_forward(copies, loss, start.seen);
+    start.seen.forget_buffers_off(context_.device);
+    const double seed = seed_for(count_of(plain), context_.settings.loss_scale);
+    const Values expected = figures_of_forward(plain, registry.buffers().all);
+    take_gradients(registry.parameters());
+    expected_backward_ = figures_of_backward(pass.backward(seed), seed);
+    go_back_to(start);
+
+    const LossSum& result = graphs_->forward(batch);
+    compare(figures_of_forward(result, registry.buffers().all), expected, allowance());
+    // This finds a change that is too small to tell from rounding.
+    if (!fingerprint_) fingerprint_ = operators.fingerprint;
+    if (fingerprint_ != operators.fingerprint)
+      refuse("Capture's replay calls other operators than a plain pass, or with other numbers");
+    unchecked_ = nullptr;
+    return result;
   }
-  for (const auto& [name, figure] : replayed) {
-    if (!plain.contains(name)) return text({"Capture's replay gives ", name, ", but a plain pass does not"});
+
+  /// Batch norm's kernels write to their buffers without counting it.
+  NamedTensors changing_tensors() const {
+    NamedTensors tensors = context_.registry.buffers().all;
+    append(tensors, graphs_->written());
+    return tensors;
   }
-  return {};
-}
+
+  void go_back_to(const Start& start) const {
+    start.seen.restore();
+    start.declared.restore(changing_tensors());
+  }
+
+  void compare(const Values& replayed, const Values& plain, double allowance) {
+    const std::string difference = difference_in_figures(replayed, plain, allowance);
+    if (!difference.empty()) refuse(difference);
+  }
+
+  [[noreturn]] void refuse(const std::string& difference) {
+    context_.failure =
+        difference +
+        ". The pass depends on a host value that has changed since it was recorded, or on a tensor that was "
+        "replaced. Put that value in the batch, or in a buffer that you change in place; or drop Capture";
+    fail({context_.failure});
+  }
+
+  /// By the narrowest type that is known to be in use.
+  double allowance() const {
+    double most = context_.autocast ? rounding_allowance(*context_.autocast) : 0;
+    for (const NamedTensor& parameter : context_.registry.parameters()) {
+      if (parameter.tensor.is_floating_point())
+        most = std::max(most, rounding_allowance(parameter.tensor.scalar_type()));
+    }
+    return most;
+  }
+
+  std::shared_ptr<RecordedPass> graphs_;
+  Context context_;
+  CheckCalendar calendar_;
+  std::optional<std::uint64_t> fingerprint_;  // Of the plain pass that checked the first replay.
+  KeptLoss unchecked_;                        // The loss of the last replay, unless that was checked.
+  Values expected_backward_;                  // Empty unless the pass at hand is being checked.
+};
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
