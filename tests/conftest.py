@@ -84,6 +84,20 @@ def check_syntax(compile_command):
     return check
 
 
+@pytest.fixture
+def programs(monkeypatch):
+    """The programs of an export whose graphs are run by Python and not compiled, which is far quicker."""
+    from exporting import lockstep_export
+
+    compiler, exporter = lockstep_export.compiler, lockstep_export.exporter
+    graphs, made = [], []
+    monkeypatch.setattr(compiler.Compiler, "compile", lambda _, graph: graphs.append(graph) or len(graphs) - 1)
+    monkeypatch.setattr(compiler.Compiler, "run", lambda _, i, arguments: list(graphs[i](*arguments)))
+    write = exporter.write
+    monkeypatch.setattr(exporter, "write", lambda *args: made.extend(args[2]) or write(*args))
+    return made
+
+
 def kill_group(process):
     with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
