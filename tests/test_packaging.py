@@ -159,7 +159,7 @@ def link(toolchain, objects, program):
 
 @pytest.fixture(scope="module")
 def bare_objects(toolchain, tmp_path_factory):
-    """The consumer's two files, compiled by hand against the single header."""
+    """By backend, the consumer's two files, compiled against the single header with the flags of docs/install.md."""
     folder = tmp_path_factory.mktemp("bare")
     # A conda prefix holds many libraries, so only the folders of these two are put on the path.
     for name in ("ATen", "c10", "caffe2", "fmt", "torch"):
@@ -168,16 +168,22 @@ def bare_objects(toolchain, tmp_path_factory):
         (folder / name).symlink_to(toolchain["ranges"] / name)
     flags = ["-std=c++20", "-Wall", "-Wextra", "-Werror", f"-I{ROOT}/single_include"]
     flags += [f"-isystem{folder}", f"-isystem{folder}/torch/csrc/api/include"]
-    for name in ("main", "train"):
-        call(toolchain["compiler"], *flags, "-c", CONSUMER / f"{name}.cpp", "-o", folder / f"{name}.o")
-    return folder / "main.o", folder / "train.o"
+    switches = {"shm": [], "gloo": ["-DLOCKSTEP_WITH_GLOO=1", "-DUSE_C10D_GLOO", f"-I{ROOT}/include/gloo_stand_ins"]}
+
+    def compiled(name, backend):
+        output = folder / f"{name}-{backend}.o"
+        call(toolchain["compiler"], *flags, *switches[backend], "-c", CONSUMER / f"{name}.cpp", "-o", output)
+        return output
+
+    return {backend: [compiled(name, backend) for name in ("main", "train")] for backend in switches}
 
 
 @pytest.mark.ci
-def test_single_header_trains_from_two_files(bare_objects, toolchain, run, tmp_path):
-    done = link(toolchain, bare_objects, tmp_path / "consumer")
+@pytest.mark.parametrize("backend", ["shm", "gloo"])
+def test_single_header_trains_from_two_files(backend, bare_objects, toolchain, run, tmp_path):
+    done = link(toolchain, bare_objects[backend], tmp_path / "consumer")
     assert done.returncode == 0, done.stdout
-    assert_trains(run, tmp_path / "consumer", "shm")
+    assert_trains(run, tmp_path / "consumer", backend)
 
 
 @pytest.mark.parametrize("backend", ["GLOO", "NCCL"])
@@ -189,9 +195,7 @@ def test_a_backends_switch_asks_for_that_of_libtorch(toolchain, backend):
 
 
 @pytest.mark.ci
-def test_files_with_different_switches_do_not_link(bare_objects, compile_command, toolchain, tmp_path):
-    assert "-DLOCKSTEP_WITH_GLOO=1" in compile_command
-    call(*compile_command, "-c", CONSUMER / "train.cpp", "-o", tmp_path / "train.o")
-    done = link(toolchain, [bare_objects[0], tmp_path / "train.o"], tmp_path / "consumer")
+def test_files_with_different_switches_do_not_link(bare_objects, toolchain, tmp_path):
+    done = link(toolchain, [bare_objects["shm"][0], bare_objects["gloo"][1]], tmp_path / "consumer")
     assert done.returncode != 0
     assert "train(lockstep::shm_only" in done.stdout
