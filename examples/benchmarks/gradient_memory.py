@@ -1,13 +1,12 @@
 """The peak of a rank's gradient memory, beside the bound that sharding promises."""
 
 import json
-import os
 import subprocess
 from pathlib import Path
 
 from catalogue import Work
 from report import Report, megabytes, table
-from team import PATIENCE_SECONDS, BenchmarkError
+from team import ON_THE_CPU, PATIENCE_SECONDS, BenchmarkError
 
 BUCKET_BYTES = 25 << 20
 
@@ -28,17 +27,11 @@ def peaks(program: Path, method: str, accumulate: int, work: Work, ranks: int) -
         "width": work.width,
         "batch": work.batch,
     }
-    settings = {
-        "LOCKSTEP_RANKS": str(ranks),
-        "LOCKSTEP_BACKEND": "gloo",
-        "LOCKSTEP_DEVICE": "cpu",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "OMP_NUM_THREADS": "1",
-    }
+    settings = ON_THE_CPU | {"LOCKSTEP_RANKS": str(ranks), "LOCKSTEP_BACKEND": "gloo"}
     command = [str(program), *(f"--{name}={value}" for name, value in flags.items())]
     try:
         done = subprocess.run(
-            command, env=os.environ | settings, capture_output=True, text=True, check=False, timeout=PATIENCE_SECONDS
+            command, env=settings, capture_output=True, text=True, check=False, timeout=PATIENCE_SECONDS
         )
     except subprocess.TimeoutExpired:
         raise BenchmarkError(f"`{' '.join(command)}` ran past {PATIENCE_SECONDS} s") from None

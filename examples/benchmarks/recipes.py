@@ -1,13 +1,12 @@
 """What sharding saves Muon, and what recomputation saves and costs."""
 
 import json
-import os
 import statistics
 import subprocess
 from pathlib import Path
 
 from report import Report, figure, megabytes, table
-from team import PATIENCE_SECONDS, BenchmarkError
+from team import ON_THE_CPU, PATIENCE_SECONDS, BenchmarkError
 
 BLOCKS, CONTEXT, BATCH = 12, 128, 16
 
@@ -15,11 +14,11 @@ Turn = dict[str, list[float]]  # Each figure without the recipe, and with it.
 
 
 def turns(program: Path, ranks: int, **flags: object) -> list[Turn]:
-    settings = {"LOCKSTEP_RANKS": str(ranks), "LOCKSTEP_DEVICE": "cpu", "OMP_NUM_THREADS": "1"}
+    settings = ON_THE_CPU | {"LOCKSTEP_RANKS": str(ranks)}
     command = [str(program), *(f"--{name}={value}" for name, value in flags.items())]
     try:
         done = subprocess.run(
-            command, env=os.environ | settings, capture_output=True, text=True, check=False, timeout=PATIENCE_SECONDS
+            command, env=settings, capture_output=True, text=True, check=False, timeout=PATIENCE_SECONDS
         )
     except subprocess.TimeoutExpired:
         raise BenchmarkError(f"`{' '.join(command)}` ran past {PATIENCE_SECONDS} s") from None

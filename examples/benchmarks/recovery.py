@@ -15,10 +15,9 @@ from pathlib import Path
 
 from catalogue import WORKS, Work
 from report import Report, figure, table
-from team import PATIENCE_SECONDS, BenchmarkError
+from team import ON_THE_CPU, PATIENCE_SECONDS, BenchmarkError
 
 SAVE_EVERY, KILL_AT, STEPS_AFTER = 100, 150, 5
-SETTINGS = os.environ | {"LOCKSTEP_DEVICE": "cpu", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 # torchrun and torchft listen on every interface, so each job gets a network that has only loopback.
 ISOLATED = ["unshare", "--net", "--uts", "sh", "-c", 'ip link set lo up && hostname localhost && exec "$@"', "-"]
 
@@ -44,7 +43,7 @@ def kill_a_rank(command: list[object]) -> dict[str, float]:
     words = [*ISOLATED, "timeout", str(PATIENCE_SECONDS), *map(str, command)]
     with (
         tempfile.TemporaryFile("w+") as errors,
-        subprocess.Popen(words, env=SETTINGS, stdout=subprocess.PIPE, stderr=errors, text=True) as job,
+        subprocess.Popen(words, env=ON_THE_CPU, stdout=subprocess.PIPE, stderr=errors, text=True) as job,
     ):
         assert job.stdout
         processes: set[int] = set()
@@ -80,7 +79,7 @@ def kill_a_rank(command: list[object]) -> dict[str, float]:
 def upkeep(program: Path, work: Work, backend: str, rounds: int) -> list[dict[str, float]]:
     with tempfile.TemporaryDirectory() as folder:
         flags = [f"--{name}={value}" for name, value in (vars(work) | {"folder": folder, "rounds": rounds}).items()]
-        settings = SETTINGS | {"LOCKSTEP_RANKS": "2", "LOCKSTEP_BACKEND": backend}
+        settings = ON_THE_CPU | {"LOCKSTEP_RANKS": "2", "LOCKSTEP_BACKEND": backend}
         done = subprocess.run([program, *flags], env=settings, stdout=subprocess.PIPE, text=True, check=False)
     if done.returncode:
         raise BenchmarkError(f"{program} failed")

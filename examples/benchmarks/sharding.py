@@ -1,7 +1,6 @@
 """FullySharded beside Sharded and PyTorch's fully_shard: a step's time, and how far a rank's memory grows."""
 
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -9,17 +8,16 @@ import tempfile
 from pathlib import Path
 
 from report import Report, figure, table
-from team import BenchmarkError
+from team import ON_THE_CPU, BenchmarkError
 
 SIZES = {"small": (8, 512), "large": (20, 1024)}  # Layers and width.
 STEPS = 6
-SETTINGS = os.environ | {"LOCKSTEP_DEVICE": "cpu", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 Figures = dict[str, float]
 
 
 def first_output(commands: list[list[object]], settings: dict[str, str]) -> Figures:
     jobs = [
-        subprocess.Popen([str(word) for word in each], env=SETTINGS | settings, stdout=subprocess.PIPE)
+        subprocess.Popen([str(word) for word in each], env=ON_THE_CPU | settings, stdout=subprocess.PIPE)
         for each in commands
     ]
     outputs = [job.communicate()[0] for job in jobs]

@@ -20,6 +20,8 @@ LONGEST_REPLY = 256
 
 # With these, glibc keeps what is freed, and a steady step takes no page faults.
 TUNED_MALLOC = f"glibc.malloc.mmap_threshold={32 << 20}:glibc.malloc.trim_threshold={1 << 30}"
+# The environment of a job whose ranks each have one thread of this CPU.
+ON_THE_CPU = os.environ | {"LOCKSTEP_DEVICE": "cpu", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
 
 class BenchmarkError(Exception):
