@@ -15101,6 +15101,7 @@ struct BatchShape {
   std::shared_ptr<CheckedPass> recorded = {};  // Null while it warms up.
 };
 
+/// All its graphs were recorded under the same circumstances: one loss, device, autocast, set of modes and addresses.
 class GraphCache : Immovable {
  public:
   GraphCache(Registry& registry, const StepSettings& settings) : registry_(registry), settings_(settings) {}
@@ -15118,8 +15119,7 @@ class GraphCache : Immovable {
     recorder_ = make_recorder(device);
   }
 
-  /// Drops the graphs, and with them every `BatchShape`, if anything that they hold has changed. Returns whether it
-  /// did.
+  /// Drops every `BatchShape` if anything that the graphs hold has changed. Returns whether it did.
   bool drop_stale_graphs(const LossIdentity& loss) {
     const std::uint64_t tensors = hash_of_tensors();
     const std::optional<at::ScalarType> autocast = autocast_type();
@@ -15138,8 +15138,7 @@ class GraphCache : Immovable {
     return true;
   }
 
-  /// Whether a graph could hold the models' tensors and this batch. A gradient would not reach a tensor through its
-  /// copy.
+  /// Whether a graph could hold the models' tensors and this batch. It takes a copy, which passes no gradient back.
   bool can_record(const Tensors& batch) const {
     for (const at::Tensor& tensor : batch) {
       if (tensor.defined() && (tensor.requires_grad() || !is_dense(tensor))) return false;

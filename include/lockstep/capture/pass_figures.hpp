@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <string>
+
 #include "lockstep/extend/parameter_state.hpp"
 #include "lockstep/step/loss_totals.hpp"
 #include "lockstep/support/guards.hpp"
