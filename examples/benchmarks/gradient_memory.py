@@ -1,12 +1,11 @@
 """The peak of a rank's gradient memory, beside the bound that sharding promises."""
 
 import json
-import subprocess
 from pathlib import Path
 
 from catalogue import Work
 from report import Report, megabytes, table
-from team import ON_THE_CPU, PATIENCE_SECONDS, BenchmarkError
+from team import BenchmarkError, run_on_the_cpu
 
 BUCKET_BYTES = 25 << 20
 
@@ -27,17 +26,10 @@ def peaks(program: Path, method: str, accumulate: int, work: Work, ranks: int) -
         "width": work.width,
         "batch": work.batch,
     }
-    settings = ON_THE_CPU | {"LOCKSTEP_RANKS": str(ranks), "LOCKSTEP_BACKEND": "gloo"}
-    command = [str(program), *(f"--{name}={value}" for name, value in flags.items())]
-    try:
-        done = subprocess.run(
-            command, env=settings, capture_output=True, text=True, check=False, timeout=PATIENCE_SECONDS
-        )
-    except subprocess.TimeoutExpired:
-        raise BenchmarkError(f"`{' '.join(command)}` ran past {PATIENCE_SECONDS} s") from None
+    done = run_on_the_cpu(program, flags, {"LOCKSTEP_RANKS": str(ranks), "LOCKSTEP_BACKEND": "gloo"})
     replies = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
-    if done.returncode != 0 or len(replies) != ranks:
-        raise BenchmarkError(f"`{' '.join(command)}` failed\n{done.stderr}")
+    if len(replies) != ranks:
+        raise BenchmarkError(f"`{' '.join(done.args)}` failed\n{done.stderr}")
     return {field: max(reply[field] for reply in replies) for field in replies[0]}
 
 

@@ -2,11 +2,10 @@
 
 import json
 import statistics
-import subprocess
 from pathlib import Path
 
 from report import Report, figure, megabytes, table
-from team import ON_THE_CPU, PATIENCE_SECONDS, BenchmarkError
+from team import run_on_the_cpu
 
 BLOCKS, CONTEXT, BATCH = 12, 128, 16
 
@@ -14,16 +13,7 @@ Turn = dict[str, list[float]]  # Each figure without the recipe, and with it.
 
 
 def turns(program: Path, ranks: int, **flags: object) -> list[Turn]:
-    settings = ON_THE_CPU | {"LOCKSTEP_RANKS": str(ranks)}
-    command = [str(program), *(f"--{name}={value}" for name, value in flags.items())]
-    try:
-        done = subprocess.run(
-            command, env=settings, capture_output=True, text=True, check=False, timeout=PATIENCE_SECONDS
-        )
-    except subprocess.TimeoutExpired:
-        raise BenchmarkError(f"`{' '.join(command)}` ran past {PATIENCE_SECONDS} s") from None
-    if done.returncode != 0:
-        raise BenchmarkError(f"`{' '.join(command)}` failed\n{done.stderr}")
+    done = run_on_the_cpu(program, flags, {"LOCKSTEP_RANKS": str(ranks)})
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 

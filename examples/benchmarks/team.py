@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -188,6 +188,22 @@ class Team:
 def started(contenders: Sequence[Contender], job: Job) -> Iterator[list[Team]]:
     with contextlib.ExitStack() as stack:
         yield [Team(contender, job, stack) for contender in contenders]
+
+
+def run_on_the_cpu(
+    program: Path, flags: Mapping[str, object], settings: dict[str, str]
+) -> subprocess.CompletedProcess[str]:
+    """Runs a program that launches its own ranks, to a successful end."""
+    command = [str(program), *(f"--{name}={value}" for name, value in flags.items())]
+    try:
+        done = subprocess.run(
+            command, env=ON_THE_CPU | settings, capture_output=True, text=True, check=False, timeout=PATIENCE_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        raise BenchmarkError(f"`{' '.join(command)}` ran past {PATIENCE_SECONDS} s") from None
+    if done.returncode != 0:
+        raise BenchmarkError(f"`{' '.join(command)}` failed\n{done.stderr}")
+    return done
 
 
 def free_port() -> int:
