@@ -5,7 +5,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 deps=$root/.deps
 headers=$deps/headers/include
 torch_version=2.14.1
-python_packages=(pytest numpy safetensors accelerate)
+python_packages=(pytest pytest-xdist numpy safetensors accelerate)
 
 say() { echo "dev: $*" >&2; }
 die() { say "$*" && exit 1; }
@@ -67,10 +67,11 @@ need_tensorboard() {
   echo "${packages[*]}" >"$folder/.packages"
 }
 
-# need_modules NAME...: the user's own environment is checked, never changed.
-need_modules() {
+# need_packages NAME...: the user's own environment is checked, never changed.
+need_packages() {
   local missing
-  missing=$("$python" -c 'import sys, importlib.util as u; print(*(m for m in sys.argv[1:] if not u.find_spec(m)))' "$@")
+  missing=$("$python" -c 'import sys; from importlib.metadata import distributions
+print(*(name for name in sys.argv[1:] if not any(distributions(name=name))))' "$@")
   [[ -z $missing ]] || die "run \`$python -m pip install $missing\`, or unset LOCKSTEP_PREFIX for a pinned environment."
 }
 
