@@ -58,19 +58,7 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
   /// Takes one step on a `Window`, or without `Accumulate` on a single batch.
   template <class Input, class Loss>
   StepResult step(Input&& input, Loss&& loss) {
-    constexpr bool is_window = detail::is_window<std::remove_cvref_t<Input>>;
-    if constexpr (!is_window && Composition::has(Trait::takes_windows)) {
-      refuse<Fault::batch_for_window>();
-      return {};
-    } else if constexpr (Composition::has(Trait::captures_passes) && is_window) {
-      return step_captured(input.size(), [&](std::size_t i) -> auto& { return detail::unwrap(input[i]); }, loss);
-    } else if constexpr (Composition::has(Trait::captures_passes)) {
-      return step_captured(1, [&](std::size_t) -> auto& { return input; }, loss);
-    } else if constexpr (is_window) {
-      return runner_.step({input.size(), [&](std::size_t i) { return call(loss, detail::unwrap(input[i])); }});
-    } else {
-      return runner_.step({1, [&](std::size_t) { return call(loss, input); }});
-    }
+    return take_step(input, loss, {});
   }
 
   /// Cuts a range or a loader into windows, as many on every rank. Step once on each.
@@ -89,13 +77,15 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
   /// pass.
   template <class Data, class Loss>
   StepResult fit(Sampler& sampler, Data&& data, Loss&& loss, const FitOptions& options = {}) {
-    return detail::fit_epochs(*this, runner_, checkpointer(), sampler, data, loss, options);
+    const auto step_on = [&](auto& window, const detail::FitExtras& extras) { return take_step(window, loss, extras); };
+    return detail::fit_epochs(runner_, checkpointer(), sampler, data, step_on, options);
   }
 
   /// The same on this rank's own batches: a range, a loader, or a function that returns the next batch.
   template <class Stream, class Loss>
   StepResult fit(Stream&& stream, Loss&& loss, const FitOptions& options) {
-    return detail::fit_stream(*this, runner_, checkpointer(), stream, loss, options);
+    const auto step_on = [&](auto& window, const detail::FitExtras& extras) { return take_step(window, loss, extras); };
+    return detail::fit_stream(runner_, checkpointer(), stream, step_on, options);
   }
 
   /// The loss and the metrics over all ranks' batches, in eval mode.
@@ -203,8 +193,27 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
     }
   }
 
+  template <class Input, class Loss>
+  StepResult take_step(Input& input, Loss& loss, const detail::FitExtras& extras) {
+    constexpr bool is_window = detail::is_window<std::remove_cvref_t<Input>>;
+    if constexpr (!is_window && Composition::has(Trait::takes_windows)) {
+      refuse<Fault::batch_for_window>();
+      return {};
+    } else if constexpr (Composition::has(Trait::captures_passes) && is_window) {
+      return step_captured(
+          input.size(), [&](std::size_t i) -> auto& { return detail::unwrap(input[i]); }, loss, extras);
+    } else if constexpr (Composition::has(Trait::captures_passes)) {
+      return step_captured(1, [&](std::size_t) -> auto& { return input; }, loss, extras);
+    } else if constexpr (is_window) {
+      return runner_.step({input.size(), [&](std::size_t i) { return call(loss, detail::unwrap(input[i])); }}, extras);
+    } else {
+      return runner_.step({1, [&](std::size_t) { return call(loss, input); }}, extras);
+    }
+  }
+
   template <class BatchAt, class GivenLoss>
-  StepResult step_captured(std::size_t count, BatchAt batch_at, GivenLoss& given_loss) {
+  StepResult step_captured(std::size_t count, BatchAt batch_at, GivenLoss& given_loss,
+                           const detail::FitExtras& extras) {
     using Given = std::remove_reference_t<decltype(batch_at(0))>;
     using Batch = std::remove_const_t<Given>;
     auto& loss = detail::unwrap_loss(given_loss);
@@ -226,7 +235,7 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
           return call(copy, batch);
         };
       };
-      return runner_.step({count, [&](std::size_t i) { return call(loss, batch_at(i)); }},
+      return runner_.step({count, [&](std::size_t i) { return call(loss, batch_at(i)); }}, extras,
                           {detail::identity_of<Batch>(loss), contents, forward, keep});
     }
   }

@@ -4688,10 +4688,11 @@ auto build_paged(const auto& construct) {
 #include <type_traits>
 
 // ---- lockstep/step/passes.hpp
-// A step's batches and its loss, with their types erased.
+// What a step is given: its batches and its loss, with their types erased, and what `fit` adds.
 
 #include <c10/util/FunctionRef.h>
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <optional>
@@ -4723,6 +4724,17 @@ struct Passes {
   c10::function_ref<LossSum(std::size_t)> forward;
   const PassCapture* capture = nullptr;
   RowsOfBatch rows = {};  // If given, a bare mean counts once for each row.
+};
+
+/// Flags that one rank raises and all obey. They travel with a step's counts, at no extra collective.
+using RequestFlags = std::array<bool, 5>;
+
+/// What `fit` adds to a step. Each call is made once, at the same place among the collectives on all ranks.
+struct FitExtras {
+  RowsOfBatch rows = {};
+  RequestFlags* requests = nullptr;                 // This rank's, which become those of all sharing ranks.
+  c10::function_ref<void()> during_reduction = {};  // The passes are over, and the last gradients are on their way.
+  c10::function_ref<void()> before_update = {};     // All that precedes it is done, whether or not it is skipped.
 };
 
 struct BatchContents {
@@ -6125,8 +6137,6 @@ inline constexpr bool composable = detail::first_fault_among<Ps...>() == detail:
 // ---- lockstep/loop/epochs.hpp
 // The usual job: epochs or steps, with evaluation, checkpoints and logs. Only the pass over the data is a template.
 
-#include <c10/util/ScopeExit.h>
-
 // ---- lockstep/data/sampler.hpp
 // Which samples a rank sees, and in which order.
 
@@ -7064,7 +7074,6 @@ class TensorBoardLog {
 
 #include <c10/util/FunctionRef.h>
 
-#include <array>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -7263,12 +7272,6 @@ struct Blueprint {
   std::vector<PolicyHandle> policies;  // By `Entry::owner`.
 };
 
-/// What a step calls once each, at the same place among the collectives on all ranks.
-struct Interludes {
-  c10::function_ref<void()> during_reduction = {};  // The passes are over, and the last gradients are on their way.
-  c10::function_ref<void()> before_update = {};     // All that precedes it is done, whether or not it is skipped.
-};
-
 template <const Plan& plan>
 inline constexpr StepCode code_for{plan};
 
@@ -7282,8 +7285,8 @@ class Runner : Immovable {
   Runner(World& world, const std::vector<Role>& roles, const Optimizers& optimizers, Blueprint blueprint);
 
   // These are the Trainer's methods of the same names.
-  StepResult step(Passes passes);
-  StepResult step(Passes passes, const BatchAccess& access);  // With `Trait::captures_passes`.
+  StepResult step(Passes passes, const FitExtras& extras = {});
+  StepResult step(Passes passes, const FitExtras& extras, const BatchAccess& access);  // With `Trait::captures_passes`.
   void synchronize();
   void verify();
   void unshard();
@@ -7349,19 +7352,6 @@ class Runner : Immovable {
   /// the loss, the metrics and the count of all steps that were not skipped.
   StepResult mean_over_steps(c10::function_ref<bool(StepResult&)> step);
 
-  /// Requests are flags that one rank raises and all obey. They travel with a step's counts, at no extra collective.
-  static constexpr unsigned request_bits = 5;
-  using RequestFlags = std::array<bool, request_bits>;
-  /// Sets this rank's requests, for the next step only.
-  void raise_requests(unsigned requests);
-  /// Until it is called again with none, a bare mean counts once for each row of its batch.
-  void weigh_means_by(RowsOfBatch rows) { rows_of_batch_ = rows; }
-  /// Until it is called again with none, each step makes these calls.
-  void interleave(Interludes interludes) { interludes_ = interludes; }
-  /// The union of the requests that all ranks raised for the last step. It is empty, on all ranks, if they did not all
-  /// share that step's counts.
-  std::optional<unsigned> agreed_requests() const;
-
  private:
   /// Calls `enter`, and then `work`. A throw from `work` fails the world, since the other ranks would wait for this
   /// one.
@@ -7371,10 +7361,6 @@ class Runner : Immovable {
   std::shared_ptr<CapturedPasses> capture_;  // From the first step with `Trait::captures_passes`.
   bool in_evaluation_ = false;
   bool shows_offered_weights_ = false;
-  RequestFlags raised_requests_{};
-  RowsOfBatch rows_of_batch_;
-  Interludes interludes_;
-  bool shared_with_all_ = false;  // The last step.
 };
 
 }  // namespace detail
@@ -7544,9 +7530,9 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 struct DataPass {
   SourceTraits source;
   PassEnd& end;
-  c10::function_ref<bool()> read_batch;   // Drops it. Returns false at the end.
-  c10::function_ref<bool()> read_window;  // Returns false, on all ranks, at the end.
-  c10::function_ref<StepResult()> step;   // On that window.
+  c10::function_ref<bool()> read_batch;           // Drops it. Returns false at the end.
+  c10::function_ref<bool()> read_window;          // Returns false, on all ranks, at the end.
+  c10::function_ref<StepResult(FitExtras)> step;  // On that window.
 };
 
 /// The members of a trainer that depend on its policies or on the data.
@@ -7565,21 +7551,20 @@ PassLength expected_length(const Sampler& sampler, Position start, SourceTraits 
 
 [[gnu::cold]] double sum_of_magnitudes(const at::Tensor& tensor);
 
-/// Returns the last evaluation, or else the last step's result.
+/// Calls `step_on(window, extras)` for each step. Returns the last evaluation, or else the last step's result.
 template <class Data>
-StepResult fit_epochs(auto& trainer, Runner& runner, Checkpointer& checkpointer, Sampler& sampler, Data& data,
-                      auto& loss, const FitOptions& options) {
+StepResult fit_epochs(Runner& runner, Checkpointer& checkpointer, Sampler& sampler, Data& data, const auto& step_on,
+                      const FitOptions& options) {
   const auto open_pass = [&](c10::function_ref<void(const DataPass&)> train) {
     const Position start = sampler.position();
     auto&& batches = pass_over(sampler, data);
     const SourceTraits source = traits_of(batches);
     WindowReader<decltype(batches)&> windows(runner, batches, expected_length(sampler, start, source));
     const auto rows = [&](std::size_t i) { return BatchRows::of(unwrap(windows.window()[i])); };
-    const auto step = [&] {
+    const auto step = [&](FitExtras extras) {
       // The ranks' shares of a global batch may differ, and must give the same step however it is divided.
-      if (sampler.options().global_batch_size > 0) runner.weigh_means_by(rows);
-      const auto end_weighing = c10::make_scope_exit([&] { runner.weigh_means_by({}); });
-      return trainer.step(windows.window(), loss);
+      if (sampler.options().global_batch_size > 0) extras.rows = rows;
+      return step_on(windows.window(), extras);
     };
     train({source, windows.pass_end(), [&] { return windows.drop_batch(); }, [&] { return windows.read(); }, step});
   };
@@ -7598,7 +7583,7 @@ StepResult fit_epochs(auto& trainer, Runner& runner, Checkpointer& checkpointer,
 
 /// The same with a sampler of its own, which never runs out.
 template <class Stream>
-StepResult fit_stream(auto& trainer, Runner& runner, Checkpointer& checkpointer, Stream& stream, auto& loss,
+StepResult fit_stream(Runner& runner, Checkpointer& checkpointer, Stream& stream, const auto& step_on,
                       const FitOptions& options) {
   constexpr std::int64_t no_end = std::int64_t{1} << 60;
   using Range = std::remove_cv_t<Iterable<Stream>>;
@@ -7614,7 +7599,7 @@ StepResult fit_stream(auto& trainer, Runner& runner, Checkpointer& checkpointer,
            windows.pass_end(),
            [&] { return windows.drop_batch(); },
            [&] { return windows.read(); },
-           [&] { return trainer.step(windows.window(), loss); }});
+           [&](FitExtras extras) { return step_on(windows.window(), extras); }});
   };
   return run_fit(runner, checkpointer, counter, options, {open_pass, [] { return 0.0; }});
 }
@@ -7714,19 +7699,7 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
   /// Takes one step on a `Window`, or without `Accumulate` on a single batch.
   template <class Input, class Loss>
   StepResult step(Input&& input, Loss&& loss) {
-    constexpr bool is_window = detail::is_window<std::remove_cvref_t<Input>>;
-    if constexpr (!is_window && Composition::has(Trait::takes_windows)) {
-      refuse<Fault::batch_for_window>();
-      return {};
-    } else if constexpr (Composition::has(Trait::captures_passes) && is_window) {
-      return step_captured(input.size(), [&](std::size_t i) -> auto& { return detail::unwrap(input[i]); }, loss);
-    } else if constexpr (Composition::has(Trait::captures_passes)) {
-      return step_captured(1, [&](std::size_t) -> auto& { return input; }, loss);
-    } else if constexpr (is_window) {
-      return runner_.step({input.size(), [&](std::size_t i) { return call(loss, detail::unwrap(input[i])); }});
-    } else {
-      return runner_.step({1, [&](std::size_t) { return call(loss, input); }});
-    }
+    return take_step(input, loss, {});
   }
 
   /// Cuts a range or a loader into windows, as many on every rank. Step once on each.
@@ -7745,13 +7718,15 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
   /// pass.
   template <class Data, class Loss>
   StepResult fit(Sampler& sampler, Data&& data, Loss&& loss, const FitOptions& options = {}) {
-    return detail::fit_epochs(*this, runner_, checkpointer(), sampler, data, loss, options);
+    const auto step_on = [&](auto& window, const detail::FitExtras& extras) { return take_step(window, loss, extras); };
+    return detail::fit_epochs(runner_, checkpointer(), sampler, data, step_on, options);
   }
 
   /// The same on this rank's own batches: a range, a loader, or a function that returns the next batch.
   template <class Stream, class Loss>
   StepResult fit(Stream&& stream, Loss&& loss, const FitOptions& options) {
-    return detail::fit_stream(*this, runner_, checkpointer(), stream, loss, options);
+    const auto step_on = [&](auto& window, const detail::FitExtras& extras) { return take_step(window, loss, extras); };
+    return detail::fit_stream(runner_, checkpointer(), stream, step_on, options);
   }
 
   /// The loss and the metrics over all ranks' batches, in eval mode.
@@ -7859,8 +7834,27 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
     }
   }
 
+  template <class Input, class Loss>
+  StepResult take_step(Input& input, Loss& loss, const detail::FitExtras& extras) {
+    constexpr bool is_window = detail::is_window<std::remove_cvref_t<Input>>;
+    if constexpr (!is_window && Composition::has(Trait::takes_windows)) {
+      refuse<Fault::batch_for_window>();
+      return {};
+    } else if constexpr (Composition::has(Trait::captures_passes) && is_window) {
+      return step_captured(
+          input.size(), [&](std::size_t i) -> auto& { return detail::unwrap(input[i]); }, loss, extras);
+    } else if constexpr (Composition::has(Trait::captures_passes)) {
+      return step_captured(1, [&](std::size_t) -> auto& { return input; }, loss, extras);
+    } else if constexpr (is_window) {
+      return runner_.step({input.size(), [&](std::size_t i) { return call(loss, detail::unwrap(input[i])); }}, extras);
+    } else {
+      return runner_.step({1, [&](std::size_t) { return call(loss, input); }}, extras);
+    }
+  }
+
   template <class BatchAt, class GivenLoss>
-  StepResult step_captured(std::size_t count, BatchAt batch_at, GivenLoss& given_loss) {
+  StepResult step_captured(std::size_t count, BatchAt batch_at, GivenLoss& given_loss,
+                           const detail::FitExtras& extras) {
     using Given = std::remove_reference_t<decltype(batch_at(0))>;
     using Batch = std::remove_const_t<Given>;
     auto& loss = detail::unwrap_loss(given_loss);
@@ -7882,7 +7876,7 @@ class Trainer : detail::Report<detail::Composition<Ps...>::fault> {
           return call(copy, batch);
         };
       };
-      return runner_.step({count, [&](std::size_t i) { return call(loss, batch_at(i)); }},
+      return runner_.step({count, [&](std::size_t i) { return call(loss, batch_at(i)); }}, extras,
                           {detail::identity_of<Batch>(loss), contents, forward, keep});
     }
   }
@@ -15879,9 +15873,8 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 /// It starts afresh with each step.
 struct StepRecord {
   Passes passes;
+  FitExtras extras;  // Until the update.
   Regime regime;
-  Runner::RequestFlags requests = {};  // This rank's; after the sweep, those of all sharing ranks.
-  Interludes interludes = {};
   const Entry* op = nullptr;  // The one that is running.
   StepResult result = {};
   LossTotals totals = {};  // From which the result's loss and metrics are divided.
@@ -16058,7 +16051,7 @@ class CapturedPasses : Immovable {
   std::optional<PlainPass> plain_;
 };
 
-LOCKSTEP_INLINE StepResult Runner::step(Passes passes, const BatchAccess& access) {
+LOCKSTEP_INLINE StepResult Runner::step(Passes passes, const FitExtras& extras, const BatchAccess& access) {
   enter("trainer.step()");
   TrainerParts& parts = *parts_;
   if (!capture_) {
@@ -16073,7 +16066,7 @@ LOCKSTEP_INLINE StepResult Runner::step(Passes passes, const BatchAccess& access
   const auto backward = [&](double seed) { return capture_->backward(seed); };
   const PassCapture capture{begin_step, forward, backward};
   passes.capture = &capture;
-  return step(passes);
+  return step(passes, extras);
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
@@ -25744,17 +25737,20 @@ class Requests {
   bool stop_the_run() const { return (agreed & ~save_request) != 0; }
   StopSignals& signals() { return signals_; }
 
-  void before_step() {
-    if (!listens_) return;
+  /// Returns this rank's flags, for the step to carry.
+  RequestFlags* before_step() {
+    if (!listens_) return nullptr;
     ranks_meet_ = runner_.steps_to_meeting() == 1;
-    runner_.raise_requests(pending());
+    const unsigned requests = pending();
+    for (std::size_t bit = 0; bit < flags_.size(); ++bit) flags_[bit] = (requests >> bit & 1U) != 0;
+    return &flags_;
   }
 
   /// A local step's counts reach only its own group, so after an averaging the ranks have to ask.
-  void after_step() {
+  void after_step(const StepResult& result) {
     if (!listens_) return;
-    if (const auto requests = runner_.agreed_requests()) {
-      agreed |= *requests;
+    if (result.ranks == runner_.world().size()) {
+      for (std::size_t bit = 0; bit < flags_.size(); ++bit) agreed |= flags_[bit] ? 1U << bit : 0;
       own = 0;
     } else if (ranks_meet_) {
       ask("the check of fit() for requests to save or stop");
@@ -25789,7 +25785,10 @@ class Requests {
   StopSignals signals_;
   double seconds_to_save_;
   Clock::time_point last_save_ = Clock::now();
-  bool ranks_meet_ = false;  // In the step that is running.
+
+  // Of the step that is running.
+  RequestFlags flags_{};
+  bool ranks_meet_ = false;
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
@@ -26108,12 +26107,12 @@ class Rescue : Immovable {
   }
 
   /// The state has the position after this step already.
-  StepResult take_step(c10::function_ref<StepResult()> step) {
+  StepResult take_step(c10::function_ref<StepResult(FitExtras)> step, FitExtras extras) {
     if (armed_) list_members();
     for (const auto& moment : moments_) {
       if (const char* obstacle = armed_ ? moment->obstacle() : nullptr) disarm(obstacle);
     }
-    if (!armed_) return step();
+    if (!armed_) return step(extras);
     const auto during_reduction = [&] {
       if (!is_alone()) tell(packed_own_values());
     };
@@ -26122,12 +26121,10 @@ class Rescue : Immovable {
       if (armed_) lose_moment("the failure has cut an update short");
       monitor_.finishes_step = true;
     };
-    runner_.interleave({during_reduction, before_update});
-    const auto end = c10::make_scope_exit([&] {
-      runner_.interleave({});
-      monitor_.finishes_step = false;
-    });
-    return step();
+    extras.during_reduction = during_reduction;
+    extras.before_update = before_update;
+    const auto end = c10::make_scope_exit([&] { monitor_.finishes_step = false; });
+    return step(extras);
   }
 
   void after_step(const StepResult& result) {
@@ -26674,9 +26671,8 @@ class FitLoop {
   bool step(const DataPass& pass) {
     if (reporter_.has_failed()) requests_.own |= failure_request;
     const std::int64_t samples = advance(pass);
-    requests_.before_step();
-    const StepResult result = rescue_.take_step(pass.step);
-    requests_.after_step();
+    const StepResult result = rescue_.take_step(pass.step, {.requests = requests_.before_step()});
+    requests_.after_step(result);
     // A step on which this rank's group had no batch has no loss.
     if (result.count > 0 || !state_.result.loss.defined()) state_.result = result;
     state_.trained = state_.trained || (result.count > 0 && runner_.had_learning_rate());
@@ -30223,7 +30219,7 @@ class Sweep : Immovable {
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-inline void begin_step(TrainerParts& parts, Passes window, Runner::RequestFlags requests) {
+inline void begin_step(TrainerParts& parts, Passes window, const FitExtras& extras) {
   const PolicySet& policies = parts.policies;
   refresh(parts);
   policies.refuse_swapped_weights();
@@ -30236,7 +30232,8 @@ inline void begin_step(TrainerParts& parts, Passes window, Runner::RequestFlags 
   const bool local = policies.is_local(parts.clock.number());
   const bool round_end = local && policies.steps_to_meeting(parts.clock.number()) == 1;
   if (window.capture && !window.capture->begin_step()) window.capture = nullptr;
-  parts.step = {.passes = window, .regime = {.local = local, .round_end = round_end}, .requests = requests};
+  window.rows = extras.rows;
+  parts.step = {.passes = window, .extras = extras, .regime = {.local = local, .round_end = round_end}};
   if (parts.optimizers.needs_closure()) parts.step.generators_at_start = Generators::read(parts.weights.device());
   parts.starting_values.begin_step();
   parts.replicas.spot_checks.begin_step(parts.registry, parts.job, parts.labels.layout(), parts.clock.steps(),
@@ -30318,13 +30315,14 @@ LOCKSTEP_INLINE void run_sweep(TrainerParts& parts) {
 
   // The last bucket leaves with the trailer, in which the ranks tell each other all the rest.
   bool state_replaced = parts.optimizers.take_state_replaced();
+  RequestFlags no_requests{};  // The trailer's length decides the order of the sums, so it is the same outside `fit`.
   const auto join = [&](Trailer& trailer) {
     trailer.flag(state_replaced);
-    for (bool& request : step.requests) trailer.flag(request);
+    for (bool& request : step.extras.requests ? *step.extras.requests : no_requests) trailer.flag(request);
     parts.replicas.join(trailer, group, sweep.has_run_every_pass());
     parts.metrics.join(trailer, step.totals, device);
   };
-  step.result.count = sweep.reduce(step.non_finite, join, step.interludes.during_reduction);
+  step.result.count = sweep.reduce(step.non_finite, join, step.extras.during_reduction);
   if (group.communicates()) {
     const Phase phase("lockstep::waiting", parts.timing.waiting);
     parts.replicas.finish(group, label);
@@ -30402,8 +30400,9 @@ LOCKSTEP_INLINE void run_op(TrainerParts& parts, const Entry& op) {
 LOCKSTEP_INLINE void run_plan(TrainerParts& parts) {
   try {
     for (const Entry& op : parts.policies.plan()) {
-      if (op.stage == Stage::update && parts.step.interludes.before_update)
-        std::exchange(parts.step.interludes, {}).before_update();
+      if (op.stage == Stage::update) {
+        if (const auto before_update = std::exchange(parts.step.extras, {}).before_update) before_update();
+      }
       if (parts.step.regime.runs(op)) run_op(parts, op);
     }
   } catch (...) {
@@ -30460,24 +30459,21 @@ inline void verify_if_asked(TrainerParts& parts) {
   if (parts.job.preferences().verify && !parts.replicas.apart()) parts.replicas.verify(parts.clock.steps());
 }
 
-LOCKSTEP_INLINE StepResult Runner::step(Passes passes) {
+LOCKSTEP_INLINE StepResult Runner::step(Passes passes, const FitExtras& extras) {
   TrainerParts& parts = *parts_;
   const Phase phase("lockstep::step", parts.timing.total);
-  passes.rows = rows_of_batch_;
   refuse_inside_evaluation("trainer.step()");
   run_collectively("trainer.step()", [&] {
     change_weights([&] {
       parts.clock.begin_step();
       const auto end = c10::make_scope_exit([&] { parts.clock.end_step(); });
-      begin_step(parts, passes, std::exchange(raised_requests_, {}));
-      parts.step.interludes = interludes_;
+      begin_step(parts, passes, extras);
       run_plan(parts);
       parts.starting_values.remember();
     });
     verify_if_asked(parts);
   });
   ++parts.timing.steps;
-  shared_with_all_ = parts.step.result.ranks == parts.job.size();
   return std::move(parts.step.result);
 }
 
@@ -30580,16 +30576,6 @@ LOCKSTEP_INLINE StepResult Runner::mean_over_steps(c10::function_ref<bool(StepRe
   last.count = totals.loss.count.read();
   totals.report(last, parts_->weights.result_options());
   return last;
-}
-
-LOCKSTEP_INLINE void Runner::raise_requests(unsigned requests) {
-  for (unsigned bit = 0; bit < request_bits; ++bit) raised_requests_[bit] = (requests >> bit & 1U) != 0;
-}
-
-LOCKSTEP_INLINE std::optional<unsigned> Runner::agreed_requests() const {
-  unsigned requests = 0;
-  for (unsigned bit = 0; bit < request_bits; ++bit) requests |= parts_->step.requests[bit] ? 1U << bit : 0;
-  return shared_with_all_ ? std::optional(requests) : std::nullopt;
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -123,7 +123,7 @@ class CapturedPasses : Immovable {
   std::optional<PlainPass> plain_;
 };
 
-LOCKSTEP_INLINE StepResult Runner::step(Passes passes, const BatchAccess& access) {
+LOCKSTEP_INLINE StepResult Runner::step(Passes passes, const FitExtras& extras, const BatchAccess& access) {
   enter("trainer.step()");
   TrainerParts& parts = *parts_;
   if (!capture_) {
@@ -138,7 +138,7 @@ LOCKSTEP_INLINE StepResult Runner::step(Passes passes, const BatchAccess& access
   const auto backward = [&](double seed) { return capture_->backward(seed); };
   const PassCapture capture{begin_step, forward, backward};
   passes.capture = &capture;
-  return step(passes);
+  return step(passes, extras);
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -220,9 +220,8 @@ class FitLoop {
   bool step(const DataPass& pass) {
     if (reporter_.has_failed()) requests_.own |= failure_request;
     const std::int64_t samples = advance(pass);
-    requests_.before_step();
-    const StepResult result = rescue_.take_step(pass.step);
-    requests_.after_step();
+    const StepResult result = rescue_.take_step(pass.step, {.requests = requests_.before_step()});
+    requests_.after_step(result);
     // A step on which this rank's group had no batch has no loss.
     if (result.count > 0 || !state_.result.loss.defined()) state_.result = result;
     state_.trained = state_.trained || (result.count > 0 && runner_.had_learning_rate());

@@ -1,8 +1,6 @@
 // The usual job: epochs or steps, with evaluation, checkpoints and logs. Only the pass over the data is a template.
 #pragma once
 
-#include <c10/util/ScopeExit.h>
-
 #include "lockstep/checkpoint/checkpointer.hpp"
 #include "lockstep/data/sampler.hpp"
 #include "lockstep/loop/batch_rows.hpp"
@@ -19,9 +17,9 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 struct DataPass {
   SourceTraits source;
   PassEnd& end;
-  c10::function_ref<bool()> read_batch;   // Drops it. Returns false at the end.
-  c10::function_ref<bool()> read_window;  // Returns false, on all ranks, at the end.
-  c10::function_ref<StepResult()> step;   // On that window.
+  c10::function_ref<bool()> read_batch;           // Drops it. Returns false at the end.
+  c10::function_ref<bool()> read_window;          // Returns false, on all ranks, at the end.
+  c10::function_ref<StepResult(FitExtras)> step;  // On that window.
 };
 
 /// The members of a trainer that depend on its policies or on the data.
@@ -40,21 +38,20 @@ PassLength expected_length(const Sampler& sampler, Position start, SourceTraits 
 
 [[gnu::cold]] double sum_of_magnitudes(const at::Tensor& tensor);
 
-/// Returns the last evaluation, or else the last step's result.
+/// Calls `step_on(window, extras)` for each step. Returns the last evaluation, or else the last step's result.
 template <class Data>
-StepResult fit_epochs(auto& trainer, Runner& runner, Checkpointer& checkpointer, Sampler& sampler, Data& data,
-                      auto& loss, const FitOptions& options) {
+StepResult fit_epochs(Runner& runner, Checkpointer& checkpointer, Sampler& sampler, Data& data, const auto& step_on,
+                      const FitOptions& options) {
   const auto open_pass = [&](c10::function_ref<void(const DataPass&)> train) {
     const Position start = sampler.position();
     auto&& batches = pass_over(sampler, data);
     const SourceTraits source = traits_of(batches);
     WindowReader<decltype(batches)&> windows(runner, batches, expected_length(sampler, start, source));
     const auto rows = [&](std::size_t i) { return BatchRows::of(unwrap(windows.window()[i])); };
-    const auto step = [&] {
+    const auto step = [&](FitExtras extras) {
       // The ranks' shares of a global batch may differ, and must give the same step however it is divided.
-      if (sampler.options().global_batch_size > 0) runner.weigh_means_by(rows);
-      const auto end_weighing = c10::make_scope_exit([&] { runner.weigh_means_by({}); });
-      return trainer.step(windows.window(), loss);
+      if (sampler.options().global_batch_size > 0) extras.rows = rows;
+      return step_on(windows.window(), extras);
     };
     train({source, windows.pass_end(), [&] { return windows.drop_batch(); }, [&] { return windows.read(); }, step});
   };
@@ -73,7 +70,7 @@ StepResult fit_epochs(auto& trainer, Runner& runner, Checkpointer& checkpointer,
 
 /// The same with a sampler of its own, which never runs out.
 template <class Stream>
-StepResult fit_stream(auto& trainer, Runner& runner, Checkpointer& checkpointer, Stream& stream, auto& loss,
+StepResult fit_stream(Runner& runner, Checkpointer& checkpointer, Stream& stream, const auto& step_on,
                       const FitOptions& options) {
   constexpr std::int64_t no_end = std::int64_t{1} << 60;
   using Range = std::remove_cv_t<Iterable<Stream>>;
@@ -89,7 +86,7 @@ StepResult fit_stream(auto& trainer, Runner& runner, Checkpointer& checkpointer,
            windows.pass_end(),
            [&] { return windows.drop_batch(); },
            [&] { return windows.read(); },
-           [&] { return trainer.step(windows.window(), loss); }});
+           [&](FitExtras extras) { return step_on(windows.window(), extras); }});
   };
   return run_fit(runner, checkpointer, counter, options, {open_pass, [] { return 0.0; }});
 }

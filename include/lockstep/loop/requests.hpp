@@ -26,17 +26,20 @@ class Requests {
   bool stop_the_run() const { return (agreed & ~save_request) != 0; }
   StopSignals& signals() { return signals_; }
 
-  void before_step() {
-    if (!listens_) return;
+  /// Returns this rank's flags, for the step to carry.
+  RequestFlags* before_step() {
+    if (!listens_) return nullptr;
     ranks_meet_ = runner_.steps_to_meeting() == 1;
-    runner_.raise_requests(pending());
+    const unsigned requests = pending();
+    for (std::size_t bit = 0; bit < flags_.size(); ++bit) flags_[bit] = (requests >> bit & 1U) != 0;
+    return &flags_;
   }
 
   /// A local step's counts reach only its own group, so after an averaging the ranks have to ask.
-  void after_step() {
+  void after_step(const StepResult& result) {
     if (!listens_) return;
-    if (const auto requests = runner_.agreed_requests()) {
-      agreed |= *requests;
+    if (result.ranks == runner_.world().size()) {
+      for (std::size_t bit = 0; bit < flags_.size(); ++bit) agreed |= flags_[bit] ? 1U << bit : 0;
       own = 0;
     } else if (ranks_meet_) {
       ask("the check of fit() for requests to save or stop");
@@ -71,7 +74,10 @@ class Requests {
   StopSignals signals_;
   double seconds_to_save_;
   Clock::time_point last_save_ = Clock::now();
-  bool ranks_meet_ = false;  // In the step that is running.
+
+  // Of the step that is running.
+  RequestFlags flags_{};
+  bool ranks_meet_ = false;
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -54,12 +54,12 @@ class Rescue : Immovable {
   }
 
   /// The state has the position after this step already.
-  StepResult take_step(c10::function_ref<StepResult()> step) {
+  StepResult take_step(c10::function_ref<StepResult(FitExtras)> step, FitExtras extras) {
     if (armed_) list_members();
     for (const auto& moment : moments_) {
       if (const char* obstacle = armed_ ? moment->obstacle() : nullptr) disarm(obstacle);
     }
-    if (!armed_) return step();
+    if (!armed_) return step(extras);
     const auto during_reduction = [&] {
       if (!is_alone()) tell(packed_own_values());
     };
@@ -68,12 +68,10 @@ class Rescue : Immovable {
       if (armed_) lose_moment("the failure has cut an update short");
       monitor_.finishes_step = true;
     };
-    runner_.interleave({during_reduction, before_update});
-    const auto end = c10::make_scope_exit([&] {
-      runner_.interleave({});
-      monitor_.finishes_step = false;
-    });
-    return step();
+    extras.during_reduction = during_reduction;
+    extras.before_update = before_update;
+    const auto end = c10::make_scope_exit([&] { monitor_.finishes_step = false; });
+    return step(extras);
   }
 
   void after_step(const StepResult& result) {

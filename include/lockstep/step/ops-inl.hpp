@@ -16,7 +16,7 @@
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-inline void begin_step(TrainerParts& parts, Passes window, Runner::RequestFlags requests) {
+inline void begin_step(TrainerParts& parts, Passes window, const FitExtras& extras) {
   const PolicySet& policies = parts.policies;
   refresh(parts);
   policies.refuse_swapped_weights();
@@ -29,7 +29,8 @@ inline void begin_step(TrainerParts& parts, Passes window, Runner::RequestFlags 
   const bool local = policies.is_local(parts.clock.number());
   const bool round_end = local && policies.steps_to_meeting(parts.clock.number()) == 1;
   if (window.capture && !window.capture->begin_step()) window.capture = nullptr;
-  parts.step = {.passes = window, .regime = {.local = local, .round_end = round_end}, .requests = requests};
+  window.rows = extras.rows;
+  parts.step = {.passes = window, .extras = extras, .regime = {.local = local, .round_end = round_end}};
   if (parts.optimizers.needs_closure()) parts.step.generators_at_start = Generators::read(parts.weights.device());
   parts.starting_values.begin_step();
   parts.replicas.spot_checks.begin_step(parts.registry, parts.job, parts.labels.layout(), parts.clock.steps(),
@@ -111,13 +112,14 @@ LOCKSTEP_INLINE void run_sweep(TrainerParts& parts) {
 
   // The last bucket leaves with the trailer, in which the ranks tell each other all the rest.
   bool state_replaced = parts.optimizers.take_state_replaced();
+  RequestFlags no_requests{};  // The trailer's length decides the order of the sums, so it is the same outside `fit`.
   const auto join = [&](Trailer& trailer) {
     trailer.flag(state_replaced);
-    for (bool& request : step.requests) trailer.flag(request);
+    for (bool& request : step.extras.requests ? *step.extras.requests : no_requests) trailer.flag(request);
     parts.replicas.join(trailer, group, sweep.has_run_every_pass());
     parts.metrics.join(trailer, step.totals, device);
   };
-  step.result.count = sweep.reduce(step.non_finite, join, step.interludes.during_reduction);
+  step.result.count = sweep.reduce(step.non_finite, join, step.extras.during_reduction);
   if (group.communicates()) {
     const Phase phase("lockstep::waiting", parts.timing.waiting);
     parts.replicas.finish(group, label);
@@ -195,8 +197,9 @@ LOCKSTEP_INLINE void run_op(TrainerParts& parts, const Entry& op) {
 LOCKSTEP_INLINE void run_plan(TrainerParts& parts) {
   try {
     for (const Entry& op : parts.policies.plan()) {
-      if (op.stage == Stage::update && parts.step.interludes.before_update)
-        std::exchange(parts.step.interludes, {}).before_update();
+      if (op.stage == Stage::update) {
+        if (const auto before_update = std::exchange(parts.step.extras, {}).before_update) before_update();
+      }
       if (parts.step.regime.runs(op)) run_op(parts, op);
     }
   } catch (...) {

@@ -15,9 +15,8 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 /// It starts afresh with each step.
 struct StepRecord {
   Passes passes;
+  FitExtras extras;  // Until the update.
   Regime regime;
-  Runner::RequestFlags requests = {};  // This rank's; after the sweep, those of all sharing ranks.
-  Interludes interludes = {};
   const Entry* op = nullptr;  // The one that is running.
   StepResult result = {};
   LossTotals totals = {};  // From which the result's loss and metrics are divided.

@@ -1,8 +1,9 @@
-// A step's batches and its loss, with their types erased.
+// What a step is given: its batches and its loss, with their types erased, and what `fit` adds.
 #pragma once
 
 #include <c10/util/FunctionRef.h>
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <optional>
@@ -37,6 +38,17 @@ struct Passes {
   c10::function_ref<LossSum(std::size_t)> forward;
   const PassCapture* capture = nullptr;
   RowsOfBatch rows = {};  // If given, a bare mean counts once for each row.
+};
+
+/// Flags that one rank raises and all obey. They travel with a step's counts, at no extra collective.
+using RequestFlags = std::array<bool, 5>;
+
+/// What `fit` adds to a step. Each call is made once, at the same place among the collectives on all ranks.
+struct FitExtras {
+  RowsOfBatch rows = {};
+  RequestFlags* requests = nullptr;                 // This rank's, which become those of all sharing ranks.
+  c10::function_ref<void()> during_reduction = {};  // The passes are over, and the last gradients are on their way.
+  c10::function_ref<void()> before_update = {};     // All that precedes it is done, whether or not it is skipped.
 };
 
 struct BatchContents {

@@ -52,24 +52,21 @@ inline void verify_if_asked(TrainerParts& parts) {
   if (parts.job.preferences().verify && !parts.replicas.apart()) parts.replicas.verify(parts.clock.steps());
 }
 
-LOCKSTEP_INLINE StepResult Runner::step(Passes passes) {
+LOCKSTEP_INLINE StepResult Runner::step(Passes passes, const FitExtras& extras) {
   TrainerParts& parts = *parts_;
   const Phase phase("lockstep::step", parts.timing.total);
-  passes.rows = rows_of_batch_;
   refuse_inside_evaluation("trainer.step()");
   run_collectively("trainer.step()", [&] {
     change_weights([&] {
       parts.clock.begin_step();
       const auto end = c10::make_scope_exit([&] { parts.clock.end_step(); });
-      begin_step(parts, passes, std::exchange(raised_requests_, {}));
-      parts.step.interludes = interludes_;
+      begin_step(parts, passes, extras);
       run_plan(parts);
       parts.starting_values.remember();
     });
     verify_if_asked(parts);
   });
   ++parts.timing.steps;
-  shared_with_all_ = parts.step.result.ranks == parts.job.size();
   return std::move(parts.step.result);
 }
 
@@ -172,16 +169,6 @@ LOCKSTEP_INLINE StepResult Runner::mean_over_steps(c10::function_ref<bool(StepRe
   last.count = totals.loss.count.read();
   totals.report(last, parts_->weights.result_options());
   return last;
-}
-
-LOCKSTEP_INLINE void Runner::raise_requests(unsigned requests) {
-  for (unsigned bit = 0; bit < request_bits; ++bit) raised_requests_[bit] = (requests >> bit & 1U) != 0;
-}
-
-LOCKSTEP_INLINE std::optional<unsigned> Runner::agreed_requests() const {
-  unsigned requests = 0;
-  for (unsigned bit = 0; bit < request_bits; ++bit) requests |= parts_->step.requests[bit] ? 1U << bit : 0;
-  return shared_with_all_ ? std::optional(requests) : std::nullopt;
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -3,7 +3,6 @@
 
 #include <c10/util/FunctionRef.h>
 
-#include <array>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -40,12 +39,6 @@ struct Blueprint {
   std::vector<PolicyHandle> policies;  // By `Entry::owner`.
 };
 
-/// What a step calls once each, at the same place among the collectives on all ranks.
-struct Interludes {
-  c10::function_ref<void()> during_reduction = {};  // The passes are over, and the last gradients are on their way.
-  c10::function_ref<void()> before_update = {};     // All that precedes it is done, whether or not it is skipped.
-};
-
 template <const Plan& plan>
 inline constexpr StepCode code_for{plan};
 
@@ -59,8 +52,8 @@ class Runner : Immovable {
   Runner(World& world, const std::vector<Role>& roles, const Optimizers& optimizers, Blueprint blueprint);
 
   // These are the Trainer's methods of the same names.
-  StepResult step(Passes passes);
-  StepResult step(Passes passes, const BatchAccess& access);  // With `Trait::captures_passes`.
+  StepResult step(Passes passes, const FitExtras& extras = {});
+  StepResult step(Passes passes, const FitExtras& extras, const BatchAccess& access);  // With `Trait::captures_passes`.
   void synchronize();
   void verify();
   void unshard();
@@ -126,19 +119,6 @@ class Runner : Immovable {
   /// the loss, the metrics and the count of all steps that were not skipped.
   StepResult mean_over_steps(c10::function_ref<bool(StepResult&)> step);
 
-  /// Requests are flags that one rank raises and all obey. They travel with a step's counts, at no extra collective.
-  static constexpr unsigned request_bits = 5;
-  using RequestFlags = std::array<bool, request_bits>;
-  /// Sets this rank's requests, for the next step only.
-  void raise_requests(unsigned requests);
-  /// Until it is called again with none, a bare mean counts once for each row of its batch.
-  void weigh_means_by(RowsOfBatch rows) { rows_of_batch_ = rows; }
-  /// Until it is called again with none, each step makes these calls.
-  void interleave(Interludes interludes) { interludes_ = interludes; }
-  /// The union of the requests that all ranks raised for the last step. It is empty, on all ranks, if they did not all
-  /// share that step's counts.
-  std::optional<unsigned> agreed_requests() const;
-
  private:
   /// Calls `enter`, and then `work`. A throw from `work` fails the world, since the other ranks would wait for this
   /// one.
@@ -148,10 +128,6 @@ class Runner : Immovable {
   std::shared_ptr<CapturedPasses> capture_;  // From the first step with `Trait::captures_passes`.
   bool in_evaluation_ = false;
   bool shows_offered_weights_ = false;
-  RequestFlags raised_requests_{};
-  RowsOfBatch rows_of_batch_;
-  Interludes interludes_;
-  bool shared_with_all_ = false;  // The last step.
 };
 
 }  // namespace detail
