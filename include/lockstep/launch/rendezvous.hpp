@@ -41,9 +41,6 @@ class Rendezvous {
  public:
   static constexpr const char* prefix_key = "lockstep/prefix";
 
-  /// lockstep's own launcher posts this when a rank's process has ended.
-  static std::string ended_key(std::int64_t rank) { return text({"lockstep/ended/", rank}); }
-
   Rendezvous(const OpenStore& store, const Placement& place, double timeout)
       : place_(place), monitor_(store.store, place.rank, place.size, timeout), hint_(place.hint + store.hint) {}
 
@@ -86,8 +83,8 @@ class Rendezvous {
     }
   }
 
-  /// To be asked before the last look for what that rank should have posted.
-  bool has_ended(std::int64_t rank) { return place_.store_descriptor >= 0 && monitor_.read(ended_key(rank)); }
+  /// Only our own launcher says so. To be asked before the last look for what that rank should have posted.
+  bool has_ended(std::int64_t rank) { return place_.store_descriptor >= 0 && monitor_.is_gone(rank); }
 
   void require_store() const {
     if (!monitor_.store_failure().empty()) fail({monitor_.store_failure()});

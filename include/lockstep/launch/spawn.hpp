@@ -158,7 +158,7 @@ class Spawner {
   }
 
   [[gnu::cold]] void ended(std::int64_t rank, int status) {
-    Monitor(store_, 0, 1, 1).post(Rendezvous::ended_key(rank), "yes");
+    Monitor(store_, 0, 1, 1).post_gone(rank);  // Without the prefix, for the ranks that are still joining.
     Monitor monitor = monitor_of_job();
     const bool orderly = monitor.is_gone(rank);
     // The cause comes first, since a rank that sees only that this one is gone would report less.
