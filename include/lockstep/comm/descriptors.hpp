@@ -44,8 +44,8 @@ class NewSockets {
     [[maybe_unused]] static const int registered = ::pthread_atfork(nullptr, nullptr, close_hidden);
     for (const int socket : list()) {
       ::fcntl(socket, F_SETFD, FD_CLOEXEC);
-      auto* const entry = new Hidden{socket, inode_of(socket), hidden().load()};
-      while (!hidden().compare_exchange_weak(entry->next, entry)) {
+      auto* const entry = new Hidden{socket, inode_of(socket), hidden_.load()};
+      while (!hidden_.compare_exchange_weak(entry->next, entry)) {
       }
     }
   }
@@ -58,13 +58,8 @@ class NewSockets {
     Hidden* next;
   };
 
-  static std::atomic<Hidden*>& hidden() {
-    static std::atomic<Hidden*> first{nullptr};
-    return first;
-  }
-
   static void close_hidden() {
-    for (const Hidden* entry = hidden().load(); entry; entry = entry->next) {
+    for (const Hidden* entry = hidden_.load(); entry; entry = entry->next) {
       if (inode_of(entry->socket) == entry->inode) ::close(entry->socket);
     }
   }
@@ -89,6 +84,7 @@ class NewSockets {
     return sockets;
   }
 
+  static inline std::atomic<Hidden*> hidden_{nullptr};
   std::vector<std::int64_t> known_;
 };
 

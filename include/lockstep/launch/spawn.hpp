@@ -29,7 +29,7 @@ class Signals : Immovable {
     action.sa_sigaction = [](int number, siginfo_t* info, void*) {
       // A terminal sends its signals to the ranks as well. SIGCHLD only has to end our sleep.
       const bool from_terminal = number == SIGINT && info->si_code == SI_KERNEL;
-      if (number != SIGCHLD && !from_terminal) pending().fetch_or(1U << static_cast<unsigned>(number));
+      if (number != SIGCHLD && !from_terminal) pending_.fetch_or(1U << static_cast<unsigned>(number));
     };
     for (std::size_t i = 0; i < numbers.size(); ++i) {
       ::sigaction(numbers[i], &action, &previous_[i]);
@@ -42,16 +42,12 @@ class Signals : Immovable {
   }
 
   /// A bit for each signal since the last call.
-  static unsigned take() { return pending().exchange(0); }
+  static unsigned take() { return pending_.exchange(0); }
 
   static constexpr std::array numbers{SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2, SIGCHLD};
 
  private:
-  static std::atomic<unsigned>& pending() {
-    static std::atomic<unsigned> bits{0};
-    return bits;
-  }
-
+  static inline std::atomic<unsigned> pending_{0};
   std::array<struct sigaction, numbers.size()> previous_{};
 };
 
