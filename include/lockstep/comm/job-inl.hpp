@@ -53,7 +53,6 @@ LOCKSTEP_INLINE void Job::use(Choice choice) {
 }
 
 LOCKSTEP_INLINE void Job::adopt(std::unique_ptr<Transport> transport) {
-  groups_.clear();
   groups_.push_back(std::make_unique<Communicator>(*this, *world_log_, std::move(transport), nullptr));
 }
 

@@ -69,12 +69,12 @@ class Monitor {
 
   /// The signal for which the ranks have agreed to end the job, or 0.
   [[gnu::cold]] void post_interrupted(int signal) { post("interrupted", text({signal})); }
-  [[gnu::cold]] int interrupted_by() { return parse_number<int>(read("interrupted").value_or("")).value_or(0); }
+  [[gnu::cold]] int interrupted_by() { return read_number("interrupted"); }
 
   /// Our launcher spares the ranks that may yet save the run.
   [[gnu::cold]] void post_rescue(RescueStage stage) { post(text({"rescue/", rank_}), text({static_cast<int>(stage)})); }
   [[gnu::cold]] RescueStage rescue_of(std::int64_t rank) {
-    return static_cast<RescueStage>(parse_number<int>(read(text({"rescue/", rank})).value_or("")).value_or(0));
+    return static_cast<RescueStage>(read_number(text({"rescue/", rank})));
   }
 
   /// Waits for another rank to post `key`.
@@ -120,9 +120,7 @@ class Monitor {
   }
 
   /// The status that was reported with the job's first cause of failure, or 0.
-  [[gnu::cold]] int exit_status() {
-    return parse_number<int>(read("exit status/" + failure_).value_or("")).value_or(0);
-  }
+  [[gnu::cold]] int exit_status() { return read_number("exit status/" + failure_); }
 
   [[noreturn, gnu::cold]] void fail_job(const std::string& cause) {
     report(cause);
@@ -176,6 +174,9 @@ class Monitor {
   [[gnu::cold]] Status status_of(int rank) { return Status::unpack(read(text({"status/", rank})).value_or("")); }
 
  private:
+  /// 0 if none has been posted.
+  int read_number(const std::string& key) { return parse_number<int>(read(key).value_or("")).value_or(0); }
+
   /// Rank 0 may well end first. c10d would print a backtrace for the next request.
   bool store_has_closed() const {
     pollfd connection{.fd = socket_, .events = POLLRDHUP, .revents = 0};

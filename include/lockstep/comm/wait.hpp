@@ -153,15 +153,13 @@ class Wait {
   /// The members that have not said that they are in this collective, or past it.
   [[gnu::cold]] std::string absent() {
     post_once();
-    std::string ranks;
-    int named = 0;
+    Strings ranks;
     for (const int peer : call_.log().ranks) {
-      if (!monitor_.store() || named == 8) break;
-      if (peer != monitor_.rank() && monitor_.status_of(peer).behind(own()))
-        ranks += text({named++ > 0 ? ", " : "", "rank ", peer});
+      if (!monitor_.store() || ranks.size() == 8) break;
+      if (peer != monitor_.rank() && monitor_.status_of(peer).behind(own())) ranks.push_back(text({"rank ", peer}));
     }
     if (monitor_.store_lost()) return "rank 0, which holds the job's store";
-    return named > 0 ? ranks : "another rank";
+    return ranks.empty() ? "another rank" : listed(ranks);
   }
 
   Monitor& monitor_;

@@ -1,6 +1,7 @@
 // What the environment says about this process's place in a job.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <functional>
@@ -73,11 +74,10 @@ class Environment {
     if (auto own = self_started(parent)) return own;
     std::optional<Placement> single;
     for (const Launcher& launcher : launchers) {
-      // A batch script has SLURM_PROCID with no step, and an interactive shell is a step of one task.
-      const bool slurm = &launcher == &launchers.back();
-      if (slurm ? !has(launcher.size) || get(launcher.size) == "1" : !has(launcher.rank) && !has(launcher.size))
-        continue;
-      if (get(launcher.size) == "1" && !has(launcher.rank)) continue;
+      // SLURM_PROCID does not count: a batch script has it with no step, and a shell is a step of one task.
+      const bool gives_rank = has(launcher.rank) && &launcher != &launchers.back();
+      const bool gives_several = has(launcher.size) && get(launcher.size) != "1";
+      if (!gives_rank && !gives_several) continue;
       Placement place = read(launcher);
       // torchrun itself is always the innermost, and each task of an srun may well start one of its own.
       if (place.size > 1 || (&launcher == launchers.data() && has("TORCHELASTIC_RUN_ID"))) return place;
@@ -199,14 +199,10 @@ class Environment {
     return total;
   }
 
-  [[gnu::cold]] std::string one_of(const char* name, std::initializer_list<const char*> choices) const {
+  [[gnu::cold]] std::string one_of(const char* name, const Strings& choices) const {
     std::string value = lower_case(name);
-    std::string listed;
-    for (const char* choice : choices) {
-      if (value.empty() || value == choice) return value;
-      listed += text({listed.empty() ? "one of " : ", ", choice});
-    }
-    refuse(name, listed);
+    if (value.empty() || std::find(choices.begin(), choices.end(), value) != choices.end()) return value;
+    refuse(name, "one of " + listed(choices));
   }
 
   void require(const char* name, const char* because) const {

@@ -48,7 +48,7 @@ namespace detail {
   const NewSockets sockets;
   OpenStore store = open_store(place, preferences.timeout);
   const RankTable table = exchange_rank_table(environment, place, store);
-  if (table.one_machine() && place.size > 1 && !place.address.empty() && !place.launcher_serves)
+  if (table.one_machine() && !place.address.empty() && !place.launcher_serves)
     store = move_to_loopback(store, place, table.prefix, preferences.timeout);
   sockets.hide_from_children();
 
