@@ -11,24 +11,22 @@ class Format1Checksum {
   static constexpr std::size_t block_bytes = std::size_t{1} << 20U;
 
   Format1Checksum& add(std::string_view block) {
-    add_word(block.size());
+    hash_.word(block.size());
     std::uint64_t word = 0;
     for (; block.size() >= sizeof word; block.remove_prefix(sizeof word)) {
       std::memcpy(&word, block.data(), sizeof word);
-      add_word(word);
+      hash_.word(word);
     }
     word = 0;
     if (!block.empty()) std::memcpy(&word, block.data(), block.size());
-    add_word(word);
+    hash_.word(word);
     return *this;
   }
 
-  std::uint64_t value() const { return scramble(state_); }
+  std::uint64_t value() const { return hash_.value(); }
 
  private:
-  void add_word(std::uint64_t word) { state_ = (std::rotl(state_, 29) ^ word) * 0x9e3779b97f4a7c15U; }
-
-  std::uint64_t state_ = 1;
+  Hash hash_;
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
