@@ -55,7 +55,7 @@ class LoneSave {
     for (std::size_t position = 0; position < states_.size(); ++position) {
       for (std::size_t section = 0; section < shared_sections.size(); ++section) {
         if (manifest_.members[position].owners[rank][section] != rank) continue;
-        add_with_prefix(its_own, section_prefix(position, shared_sections[section]), states_[position].shared[section]);
+        add_with_prefix(its_own, "", states_[position].shared[section]);
       }
     }
     return its_own;
