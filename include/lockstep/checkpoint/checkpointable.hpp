@@ -108,8 +108,9 @@ class SavedState {
   /// its group, so a reader that stops once it has what it needs reads only that if the sharding has not changed.
   virtual void read_optimizer(std::int64_t shard, Reader reader) = 0;
   virtual void read_policies(Reader reader) = 0;
-  /// The own values of any saved rank below `ranks()`. What a new or regrouped rank takes is the reader's choice.
-  virtual void read_rank(int rank, Reader reader) = 0;
+  /// The own values of any saved rank below `ranks()` whose names start with `prefix`, without it. What a new or
+  /// regrouped rank takes is the caller's choice.
+  virtual Values read_rank(int rank, const std::string& prefix) = 0;
 
  protected:
   ~SavedState() = default;

@@ -31,7 +31,9 @@ class SavedMember final : public SavedState {
     reader_.read(replica() / size * size + (rank_ + shard) % size, position_, optimizer_section, reader);
   }
   void read_policies(Reader reader) override { reader_.read(replica(), position_, policies_section, reader); }
-  void read_rank(int rank, Reader reader) override { reader_.read(rank, position_, rank_section, reader); }
+  Values read_rank(int rank, const std::string& prefix) override {
+    return reader_.read_all(rank, position_, rank_section, prefix);
+  }
 
   /// A buffer may have become local since it was saved, or have ceased to be, and is then rank 0's.
   [[gnu::cold]] void read_model(ModelTensors model, PendingTensors& into) const {
@@ -40,8 +42,7 @@ class SavedMember final : public SavedState {
       for (const std::string& name : unpack_strings(saved.read("round/edited").toStringRef()))
         model.edited.push_back(name);
     });
-    Values local;
-    reader_.read(0, position_, local_buffers_section, [&](SavedValues& saved) { local = saved.read_all(); });
+    Values local = reader_.read_all(0, position_, local_buffers_section);
     if (rank_ >= ranks()) {
       for (const NamedTensor& buffer : model.local_buffers) local.erase(buffer.name);
     } else if (!model.local_buffers.empty()) {
@@ -148,11 +149,7 @@ class Load {
     read_extra(static_cast<int>(manifest.parts.size()));
   }
 
-  Values extra_of(int rank) const {
-    Values extra;
-    reader_.read(rank, 0, extra_section, [&](SavedValues& saved) { extra = saved.read_all(); });
-    return extra;
-  }
+  Values extra_of(int rank) const { return reader_.read_all(rank, 0, extra_section); }
 
   /// On another number of ranks, a value that differed between them is nobody's, so each goes by its rank's number.
   [[gnu::cold]] void read_extra(int saved_ranks) {

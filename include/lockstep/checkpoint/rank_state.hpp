@@ -52,8 +52,7 @@ class SavedRankState final : public Checkpointable {
             "; give that type a merge(const Values&), which adds another rank's to its own"});
     }
     auto pending = std::make_unique<Pending>(state_);
-    for (int rank = rank_; rank < saved.ranks(); rank += ranks_)
-      saved.read_rank(rank, [&](SavedValues& section) { pending->parts.push_back(section.read_all()); });
+    for (int rank = rank_; rank < saved.ranks(); rank += ranks_) pending->parts.push_back(saved.read_rank(rank, ""));
     return pending;
   }
 

@@ -67,6 +67,14 @@ class CheckpointReader {
     });
   }
 
+  /// Its values whose names start with `prefix`, without it.
+  [[gnu::cold]] Values read_all(std::size_t rank, std::size_t member, const char* section,
+                                const std::string& prefix = "") const {
+    Values values;
+    read(rank, member, section, [&](SavedValues& saved) { values = saved.read_all(prefix); });
+    return values;
+  }
+
   /// A shared section as `rank` had it, from whichever part holds it.
   void read(std::size_t rank, std::size_t member, SharedSection section, SavedState::Reader reader) const {
     read(manifest_.members[member].owners[rank][section], member, shared_sections[section], [&](SavedValues& saved) {

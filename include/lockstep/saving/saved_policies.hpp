@@ -136,12 +136,10 @@ class PendingPolicies {
     const int first = saved.regrouped() ? 0 : saved.replica();
     const int count = saved.regrouped() ? saved.ranks() : 1;
     for (int rank = first; rank < first + count; ++rank) {
-      saved.read_rank(rank, [&](SavedValues& section) {
-        for (const auto& [name, value] : section.read_all(own_values_prefix)) {
-          const at::Tensor term = count > 1 ? value.toTensor() / count : value.toTensor();
-          values_[name] = values_.contains(name) ? values_[name].toTensor() + term : term;
-        }
-      });
+      for (const auto& [name, value] : saved.read_rank(rank, own_values_prefix)) {
+        const at::Tensor term = count > 1 ? value.toTensor() / count : value.toTensor();
+        values_[name] = values_.contains(name) ? values_[name].toTensor() + term : term;
+      }
     }
   }
 

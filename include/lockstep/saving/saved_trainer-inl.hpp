@@ -43,15 +43,12 @@ class PendingTrainer final : public PendingLoad {
         generators_before_(Generators::read(parts.weights.device())),
         settings_before_(parts.starting_values.read()),
         settings_(parts.starting_values.resume(policies_.values())) {
-    saved.read_rank(saved.replica(),
-                    [&](SavedValues& section) { add_with_prefix(rank_, "round/", section.read_all("round/")); });
+    add_with_prefix(rank_, "round/", saved.read_rank(saved.replica(), "round/"));
     metrics_.load(rank_);
     read_frozen_models();
     if (parts.policies.is_local(saved.summary().steps + 1)) divergence_ = Divergence(rank_, parts.registry);
     // A new rank keeps its own generators; with another's, it would draw the same dropout.
-    if (parts.job.rank() >= saved.ranks()) return;
-    saved.read_rank(parts.job.rank(),
-                    [&](SavedValues& section) { generators_ = Generators::load(section.read_all("random/")); });
+    if (parts.job.rank() < saved.ranks()) generators_ = Generators::load(saved.read_rank(parts.job.rank(), "random/"));
   }
 
   [[gnu::cold]] void install_what_may_refuse() override {

@@ -64,7 +64,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::weights {
   Values model = ema ? read_mean(reader, member, policies_section, offered_prefix(reader, member)) : Values{};
   if (ema && model.empty()) fail({"it holds no averages; no policy such as Ema offered any, or no step was taken"});
   model.merge(read_mean(reader, member, model_section, ""));
-  reader.read(0, member, local_buffers_section, [&](SavedValues& saved) { model.merge(saved.read_all()); });
+  model.merge(reader.read_all(0, member, local_buffers_section));
   return model;
 }
 
