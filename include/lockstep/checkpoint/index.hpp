@@ -28,7 +28,6 @@ struct IndexEntry {
 
 [[gnu::cold]] inline std::vector<IndexEntry> parse_index(std::string_view content) {
   constexpr std::int64_t most = std::int64_t{1} << 56;
-  if (content.size() > max_metadata_bytes) fail({"its index is larger than ", max_metadata_bytes, " bytes"});
   std::vector<IndexEntry> entries;
   for (FieldParser fields(content); !fields.empty();) {
     if (entries.size() == max_index_entries) fail({"it has more than ", max_index_entries, " values"});

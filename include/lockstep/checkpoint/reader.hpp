@@ -17,12 +17,10 @@ class CheckpointReader {
   /// How often a load starts again because the checkpoint was replaced under it.
   static constexpr int most_attempts = 1000;
 
-  /// Reads the manifest, and returns whether there is one. An open file stays readable when a save removes it, so the
-  /// parts are opened at once, unless they are so many that descriptors could run out.
+  /// Call it once. Reads the manifest, and returns whether there is one. An open file stays readable when a save
+  /// removes it, so the parts are opened at once, unless they are so many that descriptors could run out.
   [[gnu::cold]] bool open(const std::string& path) {
     path_ = FitHistories::of_process().as_it_was(path);
-    manifest_ = {};
-    files_.clear();
     auto found = locate(folder_);
     if (!found) return false;
     manifest_ = std::move(*found);

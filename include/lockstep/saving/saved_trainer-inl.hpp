@@ -86,7 +86,6 @@ class PendingTrainer final : public PendingLoad {
     parts_.starting_values.finish(settings_);
     if (!settings_.choice.empty() && parts_.job.rank() == 0)
       warn({"the checkpoint was saved with ", settings_.choice, ", and keeps that"});
-    at::autocast::clear_cache();
   }
 
  private:
