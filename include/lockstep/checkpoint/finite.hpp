@@ -34,10 +34,10 @@ class FiniteCheck {
       const ModelTensors model = member.state->tensors();
       for (const NamedTensors* list : {&model.parameters, &model.buffers}) {
         for (const NamedTensor& named : *list) {
-          const auto& [name, tensor] = NamedTensor{named.name, model.held(named)};
+          const at::Tensor& tensor = model.held(named);
           if (is_finite(tensor)) continue;
           if (!with_nan_parameters && list == &model.parameters && tensor.isnan().any().item<bool>()) continue;
-          names.push_back(member.name.empty() ? name : text({name, " of '", member.name, "'"}));
+          names.push_back(member.name.empty() ? named.name : text({named.name, " of '", member.name, "'"}));
         }
       }
     }

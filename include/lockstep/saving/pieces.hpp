@@ -26,8 +26,8 @@ class PieceAssembly {
  public:
   /// `other_fields` are under the same prefix, but are no parameter's state.
   PieceAssembly(const NamedTensors& parameters, const ShardMap& shards, std::string prefix, Strings other_fields)
-      : parameters_(&parameters),
-        shards_(&shards),
+      : parameters_(parameters),
+        shards_(shards),
         prefix_(std::move(prefix)),
         other_fields_(std::move(other_fields)),
         states_(parameters.size()) {
@@ -40,8 +40,8 @@ class PieceAssembly {
   [[gnu::cold]] void take_from(SavedValues& part) {
     const Strings fields = fields_in(part);
     for (std::size_t i = 0; i < states_.size(); ++i) {
-      const std::string& name = (*parameters_)[i].name;
-      if (!shards_->owns(i) || !part.has(key("begin", name))) continue;
+      const std::string& name = parameters_[i].name;
+      if (!shards_.owns(i) || !part.has(key("begin", name))) continue;
       const std::int64_t begin = part.read(key("begin", name)).toInt();
       for (const std::string& field : fields) {
         if (part.has(key(field, name))) take(part, i, field, begin);
@@ -64,8 +64,8 @@ class PieceAssembly {
   }
 
   [[gnu::cold]] void take(SavedValues& part, std::size_t parameter, const std::string& field, std::int64_t begin) {
-    const auto& [name, weight] = (*parameters_)[parameter];
-    const Span own = shards_->own(parameter, weight.numel());
+    const auto& [name, weight] = parameters_[parameter];
+    const Span own = shards_.own(parameter, weight.numel());
     c10::IValue& kept = states_[parameter][field];
     if (!kept.isNone() && (!kept.isTensor() || begin >= own.begin + own.length)) return;
     const c10::IValue saved = part.read(key(field, name));
@@ -78,7 +78,7 @@ class PieceAssembly {
     if (begin < 0 || piece.dim() != 1 || begin + piece.numel() > weight.numel())
       fail({key(field, name), " does not fit the parameter"});
     if (kept.isNone()) {
-      kept = at::empty(shards_->in_pieces(parameter) ? at::IntArrayRef(own.length) : weight.sizes(), piece.options());
+      kept = at::empty(shards_.in_pieces(parameter) ? at::IntArrayRef(own.length) : weight.sizes(), piece.options());
       missing_ += own.length;
     }
     const std::int64_t from = std::max(begin, own.begin);
@@ -88,8 +88,8 @@ class PieceAssembly {
     missing_ -= length;
   }
 
-  const NamedTensors* parameters_;
-  const ShardMap* shards_;
+  const NamedTensors& parameters_;
+  const ShardMap& shards_;
   std::string prefix_;
   Strings other_fields_;
   std::vector<Values> states_;

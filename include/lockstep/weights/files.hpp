@@ -3,10 +3,10 @@
 
 #include <deque>
 #include <filesystem>
+#include <set>
 #include <string>
 #include <vector>
 
-#include <set>
 #include "lockstep/support/file.hpp"
 #include "lockstep/support/tensors.hpp"
 #include "lockstep/weights/names.hpp"
@@ -46,7 +46,7 @@ struct StoredWeights {
   for (const auto& [name, shard] : index) shards.insert(shard);
   Strings absent;
   for (const std::string& shard : shards) {
-    if (::access((folder / shard).c_str(), F_OK) != 0) absent.push_back(shard);
+    if (!path_exists(folder / shard)) absent.push_back(shard);
   }
   if (!absent.empty()) fail({"its index lists shards that are missing: ", listed(absent)});
 
@@ -97,7 +97,7 @@ struct StoredWeights {
 [[gnu::cold]] inline std::filesystem::path weights_in_folder(const std::filesystem::path& folder) {
   for (const char* name : {"model.safetensors", "model.safetensors.index.json", "pytorch_model.bin",
                            "pytorch_model.bin.index.json", "adapter_model.safetensors", "adapter_model.bin"}) {
-    if (::access((folder / name).c_str(), F_OK) == 0) return folder / name;
+    if (path_exists(folder / name)) return folder / name;
   }
   for (const char* suffix : {"index.json", ".safetensors", ".bin"}) {
     const Strings names = names_that_end_with(folder, suffix);
