@@ -7,7 +7,8 @@
 #include <string>
 
 #include "lockstep/data/sampler.hpp"
-#include "lockstep/loop/escape.hpp"
+#include "lockstep/extend/loss.hpp"
+#include "lockstep/support/escape.hpp"
 #include "lockstep/support/values.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "lockstep/comm/world.hpp"
-#include "lockstep/loop/escape.hpp"
 #include "lockstep/loop/log_file.hpp"
 #include "lockstep/loop/metrics_log.hpp"
+#include "lockstep/loop/scores.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 

@@ -8,8 +8,8 @@
 #include <cstdio>
 
 #include "lockstep/comm/world.hpp"
-#include "lockstep/loop/escape.hpp"
 #include "lockstep/loop/progress.hpp"
+#include "lockstep/loop/scores.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 

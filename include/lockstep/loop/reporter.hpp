@@ -4,11 +4,11 @@
 #include <optional>
 
 #include "lockstep/comm/world.hpp"
-#include "lockstep/loop/escape.hpp"
 #include "lockstep/loop/fit_options.hpp"
 #include "lockstep/loop/log_file.hpp"
 #include "lockstep/loop/metrics_log.hpp"
 #include "lockstep/loop/progress.hpp"
+#include "lockstep/loop/scores.hpp"
 #include "lockstep/loop/tensorboard.hpp"
 #include "lockstep/step/runner.hpp"
 

@@ -11,8 +11,7 @@
 #include <chrono>
 
 #include "lockstep/comm/world.hpp"
-#include "lockstep/loop/escape.hpp"
-#include "lockstep/loop/log_file.hpp"
+#include "lockstep/loop/scores.hpp"
 #include "lockstep/loop/tensorboard.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {

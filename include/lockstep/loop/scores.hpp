@@ -1,9 +1,10 @@
-// Numbers and scores, for JSON or a terminal.
+// A result's scores, as the logs and the progress bar write them.
 #pragma once
 
 #include <array>
 #include <charconv>
 #include <cmath>
+#include <map>
 #include <string>
 
 #include "lockstep/extend/loss.hpp"
