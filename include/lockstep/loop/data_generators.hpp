@@ -32,7 +32,7 @@ class DataGenerators : Immovable {
     outside_ = Generators::read(device_);
     if (own_) return own_->write(device_);
     for (const at::Device device : {at::Device(at::kCPU), device_}) {
-      at::Generator generator = at::globalContext().defaultGenerator(device);
+      at::Generator generator = default_generator(device);
       const std::scoped_lock lock(generator.mutex());
       generator.set_current_seed(seed_);
     }

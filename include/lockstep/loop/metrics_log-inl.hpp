@@ -17,12 +17,12 @@ LOCKSTEP_INLINE MetricsLog::MetricsLog(const World& world, const std::string& pa
 LOCKSTEP_INLINE void MetricsLog::write(std::int64_t steps, const StepResult& result, std::string_view phase,
                                        const std::map<std::string, double>& more) {
   if (!file_) return;
-  using detail::json_number, detail::text;
+  using detail::json_number, detail::json_string, detail::text;
   const auto escaped = [](std::string_view name) { return detail::escape_name(name, /*json=*/true); };
   // A line that a kill has torn must not spoil this one too.
   const bool after_torn_line = !std::exchange(has_written_, true) && detail::ends_in_mid_line(path_);
   std::string line =
-      text({after_torn_line ? "\n" : "", R"({"step":)", steps, R"(,"phase":")", escaped(phase), R"(","count":)",
+      text({after_torn_line ? "\n" : "", R"({"step":)", steps, R"(,"phase":)", json_string(phase), R"(,"count":)",
             json_number(result.count), R"(,"skipped":)", result.skipped ? "true" : "false"});
   if (result.loss.defined()) line += R"(,"loss":)" + json_number(result.loss.item<double>());
   if (result.grad_norm.defined()) line += R"(,"grad_norm":)" + json_number(result.grad_norm.item<double>());

@@ -1,12 +1,11 @@
 // What any rank may ask of a run, and how the others come to know of it.
 #pragma once
 
-#include <chrono>
-
 #include "lockstep/comm/world.hpp"
 #include "lockstep/loop/fit_options.hpp"
 #include "lockstep/loop/stop_signals.hpp"
 #include "lockstep/step/runner.hpp"
+#include "lockstep/support/clock.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -59,11 +58,8 @@ class Requests {
   }
 
  private:
-  using Clock = std::chrono::steady_clock;
-
   unsigned pending() const {
-    const std::chrono::duration<double> unsaved = Clock::now() - last_save_;
-    const bool save_due = seconds_to_save_ > 0 && unsaved.count() >= seconds_to_save_;
+    const bool save_due = seconds_to_save_ > 0 && seconds_since(last_save_) >= seconds_to_save_;
     const int signal = signals_.received();
     return own | (save_due ? save_request : 0) | (signal == SIGTERM ? sigterm_request : 0) |
            (signal == SIGUSR1 ? sigusr1_request : 0);
