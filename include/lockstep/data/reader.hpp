@@ -30,16 +30,6 @@ auto& iterable(Source& source) {
 template <class Source>
 using Iterable = std::remove_reference_t<decltype(iterable(std::declval<Source&>()))>;
 
-/// The number of batches, if the source knows it.
-template <class Source>
-std::optional<std::int64_t> size_of(Source& source) {
-  if constexpr (ranges::sized_range<Iterable<Source>&>) {
-    return static_cast<std::int64_t>(ranges::size(iterable(source)));
-  } else {
-    return std::nullopt;
-  }
-}
-
 /// What a source of batches does with those that its sampler names.
 struct SourceTraits {
   bool is_loader = false;

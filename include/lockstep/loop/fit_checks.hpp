@@ -21,10 +21,6 @@ inline Strings order_facts(const SamplerState& sampler) {
                              : "no weights"};
 }
 
-inline std::int64_t hash_of_facts(const Strings& facts) {
-  return static_cast<std::int64_t>(Hash().bytes(pack_strings(facts)).value());
-}
-
 inline constexpr const char* samplers_differ =
     "the ranks' samplers differ, so some samples would be missed and others repeated (give all ranks the same seed)";
 
@@ -39,12 +35,12 @@ inline bool check_samplers_for_fit(Runner& runner, const Sampler& sampler) {
   const bool fixes_batches = own.options.drop_last || own.options.global_batch_size != 0;
   facts.push_back(own.options.drop_last ? "drop_last" : "no drop_last");
   facts.push_back(fixes_batches ? text({"global batches of ", own.global_batch()}) : "no global_batch_size");
-  const auto kinds = runner.gather(hash_of_facts(facts), purpose);
+  const auto own_kind = static_cast<std::int64_t>(Hash().bytes(pack_strings(facts)).value());
+  const auto kinds = runner.gather(own_kind, purpose);
   const auto shards = runner.gather(own.rank, purpose);
   const auto batch_sizes = runner.gather(own.global_batch(), purpose);
 
   const int ranks = runner.world().size();
-  const std::int64_t own_kind = kinds[runner.world().rank()];
   const auto alike = std::count(kinds.begin(), kinds.end(), own_kind);
   std::int64_t with_own_shard = 0;
   for (int rank = 0; rank < ranks; ++rank)

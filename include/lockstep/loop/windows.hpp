@@ -84,8 +84,11 @@ class WindowReader {
   Reader<Range>& reader() { return reader_ ? *reader_ : reader_.emplace(iterable(source_)); }
 
   PassLength length() {
-    const auto size = size_of(source_);
-    return size ? PassLength{size, true} : expected_;
+    if constexpr (ranges::sized_range<Range&>) {
+      return {.batches = static_cast<std::int64_t>(ranges::size(iterable(source_))), .exact = true};
+    } else {
+      return expected_;
+    }
   }
 
   Runner& runner_;
