@@ -60,9 +60,10 @@ void upload_tensors(Part& part, Uploader& uploader) {
 template <class Source>
 class Prefetched : public ranges::view_base {
   using Range = Iterable<Source>;
-  using Batch = typename Reader<Range>::Batch;
 
   struct State {
+    using Item = typename Reader<Range>::Batch;
+
     State(Source&& batches, at::Device device) : source(std::forward<Source>(batches)), uploader(device) {}
 
     void read_ahead() {
@@ -71,7 +72,7 @@ class Prefetched : public ranges::view_base {
     }
 
     /// Null at the end.
-    Batch* current() {
+    Item* current() {
       if (std::exchange(stale, false)) {
         // The wait comes first, so that it does not cover the copy of the batch after this one.
         uploader.join();
@@ -81,38 +82,22 @@ class Prefetched : public ranges::view_base {
       }
       return ready ? &*ready : nullptr;
     }
+    void advance() { stale = true; }
 
     Source source;
     Uploader uploader;
     std::optional<Reader<Range>> reader;
-    std::optional<Batch> ready;
-    std::optional<Batch> ahead;
+    std::optional<Item> ready;
+    std::optional<Item> ahead;
     bool stale = true;  // `ready` has been passed, and the next batch is not yet wanted.
   };
 
  public:
-  struct Iterator {
-    using value_type = Batch;
-    using difference_type = std::ptrdiff_t;
-    using iterator_concept = std::input_iterator_tag;
-    using iterator_category = std::input_iterator_tag;
-
-    Batch& operator*() const { return *state->current(); }
-    Iterator& operator++() {
-      state->stale = state->current() != nullptr;
-      return *this;
-    }
-    void operator++(int) { ++*this; }
-    bool operator==(std::default_sentinel_t) const { return state->current() == nullptr; }
-
-    State* state = nullptr;
-  };
-
   Prefetched() = default;
   Prefetched(Source&& source, at::Device device)
       : state_(detail::new_shared<State>(std::forward<Source>(source), device)) {}
 
-  Iterator begin() const {
+  LazyIterator<State> begin() const {
     state_->reader.emplace(iterable(state_->source));
     state_->read_ahead();
     state_->stale = true;

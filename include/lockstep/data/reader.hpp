@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <iterator>
 #include <optional>
 #include <range/v3/range/concepts.hpp>
 #include <range/v3/range/primitives.hpp>
@@ -153,6 +154,25 @@ class Reader<Function> {
  private:
   Function& function_;
   bool ended_ = false;
+};
+
+/// For a view that reads an item only once it is wanted. `State::current` does that, and is null at the end.
+template <class State>
+struct LazyIterator {
+  using value_type = typename State::Item;
+  using difference_type = std::ptrdiff_t;
+  using iterator_concept = std::input_iterator_tag;
+  using iterator_category = std::input_iterator_tag;
+
+  value_type& operator*() const { return *state->current(); }
+  LazyIterator& operator++() {
+    if (state->current()) state->advance();
+    return *this;
+  }
+  void operator++(int) { ++*this; }
+  bool operator==(std::default_sentinel_t) const { return state->current() == nullptr; }
+
+  State* state = nullptr;
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -102,9 +102,9 @@ class WindowReader {
 /// A range-v3 input view of a `WindowReader`'s windows. Copies share their position.
 template <class Source>
 class Windows : public ranges::view_base {
-  using Item = typename WindowReader<Source>::Item;
-
   struct State {
+    using Item = typename WindowReader<Source>::Item;
+
     State(Runner& runner, Source&& source) : reader(runner, std::forward<Source>(source)) {}
 
     /// Null at the end. A window is read only once it is wanted.
@@ -112,33 +112,17 @@ class Windows : public ranges::view_base {
       if (!has_window) has_window = reader.read();
       return *has_window ? &reader.window() : nullptr;
     }
+    void advance() { has_window.reset(); }
 
     WindowReader<Source> reader;
     std::optional<bool> has_window;
   };
 
  public:
-  struct Iterator {
-    using value_type = Item;
-    using difference_type = std::ptrdiff_t;
-    using iterator_concept = std::input_iterator_tag;
-    using iterator_category = std::input_iterator_tag;
-
-    Item& operator*() const { return *state->current(); }
-    Iterator& operator++() {
-      if (state->current()) state->has_window.reset();
-      return *this;
-    }
-    void operator++(int) { ++*this; }
-    bool operator==(std::default_sentinel_t) const { return state->current() == nullptr; }
-
-    State* state = nullptr;
-  };
-
   Windows() = default;
   Windows(Runner& runner, Source&& source) : state_(new_shared<State>(runner, std::forward<Source>(source))) {}
 
-  Iterator begin() const {
+  LazyIterator<State> begin() const {
     state_->reader.restart();
     state_->has_window.reset();
     return {state_.get()};
