@@ -70,6 +70,7 @@ class FitLoop {
     if (finished()) return revisit_finished_run();
     prepare();
     while (!finished() && !requests_.stop_the_run()) run_pass();
+    if (finished()) conclude();
   }
 
   void close_rescued_step() {
@@ -156,17 +157,16 @@ class FitLoop {
 
   void run_pass() {
     if (!state_.pass.over) train_on_pass();
-    if (finished()) return conclude();
-    if (requests_.stop_the_run()) return;
+    if (finished() || requests_.stop_the_run()) return;
     if (!in_mid_epoch_ && training_.has_stepped()) save();
     if (!in_mid_epoch_) refuse_empty_pass(state_of(sampler_), runner_.steps());
 
     state_.position = {state_.position.epoch + 1, 0};
     state_.earlier_batches += std::exchange(state_.pass, {}).count.batches;
     in_mid_epoch_ = false;
-    if (finished()) return conclude();
+    if (finished()) return;
     if (options_.evaluate && options_.evaluate_every == 0 && !state_.evaluated) evaluate();
-    if (finished()) return conclude();
+    if (finished()) return;
     requests_.ask("the end of an epoch");
     // Short epochs would push the checkpoints that were asked for out of a series.
     const bool saves_by_steps = options_.steps > 0 && options_.save_every > 0;
