@@ -92,7 +92,9 @@ class FitLoop {
       if (afresh && has_folder()) folder_.make_room();
       // An open step is logged again, since rank 0 may not have got that far.
       const bool open = state_.step_is_open;
-      reporter_.open(afresh ? folder_.log_start() : 0, runner_.steps() - (open ? 1 : 0), state_.evaluated || open);
+      reporter_.open({.steps = runner_.steps() - (open ? 1 : 0),
+                      .evaluated = state_.evaluated || open,
+                      .first_byte = afresh ? folder_.log_start() : 0});
     });
 
     if (has_folder()) folder_.begin_start();

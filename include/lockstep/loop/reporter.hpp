@@ -19,17 +19,17 @@ class Reporter {
   Reporter(Runner& runner, const FitOptions& options, const char* unit)
       : runner_(runner), options_(options), unit_(unit) {}
 
-  /// For rank 0. What an earlier start logged beyond `steps` will be logged again, and is dropped; in the JSON log,
-  /// only from byte `log_start` on. `evaluated` says whether that step's evaluation is behind us.
-  void open(std::int64_t log_start, std::int64_t steps, bool evaluated) {
+  /// For rank 0. What an earlier start logged beyond `mark` will be logged again, and is dropped.
+  void open(LogMark mark) {
     if (!options_.log.empty()) {
-      rewind_log(options_.log, {.steps = steps, .evaluated = evaluated, .first_byte = log_start});
+      rewind_log(options_.log, mark);
       log_.emplace(runner_.world(), options_.log);
     }
     if (options_.tensorboard.empty()) return;
-    train_events_.emplace(runner_.world(), options_.tensorboard + "/train", steps);
+    train_events_.emplace(runner_.world(), options_.tensorboard + "/train", mark.steps);
+    const std::int64_t evaluated_up_to = mark.evaluated ? mark.steps : mark.steps - 1;
     if (options_.evaluate)
-      evaluation_events_.emplace(runner_.world(), options_.tensorboard + "/evaluate", evaluated ? steps : steps - 1);
+      evaluation_events_.emplace(runner_.world(), options_.tensorboard + "/evaluate", evaluated_up_to);
   }
 
   /// Starts the bar, given the batches that are left in the pass of `epoch`, and those in each later one.
