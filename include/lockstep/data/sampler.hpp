@@ -82,14 +82,6 @@ class Grouping {
   std::string facts;  // All that decides the batches, but for the order of the samples.
 };
 
-/// What `fit` trains on, if its sampler only counts batches that it has no say in.
-enum class StreamKind : std::uint8_t {
-  none,
-  multi_pass,   // Each pass starts afresh.
-  single_pass,  // Each goes on where the last has left it.
-  generator,    // Likewise, and it may depend on the model and on state that the checkpoint has.
-};
-
 /// What the copies of a sampler share.
 struct SamplerState {
   struct Cursor {
@@ -120,7 +112,6 @@ struct SamplerState {
   SamplerOptions options;
   at::Tensor cumulative_weights;       // Undefined unless the sampler is weighted.
   std::shared_ptr<Grouping> grouping;  // Null unless it goes by length.
-  StreamKind stream = StreamKind::none;
 
   Cursor cursor;
   std::atomic<std::int64_t> generator_epoch{0};  // A loader's workers read it.

@@ -28,9 +28,9 @@ class FitLoop {
         calls_(calls),
         requests_(runner, options),
         folder_(runner, checkpointer, options),
-        call_(runner, checkpointer, sampler, options),
-        reporter_(runner, options, state_of(sampler).stream == StreamKind::none ? "samples" : "batches"),
-        replay_(runner, checkpointer, state_of(sampler).stream) {}
+        call_(runner, checkpointer, sampler, options, calls),
+        reporter_(runner, options, calls.stream == StreamKind::none ? "samples" : "batches"),
+        replay_(runner, checkpointer, calls) {}
 
   /// An error of the library's own refuses the run as it is, so no checkpoint is made of it.
   StepResult run() {
@@ -60,12 +60,12 @@ class FitLoop {
   }
 
   void train() {
-    state_ = call_.begin(folder_, calls_.sum_of_data);
+    state_ = call_.begin(folder_);
     in_mid_epoch_ = runner_.any(state_.position.sample > 0, "the start of fit()");
     state_.pass.over = !runner_.any(!state_.pass.over, "the start of fit()");
     if (state_.step_is_open && !call_.is_behind_folder()) close_rescued_step();
     const bool has_ended = call_.is_behind_folder() || finished() || requests_.stop_the_run();
-    if (call_.kind() != CallStart::Kind::afresh) replay_.skip_ended_passes(calls_, state_, has_ended);
+    if (call_.kind() != CallStart::Kind::afresh) replay_.skip_ended_passes(state_, has_ended);
     if (call_.is_behind_folder()) return;
     if (finished()) return revisit_finished_run();
     prepare();
@@ -161,7 +161,7 @@ class FitLoop {
     if (!state_.pass.over) train_on_pass();
     if (finished() || requests_.stop_the_run()) return;
     if (!in_mid_epoch_ && training_.has_stepped()) save();
-    if (!in_mid_epoch_) refuse_empty_pass(state_of(sampler_), runner_.steps());
+    if (!in_mid_epoch_) refuse_empty_pass(state_of(sampler_), calls_.stream, runner_.steps());
 
     state_.position = {state_.position.epoch + 1, 0};
     state_.earlier_batches += std::exchange(state_.pass, {}).count.batches;

@@ -22,12 +22,21 @@ struct DataPass {
   c10::function_ref<StepResult(FitExtras)> step;  // On that window.
 };
 
+/// What `fit` trains on, if its sampler only counts batches that it has no say in.
+enum class StreamKind : std::uint8_t {
+  none,
+  multi_pass,   // Each pass starts afresh.
+  single_pass,  // Each goes on where the last has left it.
+  generator,    // Likewise, and it may depend on the model and on state that the checkpoint has.
+};
+
 /// The members of a trainer that depend on its policies or on the data.
 struct FitCalls {
   /// Makes the sampler's next pass over the data, and hands it to the function.
   c10::function_ref<void(c10::function_ref<void(const DataPass&)>)> open_pass;
   /// Of a few samples, or 0 unless the sampler makes the batches.
   c10::function_ref<double()> sum_of_data;
+  StreamKind stream = StreamKind::none;
 };
 
 [[gnu::cold]] StepResult run_fit(Runner& runner, Checkpointer& checkpointer, Sampler& sampler,
@@ -75,9 +84,9 @@ StepResult fit_stream(Runner& runner, Checkpointer& checkpointer, Stream& stream
   constexpr std::int64_t no_end = std::int64_t{1} << 60;
   using Range = std::remove_cv_t<Iterable<Stream>>;
   Sampler counter(runner.world(), no_end, {.shuffle = false});
-  state_of(counter).stream = BatchFunction<Range> || generates<Range> ? StreamKind::generator
-                             : ranges::forward_range<Range&>          ? StreamKind::multi_pass
-                                                                      : StreamKind::single_pass;
+  constexpr StreamKind kind = BatchFunction<Range> || generates<Range> ? StreamKind::generator
+                              : ranges::forward_range<Range&>          ? StreamKind::multi_pass
+                                                                       : StreamKind::single_pass;
   const auto open_pass = [&](c10::function_ref<void(const DataPass&)> train) {
     counter.reset();
     const SourceTraits source = traits_of(stream);
@@ -88,7 +97,7 @@ StepResult fit_stream(Runner& runner, Checkpointer& checkpointer, Stream& stream
            [&] { return windows.read(); },
            [&](FitExtras extras) { return step_on(windows.window(), extras); }});
   };
-  return run_fit(runner, checkpointer, counter, options, {open_pass, [] { return 0.0; }});
+  return run_fit(runner, checkpointer, counter, options, {open_pass, [] { return 0.0; }, kind});
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

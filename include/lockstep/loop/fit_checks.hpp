@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "lockstep/comm/world.hpp"
+#include "lockstep/loop/epochs.hpp"
 #include "lockstep/loop/fit_options.hpp"
 #include "lockstep/step/runner.hpp"
 #include "lockstep/support/tensors.hpp"
@@ -116,8 +117,8 @@ inline void check_fit_options(Runner& runner, const FitOptions& options, const S
         ", which counts earlier calls too. Raise it, or call seek({}) on the sampler"});
 }
 
-[[noreturn]] inline void refuse_empty_pass(const SamplerState& sampler, std::int64_t steps) {
-  if (sampler.stream != StreamKind::none) fail({"fit()'s stream has no batches left after step ", steps});
+[[noreturn]] inline void refuse_empty_pass(const SamplerState& sampler, StreamKind stream, std::int64_t steps) {
+  if (stream != StreamKind::none) fail({"fit()'s stream has no batches left after step ", steps});
   const std::int64_t global_batch = sampler.global_batch();
   const bool too_few = sampler.samples < global_batch;
   fail({"fit()'s data has no batches, so it trains nothing",

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "lockstep/checkpoint/fit_history.hpp"
+#include "lockstep/loop/epochs.hpp"
 #include "lockstep/loop/fit_checks.hpp"
 #include "lockstep/loop/fit_folder.hpp"
 
@@ -17,22 +18,24 @@ class ProgramCall : Immovable {
  public:
   using Kind = CallStart::Kind;
 
-  ProgramCall(Runner& runner, Checkpointer& checkpointer, Sampler& sampler, const FitOptions& options)
+  ProgramCall(Runner& runner, Checkpointer& checkpointer, Sampler& sampler, const FitOptions& options,
+              const FitCalls& calls)
       : runner_(runner),
         checkpointer_(checkpointer),
         sampler_(sampler),
         options_(options),
+        calls_(calls),
         history_(FitHistories::of_process().of(checkpointer.model())) {}
 
   /// A call that throws does not count, so the program may make it again.
   ~ProgramCall() { checkpointer_.end_fit(has_returned_); }
 
   /// Returns the state to go on from.
-  FitState begin(FitFolder& folder, c10::function_ref<double()> sum_of_data) {
+  FitState begin(FitFolder& folder) {
     std::optional<Checkpointer::Loaded> loaded = checkpointer_.take_loaded();
     if (loaded && loaded->steps != runner_.steps()) loaded.reset();
     FitState state = state_of_program();
-    runner_.run_on_all_ranks("the start of fit()", [&] { state.facts.data = sum_of_data(); });
+    runner_.run_on_all_ranks("the start of fit()", [&] { state.facts.data = calls_.sum_of_data(); });
     if (loaded) state.facts.loaded = name_of(*loaded);
     state.facts.settings = static_cast<std::int64_t>(checkpointer_.begin_fit(history_.passed_over));
     call_ = state.facts.call();
@@ -175,8 +178,7 @@ class ProgramCall : Immovable {
     const bool reordered = was != before.end() && is != now.end();
     const bool unbound = saved.bound_to_ranks == 0 || saved.bound_to_ranks == state.ranks;
     // A generator has no samples to divide anew, so each rank's goes on after as many batches as before.
-    const StreamKind stream = state_of(sampler_).stream;
-    regrouped = regrouped && stream != StreamKind::generator;
+    regrouped = regrouped && calls_.stream != StreamKind::generator;
     if (regrouped) state.pass = {.seed = saved.ranks == state.ranks ? saved.pass.seed : 0, .over = saved.pass.over};
     if (saved.position.sample == 0) return;
 
@@ -194,7 +196,7 @@ class ProgramCall : Immovable {
         fail({middle, "in which its ", saved.bound_to_ranks,
               " ranks had samplers or batch sizes of their own, so it resumes only on that many"});
       }
-      if (regrouped && stream != StreamKind::none)
+      if (regrouped && calls_.stream != StreamKind::none)
         fail({middle, "of each rank's own range, so it resumes only on ", saved.ranks, " ranks"});
       if (regrouped && !saved.pass.follows_sampler) {
         fail({middle, "whose data regroups the sampler's batches, so it resumes only on ", saved.ranks,
@@ -208,6 +210,7 @@ class ProgramCall : Immovable {
   Checkpointer& checkpointer_;
   Sampler& sampler_;
   const FitOptions& options_;
+  const FitCalls& calls_;
   FitHistory history_;
   std::string call_;
   CallStart start_;

@@ -10,10 +10,10 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 /// A generator is not read again if state of the user's own has joined the checkpoint: it goes on from that.
 class StreamReplay {
  public:
-  StreamReplay(Runner& runner, const Checkpointer& checkpointer, StreamKind kind)
-      : runner_(runner), states_(checkpointer.rank_states()), kind_(kind) {}
+  StreamReplay(Runner& runner, const Checkpointer& checkpointer, const FitCalls& calls)
+      : runner_(runner), states_(checkpointer.rank_states()), calls_(calls) {}
 
-  bool is_generator() const { return kind_ == StreamKind::generator; }
+  bool is_generator() const { return calls_.stream == StreamKind::generator; }
 
   /// A collective. `generators` are in place before and after.
   void skip(const DataPass& pass, std::int64_t batches, DataGenerators& generators) const {
@@ -28,10 +28,10 @@ class StreamReplay {
   }
 
   /// A collective, for a stream that remembers its earlier passes. The last is among them if the call trains no more.
-  void skip_ended_passes(const FitCalls& calls, const FitState& state, bool call_has_ended) const {
-    if (kind_ != StreamKind::single_pass && !is_generator()) return;
+  void skip_ended_passes(const FitState& state, bool call_has_ended) const {
+    if (calls_.stream != StreamKind::single_pass && !is_generator()) return;
     const auto skip_pass = [&](std::int64_t& left) {
-      calls.open_pass([&](const DataPass& pass) { without_trace([&] { left = drop(pass, left); }); });
+      calls_.open_pass([&](const DataPass& pass) { without_trace([&] { left = drop(pass, left); }); });
     };
     std::int64_t earlier = state.earlier_batches, last = state.pass.count.batches;
     for (std::int64_t epoch = 0; epoch < state.position.epoch; ++epoch) skip_pass(earlier);
@@ -50,13 +50,13 @@ class StreamReplay {
     std::vector<Values> before;
     before.reserve(states_.size());
     for (const RankStateHandle* state : states_) before.push_back(state->copy());
-    kind_ == StreamKind::none ? read() : runner_.with_synchronized_weights(read);
+    calls_.stream == StreamKind::none ? read() : runner_.with_synchronized_weights(read);
     for (std::size_t i = 0; i < states_.size(); ++i) states_[i]->load(before[i]);
   }
 
   Runner& runner_;
   std::vector<const RankStateHandle*> states_;
-  StreamKind kind_;
+  const FitCalls& calls_;
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
