@@ -32,11 +32,11 @@ struct Ema {
   };
   RunState<State> state = {};
 
-  static constexpr const char* name = "Ema";
-  static constexpr bool needs_settings = true;
-  static constexpr Hooks hooks{.after_step = true, .save = true, .load = true, .configure = true};
   static constexpr Declaration declaration{
+      .name = "Ema",
+      .needs_settings = true,
       .traits = Trait::offers_weights | Trait::keeps_pieces,
+      .hooks = {.after_step = true, .save = true, .load = true, .configure = true},
       .ops = {{.op = "list_weights", .stage = Stage::attach, .meaning = "list what Ema averages"},
               {.op = "start_averages",
                .stage = Stage::prepare,
@@ -121,10 +121,9 @@ struct Ema {
   void after_step(const Step& step) {
     if (step.result().skipped) return;
     start(step);
-    Tensors weights = tensors_of(state.weights);
-    bool narrow = false;
-    for (const at::Tensor& weight : weights) narrow = narrow || weight.element_size() < 4;
-    if (narrow) weights = wide_copies(state.weights);
+    const auto is_narrow = [](const NamedTensor& weight) { return weight.tensor.element_size() < 4; };
+    const bool widens = std::ranges::any_of(state.weights, is_narrow);
+    const Tensors weights = widens ? wide_copies(state.weights) : tensors_of(state.weights);
     if (!weights.empty()) at::_foreach_lerp_(state.averages, weights, 1 - decay);
   }
 
