@@ -1,6 +1,7 @@
 // The graphs of a trainer, by the shape of their batch, for as long as all else that they hold stays as it was.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <memory>
 #include <vector>
@@ -70,16 +71,14 @@ class GraphCache : Immovable {
       hash.word(tensor.defined() ? 1 : 0);
       if (tensor.defined()) add_layout(hash, tensor);
     }
-    const bool full = obstacle != nullptr || recorded_shapes_ >= settings_.captured_shapes;
+    const auto warms_up = [](const BatchShape& shape) { return !shape.recorded; };
+    const std::int64_t candidates = std::ranges::count_if(shapes_, warms_up);
+    const bool full = obstacle != nullptr || std::ssize(shapes_) - candidates >= settings_.captured_shapes;
     for (BatchShape& shape : shapes_) {
       if (shape.key == hash.value()) return shape.recorded || !full ? &shape : nullptr;
     }
     if (full) return nullptr;
-    if (std::ssize(shapes_) - recorded_shapes_ == most_candidates) {
-      auto oldest = shapes_.begin();
-      while (oldest->recorded) ++oldest;
-      shapes_.erase(oldest);
-    }
+    if (candidates == most_candidates) shapes_.erase(std::ranges::find_if(shapes_, warms_up));
     shapes_.push_back({.key = hash.value()});
     return &shapes_.back();
   }
@@ -92,7 +91,6 @@ class GraphCache : Immovable {
     auto graphs = new_shared<RecordedPass>(registry_.parameters(), device_, *recorder_, neighbour, state, batch, loss);
     const CheckedPass::Context context{registry_, settings_, device_, *recorder_, autocast_, failure_};
     shape.recorded = new_shared<CheckedPass>(std::move(graphs), context, step);
-    ++recorded_shapes_;
   }
 
   /// Checks the last batch of each shape again, in the modes in which it was recorded.
@@ -110,7 +108,6 @@ class GraphCache : Immovable {
 
   void drop_graphs() {
     shapes_.clear();
-    recorded_shapes_ = 0;
     obstacle = nullptr;
   }
 
@@ -158,7 +155,6 @@ class GraphCache : Immovable {
   std::optional<at::ScalarType> autocast_;
   SavedModes modes_;
   std::vector<BatchShape> shapes_;
-  std::int64_t recorded_shapes_ = 0;
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
