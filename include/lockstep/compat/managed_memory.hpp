@@ -12,14 +12,13 @@
 #include <vector>
 
 #include <c10/core/CPUAllocator.h>
+#include "lockstep/compat/storage.hpp"
 #include "lockstep/support/guards.hpp"
 #include "lockstep/support/heap.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 inline constexpr c10::DispatchKey managed_key = c10::DispatchKey::DeferredInit;
-
-inline c10::StorageImpl& storage_of(const at::Tensor& tensor) { return *tensor.storage().unsafeGetStorageImpl(); }
 
 // LibTorch 2.10 cannot undo `take_memory`, but for a private flag. An explicit instantiation may name that.
 inline bool& throws_on_access(c10::StorageImpl& storage);
@@ -66,7 +65,7 @@ class ManagedMemory : Immovable {
   static std::shared_ptr<ManagedMemory> of(const at::Tensor& tensor) {
     if (!tensor.key_set().has(managed_key) || !tensor.has_storage()) return nullptr;
     const std::scoped_lock lock(table().mutex);
-    const auto found = table().managers.find(tensor.storage().unsafeGetStorageImpl());
+    const auto found = table().managers.find(&storage_of(tensor));
     return found == table().managers.end() ? nullptr : found->second;
   }
 

@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "lockstep/compat/managed_memory.hpp"
+#include "lockstep/compat/storage.hpp"
 #include "lockstep/support/guards.hpp"
 #include "lockstep/support/hash.hpp"
 
@@ -79,8 +80,6 @@ class OperatorWatch : Immovable {
   static void for_each_watch(c10::function_ref<void(OperatorWatch&)> visit) {
     for (OperatorWatch* watch = innermost(); watch; watch = watch->outer_) visit(*watch);
   }
-
-  static const void* storage_of(const at::Tensor& tensor) { return tensor.storage().unsafeGetStorageImpl(); }
 
   static void for_each_tensor(const c10::IValue& value, c10::function_ref<void(const at::Tensor&)> visit) {
     if (value.isTensor() && value.toTensor().defined() && value.toTensor().has_storage()) visit(value.toTensor());
@@ -171,12 +170,12 @@ class OperatorWatch : Immovable {
   }
 
   void look_at_tensor(const at::Tensor& tensor, bool written) {
-    argument_storages_.push_back(storage_of(tensor));
+    argument_storages_.push_back(&storage_of(tensor));
     note_device(tensor.device());
     // Memory that no tensor owns, as with from_blob, may be gone when the listener comes back to it.
     if (!ManagedMemory::of(tensor) && !tensor.storage().data_ptr().get_context()) return;
     for_each_watch([&](OperatorWatch& watch) {
-      if (watch.new_storages_.count(storage_of(tensor)) > 0) return;
+      if (watch.new_storages_.count(&storage_of(tensor)) > 0) return;
       if (written && !tensor.requires_grad()) watch.listener_.before_write(tensor);
       if (at::GradMode::is_enabled()) watch.listener_.before_read(tensor);
     });
@@ -187,8 +186,8 @@ class OperatorWatch : Immovable {
     for (const c10::IValue& value : call.outputs()) {
       for_each_tensor(value, [&](const at::Tensor& tensor) {
         differentiable = differentiable || (tensor.requires_grad() && at::GradMode::is_enabled());
-        if (std::count(argument_storages_.begin(), argument_storages_.end(), storage_of(tensor)) > 0) return;
-        for_each_watch([&](OperatorWatch& watch) { watch.new_storages_.insert(storage_of(tensor)); });
+        if (std::count(argument_storages_.begin(), argument_storages_.end(), &storage_of(tensor)) > 0) return;
+        for_each_watch([&](OperatorWatch& watch) { watch.new_storages_.insert(&storage_of(tensor)); });
       });
     }
     if (differentiable) for_each_watch([&](OperatorWatch& watch) { watch.fingerprint_.word(running_.value()); });

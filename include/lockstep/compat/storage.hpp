@@ -34,10 +34,10 @@ inline void mark_changed(const at::Tensor& tensor) { tensor.unsafeGetTensorImpl(
 /// How many writes in place autograd has seen.
 inline std::int64_t write_count(const at::Tensor& tensor) { return tensor.is_inference() ? 0 : tensor._version(); }
 
+inline c10::StorageImpl& storage_of(const at::Tensor& tensor) { return *tensor.storage().unsafeGetStorageImpl(); }
+
 /// Unlike `is_alias_of`, it does not ask for the memory.
-inline bool share_storage(const at::Tensor& a, const at::Tensor& b) {
-  return a.storage().unsafeGetStorageImpl() == b.storage().unsafeGetStorageImpl();
-}
+inline bool share_storage(const at::Tensor& a, const at::Tensor& b) { return &storage_of(a) == &storage_of(b); }
 
 inline bool has_memory(const at::Tensor& tensor) { return tensor.storage().nbytes() >= tensor.nbytes(); }
 
