@@ -131,11 +131,8 @@ class PolicySet {
     for (std::size_t owner = 0, first = 0; owner < ends_.size(); first = ends_[owner++]) {
       if (*all()[owner].name == '\0') continue;
       out += text({out.empty() ? "" : ", ", all()[owner].name});
-      for (std::size_t i = first; i < ends_[owner]; ++i) {
-        const Setting& field = fields_[i];
-        out += text(
-            {i == first ? "{." : ", .", field.name, " = ", field.words.empty() ? text({field.value}) : field.words});
-      }
+      for (std::size_t i = first; i < ends_[owner]; ++i)
+        out += text({i == first ? "{." : ", .", fields_[i].name, " = ", fields_[i].shown()});
       if (ends_[owner] > first) out += "}";
     }
     return out;

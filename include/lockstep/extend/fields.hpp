@@ -21,6 +21,8 @@ struct Setting {
   bool fixed = false;
   void* address = nullptr;                  // For a resume to restore it, unless it is constant...
   void (*assign)(void*, double) = nullptr;  // ...by this.
+
+  std::string shown() const { return words.empty() ? text({value}) : words; }
 };
 
 }  // namespace detail
@@ -95,8 +97,7 @@ class Fields {
 
   [[noreturn, gnu::cold]] void refuse(const std::string& wanted) const {
     const detail::Setting& last = settings_.back();
-    detail::fail({policy_, "'s ", last.name, " is ", last.words.empty() ? detail::text({last.value}) : last.words,
-                  ", but must be ", wanted});
+    detail::fail({policy_, "'s ", last.name, " is ", last.shown(), ", but must be ", wanted});
   }
 
   const char* policy_;
