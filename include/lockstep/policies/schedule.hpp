@@ -48,8 +48,7 @@ struct Schedule {
     }
     const bool first = state.starting_rates.empty();
     follow_outside_changes(step);
-    if (first &&
-        std::ssize(state.starting_rates) == std::count(state.starting_rates.begin(), state.starting_rates.end(), 0)) {
+    if (first && std::ranges::all_of(state.starting_rates, [](double rate) { return rate == 0; })) {
       throw Error(
           "Schedule starts from a learning rate of 0, which no factor can raise; if an earlier schedule ran down to "
           "it, set the optimizer's rate first");
