@@ -232,7 +232,7 @@ class GatheredWeights final : ShardedWeight::Units, Immovable {
   bool swapped_ = false;
 };
 
-LOCKSTEP_INLINE void shard_weights(TrainerParts& parts) {
+LOCKSTEP_INLINE void shard_weights(TrainerParts& parts, const StepInput&) {
   const std::int64_t unit_bytes = parts.policies.settings().unit_bytes;
   const auto gathered = new_shared<GatheredWeights>(parts.weights, parts.topology, parts.labels, unit_bytes);
   parts.weights.keep_pieces({gathered, &gathered->pieces});

@@ -71,7 +71,7 @@ LOCKSTEP_INLINE void divide_into_shards(TrainerParts& parts) {
   parts.starting_values.note_construction();
   run_on_all_ranks(job.world(), label, [&] {
     for (const Entry& op : parts.policies.plan()) {
-      if (op.stage == Stage::attach) run_op(parts, op);
+      if (op.stage == Stage::attach) run_op(parts, op, {});
     }
   });
 }

@@ -34,16 +34,15 @@ LOCKSTEP_INLINE void regroup(TrainerParts& parts) {
 }
 
 /// The op at the end of a round.
-LOCKSTEP_INLINE void average(TrainerParts& parts) {
+LOCKSTEP_INLINE void average(TrainerParts& parts, const StepInput& input) {
   const Phase phase("lockstep::waiting", parts.timing.waiting);
   const PlainMath plain;
   const PolicyHandle& averager = *parts.policies.averager();
-  Regime& regime = parts.step.regime;
   parts.replicas.divergence.met_all = false;
-  if (regime.synchronizing) averager.synchronize(averager.policy, Step(parts));
-  regime.rejoined = regime.synchronizing || averager.average(averager.policy, Step(parts));
+  if (input.regime.synchronizing) averager.synchronize(averager.policy, Step(parts));
+  const bool rejoined = input.regime.synchronizing || averager.average(averager.policy, Step(parts));
   parts.step.result.averaged = true;
-  if (!regime.rejoined) return;
+  if (!rejoined) return;
   if (!parts.replicas.divergence.met_all)
     parts.replicas.meet(parts.job.world(), parts.labels.of("the averaging of weights"));
   parts.replicas.note_rejoined();
@@ -54,12 +53,11 @@ LOCKSTEP_INLINE void average(TrainerParts& parts) {
 LOCKSTEP_INLINE void rejoin(TrainerParts& parts) {
   if (!parts.replicas.apart()) return;
   const bool swapped = parts.policies.settings().weights_swapped;
-  parts.step.regime = {.synchronizing = true, .round_end = !swapped, .rejoined = swapped};
   if (swapped) {
     parts.replicas.meet(parts.job.world(), parts.labels.of("the averaging of weights"));
     parts.replicas.note_rejoined();
   }
-  run_plan(parts);
+  run_plan(parts, {.regime = {.synchronizing = true, .round_end = !swapped, .rejoined = swapped}});
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

@@ -7,35 +7,37 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// Runs the ops that make and shape the gradient again, at today's weights. They draw the same random numbers as the
 /// first time, and leave no trace in the buffers. Those that judge the step have had their say.
-[[gnu::cold]] inline void evaluate_again(TrainerParts& parts, const StepRecord& first) {
+[[gnu::cold]] inline void evaluate_again(TrainerParts& parts, const StepInput& input, const StepRecord& first) {
   const at::Device device = parts.weights.device();
   const Generators after_first = Generators::read(device);
   Snapshot buffers;
   buffers.take(dense_only(parts.registry.buffers().all));
   parts.policies.conclude(/*applied=*/true);
   parts.step = first;
-  first.generators_at_start.write(device);
+  input.generators.write(device);
+  const StepInput without_extras{.window = input.window, .regime = input.regime};
   for (const Entry& op : parts.policies.plan()) {
     const bool judges = op.stage == Stage::scale || op.stage == Stage::skip;
-    if (op.stage >= Stage::probe && op.stage <= Stage::clip && !judges && first.regime.runs(op)) run_op(parts, op);
+    if (op.stage >= Stage::probe && op.stage <= Stage::clip && !judges && input.regime.runs(op))
+      run_op(parts, op, without_extras);
   }
   buffers.restore(dense_only(parts.registry.buffers().all));
   after_first.write(device);
 }
 
 /// The sharing ranks get the same numbers, and so ask equally often. The step reports the first evaluation.
-[[gnu::cold]] inline void update_with_closure(TrainerParts& parts) {
+[[gnu::cold]] inline void update_with_closure(TrainerParts& parts, const StepInput& input) {
   const StepRecord first = parts.step;
   const NamedTensors& parameters = parts.registry.parameters();
   int calls = 0;
   parts.optimizers.update_with_closure([&] {
     const at::NoGradGuard no_grad;
     for (const NamedTensor& parameter : parameters) parameter.tensor.mutable_grad().reset();
-    if (calls++ > 0) evaluate_again(parts, first);
+    if (calls++ > 0) evaluate_again(parts, input, first);
     for (std::size_t i = 0; i < parameters.size(); ++i) {
       if (parts.gradients.has(i)) parameters[i].tensor.mutable_grad() = parts.gradients.of(i).contiguous();
     }
-    if (first.regime.local) parts.replicas.divergence.updated.assign(parameters.size(), true);
+    if (input.regime.local) parts.replicas.divergence.updated.assign(parameters.size(), true);
     return parts.step.result.loss;
   });
   parts.step = first;

@@ -16,7 +16,7 @@
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-inline void begin_step(TrainerParts& parts, Passes window, const FitExtras& extras) {
+inline StepInput begin_step(TrainerParts& parts, Passes window, const FitExtras& extras) {
   const PolicySet& policies = parts.policies;
   refresh(parts);
   policies.refuse_swapped_weights();
@@ -30,8 +30,9 @@ inline void begin_step(TrainerParts& parts, Passes window, const FitExtras& extr
   const bool round_end = local && policies.steps_to_meeting(parts.clock.number()) == 1;
   if (window.capture && !window.capture->begin_step()) window.capture = nullptr;
   window.rows = extras.rows;
-  parts.step = {.passes = window, .extras = extras, .regime = {.local = local, .round_end = round_end}};
-  if (parts.optimizers.needs_closure()) parts.step.generators_at_start = Generators::read(parts.weights.device());
+  StepInput input{.window = window, .extras = extras, .regime = {.local = local, .round_end = round_end}};
+  if (parts.optimizers.needs_closure()) input.generators = Generators::read(parts.weights.device());
+  parts.step = {};
   parts.starting_values.begin_step();
   parts.replicas.spot_checks.begin_step(parts.registry, parts.job, parts.labels.layout(), parts.clock.steps(),
                                         parts.topology.sharing().size(),
@@ -42,10 +43,12 @@ inline void begin_step(TrainerParts& parts, Passes window, const FitExtras& extr
   }
   const BucketOptions buckets = bucket_options(policies, parts.topology, parts.weights,
                                                std::ssize(parts.registry.parameters()) + parts.replicas.buffers.size());
-  if (parts.gradients.fit(buckets)) return;
-  parts.registry.refuse_newcomers();
-  parts.weights.note_step();
-  parts.gradients.build(parts.weights.shards(), buckets);
+  if (!parts.gradients.fit(buckets)) {
+    parts.registry.refuse_newcomers();
+    parts.weights.note_step();
+    parts.gradients.build(parts.weights.shards(), buckets);
+  }
+  return input;
 }
 
 /// The ranks that share this step's gradient. One that adopts autograd's tensors has nothing to send them through.
@@ -65,12 +68,12 @@ inline PassParts pass_parts(TrainerParts& parts) {
 }
 
 /// An extra sweep, whose gradient stays whole. The step's loss and buffers are its.
-LOCKSTEP_INLINE void run_probe(TrainerParts& parts) {
+LOCKSTEP_INLINE void run_probe(TrainerParts& parts, const StepInput& input) {
   const Generators before = Generators::read(parts.weights.device());
   Communicator& group = parts.step.op->scope == Scope::rank ? parts.job.alone() : sharing_ranks(parts);
   Sweep sweep(pass_parts(parts), whole_route(parts.policies, group), group,
               parts.labels.of("the first sweep's gradient reduction"));
-  parts.step.totals = sweep.run_passes(parts.step.passes);
+  parts.step.totals = sweep.run_passes(input.window);
   if (sweep.reduce(parts.step.non_finite, [](Trailer&) {}) == 0) parts.gradients.drop();
   before.write(parts.weights.device());
 }
@@ -90,20 +93,20 @@ inline void run_codec(TrainerParts& parts) {
 }
 
 /// Leaves the sum of all totals' gradients over the sum of all counts, and makes the sharing ranks' buffers equal.
-LOCKSTEP_INLINE void run_sweep(TrainerParts& parts) {
+LOCKSTEP_INLINE void run_sweep(TrainerParts& parts, const StepInput& input) {
   StepRecord& step = parts.step;
   const PolicySet& policies = parts.policies;
   const at::Device device = parts.weights.device();
   Communicator& group = sharing_ranks(parts);
   const Label label = parts.labels.of("the gradient reduction", /*options=*/true);
-  if (step.regime.local) parts.replicas.divergence.note_local_step(/*ran_a_batch=*/step.passes.count > 0);
+  if (input.regime.local) parts.replicas.divergence.note_local_step(/*ran_a_batch=*/input.window.count > 0);
 
   // Forward and backward. Full buckets leave during the last backward.
   Sweep sweep(pass_parts(parts), step_route(policies, parts.topology, group), group, label);
   if (parts.code.at(Stage::probe)) {
-    sweep.repeat_passes(step.passes);
+    sweep.repeat_passes(input.window);
   } else {
-    step.totals = sweep.run_passes(step.passes);
+    step.totals = sweep.run_passes(input.window);
   }
   step.own_count = step.totals.loss.count.read();
   // A lossy code could hide a NaN.
@@ -115,11 +118,11 @@ LOCKSTEP_INLINE void run_sweep(TrainerParts& parts) {
   RequestFlags no_requests{};  // The trailer's length decides the order of the sums, so it is the same outside `fit`.
   const auto join = [&](Trailer& trailer) {
     trailer.flag(state_replaced);
-    for (bool& request : step.extras.requests ? *step.extras.requests : no_requests) trailer.flag(request);
+    for (bool& request : input.extras.requests ? *input.extras.requests : no_requests) trailer.flag(request);
     parts.replicas.join(trailer, group, sweep.has_run_every_pass());
     parts.metrics.join(trailer, step.totals, device);
   };
-  step.result.count = sweep.reduce(step.non_finite, join, step.extras.during_reduction);
+  step.result.count = sweep.reduce(step.non_finite, join, input.extras.during_reduction);
   if (group.communicates()) {
     const Phase phase("lockstep::waiting", parts.timing.waiting);
     parts.replicas.finish(group, label);
@@ -134,7 +137,7 @@ LOCKSTEP_INLINE void run_sweep(TrainerParts& parts) {
   if (!step.result.skipped) parts.gradients.look_into_unused(parts.clock.number());
 }
 
-LOCKSTEP_INLINE void measure_norm(TrainerParts& parts) {
+LOCKSTEP_INLINE void measure_norm(TrainerParts& parts, const StepInput&) {
   const PlainMath plain;
   const at::Tensor total = parts.gradients.sum_of_squares().tensor(parts.weights.device());
   if (parts.topology.shards().communicates()) {
@@ -144,27 +147,27 @@ LOCKSTEP_INLINE void measure_norm(TrainerParts& parts) {
   parts.step.result.grad_norm = total.sqrt().to(parts.weights.result_options());
 }
 
-LOCKSTEP_INLINE void vote(TrainerParts& parts) {
+LOCKSTEP_INLINE void vote(TrainerParts& parts, const StepInput&) {
   const Phase phase("lockstep::waiting", parts.timing.waiting);
   parts.step.result.skipped = sharing_ranks(parts).any(parts.step.vetoed, parts.labels.of("the vote on the update"));
 }
 
-LOCKSTEP_INLINE void update(TrainerParts& parts) {
+LOCKSTEP_INLINE void update(TrainerParts& parts, const StepInput& input) {
   parts.step.rate = parts.optimizers.first_rate();
-  if (parts.optimizers.needs_closure()) return update_with_closure(parts);
+  if (parts.optimizers.needs_closure()) return update_with_closure(parts, input);
   const Phase phase("lockstep::update", parts.timing.update);
   const PlainMath plain;
   parts.optimizers.update(parts.gradients, parts.labels.of("the optimizer's sum over its shards"));
   parts.gradients.show();
-  if (parts.step.regime.local) parts.replicas.divergence.note_update(parts.gradients);
+  if (input.regime.local) parts.replicas.divergence.note_update(parts.gradients);
 }
 
-LOCKSTEP_INLINE void all_gather_shards(TrainerParts& parts) {
+LOCKSTEP_INLINE void all_gather_shards(TrainerParts& parts, const StepInput&) {
   const Phase phase("lockstep::waiting", parts.timing.waiting);
   parts.weights.all_gather(parts.gradients, parts.labels.of("the exchange of updated shards"));
 }
 
-LOCKSTEP_INLINE void tick(TrainerParts& parts) {
+LOCKSTEP_INLINE void tick(TrainerParts& parts, const StepInput&) {
   parts.policies.conclude(/*applied=*/!parts.step.result.skipped);
   if (parts.step.result.skipped) parts.step.rate = parts.optimizers.first_rate();
   parts.clock.tick();
@@ -179,28 +182,29 @@ inline void run_policys_op(const PolicyHandle& policy, const Entry& op, const St
   policy.run(policy.policy, op.stage, step);
 }
 
-LOCKSTEP_INLINE void run_op(TrainerParts& parts, const Entry& op) {
+LOCKSTEP_INLINE void run_op(TrainerParts& parts, const Entry& op, const StepInput& input) {
   parts.step.op = &op;
   // Each rank may move the weights its own way, so from there to the end of the sweep it holds them all.
   if (op.stage == Stage::perturb) parts.weights.unshard();
   if (op.stage > Stage::restore) parts.weights.reshard();
   if (op.owner == Entry::trainer) {
-    parts.code.at(op.stage)(parts);
+    parts.code.at(op.stage)(parts, input);
   } else {
     run_policys_op(parts.policies.all()[op.owner], op, Step(parts), parts.timing);
   }
   parts.step.op = nullptr;
-  parts.step.regime.skipped = parts.step.result.skipped;
   parts.weights.take_back();
 }
 
-LOCKSTEP_INLINE void run_plan(TrainerParts& parts) {
+LOCKSTEP_INLINE void run_plan(TrainerParts& parts, const StepInput& input) {
+  Regime regime = input.regime;
   try {
     for (const Entry& op : parts.policies.plan()) {
-      if (op.stage == Stage::update) {
-        if (const auto before_update = std::exchange(parts.step.extras, {}).before_update) before_update();
-      }
-      if (parts.step.regime.runs(op)) run_op(parts, op);
+      if (op.stage == Stage::update && input.extras.before_update) input.extras.before_update();
+      if (!regime.runs(op)) continue;
+      run_op(parts, op, input);
+      regime.skipped = parts.step.result.skipped;
+      if (op.stage == Stage::average) regime.rejoined = !parts.replicas.apart();
     }
   } catch (...) {
     parts.step.op = nullptr;

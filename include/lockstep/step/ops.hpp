@@ -7,33 +7,34 @@
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
+struct StepInput;
 struct TrainerParts;
 
-void run_probe(TrainerParts& parts);
-void run_sweep(TrainerParts& parts);
-void measure_norm(TrainerParts& parts);
-void vote(TrainerParts& parts);
-void update(TrainerParts& parts);
-void all_gather_shards(TrainerParts& parts);
-void tick(TrainerParts& parts);
+void run_probe(TrainerParts& parts, const StepInput& input);
+void run_sweep(TrainerParts& parts, const StepInput& input);
+void measure_norm(TrainerParts& parts, const StepInput&);
+void vote(TrainerParts& parts, const StepInput&);
+void update(TrainerParts& parts, const StepInput& input);
+void all_gather_shards(TrainerParts& parts, const StepInput&);
+void tick(TrainerParts& parts, const StepInput&);
 
-void divide_into_shards(TrainerParts& parts);  // At construction.
-void shard_weights(TrainerParts& parts);       // Likewise, in sharding/.
+void divide_into_shards(TrainerParts& parts);               // At construction.
+void shard_weights(TrainerParts& parts, const StepInput&);  // Likewise, in sharding/.
 
 // These are in averaging-inl.hpp.
 void regroup(TrainerParts& parts);
-void average(TrainerParts& parts);
+void average(TrainerParts& parts, const StepInput& input);
 void rejoin(TrainerParts& parts);
 
-void run_op(TrainerParts& parts, const Entry& op);
-/// Runs the ops that the step's regime calls for.
-void run_plan(TrainerParts& parts);
+void run_op(TrainerParts& parts, const Entry& op, const StepInput& input);
+/// Runs the ops that the input's regime calls for.
+void run_plan(TrainerParts& parts, const StepInput& input);
 
 /// The trainer reaches its ops only through this table, so a program generates no code for those that it has no use
 /// for.
 class StepCode {
  public:
-  using Function = void (*)(TrainerParts&);
+  using Function = void (*)(TrainerParts&, const StepInput&);
 
   constexpr explicit StepCode(const Plan& plan) {
     for (const Entry& op : plan) {
@@ -49,9 +50,9 @@ class StepCode {
   Function at(Stage stage) const { return by_stage_[static_cast<std::size_t>(stage)]; }
 
   // Null without sharding, and without an Averager.
-  Function divide_into_shards = nullptr;
-  Function regroup = nullptr;
-  Function rejoin = nullptr;
+  void (*divide_into_shards)(TrainerParts&) = nullptr;
+  void (*regroup)(TrainerParts&) = nullptr;
+  void (*rejoin)(TrainerParts&) = nullptr;
 
  private:
   static constexpr Function function_at(Stage stage) {

@@ -1,4 +1,4 @@
-// The owners that make up a trainer, and what the ops of one step pass on to each other.
+// The owners that make up a trainer, what the ops of one step are given, and what they find.
 #pragma once
 
 #include <ATen/autocast_mode.h>
@@ -9,20 +9,25 @@
 #include "lockstep/step/loss_totals.hpp"
 #include "lockstep/step/runner.hpp"
 #include "lockstep/step/starting_values.hpp"
+#include "lockstep/support/generators.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-/// It starts afresh with each step.
+/// What is settled before a plan's first op. It refers to its caller's variables, so nothing keeps it.
+struct StepInput {
+  Passes window = {};
+  FitExtras extras = {};
+  Regime regime = {};
+  Generators generators = {};  // Only for an optimizer that needs a closure.
+};
+
+/// What policies see and say through `Step`, and the runner reports afterwards. It starts afresh with each step.
 struct StepRecord {
-  Passes passes;
-  FitExtras extras;  // Until the update.
-  Regime regime;
   const Entry* op = nullptr;  // The one that is running.
   StepResult result = {};
   LossTotals totals = {};  // From which the result's loss and metrics are divided.
   double own_count = 0;
-  Generators generators_at_start = {};  // Only for an optimizer that needs a closure.
-  std::optional<double> rate = {};      // The first group's, as the update found it or would have.
+  std::optional<double> rate = {};  // The first group's, as the update found it or would have.
 
   // What policies have said through `Step`.
   bool non_finite = false;  // A NaN or inf was seen that the final gradient may not show, as in a probe's.

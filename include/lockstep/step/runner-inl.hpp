@@ -60,8 +60,8 @@ LOCKSTEP_INLINE StepResult Runner::step(Passes passes, const FitExtras& extras) 
     change_weights([&] {
       parts.clock.begin_step();
       const auto end = c10::make_scope_exit([&] { parts.clock.end_step(); });
-      begin_step(parts, passes, extras);
-      run_plan(parts);
+      const StepInput input = begin_step(parts, passes, extras);
+      run_plan(parts, input);
       parts.starting_values.remember();
     });
     verify_if_asked(parts);
