@@ -47,14 +47,14 @@ class Gradients : Immovable {
   /// The sweep's. It outlives that, since an error may leave its collective running.
   Trailer& trailer() { return trailer_; }
 
-  void begin_sweep(const Route& route, const Label& label) {
+  void begin_sweep(const Route& route, const Label& label, c10::function_ref<void()> finish_gathering) {
     whole_ = !route.into_shard;
     overwritten_ = false;
     for (GradientSlot& slot : buckets_.slots) {
       if (buckets_.options.direct) slot.gradient.reset();
     }
     trailer_.clear();
-    reducer_.begin_sweep(route, label);
+    reducer_.begin_sweep(route, label, finish_gathering);
     collector_.attach();
   }
 

@@ -29,9 +29,11 @@ class Reducer : Immovable {
  public:
   explicit Reducer(Buckets& buckets) : buckets_(buckets) {}
 
-  void begin_sweep(const Route& route, const Label& label) {
+  /// `finish_gathering` is for ranks that gather weights during a pass, and returns once all have stopped doing that.
+  void begin_sweep(const Route& route, const Label& label, c10::function_ref<void()> finish_gathering) {
     route_ = route;
     label_ = label;
+    finish_gathering_ = finish_gathering;
     transient_ = buckets_.options.transient && route.shards;
     reductions_ = 0;
     count_of_sweep_ = 0;
@@ -45,9 +47,6 @@ class Reducer : Immovable {
     for (const Bucket& bucket : buckets_.buckets) buckets_.release(bucket);
     begin_reduction();
   }
-
-  /// For ranks that gather weights during a pass: `finish` returns once all have stopped doing that.
-  void precede_collectives(c10::function_ref<void()> finish) { finish_gathering_ = finish; }
 
   bool reduces_each_pass() const { return route_.into_shard && buckets_.options.accumulate; }
 

@@ -61,8 +61,7 @@ class Sweep : Immovable {
         label_(std::move(label)),
         sums_gradients_(route.sharing == &group),
         unit_(static_cast<double>(parts.policies.settings().batches) * group.size()) {
-    parts.gradients.begin_sweep(route, label_);
-    reducer_.precede_collectives(parts.weights.gathering_end());
+    parts.gradients.begin_sweep(route, label_, parts.weights.gathering_end());
   }
 
   /// Returns this rank's loss and metrics.
