@@ -26,13 +26,6 @@ class AdaptiveRule final : public StockRule {
   }
 
  private:
-  /// The order in memory decides how a vectorised kernel rounds, so a loaded tensor takes up the weight's.
-  static const at::Tensor& prepared(at::Tensor& moment, const at::Tensor& weight, double start = 0) {
-    if (!moment.defined()) moment = at::full_like(weight, start);
-    if (moment.strides() != weight.strides()) moment = at::empty_like(weight).copy_(moment);
-    return moment;
-  }
-
   static at::Tensor decayed_gradient(const Update& update, double weight_decay) {
     return weight_decay != 0 ? update.gradient.add(update.weight, weight_decay) : update.gradient;
   }
@@ -43,14 +36,14 @@ class AdaptiveRule final : public StockRule {
     const at::Tensor gradient = decayed_gradient(update, options.weight_decay());
     const double alpha = options.alpha();
     ++*state.step;
-    at::Tensor variance = prepared(*square_avg, weight).mul_(alpha).addcmul_(gradient, gradient, 1 - alpha);
+    at::Tensor variance = prepare(*square_avg, weight).mul_(alpha).addcmul_(gradient, gradient, 1 - alpha);
     if (options.centered()) {
-      const at::Tensor mean = prepared(*grad_avg, weight).mul_(alpha).add_(gradient, 1 - alpha);
+      const at::Tensor mean = prepare(*grad_avg, weight).mul_(alpha).add_(gradient, 1 - alpha);
       variance = variance.addcmul(mean, mean, -1);
     }
     const at::Tensor spread = variance.sqrt().add_(options.eps());
     if (options.momentum() > 0) {
-      const at::Tensor velocity = prepared(*momentum_buffer, weight).mul_(options.momentum());
+      const at::Tensor velocity = prepare(*momentum_buffer, weight).mul_(options.momentum());
       weight.add_(velocity.addcdiv_(gradient, spread), -options.lr());
     } else {
       weight.addcdiv_(gradient, spread, -options.lr());
@@ -60,7 +53,7 @@ class AdaptiveRule final : public StockRule {
   static void step(const Update& update, const torch::optim::AdagradOptions& options, const State& state) {
     const at::Tensor gradient = decayed_gradient(update, options.weight_decay());
     const double rate = options.lr() / (1 + static_cast<double>((*state.step)++) * options.lr_decay());
-    const at::Tensor sum = prepared(*state.moments[0], update.weight, options.initial_accumulator_value());
+    const at::Tensor sum = prepare(*state.moments[0], update.weight, options.initial_accumulator_value());
     update.weight.addcdiv_(gradient, sum.addcmul_(gradient, gradient).sqrt().add_(options.eps()), -rate);
   }
 };

@@ -5,15 +5,8 @@
 #include <vector>
 
 #include "lockstep/optim/stock_rule.hpp"
-#include "lockstep/parameters/tensor_lists.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
-
-/// The kernels walk raw memory, so all tensors of one parameter must have the same order there.
-inline bool same_memory_order(const at::Tensor& a, const at::Tensor& b) {
-  return a.scalar_type() == b.scalar_type() && a.device() == b.device() &&
-         (a.is_contiguous() ? b.is_contiguous() : a.strides() == b.strides());
-}
 
 class FusedRule final : public StockRule {
  public:
@@ -31,7 +24,7 @@ class FusedRule final : public StockRule {
       const std::size_t moments = moments_in_use(options);
       const State state = moments > 0 ? state_for(update.parameter) : State{};
       const bool first = kind_ == Kind::sgd && moments > 0 && !state.moments[0]->defined();
-      for (std::size_t k = 0; k < moments; ++k) conform(*state.moments[k], update.weight);
+      for (std::size_t k = 0; k < moments; ++k) prepare(*state.moments[k], update.weight);
       if (state.step) ++*state.step;
       if (update.weight.numel() == 0) continue;
 
@@ -99,15 +92,6 @@ class FusedRule final : public StockRule {
   std::size_t moments_in_use(const Options& options) const {
     if (kind_ == Kind::sgd) return options.momentum != 0 ? 1 : 0;
     return options.amsgrad ? 3 : 2;
-  }
-
-  /// The user may have put another tensor there since the last step.
-  static void conform(at::Tensor& moment, const at::Tensor& weight) {
-    if (!moment.defined()) moment = at::zeros_like(weight);
-    if (moment.sizes() != weight.sizes()) {
-      fail({"the optimizer has state of ", shape_of(moment), " for weights of ", shape_of(weight)});
-    }
-    if (!same_memory_order(weight, moment)) moment = at::empty_like(weight).copy_(moment);
   }
 
   void run(const Call& call) const {

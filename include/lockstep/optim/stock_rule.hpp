@@ -6,8 +6,16 @@
 
 #include "lockstep/extend/update_rule.hpp"
 #include "lockstep/optim/options.hpp"
+#include "lockstep/support/tensors.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// All tensors of one parameter must have the same order in memory: the fused kernels walk it raw, and for the others
+/// it decides how they round.
+inline bool same_memory_order(const at::Tensor& a, const at::Tensor& b) {
+  return a.scalar_type() == b.scalar_type() && a.device() == b.device() &&
+         (a.is_contiguous() ? b.is_contiguous() : a.strides() == b.strides());
+}
 
 class StockRule : public UpdateRule {
  public:
@@ -63,6 +71,15 @@ class StockRule : public UpdateRule {
     auto& kept = optimizer_.state()[parameter.unsafeGetTensorImpl()];
     if (!kept) kept.reset(new_state());
     return fields_of(*kept);
+  }
+
+  /// Returns the moment, made like the weight. A load or the user may have put another there since the last step.
+  static const at::Tensor& prepare(at::Tensor& moment, const at::Tensor& weight, double start = 0) {
+    if (!moment.defined()) moment = at::full_like(weight, start);
+    if (moment.sizes() != weight.sizes())
+      fail({"the optimizer has state of ", shape_of(moment), " for weights of ", shape_of(weight)});
+    if (!same_memory_order(weight, moment)) moment = at::empty_like(weight).copy_(moment);
+    return moment;
   }
 
   template <class Options>
