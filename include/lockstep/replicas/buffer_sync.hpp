@@ -22,12 +22,11 @@ class BufferSync {
     std::uint64_t fingerprint = 0;  // When the ranks last agreed on it.
     std::size_t riding_bytes = 0;
     bool changed = true;  // On this rank, and once the trailer has been delivered, on any.
-    std::string cargo = {};
   };
 
  public:
-  /// What `save` goes by, for each buffer: its fingerprint and its riding bytes.
-  using History = std::vector<std::pair<std::uint64_t, std::size_t>>;
+  /// What `save` goes by.
+  using History = std::vector<Record>;
 
   explicit BufferSync(Registry& registry) : registry_(registry) {}
 
@@ -47,13 +46,14 @@ class BufferSync {
     look_for_changes(buffers);
     root_.join(trailer, group, has_run);
     trailer.flag(irregular_);
+    cargo_.resize(all.size());
     for (std::size_t i = 0; i < all.size(); ++i) {
       Record& record = records_[i];
-      record.cargo.assign(record.riding_bytes + record.riding_bytes % 2, 0);
+      cargo_[i].assign(record.riding_bytes + record.riding_bytes % 2, 0);
       if (group.rank() == 0 && !irregular_ && record.riding_bytes > 0)
-        std::memcpy(record.cargo.data(), all[i].tensor.const_data_ptr(), record.riding_bytes);
+        std::memcpy(cargo_[i].data(), all[i].tensor.const_data_ptr(), record.riding_bytes);
       trailer.flag(record.changed);
-      trailer.bytes(record.cargo);
+      trailer.bytes(cargo_[i]);
     }
   }
 
@@ -67,7 +67,7 @@ class BufferSync {
       const Record& record = records_[i];
       const bool has_ridden = record.changed && record.riding_bytes > 0 && root == 0 && !irregular_;
       if (has_ridden && group.rank() != 0)
-        std::memcpy(all[i].tensor.mutable_data_ptr(), record.cargo.data(), record.riding_bytes);
+        std::memcpy(all[i].tensor.mutable_data_ptr(), cargo_[i].data(), record.riding_bytes);
       if (!has_ridden && (record.changed || i < unsaved_)) rest.push_back(all[i]);
     }
     if (irregular_) broadcast_shapes(group, rest, root, label);
@@ -91,16 +91,8 @@ class BufferSync {
     values["round/buffers"] = pack_strings(rows);
   }
 
-  History history() const {
-    History all;
-    for (const Record& record : records_) all.emplace_back(record.fingerprint, record.riding_bytes);
-    return all;
-  }
-
-  void go_back_to(const History& history) {
-    records_.clear();
-    for (const auto& [fingerprint, riding_bytes] : history) records_.push_back({fingerprint, riding_bytes});
-  }
+  const History& history() const { return records_; }
+  void go_back_to(const History& history) { records_ = history; }
 
   /// Once the buffers have their saved values.
   [[gnu::cold]] void load(const Values& values) {
@@ -172,6 +164,7 @@ class BufferSync {
 
   Registry& registry_;
   std::vector<Record> records_;
+  Strings cargo_;  // By buffer: what rides in this step's trailer.
   std::uint64_t shapes_ = 0;
   /// After a load, so many are frozen models'. They are sent once, without counting as changed.
   std::size_t unsaved_ = 0;
