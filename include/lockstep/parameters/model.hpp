@@ -6,10 +6,10 @@
 
 #include <concepts>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
-#include <optional>
 #include "lockstep/support/error.hpp"
 #include "lockstep/support/values.hpp"
 
@@ -59,8 +59,8 @@ class Model {
   bool empty() const { return !module_ && !script_; }
 
   /// A tied tensor is listed under each of its names.
-  NamedTensors parameters() const { return list(&torch::nn::Module::named_parameters, true); }
-  NamedTensors buffers() const { return list(&torch::nn::Module::named_buffers, false); }
+  NamedTensors parameters() const { return list(/*parameters=*/true); }
+  NamedTensors buffers() const { return list(/*parameters=*/false); }
 
   NamedTensors tensors() const {
     NamedTensors all = parameters();
@@ -92,7 +92,6 @@ class Model {
 
  private:
   using Script = c10::ivalue::Object;
-  using Lister = torch::OrderedDict<std::string, at::Tensor> (torch::nn::Module::*)(bool) const;
 
   /// Calls `visit(module, prefix of its names)` for a script and its submodules, parents first.
   [[gnu::cold]] static void visit_scripts(Script& script, const std::string& prefix,
@@ -104,7 +103,7 @@ class Model {
     }
   }
 
-  [[gnu::cold]] NamedTensors list(Lister lister, bool parameters) const {
+  [[gnu::cold]] NamedTensors list(bool parameters) const {
     NamedTensors found;
     const auto add = [&](const std::string& name, const at::Tensor& tensor) {
       if (tensor.defined()) found.push_back({name, tensor});
@@ -118,7 +117,8 @@ class Model {
     };
     if (script_) visit_scripts(*script_, "", add_own);
     if (!module_) return found;
-    for (const auto& item : ((*module_).*lister)(true)) add(item.key(), item.value());
+    for (const auto& item : parameters ? module_->named_parameters() : module_->named_buffers())
+      add(item.key(), item.value());
     return found;
   }
 
