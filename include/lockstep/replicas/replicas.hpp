@@ -126,6 +126,10 @@ class Replicas : Immovable {
     require_equal_replicas(job_.world(), facts, step, /*causes=*/"");
   }
 
+  void verify_if_asked(std::int64_t step) {
+    if (job_.preferences().verify && !apart()) verify(step);
+  }
+
  private:
   void note_copies(const Communicator& group) {
     if (group.size() > 1) copied_buffers().note(registry_.buffers().replicated);

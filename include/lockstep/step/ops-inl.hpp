@@ -52,8 +52,8 @@ inline StepInput begin_step(TrainerParts& parts, Passes window, const FitExtras&
 }
 
 /// The ranks that share this step's gradient. One that adopts autograd's tensors has nothing to send them through.
-inline Communicator& sharing_ranks(const TrainerParts& parts) {
-  return parts.gradients.options().direct ? parts.job.alone() : parts.topology.sharing();
+inline Communicator& sharing_ranks(const Topology& topology, const Gradients& gradients) {
+  return gradients.options().direct ? topology.job().alone() : topology.sharing();
 }
 
 inline PassParts pass_parts(TrainerParts& parts) {
@@ -70,7 +70,8 @@ inline PassParts pass_parts(TrainerParts& parts) {
 /// An extra sweep, whose gradient stays whole. The step's loss and buffers are its.
 LOCKSTEP_INLINE void run_probe(TrainerParts& parts, const StepInput& input) {
   const Generators before = Generators::read(parts.weights.device());
-  Communicator& group = parts.step.op->scope == Scope::rank ? parts.job.alone() : sharing_ranks(parts);
+  const bool is_alone = parts.step.op->scope == Scope::rank;
+  Communicator& group = is_alone ? parts.job.alone() : sharing_ranks(parts.topology, parts.gradients);
   Sweep sweep(pass_parts(parts), whole_route(parts.policies, group), group,
               parts.labels.of("the first sweep's gradient reduction"));
   parts.step.totals = sweep.run_passes(input.window);
@@ -97,7 +98,7 @@ LOCKSTEP_INLINE void run_sweep(TrainerParts& parts, const StepInput& input) {
   StepRecord& step = parts.step;
   const PolicySet& policies = parts.policies;
   const at::Device device = parts.weights.device();
-  Communicator& group = sharing_ranks(parts);
+  Communicator& group = sharing_ranks(parts.topology, parts.gradients);
   const Label label = parts.labels.of("the gradient reduction", /*options=*/true);
   if (input.regime.local) parts.replicas.divergence.note_local_step(/*ran_a_batch=*/input.window.count > 0);
 
@@ -149,7 +150,8 @@ LOCKSTEP_INLINE void measure_norm(TrainerParts& parts, const StepInput&) {
 
 LOCKSTEP_INLINE void vote(TrainerParts& parts, const StepInput&) {
   const Phase phase("lockstep::waiting", parts.timing.waiting);
-  parts.step.result.skipped = sharing_ranks(parts).any(parts.step.vetoed, parts.labels.of("the vote on the update"));
+  Communicator& group = sharing_ranks(parts.topology, parts.gradients);
+  parts.step.result.skipped = group.any(parts.step.vetoed, parts.labels.of("the vote on the update"));
 }
 
 LOCKSTEP_INLINE void update(TrainerParts& parts, const StepInput& input) {

@@ -48,10 +48,6 @@ inline void synchronize_ranks(TrainerParts& parts) {
   parts.replicas.copy_buffers_from_rank_0(parts.labels.of("synchronize()"));
 }
 
-inline void verify_if_asked(TrainerParts& parts) {
-  if (parts.job.preferences().verify && !parts.replicas.apart()) parts.replicas.verify(parts.clock.steps());
-}
-
 LOCKSTEP_INLINE StepResult Runner::step(Passes passes, const FitExtras& extras) {
   TrainerParts& parts = *parts_;
   const Phase phase("lockstep::step", parts.timing.total);
@@ -64,7 +60,7 @@ LOCKSTEP_INLINE StepResult Runner::step(Passes passes, const FitExtras& extras) 
       run_plan(parts, input);
       parts.starting_values.remember();
     });
-    verify_if_asked(parts);
+    parts.replicas.verify_if_asked(steps());
   });
   ++parts.timing.steps;
   return std::move(parts.step.result);
@@ -80,7 +76,7 @@ LOCKSTEP_INLINE void Runner::synchronize() {
         fail({"other weights are swapped in; synchronize before you swap"});
       synchronize_ranks(parts);
     });
-    verify_if_asked(parts);
+    parts.replicas.verify_if_asked(steps());
   });
 }
 
