@@ -30,7 +30,7 @@ class Gradients : Immovable {
     built_ = false;
   }
 
-  bool fit(const BucketOptions& options) const { return built_ && buckets_.options == options; }
+  bool is_built_with(const BucketOptions& options) const { return built_ && buckets_.options == options; }
 
   [[gnu::cold]] void build(const ShardMap& shards, const BucketOptions& options) {
     discard();

@@ -43,7 +43,7 @@ inline StepInput begin_step(TrainerParts& parts, Passes window, const FitExtras&
   }
   const BucketOptions buckets = bucket_options(policies, parts.topology, parts.weights,
                                                std::ssize(parts.registry.parameters()) + parts.replicas.buffers.size());
-  if (!parts.gradients.fit(buckets)) {
+  if (!parts.gradients.is_built_with(buckets)) {
     parts.registry.refuse_newcomers();
     parts.weights.note_step();
     parts.gradients.build(parts.weights.shards(), buckets);

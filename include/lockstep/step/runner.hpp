@@ -95,6 +95,8 @@ class Runner : Immovable {
   void agree(const Strings& facts, const char* purpose, const char* complaint);
   /// If `work` throws on any rank, this throws on all, and the world still works.
   void run_on_all_ranks(const char* purpose, c10::function_ref<void()> work);
+  /// The same for work that only rank 0 does. All get its result.
+  std::string from_rank_0(const char* purpose, c10::function_ref<std::string()> work);
 
   /// Throws on every rank if weights or state that should be equal among some ranks are not, or if a model has
   /// gained a tensor that the trainer does not know.
@@ -105,8 +107,6 @@ class Runner : Immovable {
   /// `work` sees what `synchronize()` would give. However it ends, the buffers and the random generators are then as
   /// they were, and so is all that averaging has changed. It nests, and `work` may save, but not step or load.
   void with_synchronized_weights(c10::function_ref<void()> work);
-  /// The same for work that only rank 0 does. All get its result.
-  std::string from_rank_0(const char* purpose, c10::function_ref<std::string()> work);
 
   /// Calls `forward` after each successful `read`: with synchronized or offered weights, in eval mode and under the
   /// trainer's autocast. Ranks may have different numbers of batches.
