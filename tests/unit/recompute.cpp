@@ -152,6 +152,10 @@ TEST_CASE("recompute refuses what it could not repeat") {
   const Tensor shifted = ls::recompute([&] { return (w + input).exp().sum(); });
   input.add_(1);
   CHECK_ERROR(shifted.backward(), "was changed in place");
+  const Tensor place = torch::tensor({0});
+  const Tensor chosen = ls::recompute([&] { return w.index({place}).sum(); });
+  place.fill_(1);
+  CHECK_ERROR(chosen.backward(), "was changed in place");
   double power = 2;
   const Tensor raised = ls::recompute([&] { return w.pow(power).sum(); });
   power = 3;

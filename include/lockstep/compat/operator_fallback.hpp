@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "lockstep/compat/managed_memory.hpp"
+#include "lockstep/compat/operator_arguments.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -25,17 +26,6 @@ class ResultListener {
 inline bool reads_no_values(std::string_view name) {
   return name.ends_with("_like") || name.starts_with("aten::new_") || name == "aten::detach" || name == "aten::alias" ||
          name == "aten::_has_compatible_shallow_copy_type" || name == "aten::is_same_size";
-}
-
-inline bool is_written(const c10::Argument& argument) {
-  const c10::AliasInfo* const alias = argument.alias_info();
-  return alias && (alias->isWrite() || (!alias->containedTypes().empty() && alias->containedTypes()[0].isWrite()));
-}
-
-inline void visit_tensors_in(const c10::IValue& value, c10::function_ref<void(const at::Tensor&)> visit) {
-  if (value.isTensor() && value.toTensor().defined()) visit(value.toTensor());
-  if (!value.isList()) return;
-  for (const c10::IValue& item : value.toListRef()) visit_tensors_in(item, visit);
 }
 
 /// The key lies above autograd's and autocast's, and the operators that those call come here again.

@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "lockstep/compat/managed_memory.hpp"
+#include "lockstep/compat/operator_arguments.hpp"
 #include "lockstep/compat/storage.hpp"
 #include "lockstep/support/guards.hpp"
 #include "lockstep/support/hash.hpp"
@@ -82,9 +83,9 @@ class OperatorWatch : Immovable {
   }
 
   static void for_each_tensor(const c10::IValue& value, c10::function_ref<void(const at::Tensor&)> visit) {
-    if (value.isTensor() && value.toTensor().defined() && value.toTensor().has_storage()) visit(value.toTensor());
-    if (!value.isTensorList()) return;
-    for (const c10::IValue& each : value.toListRef()) for_each_tensor(each, visit);
+    visit_tensors_in(value, [&](const at::Tensor& tensor) {
+      if (tensor.has_storage()) visit(tensor);
+    });
   }
 
   /// Empty unless the call is an operator's. They are kept, since LibTorch hands out only copies.
@@ -94,11 +95,6 @@ class OperatorWatch : Immovable {
     if (!added) return entry->second;
     if (const auto schema = call.operator_schema()) entry->second = schema->arguments();
     return entry->second;
-  }
-
-  /// The schemas of the norms do not say that they write their running statistics.
-  static bool is_written(const c10::Argument& argument) {
-    return (argument.alias_info() && argument.alias_info()->isWrite()) || argument.name().starts_with("running_");
   }
 
   // Operators that other operators call matter only for what they draw.
@@ -156,7 +152,9 @@ class OperatorWatch : Immovable {
     for (std::size_t i = 0; i < values.size(); ++i) {
       if (values[i].isDevice()) note_device(values[i].toDevice());
       add_numbers(running_, values[i]);
-      const bool written = i < parameters.size() && is_written(parameters[i]);
+      // The schemas of the norms do not say that they write their running statistics.
+      const bool written =
+          i < parameters.size() && (is_written(parameters[i]) || parameters[i].name().starts_with("running_"));
       for_each_tensor(values[i], [&](const at::Tensor& tensor) { look_at_tensor(tensor, written); });
     }
   }
