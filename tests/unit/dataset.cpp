@@ -172,6 +172,16 @@ TEST_CASE("batches by length hold every row once, and are the same at any world 
   CHECK(std::all_of(full.begin(), full.end(), [](const Numbers& batch) { return batch.size() == 7; }));
 }
 
+TEST_CASE("predict refuses batches in the file's order from a sampler that goes by length") {
+  using namespace dataset_tests;
+  const File file(drawn_lengths(20));
+  Probe<> probe;
+  ls::Sampler order(world(), file.open(), {.batch_size = 4, .shuffle = false}, {.group = true});
+  const auto own_batches = [] { return torch::arange(20).split(4); };
+  CHECK_ERROR(probe.trainer.predict(order, own_batches, [](Pair&, const Tensor& ids) { return ids; }),
+              "does not draw from its sampler");
+}
+
 TEST_CASE("fit on a data set equals a plain loop over its rows, resumes exactly, and evaluates and predicts") {
   using namespace dataset_tests;
   const Numbers lengths = drawn_lengths(150);

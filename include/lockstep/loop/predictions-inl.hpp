@@ -31,7 +31,7 @@ LOCKSTEP_INLINE at::Tensor gather_in_order(Runner& runner, const Sampler& sample
   at::Tensor own = at::empty({0});
   runner.run_on_all_ranks("predict()", [&] {
     const bool drawn = state.cursor.passes_since_seek > 0;
-    const bool natural_order = world.size() == 1 && !state.options.shuffle;
+    const bool natural_order = world.size() == 1 && !state.options.shuffle && !state.grouping;
     if (!drawn && (loader.is_loader || !(state.shard_was_listed || natural_order)))
       fail({"predict()'s data does not draw from its sampler; build the loader or the batches with it"});
     if (!loader.ordered) fail({"predict() cannot tell the rows of a loader without enforce_ordering apart"});
