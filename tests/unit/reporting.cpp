@@ -4,7 +4,7 @@
 #include <fstream>
 #include <set>
 
-#include "output.hpp"
+#include "long_run.hpp"
 
 TEST_CASE("the log escapes names, writes null for NaN, and adds no collective to a local step") {
   const SharedFolder folder;
@@ -59,6 +59,19 @@ TEST_CASE("a log is rewound past later steps and a torn line, and they are kept 
   std::ofstream(path) << "{\"ste";
   ls::MetricsLog(world(), path).write(1, {});
   CHECK(text_of(path).starts_with("{\"ste\n{\"step\":1,"));
+}
+
+TEST_CASE("the bar has its total though a resumed run evaluates before its first step") {
+  const SharedFolder folder;
+  long_run::Start<> first, second;
+  const auto stop = [](ls::FitStep& step) { step.steps() == 6 ? step.stop() : void(); };
+  first.fit({.epochs = 2, .checkpoint = folder.path, .evaluate = first.scoring(long_run::falling), .on_step = stop});
+  const std::string shown = printed_to(stdout, [&] {
+    second.trainer.fit(second.order, second.x, long_run::loss,
+                       {.epochs = 2, .checkpoint = folder.path, .evaluate = second.scoring(long_run::falling)});
+  });
+  CHECK(second.evaluations == long_run::Steps{6, 12});
+  CHECK(mentions(shown, "step 12/12") == (rank() == 0));
 }
 
 TEST_CASE("phases show by name in PyTorch's profiler") {

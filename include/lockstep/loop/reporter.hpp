@@ -72,8 +72,8 @@ class Reporter {
 
   void print(const std::string& line) {
     if (!options_.progress) return;
-    if (!progress_) progress_.emplace(runner_.world());
-    progress_->print(line);
+    if (progress_) return progress_->print(line);
+    Progress(runner_.world()).print(line);
   }
 
   void finish() { progress_.reset(); }
