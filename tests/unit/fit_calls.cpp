@@ -156,6 +156,27 @@ TEST_CASE("what a program loads before its first call is where it goes on from")
   CHECK(steps_saved_in(folder.path / "fit-1") == 6);
 }
 
+TEST_CASE("what a program makes of a frozen weight or a local buffer between its load and fit stays") {
+  using namespace fit_calls;
+  const SharedFolder folder;
+  for (const std::int64_t steps : {2, 4}) {
+    Pair pair;
+    const Tensor table = pair->register_parameter("table", torch::zeros({}), /*requires_grad=*/false);
+    const Tensor memory = pair->register_buffer("memory", torch::zeros({}));
+    torch::optim::SGD optimizer(pair->parameters(), 1.0);
+    ls::Trainer<Pair, ls::LocalBuffers> trainer(world(), pair, optimizer, ls::LocalBuffers{{"memory"}});
+    const Tensor x = torch::arange(6.0 * world().size());
+    ls::Sampler order(world(), x.size(0));
+    trainer.resume(folder.path);
+    table.fill_(steps);
+    memory.fill_(steps + rank());
+    trainer.fit(order, x, loss, {.checkpoint = folder.path, .progress = false, .steps = steps});
+    CHECK(trainer.timing().steps == 2);
+    CHECK(table.item<double>() == steps);
+    CHECK(memory.item<double>() == steps + rank());
+  }
+}
+
 TEST_CASE("a call that its callback has stopped stays stopped once the program has gone on") {
   using namespace fit_calls;
   for (const char* second_folder : {"first", "second"}) {

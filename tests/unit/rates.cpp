@@ -1,4 +1,5 @@
 // Schedule and ReduceOnPlateau, beside the user's own changes and across resumes.
+#include "lockstep/checkpoint/members.hpp"
 #include "warnings.hpp"
 
 namespace rates {
@@ -117,6 +118,14 @@ TEST_CASE("LibTorch's StepLR goes on where it was once it is in the checkpoint")
     CHECK(rates::next_rate(probe) == near(std::pow(0.5, step / 3)));
     probe.trainer.save(folder.path);
   }
+}
+
+TEST_CASE("a scheduler is no part of a model's identity, which would be a new one to remember at each save") {
+  Probe<> probe;
+  torch::optim::StepLR scheduler(probe.optimizer, 3, 0.5);
+  ls::detail::SavedModule model{ls::detail::Model(probe.pair)};
+  ls::detail::SavedScheduler count(scheduler);
+  CHECK(ls::detail::identity_of({{"", &model}, {"scheduler", &count}}).size() == probe.pair->parameters().size());
 }
 
 TEST_CASE("ReduceOnPlateau follows PyTorch's rule, with a restart after every observation") {

@@ -196,7 +196,8 @@ LOCKSTEP_INLINE std::optional<Values> Checkpointer::resume(const std::string& fo
       std::optional<Values> extra = load.run(folder);
       for (const CheckpointMember& member : members) member.state->note_start();
       impl_->finite.note_start(members);
-      if (extra) impl_->loaded = {folder, load.manifest().generation, load.manifest().members[0].summary.steps};
+      if (extra)
+        impl_->loaded = {folder, load.manifest().generation, load.manifest().members[0].summary.steps, load.left_out()};
       return extra;
     } catch (const Error&) {
       if (attempt == CheckpointReader::most_attempts || !load.overtaken()) throw;
@@ -224,7 +225,7 @@ LOCKSTEP_INLINE Values Checkpointer::load_for_fit(const std::string& folder, con
   const at::NoGradGuard no_grad;
   run_on_all_ranks(impl_->job.world(), {"trainer.fit()"}, [&] {
     if (!loaded || Folder(folder).manifest().value_or(Manifest{}).generation != loaded->generation) return;
-    for (const CheckpointMember& member : members) as_they_are.keep(member.state->tensors());
+    for (const CheckpointMember& member : members) as_they_are.keep(member.state->tensors(), loaded->left_out);
   });
   Values extra = load(folder);
   as_they_are.install();

@@ -50,6 +50,7 @@ class Checkpointer : Immovable {
     std::string folder;
     std::string generation;
     std::int64_t steps = 0;
+    Tensors left_out;  // The frozen weights that it does not hold.
   };
 
   /// The last, unless `fit` has been called since.

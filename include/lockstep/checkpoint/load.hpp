@@ -115,6 +115,7 @@ class Load {
   }
 
   const Manifest& manifest() const { return reader_.manifest(); }
+  const Tensors& left_out() const { return tensors_.left_out(); }
 
   /// After `run` threw: whether another job's save may be the cause.
   bool overtaken() { return world_.any(reader_.replaced(), label_); }

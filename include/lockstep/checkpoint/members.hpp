@@ -21,6 +21,8 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
     append(all, tensors_of(only_buffers ? model.buffers : model.parameters));
     append(all, tensors_of(model.frozen));
   }
+  // One that was made for the occasion, as a scheduler's count is, would be another at each save.
+  std::erase_if(all, [](const at::Tensor& tensor) { return tensor.use_count() == 1; });
   return all;
 }
 
@@ -97,10 +99,14 @@ class PendingTensors : Immovable {
     if (!saved.empty()) fail({"it is for another model: this one has no ", saved.begin()->first});
   }
 
-  /// Takes copies of the weights and buffers that train, as they are now.
-  [[gnu::cold]] void keep(const ModelTensors& model) {
-    for (const NamedTensors* list : {&model.parameters, &model.buffers}) {
+  /// The frozen weights that the checkpoint does not hold. A load leaves them alone.
+  const Tensors& left_out() const { return left_out_; }
+
+  /// Takes copies of the model's tensors as they are now, but for those that are `left_out`.
+  [[gnu::cold]] void keep(const ModelTensors& model, const Tensors& left_out) {
+    for (const NamedTensors* list : {&model.parameters, &model.frozen, &model.buffers, &model.local_buffers}) {
       for (const NamedTensor& named : *list) {
+        if (std::ranges::any_of(left_out, [&](const at::Tensor& each) { return each.is_same(named.tensor); })) continue;
         live_.push_back(model.held(named));
         saved_.push_back(on_host(live_.back()).clone());
       }
@@ -134,7 +140,7 @@ class PendingTensors : Immovable {
     const c10::IValue value = saved[name];
     saved.erase(name);
     if (value.isString()) {
-      if (value.toStringRef() == fingerprint(tensor)) return;
+      if (value.toStringRef() == fingerprint(tensor)) return left_out_.push_back(tensor);
       fail({"it leaves out the frozen parameter ", name, ", which was ", value.toStringRef(), " and is now ",
             fingerprint(tensor), "; give the model the same frozen weights before you load"});
     }
@@ -147,6 +153,7 @@ class PendingTensors : Immovable {
 
   Tensors live_;
   Tensors saved_;
+  Tensors left_out_;
   std::vector<std::pair<at::Tensor, at::Tensor>> resized_;  // Each with the data that it had.
 };
 
