@@ -22,6 +22,7 @@
 // Reading batches one by one, from a range, a torch::data loader or a function.
 
 #include <functional>
+#include <iterator>
 #include <optional>
 #include <range/v3/range/concepts.hpp>
 #include <range/v3/range/primitives.hpp>
@@ -409,16 +410,6 @@ auto& iterable(Source& source) {
 template <class Source>
 using Iterable = std::remove_reference_t<decltype(iterable(std::declval<Source&>()))>;
 
-/// The number of batches, if the source knows it.
-template <class Source>
-std::optional<std::int64_t> size_of(Source& source) {
-  if constexpr (ranges::sized_range<Iterable<Source>&>) {
-    return static_cast<std::int64_t>(ranges::size(iterable(source)));
-  } else {
-    return std::nullopt;
-  }
-}
-
 /// What a source of batches does with those that its sampler names.
 struct SourceTraits {
   bool is_loader = false;
@@ -544,6 +535,25 @@ class Reader<Function> {
   bool ended_ = false;
 };
 
+/// For a view that reads an item only once it is wanted. `State::current` does that, and is null at the end.
+template <class State>
+struct LazyIterator {
+  using value_type = typename State::Item;
+  using difference_type = std::ptrdiff_t;
+  using iterator_concept = std::input_iterator_tag;
+  using iterator_category = std::input_iterator_tag;
+
+  value_type& operator*() const { return *state->current(); }
+  LazyIterator& operator++() {
+    if (state->current()) state->advance();
+    return *this;
+  }
+  void operator++(int) { ++*this; }
+  bool operator==(std::default_sentinel_t) const { return state->current() == nullptr; }
+
+  State* state = nullptr;
+};
+
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
 
 // ---- lockstep/support/on_demand.hpp
@@ -620,9 +630,10 @@ void upload_tensors(Part& part, Uploader& uploader) {
 template <class Source>
 class Prefetched : public ranges::view_base {
   using Range = Iterable<Source>;
-  using Batch = typename Reader<Range>::Batch;
 
   struct State {
+    using Item = typename Reader<Range>::Batch;
+
     State(Source&& batches, at::Device device) : source(std::forward<Source>(batches)), uploader(device) {}
 
     void read_ahead() {
@@ -631,7 +642,7 @@ class Prefetched : public ranges::view_base {
     }
 
     /// Null at the end.
-    Batch* current() {
+    Item* current() {
       if (std::exchange(stale, false)) {
         // The wait comes first, so that it does not cover the copy of the batch after this one.
         uploader.join();
@@ -641,38 +652,22 @@ class Prefetched : public ranges::view_base {
       }
       return ready ? &*ready : nullptr;
     }
+    void advance() { stale = true; }
 
     Source source;
     Uploader uploader;
     std::optional<Reader<Range>> reader;
-    std::optional<Batch> ready;
-    std::optional<Batch> ahead;
+    std::optional<Item> ready;
+    std::optional<Item> ahead;
     bool stale = true;  // `ready` has been passed, and the next batch is not yet wanted.
   };
 
  public:
-  struct Iterator {
-    using value_type = Batch;
-    using difference_type = std::ptrdiff_t;
-    using iterator_concept = std::input_iterator_tag;
-    using iterator_category = std::input_iterator_tag;
-
-    Batch& operator*() const { return *state->current(); }
-    Iterator& operator++() {
-      state->stale = state->current() != nullptr;
-      return *this;
-    }
-    void operator++(int) { ++*this; }
-    bool operator==(std::default_sentinel_t) const { return state->current() == nullptr; }
-
-    State* state = nullptr;
-  };
-
   Prefetched() = default;
   Prefetched(Source&& source, at::Device device)
       : state_(detail::new_shared<State>(std::forward<Source>(source), device)) {}
 
-  Iterator begin() const {
+  LazyIterator<State> begin() const {
     state_->reader.emplace(iterable(state_->source));
     state_->read_ahead();
     state_->stale = true;
@@ -1163,7 +1158,8 @@ int launch(int argc, char** argv, Body&& body, int default_ranks = 1) {
 #include <cstdint>
 
 // ---- lockstep/support/hash.hpp
-// A 64-bit hash by which ranks compare what they hold. It also keys the order of samples, so `word` may never change.
+// A 64-bit hash by which ranks compare what they hold. It also keys the order of samples and is the checksum of format
+// 1, so it may never change.
 
 #include <bit>
 #include <cstdint>
@@ -1457,10 +1453,9 @@ void add_group(torch::optim::Optimizer& optimizer, Tensors parameters, const Opt
 
 #include <concepts>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
-
-#include <optional>
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 
@@ -1508,8 +1503,8 @@ class Model {
   bool empty() const { return !module_ && !script_; }
 
   /// A tied tensor is listed under each of its names.
-  NamedTensors parameters() const { return list(&torch::nn::Module::named_parameters, true); }
-  NamedTensors buffers() const { return list(&torch::nn::Module::named_buffers, false); }
+  NamedTensors parameters() const { return list(/*parameters=*/true); }
+  NamedTensors buffers() const { return list(/*parameters=*/false); }
 
   NamedTensors tensors() const {
     NamedTensors all = parameters();
@@ -1541,7 +1536,6 @@ class Model {
 
  private:
   using Script = c10::ivalue::Object;
-  using Lister = torch::OrderedDict<std::string, at::Tensor> (torch::nn::Module::*)(bool) const;
 
   /// Calls `visit(module, prefix of its names)` for a script and its submodules, parents first.
   [[gnu::cold]] static void visit_scripts(Script& script, const std::string& prefix,
@@ -1553,7 +1547,7 @@ class Model {
     }
   }
 
-  [[gnu::cold]] NamedTensors list(Lister lister, bool parameters) const {
+  [[gnu::cold]] NamedTensors list(bool parameters) const {
     NamedTensors found;
     const auto add = [&](const std::string& name, const at::Tensor& tensor) {
       if (tensor.defined()) found.push_back({name, tensor});
@@ -1567,7 +1561,8 @@ class Model {
     };
     if (script_) visit_scripts(*script_, "", add_own);
     if (!module_) return found;
-    for (const auto& item : ((*module_).*lister)(true)) add(item.key(), item.value());
+    for (const auto& item : parameters ? module_->named_parameters() : module_->named_buffers())
+      add(item.key(), item.value());
     return found;
   }
 
@@ -2257,6 +2252,8 @@ struct Setting {
   bool fixed = false;
   void* address = nullptr;                  // For a resume to restore it, unless it is constant...
   void (*assign)(void*, double) = nullptr;  // ...by this.
+
+  std::string shown() const { return words.empty() ? text({value}) : words; }
 };
 
 }  // namespace detail
@@ -2331,8 +2328,7 @@ class Fields {
 
   [[noreturn, gnu::cold]] void refuse(const std::string& wanted) const {
     const detail::Setting& last = settings_.back();
-    detail::fail({policy_, "'s ", last.name, " is ", last.words.empty() ? detail::text({last.value}) : last.words,
-                  ", but must be ", wanted});
+    detail::fail({policy_, "'s ", last.name, " is ", last.shown(), ", but must be ", wanted});
   }
 
   const char* policy_;
@@ -2971,11 +2967,11 @@ struct Ema {
   };
   RunState<State> state = {};
 
-  static constexpr const char* name = "Ema";
-  static constexpr bool needs_settings = true;
-  static constexpr Hooks hooks{.after_step = true, .save = true, .load = true, .configure = true};
   static constexpr Declaration declaration{
+      .name = "Ema",
+      .needs_settings = true,
       .traits = Trait::offers_weights | Trait::keeps_pieces,
+      .hooks = {.after_step = true, .save = true, .load = true, .configure = true},
       .ops = {{.op = "list_weights", .stage = Stage::attach, .meaning = "list what Ema averages"},
               {.op = "start_averages",
                .stage = Stage::prepare,
@@ -3060,10 +3056,9 @@ struct Ema {
   void after_step(const Step& step) {
     if (step.result().skipped) return;
     start(step);
-    Tensors weights = tensors_of(state.weights);
-    bool narrow = false;
-    for (const at::Tensor& weight : weights) narrow = narrow || weight.element_size() < 4;
-    if (narrow) weights = wide_copies(state.weights);
+    const auto is_narrow = [](const NamedTensor& weight) { return weight.tensor.element_size() < 4; };
+    const bool widens = std::ranges::any_of(state.weights, is_narrow);
+    const Tensors weights = widens ? wide_copies(state.weights) : tensors_of(state.weights);
     if (!weights.empty()) at::_foreach_lerp_(state.averages, weights, 1 - decay);
   }
 
@@ -3474,6 +3469,7 @@ struct PostLocalSGD<dynamic, dynamic> {
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <string>
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
@@ -4013,8 +4009,7 @@ struct Schedule {
     }
     const bool first = state.starting_rates.empty();
     follow_outside_changes(step);
-    if (first &&
-        std::ssize(state.starting_rates) == std::count(state.starting_rates.begin(), state.starting_rates.end(), 0)) {
+    if (first && std::ranges::all_of(state.starting_rates, [](double rate) { return rate == 0; })) {
       throw Error(
           "Schedule starts from a learning rate of 0, which no factor can raise; if an earlier schedule ran down to "
           "it, set the optimizer's rate first");
@@ -4951,8 +4946,9 @@ class SavedState {
   /// its group, so a reader that stops once it has what it needs reads only that if the sharding has not changed.
   virtual void read_optimizer(std::int64_t shard, Reader reader) = 0;
   virtual void read_policies(Reader reader) = 0;
-  /// The own values of any saved rank below `ranks()`. What a new or regrouped rank takes is the reader's choice.
-  virtual void read_rank(int rank, Reader reader) = 0;
+  /// The own values of any saved rank below `ranks()` whose names start with `prefix`, without it. What a new or
+  /// regrouped rank takes is the caller's choice.
+  virtual Values read_rank(int rank, const std::string& prefix) = 0;
 
  protected:
   ~SavedState() = default;
@@ -5064,8 +5060,7 @@ class SavedRankState final : public Checkpointable {
             "; give that type a merge(const Values&), which adds another rank's to its own"});
     }
     auto pending = std::make_unique<Pending>(state_);
-    for (int rank = rank_; rank < saved.ranks(); rank += ranks_)
-      saved.read_rank(rank, [&](SavedValues& section) { pending->parts.push_back(section.read_all()); });
+    for (int rank = rank_; rank < saved.ranks(); rank += ranks_) pending->parts.push_back(saved.read_rank(rank, ""));
     return pending;
   }
 
@@ -5166,6 +5161,7 @@ class Checkpointer : Immovable {
     std::string folder;
     std::string generation;
     std::int64_t steps = 0;
+    Tensors left_out;  // The frozen weights that it does not hold.
   };
 
   /// The last, unless `fit` has been called since.
@@ -6428,14 +6424,6 @@ class Grouping {
   std::string facts;  // All that decides the batches, but for the order of the samples.
 };
 
-/// What `fit` trains on, if its sampler only counts batches that it has no say in.
-enum class StreamKind : std::uint8_t {
-  none,
-  multi_pass,   // Each pass starts afresh.
-  single_pass,  // Each goes on where the last has left it.
-  generator,    // Likewise, and it may depend on the model and on state that the checkpoint has.
-};
-
 /// What the copies of a sampler share.
 struct SamplerState {
   struct Cursor {
@@ -6466,7 +6454,6 @@ struct SamplerState {
   SamplerOptions options;
   at::Tensor cumulative_weights;       // Undefined unless the sampler is weighted.
   std::shared_ptr<Grouping> grouping;  // Null unless it goes by length.
-  StreamKind stream = StreamKind::none;
 
   Cursor cursor;
   std::atomic<std::int64_t> generator_epoch{0};  // A loader's workers read it.
@@ -7087,33 +7074,34 @@ class TensorBoardLog {
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
+struct StepInput;
 struct TrainerParts;
 
-void run_probe(TrainerParts& parts);
-void run_sweep(TrainerParts& parts);
-void measure_norm(TrainerParts& parts);
-void vote(TrainerParts& parts);
-void update(TrainerParts& parts);
-void all_gather_shards(TrainerParts& parts);
-void tick(TrainerParts& parts);
+void run_probe(TrainerParts& parts, const StepInput& input);
+void run_sweep(TrainerParts& parts, const StepInput& input);
+void measure_norm(TrainerParts& parts, const StepInput&);
+void vote(TrainerParts& parts, const StepInput&);
+void update(TrainerParts& parts, const StepInput& input);
+void all_gather_shards(TrainerParts& parts, const StepInput&);
+void tick(TrainerParts& parts, const StepInput&);
 
-void divide_into_shards(TrainerParts& parts);  // At construction.
-void shard_weights(TrainerParts& parts);       // Likewise, in sharding/.
+void divide_into_shards(TrainerParts& parts);               // At construction.
+void shard_weights(TrainerParts& parts, const StepInput&);  // Likewise, in sharding/.
 
 // These are in averaging-inl.hpp.
 void regroup(TrainerParts& parts);
-void average(TrainerParts& parts);
+void average(TrainerParts& parts, const StepInput& input);
 void rejoin(TrainerParts& parts);
 
-void run_op(TrainerParts& parts, const Entry& op);
-/// Runs the ops that the step's regime calls for.
-void run_plan(TrainerParts& parts);
+void run_op(TrainerParts& parts, const Entry& op, const StepInput& input);
+/// Runs the ops that the input's regime calls for.
+void run_plan(TrainerParts& parts, const StepInput& input);
 
 /// The trainer reaches its ops only through this table, so a program generates no code for those that it has no use
 /// for.
 class StepCode {
  public:
-  using Function = void (*)(TrainerParts&);
+  using Function = void (*)(TrainerParts&, const StepInput&);
 
   constexpr explicit StepCode(const Plan& plan) {
     for (const Entry& op : plan) {
@@ -7129,9 +7117,9 @@ class StepCode {
   Function at(Stage stage) const { return by_stage_[static_cast<std::size_t>(stage)]; }
 
   // Null without sharding, and without an Averager.
-  Function divide_into_shards = nullptr;
-  Function regroup = nullptr;
-  Function rejoin = nullptr;
+  void (*divide_into_shards)(TrainerParts&) = nullptr;
+  void (*regroup)(TrainerParts&) = nullptr;
+  void (*rejoin)(TrainerParts&) = nullptr;
 
  private:
   static constexpr Function function_at(Stage stage) {
@@ -7328,6 +7316,8 @@ class Runner : Immovable {
   void agree(const Strings& facts, const char* purpose, const char* complaint);
   /// If `work` throws on any rank, this throws on all, and the world still works.
   void run_on_all_ranks(const char* purpose, c10::function_ref<void()> work);
+  /// The same for work that only rank 0 does. All get its result.
+  std::string from_rank_0(const char* purpose, c10::function_ref<std::string()> work);
 
   /// Throws on every rank if weights or state that should be equal among some ranks are not, or if a model has
   /// gained a tensor that the trainer does not know.
@@ -7338,8 +7328,6 @@ class Runner : Immovable {
   /// `work` sees what `synchronize()` would give. However it ends, the buffers and the random generators are then as
   /// they were, and so is all that averaging has changed. It nests, and `work` may save, but not step or load.
   void with_synchronized_weights(c10::function_ref<void()> work);
-  /// The same for work that only rank 0 does. All get its result.
-  std::string from_rank_0(const char* purpose, c10::function_ref<std::string()> work);
 
   /// Calls `forward` after each successful `read`: with synchronized or offered weights, in eval mode and under the
   /// trainer's autocast. Ranks may have different numbers of batches.
@@ -7440,8 +7428,11 @@ class WindowReader {
   Reader<Range>& reader() { return reader_ ? *reader_ : reader_.emplace(iterable(source_)); }
 
   PassLength length() {
-    const auto size = size_of(source_);
-    return size ? PassLength{size, true} : expected_;
+    if constexpr (ranges::sized_range<Range&>) {
+      return {.batches = static_cast<std::int64_t>(ranges::size(iterable(source_))), .exact = true};
+    } else {
+      return expected_;
+    }
   }
 
   Runner& runner_;
@@ -7455,9 +7446,9 @@ class WindowReader {
 /// A range-v3 input view of a `WindowReader`'s windows. Copies share their position.
 template <class Source>
 class Windows : public ranges::view_base {
-  using Item = typename WindowReader<Source>::Item;
-
   struct State {
+    using Item = typename WindowReader<Source>::Item;
+
     State(Runner& runner, Source&& source) : reader(runner, std::forward<Source>(source)) {}
 
     /// Null at the end. A window is read only once it is wanted.
@@ -7465,33 +7456,17 @@ class Windows : public ranges::view_base {
       if (!has_window) has_window = reader.read();
       return *has_window ? &reader.window() : nullptr;
     }
+    void advance() { has_window.reset(); }
 
     WindowReader<Source> reader;
     std::optional<bool> has_window;
   };
 
  public:
-  struct Iterator {
-    using value_type = Item;
-    using difference_type = std::ptrdiff_t;
-    using iterator_concept = std::input_iterator_tag;
-    using iterator_category = std::input_iterator_tag;
-
-    Item& operator*() const { return *state->current(); }
-    Iterator& operator++() {
-      if (state->current()) state->has_window.reset();
-      return *this;
-    }
-    void operator++(int) { ++*this; }
-    bool operator==(std::default_sentinel_t) const { return state->current() == nullptr; }
-
-    State* state = nullptr;
-  };
-
   Windows() = default;
   Windows(Runner& runner, Source&& source) : state_(new_shared<State>(runner, std::forward<Source>(source))) {}
 
-  Iterator begin() const {
+  LazyIterator<State> begin() const {
     state_->reader.restart();
     state_->has_window.reset();
     return {state_.get()};
@@ -7535,12 +7510,21 @@ struct DataPass {
   c10::function_ref<StepResult(FitExtras)> step;  // On that window.
 };
 
+/// What `fit` trains on, if its sampler only counts batches that it has no say in.
+enum class StreamKind : std::uint8_t {
+  none,
+  multi_pass,   // Each pass starts afresh.
+  single_pass,  // Each goes on where the last has left it.
+  generator,    // Likewise, and it may depend on the model and on state that the checkpoint has.
+};
+
 /// The members of a trainer that depend on its policies or on the data.
 struct FitCalls {
   /// Makes the sampler's next pass over the data, and hands it to the function.
   c10::function_ref<void(c10::function_ref<void(const DataPass&)>)> open_pass;
   /// Of a few samples, or 0 unless the sampler makes the batches.
   c10::function_ref<double()> sum_of_data;
+  StreamKind stream = StreamKind::none;
 };
 
 [[gnu::cold]] StepResult run_fit(Runner& runner, Checkpointer& checkpointer, Sampler& sampler,
@@ -7588,9 +7572,9 @@ StepResult fit_stream(Runner& runner, Checkpointer& checkpointer, Stream& stream
   constexpr std::int64_t no_end = std::int64_t{1} << 60;
   using Range = std::remove_cv_t<Iterable<Stream>>;
   Sampler counter(runner.world(), no_end, {.shuffle = false});
-  state_of(counter).stream = BatchFunction<Range> || generates<Range> ? StreamKind::generator
-                             : ranges::forward_range<Range&>          ? StreamKind::multi_pass
-                                                                      : StreamKind::single_pass;
+  constexpr StreamKind kind = BatchFunction<Range> || generates<Range> ? StreamKind::generator
+                              : ranges::forward_range<Range&>          ? StreamKind::multi_pass
+                                                                       : StreamKind::single_pass;
   const auto open_pass = [&](c10::function_ref<void(const DataPass&)> train) {
     counter.reset();
     const SourceTraits source = traits_of(stream);
@@ -7601,7 +7585,7 @@ StepResult fit_stream(Runner& runner, Checkpointer& checkpointer, Stream& stream
            [&] { return windows.read(); },
            [&](FitExtras extras) { return step_on(windows.window(), extras); }});
   };
-  return run_fit(runner, checkpointer, counter, options, {open_pass, [] { return 0.0; }});
+  return run_fit(runner, checkpointer, counter, options, {open_pass, [] { return 0.0; }, kind});
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
@@ -7972,6 +7956,7 @@ detail::weights::Unmatched import_weights(const detail::ModelHandle auto& model,
 #define LOCKSTEP_CAPTURE_GRAPH_CACHE_HPP
 // The graphs of a trainer, by the shape of their batch, for as long as all else that they hold stays as it was.
 
+#include <algorithm>
 #include <array>
 #include <memory>
 #include <vector>
@@ -8834,10 +8819,10 @@ inline void mark_changed(const at::Tensor& tensor) { tensor.unsafeGetTensorImpl(
 /// How many writes in place autograd has seen.
 inline std::int64_t write_count(const at::Tensor& tensor) { return tensor.is_inference() ? 0 : tensor._version(); }
 
+inline c10::StorageImpl& storage_of(const at::Tensor& tensor) { return *tensor.storage().unsafeGetStorageImpl(); }
+
 /// Unlike `is_alias_of`, it does not ask for the memory.
-inline bool share_storage(const at::Tensor& a, const at::Tensor& b) {
-  return a.storage().unsafeGetStorageImpl() == b.storage().unsafeGetStorageImpl();
-}
+inline bool share_storage(const at::Tensor& a, const at::Tensor& b) { return &storage_of(a) == &storage_of(b); }
 
 inline bool has_memory(const at::Tensor& tensor) { return tensor.storage().nbytes() >= tensor.nbytes(); }
 
@@ -8978,8 +8963,6 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 inline constexpr c10::DispatchKey managed_key = c10::DispatchKey::DeferredInit;
 
-inline c10::StorageImpl& storage_of(const at::Tensor& tensor) { return *tensor.storage().unsafeGetStorageImpl(); }
-
 // LibTorch 2.10 cannot undo `take_memory`, but for a private flag. An explicit instantiation may name that.
 inline bool& throws_on_access(c10::StorageImpl& storage);
 template <auto Flag>
@@ -9025,7 +9008,7 @@ class ManagedMemory : Immovable {
   static std::shared_ptr<ManagedMemory> of(const at::Tensor& tensor) {
     if (!tensor.key_set().has(managed_key) || !tensor.has_storage()) return nullptr;
     const std::scoped_lock lock(table().mutex);
-    const auto found = table().managers.find(tensor.storage().unsafeGetStorageImpl());
+    const auto found = table().managers.find(&storage_of(tensor));
     return found == table().managers.end() ? nullptr : found->second;
   }
 
@@ -9072,6 +9055,33 @@ class Pins : Immovable {
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
 #endif  // LOCKSTEP_COMPAT_MANAGED_MEMORY_HPP
+
+// ---- lockstep/compat/operator_arguments.hpp
+#ifndef LOCKSTEP_COMPAT_OPERATOR_ARGUMENTS_HPP
+#define LOCKSTEP_COMPAT_OPERATOR_ARGUMENTS_HPP
+// The tensors among an operator's boxed arguments, and which of them it writes.
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/function_schema.h>
+#include <ATen/core/ivalue.h>
+#include <c10/util/FunctionRef.h>
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// Any list may hold tensors: indices come as a list of optional ones.
+inline void visit_tensors_in(const c10::IValue& value, c10::function_ref<void(const at::Tensor&)> visit) {
+  if (value.isTensor() && value.toTensor().defined()) visit(value.toTensor());
+  if (!value.isList()) return;
+  for (const c10::IValue& item : value.toListRef()) visit_tensors_in(item, visit);
+}
+
+inline bool is_written(const c10::Argument& argument) {
+  const c10::AliasInfo* const alias = argument.alias_info();
+  return alias && (alias->isWrite() || (!alias->containedTypes().empty() && alias->containedTypes()[0].isWrite()));
+}
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_COMPAT_OPERATOR_ARGUMENTS_HPP
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -9134,12 +9144,10 @@ class OperatorWatch : Immovable {
     for (OperatorWatch* watch = innermost(); watch; watch = watch->outer_) visit(*watch);
   }
 
-  static const void* storage_of(const at::Tensor& tensor) { return tensor.storage().unsafeGetStorageImpl(); }
-
   static void for_each_tensor(const c10::IValue& value, c10::function_ref<void(const at::Tensor&)> visit) {
-    if (value.isTensor() && value.toTensor().defined() && value.toTensor().has_storage()) visit(value.toTensor());
-    if (!value.isTensorList()) return;
-    for (const c10::IValue& each : value.toListRef()) for_each_tensor(each, visit);
+    visit_tensors_in(value, [&](const at::Tensor& tensor) {
+      if (tensor.has_storage()) visit(tensor);
+    });
   }
 
   /// Empty unless the call is an operator's. They are kept, since LibTorch hands out only copies.
@@ -9149,11 +9157,6 @@ class OperatorWatch : Immovable {
     if (!added) return entry->second;
     if (const auto schema = call.operator_schema()) entry->second = schema->arguments();
     return entry->second;
-  }
-
-  /// The schemas of the norms do not say that they write their running statistics.
-  static bool is_written(const c10::Argument& argument) {
-    return (argument.alias_info() && argument.alias_info()->isWrite()) || argument.name().starts_with("running_");
   }
 
   // Operators that other operators call matter only for what they draw.
@@ -9211,7 +9214,9 @@ class OperatorWatch : Immovable {
     for (std::size_t i = 0; i < values.size(); ++i) {
       if (values[i].isDevice()) note_device(values[i].toDevice());
       add_numbers(running_, values[i]);
-      const bool written = i < parameters.size() && is_written(parameters[i]);
+      // The schemas of the norms do not say that they write their running statistics.
+      const bool written =
+          i < parameters.size() && (is_written(parameters[i]) || parameters[i].name().starts_with("running_"));
       for_each_tensor(values[i], [&](const at::Tensor& tensor) { look_at_tensor(tensor, written); });
     }
   }
@@ -9225,12 +9230,12 @@ class OperatorWatch : Immovable {
   }
 
   void look_at_tensor(const at::Tensor& tensor, bool written) {
-    argument_storages_.push_back(storage_of(tensor));
+    argument_storages_.push_back(&storage_of(tensor));
     note_device(tensor.device());
     // Memory that no tensor owns, as with from_blob, may be gone when the listener comes back to it.
     if (!ManagedMemory::of(tensor) && !tensor.storage().data_ptr().get_context()) return;
     for_each_watch([&](OperatorWatch& watch) {
-      if (watch.new_storages_.count(storage_of(tensor)) > 0) return;
+      if (watch.new_storages_.count(&storage_of(tensor)) > 0) return;
       if (written && !tensor.requires_grad()) watch.listener_.before_write(tensor);
       if (at::GradMode::is_enabled()) watch.listener_.before_read(tensor);
     });
@@ -9241,8 +9246,8 @@ class OperatorWatch : Immovable {
     for (const c10::IValue& value : call.outputs()) {
       for_each_tensor(value, [&](const at::Tensor& tensor) {
         differentiable = differentiable || (tensor.requires_grad() && at::GradMode::is_enabled());
-        if (std::count(argument_storages_.begin(), argument_storages_.end(), storage_of(tensor)) > 0) return;
-        for_each_watch([&](OperatorWatch& watch) { watch.new_storages_.insert(storage_of(tensor)); });
+        if (std::count(argument_storages_.begin(), argument_storages_.end(), &storage_of(tensor)) > 0) return;
+        for_each_watch([&](OperatorWatch& watch) { watch.new_storages_.insert(&storage_of(tensor)); });
       });
     }
     if (differentiable) for_each_watch([&](OperatorWatch& watch) { watch.fingerprint_.word(running_.value()); });
@@ -10159,8 +10164,8 @@ class NewSockets {
     [[maybe_unused]] static const int registered = ::pthread_atfork(nullptr, nullptr, close_hidden);
     for (const int socket : list()) {
       ::fcntl(socket, F_SETFD, FD_CLOEXEC);
-      auto* const entry = new Hidden{socket, inode_of(socket), hidden().load()};
-      while (!hidden().compare_exchange_weak(entry->next, entry)) {
+      auto* const entry = new Hidden{socket, inode_of(socket), hidden_.load()};
+      while (!hidden_.compare_exchange_weak(entry->next, entry)) {
       }
     }
   }
@@ -10173,13 +10178,8 @@ class NewSockets {
     Hidden* next;
   };
 
-  static std::atomic<Hidden*>& hidden() {
-    static std::atomic<Hidden*> first{nullptr};
-    return first;
-  }
-
   static void close_hidden() {
-    for (const Hidden* entry = hidden().load(); entry; entry = entry->next) {
+    for (const Hidden* entry = hidden_.load(); entry; entry = entry->next) {
       if (inode_of(entry->socket) == entry->inode) ::close(entry->socket);
     }
   }
@@ -10204,6 +10204,7 @@ class NewSockets {
     return sockets;
   }
 
+  static inline std::atomic<Hidden*> hidden_{nullptr};
   std::vector<std::int64_t> known_;
 };
 
@@ -10660,12 +10661,12 @@ class Monitor {
 
   /// The signal for which the ranks have agreed to end the job, or 0.
   [[gnu::cold]] void post_interrupted(int signal) { post("interrupted", text({signal})); }
-  [[gnu::cold]] int interrupted_by() { return parse_number<int>(read("interrupted").value_or("")).value_or(0); }
+  [[gnu::cold]] int interrupted_by() { return read_number("interrupted"); }
 
   /// Our launcher spares the ranks that may yet save the run.
   [[gnu::cold]] void post_rescue(RescueStage stage) { post(text({"rescue/", rank_}), text({static_cast<int>(stage)})); }
   [[gnu::cold]] RescueStage rescue_of(std::int64_t rank) {
-    return static_cast<RescueStage>(parse_number<int>(read(text({"rescue/", rank})).value_or("")).value_or(0));
+    return static_cast<RescueStage>(read_number(text({"rescue/", rank})));
   }
 
   /// Waits for another rank to post `key`.
@@ -10711,9 +10712,7 @@ class Monitor {
   }
 
   /// The status that was reported with the job's first cause of failure, or 0.
-  [[gnu::cold]] int exit_status() {
-    return parse_number<int>(read("exit status/" + failure_).value_or("")).value_or(0);
-  }
+  [[gnu::cold]] int exit_status() { return read_number("exit status/" + failure_); }
 
   [[noreturn, gnu::cold]] void fail_job(const std::string& cause) {
     report(cause);
@@ -10767,6 +10766,9 @@ class Monitor {
   [[gnu::cold]] Status status_of(int rank) { return Status::unpack(read(text({"status/", rank})).value_or("")); }
 
  private:
+  /// 0 if none has been posted.
+  int read_number(const std::string& key) { return parse_number<int>(read(key).value_or("")).value_or(0); }
+
   /// Rank 0 may well end first. c10d would print a backtrace for the next request.
   bool store_has_closed() const {
     pollfd connection{.fd = socket_, .events = POLLRDHUP, .revents = 0};
@@ -10948,15 +10950,13 @@ class Wait {
   /// The members that have not said that they are in this collective, or past it.
   [[gnu::cold]] std::string absent() {
     post_once();
-    std::string ranks;
-    int named = 0;
+    Strings ranks;
     for (const int peer : call_.log().ranks) {
-      if (!monitor_.store() || named == 8) break;
-      if (peer != monitor_.rank() && monitor_.status_of(peer).behind(own()))
-        ranks += text({named++ > 0 ? ", " : "", "rank ", peer});
+      if (!monitor_.store() || ranks.size() == 8) break;
+      if (peer != monitor_.rank() && monitor_.status_of(peer).behind(own())) ranks.push_back(text({"rank ", peer}));
     }
     if (monitor_.store_lost()) return "rank 0, which holds the job's store";
-    return named > 0 ? ranks : "another rank";
+    return ranks.empty() ? "another rank" : listed(ranks);
   }
 
   Monitor& monitor_;
@@ -11458,9 +11458,11 @@ class Reducer : Immovable {
  public:
   explicit Reducer(Buckets& buckets) : buckets_(buckets) {}
 
-  void begin_sweep(const Route& route, const Label& label) {
+  /// `finish_gathering` is for ranks that gather weights during a pass, and returns once all have stopped doing that.
+  void begin_sweep(const Route& route, const Label& label, c10::function_ref<void()> finish_gathering) {
     route_ = route;
     label_ = label;
+    finish_gathering_ = finish_gathering;
     transient_ = buckets_.options.transient && route.shards;
     reductions_ = 0;
     count_of_sweep_ = 0;
@@ -11474,9 +11476,6 @@ class Reducer : Immovable {
     for (const Bucket& bucket : buckets_.buckets) buckets_.release(bucket);
     begin_reduction();
   }
-
-  /// For ranks that gather weights during a pass: `finish` returns once all have stopped doing that.
-  void precede_collectives(c10::function_ref<void()> finish) { finish_gathering_ = finish; }
 
   bool reduces_each_pass() const { return route_.into_shard && buckets_.options.accumulate; }
 
@@ -12835,11 +12834,8 @@ class PolicySet {
     for (std::size_t owner = 0, first = 0; owner < ends_.size(); first = ends_[owner++]) {
       if (*all()[owner].name == '\0') continue;
       out += text({out.empty() ? "" : ", ", all()[owner].name});
-      for (std::size_t i = first; i < ends_[owner]; ++i) {
-        const Setting& field = fields_[i];
-        out += text(
-            {i == first ? "{." : ", .", field.name, " = ", field.words.empty() ? text({field.value}) : field.words});
-      }
+      for (std::size_t i = first; i < ends_[owner]; ++i)
+        out += text({i == first ? "{." : ", .", fields_[i].name, " = ", fields_[i].shown()});
       if (ends_[owner] > first) out += "}";
     }
     return out;
@@ -12931,6 +12927,13 @@ class PolicySet {
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
+/// All tensors of one parameter must have the same order in memory: the fused kernels walk it raw, and for the others
+/// it decides how they round.
+inline bool same_memory_order(const at::Tensor& a, const at::Tensor& b) {
+  return a.scalar_type() == b.scalar_type() && a.device() == b.device() &&
+         (a.is_contiguous() ? b.is_contiguous() : a.strides() == b.strides());
+}
+
 class StockRule : public UpdateRule {
  public:
   enum class Kind : std::uint8_t { none, sgd, adam, adamw, rmsprop, adagrad };
@@ -12985,6 +12988,15 @@ class StockRule : public UpdateRule {
     auto& kept = optimizer_.state()[parameter.unsafeGetTensorImpl()];
     if (!kept) kept.reset(new_state());
     return fields_of(*kept);
+  }
+
+  /// Returns the moment, made like the weight. A load or the user may have put another there since the last step.
+  static const at::Tensor& prepare(at::Tensor& moment, const at::Tensor& weight, double start = 0) {
+    if (!moment.defined()) moment = at::full_like(weight, start);
+    if (moment.sizes() != weight.sizes())
+      fail({"the optimizer has state of ", shape_of(moment), " for weights of ", shape_of(weight)});
+    if (!same_memory_order(weight, moment)) moment = at::empty_like(weight).copy_(moment);
+    return moment;
   }
 
   template <class Options>
@@ -13048,13 +13060,6 @@ class AdaptiveRule final : public StockRule {
   }
 
  private:
-  /// The order in memory decides how a vectorised kernel rounds, so a loaded tensor takes up the weight's.
-  static const at::Tensor& prepared(at::Tensor& moment, const at::Tensor& weight, double start = 0) {
-    if (!moment.defined()) moment = at::full_like(weight, start);
-    if (moment.strides() != weight.strides()) moment = at::empty_like(weight).copy_(moment);
-    return moment;
-  }
-
   static at::Tensor decayed_gradient(const Update& update, double weight_decay) {
     return weight_decay != 0 ? update.gradient.add(update.weight, weight_decay) : update.gradient;
   }
@@ -13065,14 +13070,14 @@ class AdaptiveRule final : public StockRule {
     const at::Tensor gradient = decayed_gradient(update, options.weight_decay());
     const double alpha = options.alpha();
     ++*state.step;
-    at::Tensor variance = prepared(*square_avg, weight).mul_(alpha).addcmul_(gradient, gradient, 1 - alpha);
+    at::Tensor variance = prepare(*square_avg, weight).mul_(alpha).addcmul_(gradient, gradient, 1 - alpha);
     if (options.centered()) {
-      const at::Tensor mean = prepared(*grad_avg, weight).mul_(alpha).add_(gradient, 1 - alpha);
+      const at::Tensor mean = prepare(*grad_avg, weight).mul_(alpha).add_(gradient, 1 - alpha);
       variance = variance.addcmul(mean, mean, -1);
     }
     const at::Tensor spread = variance.sqrt().add_(options.eps());
     if (options.momentum() > 0) {
-      const at::Tensor velocity = prepared(*momentum_buffer, weight).mul_(options.momentum());
+      const at::Tensor velocity = prepare(*momentum_buffer, weight).mul_(options.momentum());
       weight.add_(velocity.addcdiv_(gradient, spread), -options.lr());
     } else {
       weight.addcdiv_(gradient, spread, -options.lr());
@@ -13082,7 +13087,7 @@ class AdaptiveRule final : public StockRule {
   static void step(const Update& update, const torch::optim::AdagradOptions& options, const State& state) {
     const at::Tensor gradient = decayed_gradient(update, options.weight_decay());
     const double rate = options.lr() / (1 + static_cast<double>((*state.step)++) * options.lr_decay());
-    const at::Tensor sum = prepared(*state.moments[0], update.weight, options.initial_accumulator_value());
+    const at::Tensor sum = prepare(*state.moments[0], update.weight, options.initial_accumulator_value());
     update.weight.addcdiv_(gradient, sum.addcmul_(gradient, gradient).sqrt().add_(options.eps()), -rate);
   }
 };
@@ -13100,12 +13105,6 @@ class AdaptiveRule final : public StockRule {
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-/// The kernels walk raw memory, so all tensors of one parameter must have the same order there.
-inline bool same_memory_order(const at::Tensor& a, const at::Tensor& b) {
-  return a.scalar_type() == b.scalar_type() && a.device() == b.device() &&
-         (a.is_contiguous() ? b.is_contiguous() : a.strides() == b.strides());
-}
-
 class FusedRule final : public StockRule {
  public:
   using StockRule::StockRule;
@@ -13122,7 +13121,7 @@ class FusedRule final : public StockRule {
       const std::size_t moments = moments_in_use(options);
       const State state = moments > 0 ? state_for(update.parameter) : State{};
       const bool first = kind_ == Kind::sgd && moments > 0 && !state.moments[0]->defined();
-      for (std::size_t k = 0; k < moments; ++k) conform(*state.moments[k], update.weight);
+      for (std::size_t k = 0; k < moments; ++k) prepare(*state.moments[k], update.weight);
       if (state.step) ++*state.step;
       if (update.weight.numel() == 0) continue;
 
@@ -13190,15 +13189,6 @@ class FusedRule final : public StockRule {
   std::size_t moments_in_use(const Options& options) const {
     if (kind_ == Kind::sgd) return options.momentum != 0 ? 1 : 0;
     return options.amsgrad ? 3 : 2;
-  }
-
-  /// The user may have put another tensor there since the last step.
-  static void conform(at::Tensor& moment, const at::Tensor& weight) {
-    if (!moment.defined()) moment = at::zeros_like(weight);
-    if (moment.sizes() != weight.sizes()) {
-      fail({"the optimizer has state of ", shape_of(moment), " for weights of ", shape_of(weight)});
-    }
-    if (!same_memory_order(weight, moment)) moment = at::empty_like(weight).copy_(moment);
   }
 
   void run(const Call& call) const {
@@ -13541,7 +13531,7 @@ class Gradients : Immovable {
     built_ = false;
   }
 
-  bool fit(const BucketOptions& options) const { return built_ && buckets_.options == options; }
+  bool is_built_with(const BucketOptions& options) const { return built_ && buckets_.options == options; }
 
   [[gnu::cold]] void build(const ShardMap& shards, const BucketOptions& options) {
     discard();
@@ -13558,14 +13548,14 @@ class Gradients : Immovable {
   /// The sweep's. It outlives that, since an error may leave its collective running.
   Trailer& trailer() { return trailer_; }
 
-  void begin_sweep(const Route& route, const Label& label) {
+  void begin_sweep(const Route& route, const Label& label, c10::function_ref<void()> finish_gathering) {
     whole_ = !route.into_shard;
     overwritten_ = false;
     for (GradientSlot& slot : buckets_.slots) {
       if (buckets_.options.direct) slot.gradient.reset();
     }
     trailer_.clear();
-    reducer_.begin_sweep(route, label);
+    reducer_.begin_sweep(route, label, finish_gathering);
     collector_.attach();
   }
 
@@ -15148,16 +15138,14 @@ class GraphCache : Immovable {
       hash.word(tensor.defined() ? 1 : 0);
       if (tensor.defined()) add_layout(hash, tensor);
     }
-    const bool full = obstacle != nullptr || recorded_shapes_ >= settings_.captured_shapes;
+    const auto warms_up = [](const BatchShape& shape) { return !shape.recorded; };
+    const std::int64_t candidates = std::ranges::count_if(shapes_, warms_up);
+    const bool full = obstacle != nullptr || std::ssize(shapes_) - candidates >= settings_.captured_shapes;
     for (BatchShape& shape : shapes_) {
       if (shape.key == hash.value()) return shape.recorded || !full ? &shape : nullptr;
     }
     if (full) return nullptr;
-    if (std::ssize(shapes_) - recorded_shapes_ == most_candidates) {
-      auto oldest = shapes_.begin();
-      while (oldest->recorded) ++oldest;
-      shapes_.erase(oldest);
-    }
+    if (candidates == most_candidates) shapes_.erase(std::ranges::find_if(shapes_, warms_up));
     shapes_.push_back({.key = hash.value()});
     return &shapes_.back();
   }
@@ -15170,7 +15158,6 @@ class GraphCache : Immovable {
     auto graphs = new_shared<RecordedPass>(registry_.parameters(), device_, *recorder_, neighbour, state, batch, loss);
     const CheckedPass::Context context{registry_, settings_, device_, *recorder_, autocast_, failure_};
     shape.recorded = new_shared<CheckedPass>(std::move(graphs), context, step);
-    ++recorded_shapes_;
   }
 
   /// Checks the last batch of each shape again, in the modes in which it was recorded.
@@ -15188,7 +15175,6 @@ class GraphCache : Immovable {
 
   void drop_graphs() {
     shapes_.clear();
-    recorded_shapes_ = 0;
     obstacle = nullptr;
   }
 
@@ -15236,7 +15222,6 @@ class GraphCache : Immovable {
   std::optional<at::ScalarType> autocast_;
   SavedModes modes_;
   std::vector<BatchShape> shapes_;
-  std::int64_t recorded_shapes_ = 0;
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
@@ -15245,7 +15230,7 @@ class GraphCache : Immovable {
 // ---- lockstep/step/parts.hpp
 #ifndef LOCKSTEP_STEP_PARTS_HPP
 #define LOCKSTEP_STEP_PARTS_HPP
-// The owners that make up a trainer, and what the ops of one step pass on to each other.
+// The owners that make up a trainer, what the ops of one step are given, and what they find.
 
 #include <ATen/autocast_mode.h>
 
@@ -15374,12 +15359,11 @@ class BufferSync {
     std::uint64_t fingerprint = 0;  // When the ranks last agreed on it.
     std::size_t riding_bytes = 0;
     bool changed = true;  // On this rank, and once the trailer has been delivered, on any.
-    std::string cargo = {};
   };
 
  public:
-  /// What `save` goes by, for each buffer: its fingerprint and its riding bytes.
-  using History = std::vector<std::pair<std::uint64_t, std::size_t>>;
+  /// What `save` goes by.
+  using History = std::vector<Record>;
 
   explicit BufferSync(Registry& registry) : registry_(registry) {}
 
@@ -15399,13 +15383,14 @@ class BufferSync {
     look_for_changes(buffers);
     root_.join(trailer, group, has_run);
     trailer.flag(irregular_);
+    cargo_.resize(all.size());
     for (std::size_t i = 0; i < all.size(); ++i) {
       Record& record = records_[i];
-      record.cargo.assign(record.riding_bytes + record.riding_bytes % 2, 0);
+      cargo_[i].assign(record.riding_bytes + record.riding_bytes % 2, 0);
       if (group.rank() == 0 && !irregular_ && record.riding_bytes > 0)
-        std::memcpy(record.cargo.data(), all[i].tensor.const_data_ptr(), record.riding_bytes);
+        std::memcpy(cargo_[i].data(), all[i].tensor.const_data_ptr(), record.riding_bytes);
       trailer.flag(record.changed);
-      trailer.bytes(record.cargo);
+      trailer.bytes(cargo_[i]);
     }
   }
 
@@ -15419,7 +15404,7 @@ class BufferSync {
       const Record& record = records_[i];
       const bool has_ridden = record.changed && record.riding_bytes > 0 && root == 0 && !irregular_;
       if (has_ridden && group.rank() != 0)
-        std::memcpy(all[i].tensor.mutable_data_ptr(), record.cargo.data(), record.riding_bytes);
+        std::memcpy(all[i].tensor.mutable_data_ptr(), cargo_[i].data(), record.riding_bytes);
       if (!has_ridden && (record.changed || i < unsaved_)) rest.push_back(all[i]);
     }
     if (irregular_) broadcast_shapes(group, rest, root, label);
@@ -15443,16 +15428,8 @@ class BufferSync {
     values["round/buffers"] = pack_strings(rows);
   }
 
-  History history() const {
-    History all;
-    for (const Record& record : records_) all.emplace_back(record.fingerprint, record.riding_bytes);
-    return all;
-  }
-
-  void go_back_to(const History& history) {
-    records_.clear();
-    for (const auto& [fingerprint, riding_bytes] : history) records_.push_back({fingerprint, riding_bytes});
-  }
+  const History& history() const { return records_; }
+  void go_back_to(const History& history) { records_ = history; }
 
   /// Once the buffers have their saved values.
   [[gnu::cold]] void load(const Values& values) {
@@ -15524,6 +15501,7 @@ class BufferSync {
 
   Registry& registry_;
   std::vector<Record> records_;
+  Strings cargo_;  // By buffer: what rides in this step's trailer.
   std::uint64_t shapes_ = 0;
   /// After a load, so many are frozen models'. They are sent once, without counting as changed.
   std::size_t unsaved_ = 0;
@@ -15649,6 +15627,10 @@ class Replicas : Immovable {
     add_checksums(facts, "frozen parameter ", registry_.frozen());
     add_checksums(facts, "buffer ", registry_.buffers().replicated);
     require_equal_replicas(job_.world(), facts, step, /*causes=*/"");
+  }
+
+  void verify_if_asked(std::int64_t step) {
+    if (job_.preferences().verify && !apart()) verify(step);
   }
 
  private:
@@ -15870,17 +15852,21 @@ class StartingValues : Immovable {
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-/// It starts afresh with each step.
+/// What is settled before a plan's first op. It refers to its caller's variables, so nothing keeps it.
+struct StepInput {
+  Passes window = {};
+  FitExtras extras = {};
+  Regime regime = {};
+  Generators generators = {};  // Only for an optimizer that needs a closure.
+};
+
+/// What policies see and say through `Step`, and the runner reports afterwards. It starts afresh with each step.
 struct StepRecord {
-  Passes passes;
-  FitExtras extras;  // Until the update.
-  Regime regime;
   const Entry* op = nullptr;  // The one that is running.
   StepResult result = {};
   LossTotals totals = {};  // From which the result's loss and metrics are divided.
   double own_count = 0;
-  Generators generators_at_start = {};  // Only for an optimizer that needs a closure.
-  std::optional<double> rate = {};      // The first group's, as the update found it or would have.
+  std::optional<double> rate = {};  // The first group's, as the update found it or would have.
 
   // What policies have said through `Step`.
   bool non_finite = false;  // A NaN or inf was seen that the final gradient may not show, as in a probe's.
@@ -16204,7 +16190,6 @@ struct IndexEntry {
 
 [[gnu::cold]] inline std::vector<IndexEntry> parse_index(std::string_view content) {
   constexpr std::int64_t most = std::int64_t{1} << 56;
-  if (content.size() > max_metadata_bytes) fail({"its index is larger than ", max_metadata_bytes, " bytes"});
   std::vector<IndexEntry> entries;
   for (FieldParser fields(content); !fields.empty();) {
     if (entries.size() == max_index_entries) fail({"it has more than ", max_index_entries, " values"});
@@ -16313,6 +16298,8 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
     append(all, tensors_of(only_buffers ? model.buffers : model.parameters));
     append(all, tensors_of(model.frozen));
   }
+  // One that was made for the occasion, as a scheduler's count is, would be another at each save.
+  std::erase_if(all, [](const at::Tensor& tensor) { return tensor.use_count() == 1; });
   return all;
 }
 
@@ -16389,10 +16376,14 @@ class PendingTensors : Immovable {
     if (!saved.empty()) fail({"it is for another model: this one has no ", saved.begin()->first});
   }
 
-  /// Takes copies of the weights and buffers that train, as they are now.
-  [[gnu::cold]] void keep(const ModelTensors& model) {
-    for (const NamedTensors* list : {&model.parameters, &model.buffers}) {
+  /// The frozen weights that the checkpoint does not hold. A load leaves them alone.
+  const Tensors& left_out() const { return left_out_; }
+
+  /// Takes copies of the model's tensors as they are now, but for those that are `left_out`.
+  [[gnu::cold]] void keep(const ModelTensors& model, const Tensors& left_out) {
+    for (const NamedTensors* list : {&model.parameters, &model.frozen, &model.buffers, &model.local_buffers}) {
       for (const NamedTensor& named : *list) {
+        if (std::ranges::any_of(left_out, [&](const at::Tensor& each) { return each.is_same(named.tensor); })) continue;
         live_.push_back(model.held(named));
         saved_.push_back(on_host(live_.back()).clone());
       }
@@ -16426,7 +16417,7 @@ class PendingTensors : Immovable {
     const c10::IValue value = saved[name];
     saved.erase(name);
     if (value.isString()) {
-      if (value.toStringRef() == fingerprint(tensor)) return;
+      if (value.toStringRef() == fingerprint(tensor)) return left_out_.push_back(tensor);
       fail({"it leaves out the frozen parameter ", name, ", which was ", value.toStringRef(), " and is now ",
             fingerprint(tensor), "; give the model the same frozen weights before you load"});
     }
@@ -16439,6 +16430,7 @@ class PendingTensors : Immovable {
 
   Tensors live_;
   Tensors saved_;
+  Tensors left_out_;
   std::vector<std::pair<at::Tensor, at::Tensor>> resized_;  // Each with the data that it had.
 };
 
@@ -16494,24 +16486,22 @@ class Format1Checksum {
   static constexpr std::size_t block_bytes = std::size_t{1} << 20U;
 
   Format1Checksum& add(std::string_view block) {
-    add_word(block.size());
+    hash_.word(block.size());
     std::uint64_t word = 0;
     for (; block.size() >= sizeof word; block.remove_prefix(sizeof word)) {
       std::memcpy(&word, block.data(), sizeof word);
-      add_word(word);
+      hash_.word(word);
     }
     word = 0;
     if (!block.empty()) std::memcpy(&word, block.data(), block.size());
-    add_word(word);
+    hash_.word(word);
     return *this;
   }
 
-  std::uint64_t value() const { return scramble(state_); }
+  std::uint64_t value() const { return hash_.value(); }
 
  private:
-  void add_word(std::uint64_t word) { state_ = (std::rotl(state_, 29) ^ word) * 0x9e3779b97f4a7c15U; }
-
-  std::uint64_t state_ = 1;
+  Hash hash_;
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
@@ -17287,18 +17277,21 @@ struct PartContents {
   std::string index;
 };
 
-/// One member's state on this rank. The tensors may be the live ones.
+/// One member's state on this rank, under its names in a part. The tensors may be the live ones.
 struct MemberState {
   [[gnu::cold]] MemberState(const CheckpointMember& member, std::size_t position, bool omit_frozen) {
     member.state->refresh();
     const ModelTensors model = member.state->tensors();
-    CollectedState state = member.state->collect(omit_frozen);
+    const CollectedState state = member.state->collect(omit_frozen);
     summary = state.summary;
     optimizer_comparable = state.optimizer_comparable;
-    shared = {std::move(state.omitted), std::move(state.optimizer), std::move(state.policies)};
+    const auto prefix = [&](SharedSection section) { return section_prefix(position, shared_sections[section]); };
+    add_with_prefix(shared[model_section], prefix(model_section), state.omitted);
     for (const NamedTensors* list : {&model.parameters, &model.buffers, &model.frozen}) {
-      for (const auto& [name, tensor] : *list) shared[model_section].emplace(name, tensor);
+      for (const auto& [name, tensor] : *list) shared[model_section].emplace(prefix(model_section) + name, tensor);
     }
+    add_with_prefix(shared[optimizer_section], prefix(optimizer_section), state.optimizer);
+    add_with_prefix(shared[policies_section], prefix(policies_section), state.policies);
     add_with_prefix(of_rank, section_prefix(position, rank_section), state.rank);
     for (const auto& [name, tensor] : model.local_buffers)
       of_rank[section_prefix(position, local_buffers_section) + name] = tensor;
@@ -17307,120 +17300,107 @@ struct MemberState {
   CheckpointSummary summary;
   bool optimizer_comparable = true;
   std::array<Values, shared_sections.size()> shared;
-  Values of_rank;  // Under their names in a part.
+  Values of_rank;
 };
 
 /// Collects the members' state and finds this rank's part of it. Call one method, once. Each is a collective.
 class Selection {
  public:
   Selection(Communicator& world, const CheckpointMembers& members, bool omit_frozen, const char* what)
-      : world_(world), members_(members), omit_frozen_(omit_frozen), label_{what}, shared_(members.size()) {}
+      : world_(world), members_(members), omit_frozen_(omit_frozen), label_{what} {}
 
   /// The tensors may be the live ones. Given `staging`, they are copies there, so that training may go on.
   [[gnu::cold]] PartContents take(const Values& extra, Staging* staging) {
-    staging_ = staging;
     add_with_prefix(contents_.values, extra_section, extra);
-    select([&] {
-      if (!staging_) return;
+    choose([&](std::size_t position) { return identify(states_[position], staging); });
+    run_on_all_ranks(world_, label_, [&] {
+      contents_.index = index_of_part(contents_.values);
+      if (!staging) return;
       for (auto& [name, value] : contents_.values) {
-        if (value.isTensor()) staging_->replace(name, value);
+        if (value.isTensor()) staging->replace(name, value);
       }
       // A section that another rank stores this time may be this rank's the next, once they have stepped apart.
-      staging_->keep_only(names_in_state());
+      staging->keep_only(names_in_state());
     });
     return std::move(contents_);
   }
 
   /// Has `staging` get the memory that later saves will need.
   [[gnu::cold]] void reserve(Staging& staging) {
-    looks_ahead_ = true;
-    select([&] { staging.reserve(contents_.values); });
+    choose([&](std::size_t position) { return predict_identities(position); });
+    run_on_all_ranks(world_, label_, [&] {
+      index_of_part(contents_.values);  // It refuses what a save would.
+      staging.reserve(contents_.values);
+    });
   }
 
  private:
-  using Sections = decltype(MemberState::shared);
+  /// One for each shared section of a member. Ranks with the same identity have the same values.
+  using Identities = std::array<Hash, shared_sections.size()>;
   static constexpr std::size_t identity_digits = 16;
 
-  [[gnu::cold]] void select(c10::function_ref<void()> then) {
+  /// Fills `contents_`, but for its index.
+  [[gnu::cold]] void choose(c10::function_ref<Identities(std::size_t)> identities_of) {
     std::string identities;
     run_on_all_ranks(world_, label_, [&] {
       for (std::size_t position = 0; position < members_.size(); ++position) {
-        const bool optimizer_comparable = collect(position);
-        identities += looks_ahead_ ? predict_identities(position) : identify(position, optimizer_comparable);
+        const MemberState& state = states_.emplace_back(members_[position], position, omit_frozen_);
+        contents_.members.push_back(
+            {members_[position].name, state.summary, std::vector<Manifest::Owners>(world_.size())});
+        add_with_prefix(contents_.values, "", state.of_rank);
+        for (const Hash& identity : identities_of(position)) identities += hex(identity.value());
       }
     });
     agree(world_, {text({"step ", contents_.members[0].summary.steps})}, label_, "the ranks' trainers differ");
     choose_owners(gather_text(world_, identities, label_));
-    run_on_all_ranks(world_, label_, [&] {
-      contents_.index = index_of_part(contents_.values);
-      then();
-    });
   }
 
-  static std::string prefix_of(std::size_t member, std::size_t section) {
-    return section_prefix(member, shared_sections[section]);
-  }
-
-  /// Returns `CollectedState::optimizer_comparable`.
-  [[gnu::cold]] bool collect(std::size_t position) {
-    MemberState state(members_[position], position, omit_frozen_);
-    contents_.members.push_back({members_[position].name, state.summary, std::vector<Manifest::Owners>(world_.size())});
-    shared_[position] = std::move(state.shared);
-    add_with_prefix(contents_.values, "", state.of_rank);
-    return state.optimizer_comparable;
-  }
-
-  /// An identity for each shared section. Ranks with the same identity have the same values.
-  [[gnu::cold]] std::string identify(std::size_t position, bool optimizer_comparable) {
-    const CheckpointSummary& summary = contents_.members[position].summary;
+  /// What this rank is sure to store is staged on the way, so that it is read only once.
+  [[gnu::cold]] Identities identify(MemberState& state, Staging* staging) const {
     const int rank = world_.rank();
-    std::string identities;
+    Identities identities;
+    identities[optimizer_section].word(rank % state.summary.shard_size);
     for (std::size_t section = 0; section < shared_sections.size(); ++section) {
-      Hash identity;
-      if (section == optimizer_section) identity.word(rank % summary.shard_size);
-      if (section == optimizer_section && !optimizer_comparable) {
-        identity.word(rank / summary.group_size);
+      if (section == optimizer_section && !state.optimizer_comparable) {
+        identities[section].word(rank / state.summary.group_size);
       } else if (world_.size() > 1) {
-        const bool surely_stored_here = rank < (section == optimizer_section ? summary.shard_size : 1);
-        identity.word(hash(shared_[position][section], prefix_of(position, section), surely_stored_here));
+        const bool surely_stored_here = rank < (section == optimizer_section ? state.summary.shard_size : 1);
+        identities[section].word(hash(state.shared[section], surely_stored_here ? staging : nullptr));
       }
-      identities += hex(identity.value());
     }
     return identities;
   }
 
-  /// The same for later saves, without a pass over weights and optimizer state. Ranks that go on sharing a gradient
-  /// keep those equal, but not their buffers.
-  [[gnu::cold]] std::string predict_identities(std::size_t position) {
-    std::array<Hash, shared_sections.size()> identities;
+  /// Those of later saves, without a pass over weights and optimizer state. Ranks that go on sharing a gradient keep
+  /// those equal, but not their buffers.
+  [[gnu::cold]] Identities predict_identities(std::size_t position) {
+    Identities identities;
     for (Hash& identity : identities) identity.word(world_.rank() / members_[0].state->sharing_size(late_step));
-    identities[optimizer_section].word(world_.rank() % contents_.members[position].summary.shard_size);
+    identities[optimizer_section].word(world_.rank() % states_[position].summary.shard_size);
     if (world_.size() > 1) {
+      const std::string prefix = section_prefix(position, shared_sections[model_section]);
       Values buffers;
-      for (const auto& [name, tensor] : members_[position].state->tensors().buffers) buffers[name] = tensor;
-      identities[model_section].word(hash(buffers, prefix_of(position, model_section)));
-      identities[policies_section].word(
-          hash(shared_[position][policies_section], prefix_of(position, policies_section)));
+      for (const auto& [name, tensor] : members_[position].state->tensors().buffers) buffers[prefix + name] = tensor;
+      identities[model_section].word(hash(buffers, nullptr));
+      identities[policies_section].word(hash(states_[position].shared[policies_section], nullptr));
     }
-    std::string joined;
-    for (const Hash& identity : identities) joined += hex(identity.value());
-    return joined;
+    return identities;
   }
 
-  /// What this rank is sure to store is staged on the way, so that it is read only once.
-  [[gnu::cold]] std::uint64_t hash(Values& section, const std::string& prefix, bool stored_here = false) {
+  /// Given `staging`, it replaces the tensors with their copies there.
+  [[gnu::cold]] static std::uint64_t hash(Values& section, Staging* staging) {
     Hash identity;
     for (auto& [name, value] : section) {
-      identity.bytes(print_index({index_entry(prefix + name, value)}));
-      const bool stages = staging_ && stored_here && value.isTensor();
-      identity.word(stages ? staging_->replace_and_hash(prefix + name, value) : xxh64(bytes_of(to_record(value))));
+      identity.bytes(print_index({index_entry(name, value)}));
+      const bool stages = staging && value.isTensor();
+      identity.word(stages ? staging->replace_and_hash(name, value) : xxh64(bytes_of(to_record(value))));
     }
     return identity.value();
   }
 
   [[gnu::cold]] void choose_owners(const Strings& identities) {
     std::size_t offset = 0;
-    for (std::size_t member = 0; member < shared_.size(); ++member) {
+    for (std::size_t member = 0; member < states_.size(); ++member) {
       std::vector<Manifest::Owners>& owners = contents_.members[member].owners;
       for (std::size_t section = 0; section < shared_sections.size(); ++section, offset += identity_digits) {
         std::map<std::string, int> first_with;
@@ -17429,7 +17409,7 @@ class Selection {
           owners[rank][section] = first->second;
         }
         if (owners[world_.rank()][section] == world_.rank())
-          add_with_prefix(contents_.values, prefix_of(member, section), shared_[member][section]);
+          add_with_prefix(contents_.values, "", states_[member].shared[section]);
       }
     }
   }
@@ -17438,9 +17418,9 @@ class Selection {
   [[gnu::cold]] std::set<std::string> names_in_state() const {
     std::set<std::string> names;
     for (const auto& [name, value] : contents_.values) names.insert(name);
-    for (std::size_t member = 0; member < shared_.size(); ++member) {
-      for (std::size_t section = 0; section < shared_sections.size(); ++section) {
-        for (const auto& [name, value] : shared_[member][section]) names.insert(prefix_of(member, section) + name);
+    for (const MemberState& state : states_) {
+      for (const Values& section : state.shared) {
+        for (const auto& [name, value] : section) names.insert(name);
       }
     }
     return names;
@@ -17450,9 +17430,7 @@ class Selection {
   const CheckpointMembers& members_;
   bool omit_frozen_;
   Label label_;
-  Staging* staging_ = nullptr;
-  bool looks_ahead_ = false;
-  std::vector<Sections> shared_;  // By member.
+  std::vector<MemberState> states_;  // By member.
   PartContents contents_;
 };
 
@@ -17774,10 +17752,10 @@ class FiniteCheck {
       const ModelTensors model = member.state->tensors();
       for (const NamedTensors* list : {&model.parameters, &model.buffers}) {
         for (const NamedTensor& named : *list) {
-          const auto& [name, tensor] = NamedTensor{named.name, model.held(named)};
+          const at::Tensor& tensor = model.held(named);
           if (is_finite(tensor)) continue;
           if (!with_nan_parameters && list == &model.parameters && tensor.isnan().any().item<bool>()) continue;
-          names.push_back(member.name.empty() ? name : text({name, " of '", member.name, "'"}));
+          names.push_back(member.name.empty() ? named.name : text({named.name, " of '", member.name, "'"}));
         }
       }
     }
@@ -18016,12 +17994,10 @@ class CheckpointReader {
   /// How often a load starts again because the checkpoint was replaced under it.
   static constexpr int most_attempts = 1000;
 
-  /// Reads the manifest, and returns whether there is one. An open file stays readable when a save removes it, so the
-  /// parts are opened at once, unless they are so many that descriptors could run out.
+  /// Call it once. Reads the manifest, and returns whether there is one. An open file stays readable when a save
+  /// removes it, so the parts are opened at once, unless they are so many that descriptors could run out.
   [[gnu::cold]] bool open(const std::string& path) {
     path_ = FitHistories::of_process().as_it_was(path);
-    manifest_ = {};
-    files_.clear();
     auto found = locate(folder_);
     if (!found) return false;
     manifest_ = std::move(*found);
@@ -18064,6 +18040,14 @@ class CheckpointReader {
       const std::shared_ptr<File> part = file(rank);
       reader(PartReader(*part, manifest_.version).section(section_prefix(member, section)));
     });
+  }
+
+  /// Its values whose names start with `prefix`, without it.
+  [[gnu::cold]] Values read_all(std::size_t rank, std::size_t member, const char* section,
+                                const std::string& prefix = "") const {
+    Values values;
+    read(rank, member, section, [&](SavedValues& saved) { values = saved.read_all(prefix); });
+    return values;
   }
 
   /// A shared section as `rank` had it, from whichever part holds it.
@@ -18168,7 +18152,9 @@ class SavedMember final : public SavedState {
     reader_.read(replica() / size * size + (rank_ + shard) % size, position_, optimizer_section, reader);
   }
   void read_policies(Reader reader) override { reader_.read(replica(), position_, policies_section, reader); }
-  void read_rank(int rank, Reader reader) override { reader_.read(rank, position_, rank_section, reader); }
+  Values read_rank(int rank, const std::string& prefix) override {
+    return reader_.read_all(rank, position_, rank_section, prefix);
+  }
 
   /// A buffer may have become local since it was saved, or have ceased to be, and is then rank 0's.
   [[gnu::cold]] void read_model(ModelTensors model, PendingTensors& into) const {
@@ -18177,8 +18163,7 @@ class SavedMember final : public SavedState {
       for (const std::string& name : unpack_strings(saved.read("round/edited").toStringRef()))
         model.edited.push_back(name);
     });
-    Values local;
-    reader_.read(0, position_, local_buffers_section, [&](SavedValues& saved) { local = saved.read_all(); });
+    Values local = reader_.read_all(0, position_, local_buffers_section);
     if (rank_ >= ranks()) {
       for (const NamedTensor& buffer : model.local_buffers) local.erase(buffer.name);
     } else if (!model.local_buffers.empty()) {
@@ -18251,6 +18236,7 @@ class Load {
   }
 
   const Manifest& manifest() const { return reader_.manifest(); }
+  const Tensors& left_out() const { return tensors_.left_out(); }
 
   /// After `run` threw: whether another job's save may be the cause.
   bool overtaken() { return world_.any(reader_.replaced(), label_); }
@@ -18285,11 +18271,7 @@ class Load {
     read_extra(static_cast<int>(manifest.parts.size()));
   }
 
-  Values extra_of(int rank) const {
-    Values extra;
-    reader_.read(rank, 0, extra_section, [&](SavedValues& saved) { extra = saved.read_all(); });
-    return extra;
-  }
+  Values extra_of(int rank) const { return reader_.read_all(rank, 0, extra_section); }
 
   /// On another number of ranks, a value that differed between them is nobody's, so each goes by its rank's number.
   [[gnu::cold]] void read_extra(int saved_ranks) {
@@ -18512,7 +18494,8 @@ LOCKSTEP_INLINE std::optional<Values> Checkpointer::resume(const std::string& fo
       std::optional<Values> extra = load.run(folder);
       for (const CheckpointMember& member : members) member.state->note_start();
       impl_->finite.note_start(members);
-      if (extra) impl_->loaded = {folder, load.manifest().generation, load.manifest().members[0].summary.steps};
+      if (extra)
+        impl_->loaded = {folder, load.manifest().generation, load.manifest().members[0].summary.steps, load.left_out()};
       return extra;
     } catch (const Error&) {
       if (attempt == CheckpointReader::most_attempts || !load.overtaken()) throw;
@@ -18540,7 +18523,7 @@ LOCKSTEP_INLINE Values Checkpointer::load_for_fit(const std::string& folder, con
   const at::NoGradGuard no_grad;
   run_on_all_ranks(impl_->job.world(), {"trainer.fit()"}, [&] {
     if (!loaded || Folder(folder).manifest().value_or(Manifest{}).generation != loaded->generation) return;
-    for (const CheckpointMember& member : members) as_they_are.keep(member.state->tensors());
+    for (const CheckpointMember& member : members) as_they_are.keep(member.state->tensors(), loaded->left_out);
   });
   Values extra = load(folder);
   as_they_are.install();
@@ -19374,7 +19357,6 @@ LOCKSTEP_INLINE void Job::use(Choice choice) {
 }
 
 LOCKSTEP_INLINE void Job::adopt(std::unique_ptr<Transport> transport) {
-  groups_.clear();
   groups_.push_back(std::make_unique<Communicator>(*this, *world_log_, std::move(transport), nullptr));
 }
 
@@ -23007,6 +22989,7 @@ struct GpuAssignment {
 #define LOCKSTEP_LAUNCH_ENVIRONMENT_HPP
 // What the environment says about this process's place in a job.
 
+#include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <functional>
@@ -23076,11 +23059,10 @@ class Environment {
     if (auto own = self_started(parent)) return own;
     std::optional<Placement> single;
     for (const Launcher& launcher : launchers) {
-      // A batch script has SLURM_PROCID with no step, and an interactive shell is a step of one task.
-      const bool slurm = &launcher == &launchers.back();
-      if (slurm ? !has(launcher.size) || get(launcher.size) == "1" : !has(launcher.rank) && !has(launcher.size))
-        continue;
-      if (get(launcher.size) == "1" && !has(launcher.rank)) continue;
+      // SLURM_PROCID does not count: a batch script has it with no step, and a shell is a step of one task.
+      const bool gives_rank = has(launcher.rank) && &launcher != &launchers.back();
+      const bool gives_several = has(launcher.size) && get(launcher.size) != "1";
+      if (!gives_rank && !gives_several) continue;
       Placement place = read(launcher);
       // torchrun itself is always the innermost, and each task of an srun may well start one of its own.
       if (place.size > 1 || (&launcher == launchers.data() && has("TORCHELASTIC_RUN_ID"))) return place;
@@ -23202,14 +23184,10 @@ class Environment {
     return total;
   }
 
-  [[gnu::cold]] std::string one_of(const char* name, std::initializer_list<const char*> choices) const {
+  [[gnu::cold]] std::string one_of(const char* name, const Strings& choices) const {
     std::string value = lower_case(name);
-    std::string listed;
-    for (const char* choice : choices) {
-      if (value.empty() || value == choice) return value;
-      listed += text({listed.empty() ? "one of " : ", ", choice});
-    }
-    refuse(name, listed);
+    if (value.empty() || std::find(choices.begin(), choices.end(), value) != choices.end()) return value;
+    refuse(name, "one of " + listed(choices));
   }
 
   void require(const char* name, const char* because) const {
@@ -23696,9 +23674,6 @@ class Rendezvous {
  public:
   static constexpr const char* prefix_key = "lockstep/prefix";
 
-  /// lockstep's own launcher posts this when a rank's process has ended.
-  static std::string ended_key(std::int64_t rank) { return text({"lockstep/ended/", rank}); }
-
   Rendezvous(const OpenStore& store, const Placement& place, double timeout)
       : place_(place), monitor_(store.store, place.rank, place.size, timeout), hint_(place.hint + store.hint) {}
 
@@ -23741,8 +23716,8 @@ class Rendezvous {
     }
   }
 
-  /// To be asked before the last look for what that rank should have posted.
-  bool has_ended(std::int64_t rank) { return place_.store_descriptor >= 0 && monitor_.read(ended_key(rank)); }
+  /// Only our own launcher says so. To be asked before the last look for what that rank should have posted.
+  bool has_ended(std::int64_t rank) { return place_.store_descriptor >= 0 && monitor_.is_gone(rank); }
 
   void require_store() const {
     if (!monitor_.store_failure().empty()) fail({monitor_.store_failure()});
@@ -23806,7 +23781,7 @@ namespace detail {
   const NewSockets sockets;
   OpenStore store = open_store(place, preferences.timeout);
   const RankTable table = exchange_rank_table(environment, place, store);
-  if (table.one_machine() && place.size > 1 && !place.address.empty() && !place.launcher_serves)
+  if (table.one_machine() && !place.address.empty() && !place.launcher_serves)
     store = move_to_loopback(store, place, table.prefix, preferences.timeout);
   sockets.hide_from_children();
 
@@ -23945,7 +23920,7 @@ class Signals : Immovable {
     action.sa_sigaction = [](int number, siginfo_t* info, void*) {
       // A terminal sends its signals to the ranks as well. SIGCHLD only has to end our sleep.
       const bool from_terminal = number == SIGINT && info->si_code == SI_KERNEL;
-      if (number != SIGCHLD && !from_terminal) pending().fetch_or(1U << static_cast<unsigned>(number));
+      if (number != SIGCHLD && !from_terminal) pending_.fetch_or(1U << static_cast<unsigned>(number));
     };
     for (std::size_t i = 0; i < numbers.size(); ++i) {
       ::sigaction(numbers[i], &action, &previous_[i]);
@@ -23958,16 +23933,12 @@ class Signals : Immovable {
   }
 
   /// A bit for each signal since the last call.
-  static unsigned take() { return pending().exchange(0); }
+  static unsigned take() { return pending_.exchange(0); }
 
   static constexpr std::array numbers{SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2, SIGCHLD};
 
  private:
-  static std::atomic<unsigned>& pending() {
-    static std::atomic<unsigned> bits{0};
-    return bits;
-  }
-
+  static inline std::atomic<unsigned> pending_{0};
   std::array<struct sigaction, numbers.size()> previous_{};
 };
 
@@ -24074,7 +24045,7 @@ class Spawner {
   }
 
   [[gnu::cold]] void ended(std::int64_t rank, int status) {
-    Monitor(store_, 0, 1, 1).post(Rendezvous::ended_key(rank), "yes");
+    Monitor(store_, 0, 1, 1).post_gone(rank);  // Without the prefix, for the ranks that are still joining.
     Monitor monitor = monitor_of_job();
     const bool orderly = monitor.is_gone(rank);
     // The cause comes first, since a rank that sees only that this one is gone would report less.
@@ -24240,7 +24211,7 @@ class DataGenerators : Immovable {
     outside_ = Generators::read(device_);
     if (own_) return own_->write(device_);
     for (const at::Device device : {at::Device(at::kCPU), device_}) {
-      at::Generator generator = at::globalContext().defaultGenerator(device);
+      at::Generator generator = default_generator(device);
       const std::scoped_lock lock(generator.mutex());
       generator.set_current_seed(seed_);
     }
@@ -24505,16 +24476,6 @@ inline bool ends_in_mid_line(const std::string& path) {
 #include <optional>
 #include <string>
 
-// ---- lockstep/loop/escape.hpp
-#ifndef LOCKSTEP_LOOP_ESCAPE_HPP
-#define LOCKSTEP_LOOP_ESCAPE_HPP
-// Numbers and scores, for JSON or a terminal.
-
-#include <array>
-#include <charconv>
-#include <cmath>
-#include <string>
-
 // ---- lockstep/support/escape.hpp
 #ifndef LOCKSTEP_SUPPORT_ESCAPE_HPP
 #define LOCKSTEP_SUPPORT_ESCAPE_HPP
@@ -24577,33 +24538,6 @@ inline std::string json_string(std::string_view name) { return '"' + escape_name
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
 #endif  // LOCKSTEP_SUPPORT_ESCAPE_HPP
-
-namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
-
-/// JSON has no NaN or infinity.
-inline std::string json_number(double number) { return std::isfinite(number) ? text({number}) : "null"; }
-
-inline std::string rounded(double number, int digits) {
-  std::array<char, 32> buffer{};
-  return {buffer.data(),
-          std::to_chars(buffer.data(), buffer.data() + buffer.size(), number, std::chars_format::general, digits).ptr};
-}
-
-/// As in "loss 0.3121, accuracy 0.9".
-inline std::string scores_in_words(const StepResult& result) {
-  std::string words = result.loss.defined() ? "loss " + rounded(result.loss.item<double>(), 4) : "";
-  for (const auto& [name, value] : result.metrics)
-    words += text({words.empty() ? "" : ", ", printable(name), " ", rounded(value.item<double>(), 4)});
-  return words;
-}
-
-/// Adds a value without replacing another: a name that is taken gains underscores.
-inline void add_scalar(std::map<std::string, double>& scalars, std::string name, double value) {
-  while (!scalars.emplace(name, value).second) name += '_';
-}
-
-}}}  // namespace lockstep::LOCKSTEP_ABI::detail
-#endif  // LOCKSTEP_LOOP_ESCAPE_HPP
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -24772,8 +24706,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 [[gnu::cold]] inline std::optional<FitState> fit_state_in(const std::string& folder) {
   CheckpointReader reader;
   if (!reader.open(folder)) return std::nullopt;
-  Values extra;
-  reader.read(0, 0, extra_section, [&](SavedValues& saved) { extra = saved.read_all(); });
+  const Values extra = reader.read_all(0, 0, extra_section);
   return FitState::is_in(extra) ? std::optional(FitState::load(extra, at::kCPU)) : std::nullopt;
 }
 
@@ -25223,10 +25156,6 @@ inline Strings order_facts(const SamplerState& sampler) {
                              : "no weights"};
 }
 
-inline std::int64_t hash_of_facts(const Strings& facts) {
-  return static_cast<std::int64_t>(Hash().bytes(pack_strings(facts)).value());
-}
-
 inline constexpr const char* samplers_differ =
     "the ranks' samplers differ, so some samples would be missed and others repeated (give all ranks the same seed)";
 
@@ -25241,12 +25170,12 @@ inline bool check_samplers_for_fit(Runner& runner, const Sampler& sampler) {
   const bool fixes_batches = own.options.drop_last || own.options.global_batch_size != 0;
   facts.push_back(own.options.drop_last ? "drop_last" : "no drop_last");
   facts.push_back(fixes_batches ? text({"global batches of ", own.global_batch()}) : "no global_batch_size");
-  const auto kinds = runner.gather(hash_of_facts(facts), purpose);
+  const auto own_kind = static_cast<std::int64_t>(Hash().bytes(pack_strings(facts)).value());
+  const auto kinds = runner.gather(own_kind, purpose);
   const auto shards = runner.gather(own.rank, purpose);
   const auto batch_sizes = runner.gather(own.global_batch(), purpose);
 
   const int ranks = runner.world().size();
-  const std::int64_t own_kind = kinds[runner.world().rank()];
   const auto alike = std::count(kinds.begin(), kinds.end(), own_kind);
   std::int64_t with_own_shard = 0;
   for (int rank = 0; rank < ranks; ++rank)
@@ -25322,8 +25251,8 @@ inline void check_fit_options(Runner& runner, const FitOptions& options, const S
         ", which counts earlier calls too. Raise it, or call seek({}) on the sampler"});
 }
 
-[[noreturn]] inline void refuse_empty_pass(const SamplerState& sampler, std::int64_t steps) {
-  if (sampler.stream != StreamKind::none) fail({"fit()'s stream has no batches left after step ", steps});
+[[noreturn]] inline void refuse_empty_pass(const SamplerState& sampler, StreamKind stream, std::int64_t steps) {
+  if (stream != StreamKind::none) fail({"fit()'s stream has no batches left after step ", steps});
   const std::int64_t global_batch = sampler.global_batch();
   const bool too_few = sampler.samples < global_batch;
   fail({"fit()'s data has no batches, so it trains nothing",
@@ -25340,22 +25269,24 @@ class ProgramCall : Immovable {
  public:
   using Kind = CallStart::Kind;
 
-  ProgramCall(Runner& runner, Checkpointer& checkpointer, Sampler& sampler, const FitOptions& options)
+  ProgramCall(Runner& runner, Checkpointer& checkpointer, Sampler& sampler, const FitOptions& options,
+              const FitCalls& calls)
       : runner_(runner),
         checkpointer_(checkpointer),
         sampler_(sampler),
         options_(options),
+        calls_(calls),
         history_(FitHistories::of_process().of(checkpointer.model())) {}
 
   /// A call that throws does not count, so the program may make it again.
   ~ProgramCall() { checkpointer_.end_fit(has_returned_); }
 
   /// Returns the state to go on from.
-  FitState begin(FitFolder& folder, c10::function_ref<double()> sum_of_data) {
+  FitState begin(FitFolder& folder) {
     std::optional<Checkpointer::Loaded> loaded = checkpointer_.take_loaded();
     if (loaded && loaded->steps != runner_.steps()) loaded.reset();
     FitState state = state_of_program();
-    runner_.run_on_all_ranks("the start of fit()", [&] { state.facts.data = sum_of_data(); });
+    runner_.run_on_all_ranks("the start of fit()", [&] { state.facts.data = calls_.sum_of_data(); });
     if (loaded) state.facts.loaded = name_of(*loaded);
     state.facts.settings = static_cast<std::int64_t>(checkpointer_.begin_fit(history_.passed_over));
     call_ = state.facts.call();
@@ -25498,8 +25429,7 @@ class ProgramCall : Immovable {
     const bool reordered = was != before.end() && is != now.end();
     const bool unbound = saved.bound_to_ranks == 0 || saved.bound_to_ranks == state.ranks;
     // A generator has no samples to divide anew, so each rank's goes on after as many batches as before.
-    const StreamKind stream = state_of(sampler_).stream;
-    regrouped = regrouped && stream != StreamKind::generator;
+    regrouped = regrouped && calls_.stream != StreamKind::generator;
     if (regrouped) state.pass = {.seed = saved.ranks == state.ranks ? saved.pass.seed : 0, .over = saved.pass.over};
     if (saved.position.sample == 0) return;
 
@@ -25517,7 +25447,7 @@ class ProgramCall : Immovable {
         fail({middle, "in which its ", saved.bound_to_ranks,
               " ranks had samplers or batch sizes of their own, so it resumes only on that many"});
       }
-      if (regrouped && stream != StreamKind::none)
+      if (regrouped && calls_.stream != StreamKind::none)
         fail({middle, "of each rank's own range, so it resumes only on ", saved.ranks, " ranks"});
       if (regrouped && !saved.pass.follows_sampler) {
         fail({middle, "whose data regroups the sampler's batches, so it resumes only on ", saved.ranks,
@@ -25531,6 +25461,7 @@ class ProgramCall : Immovable {
   Checkpointer& checkpointer_;
   Sampler& sampler_;
   const FitOptions& options_;
+  const FitCalls& calls_;
   FitHistory history_;
   std::string call_;
   CallStart start_;
@@ -25549,6 +25480,44 @@ class ProgramCall : Immovable {
 
 #include <optional>
 
+// ---- lockstep/loop/scores.hpp
+#ifndef LOCKSTEP_LOOP_SCORES_HPP
+#define LOCKSTEP_LOOP_SCORES_HPP
+// A result's scores, as the logs and the progress bar write them.
+
+#include <array>
+#include <charconv>
+#include <cmath>
+#include <map>
+#include <string>
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// JSON has no NaN or infinity.
+inline std::string json_number(double number) { return std::isfinite(number) ? text({number}) : "null"; }
+
+inline std::string rounded(double number, int digits) {
+  std::array<char, 32> buffer{};
+  return {buffer.data(),
+          std::to_chars(buffer.data(), buffer.data() + buffer.size(), number, std::chars_format::general, digits).ptr};
+}
+
+/// As in "loss 0.3121, accuracy 0.9".
+inline std::string scores_in_words(const StepResult& result) {
+  std::string words = result.loss.defined() ? "loss " + rounded(result.loss.item<double>(), 4) : "";
+  for (const auto& [name, value] : result.metrics)
+    words += text({words.empty() ? "" : ", ", printable(name), " ", rounded(value.item<double>(), 4)});
+  return words;
+}
+
+/// Adds a value without replacing another: a name that is taken gains underscores.
+inline void add_scalar(std::map<std::string, double>& scalars, std::string name, double value) {
+  while (!scalars.emplace(name, value).second) name += '_';
+}
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+#endif  // LOCKSTEP_LOOP_SCORES_HPP
+
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 class Reporter {
@@ -25556,17 +25525,17 @@ class Reporter {
   Reporter(Runner& runner, const FitOptions& options, const char* unit)
       : runner_(runner), options_(options), unit_(unit) {}
 
-  /// For rank 0. What an earlier start logged beyond `steps` will be logged again, and is dropped; in the JSON log,
-  /// only from byte `log_start` on. `evaluated` says whether that step's evaluation is behind us.
-  void open(std::int64_t log_start, std::int64_t steps, bool evaluated) {
+  /// For rank 0. What an earlier start logged beyond `mark` will be logged again, and is dropped.
+  void open(LogMark mark) {
     if (!options_.log.empty()) {
-      rewind_log(options_.log, {.steps = steps, .evaluated = evaluated, .first_byte = log_start});
+      rewind_log(options_.log, mark);
       log_.emplace(runner_.world(), options_.log);
     }
     if (options_.tensorboard.empty()) return;
-    train_events_.emplace(runner_.world(), options_.tensorboard + "/train", steps);
+    train_events_.emplace(runner_.world(), options_.tensorboard + "/train", mark.steps);
+    const std::int64_t evaluated_up_to = mark.evaluated ? mark.steps : mark.steps - 1;
     if (options_.evaluate)
-      evaluation_events_.emplace(runner_.world(), options_.tensorboard + "/evaluate", evaluated ? steps : steps - 1);
+      evaluation_events_.emplace(runner_.world(), options_.tensorboard + "/evaluate", evaluated_up_to);
   }
 
   /// Starts the bar, given the batches that are left in the pass of `epoch`, and those in each later one.
@@ -25609,8 +25578,8 @@ class Reporter {
 
   void print(const std::string& line) {
     if (!options_.progress) return;
-    if (!progress_) progress_.emplace(runner_.world());
-    progress_->print(line);
+    if (progress_) return progress_->print(line);
+    Progress(runner_.world()).print(line);
   }
 
   void finish() { progress_.reset(); }
@@ -25649,8 +25618,6 @@ class Reporter {
 #ifndef LOCKSTEP_LOOP_REQUESTS_HPP
 #define LOCKSTEP_LOOP_REQUESTS_HPP
 // What any rank may ask of a run, and how the others come to know of it.
-
-#include <chrono>
 
 // ---- lockstep/loop/stop_signals.hpp
 #ifndef LOCKSTEP_LOOP_STOP_SIGNALS_HPP
@@ -25770,11 +25737,8 @@ class Requests {
   }
 
  private:
-  using Clock = std::chrono::steady_clock;
-
   unsigned pending() const {
-    const std::chrono::duration<double> unsaved = Clock::now() - last_save_;
-    const bool save_due = seconds_to_save_ > 0 && unsaved.count() >= seconds_to_save_;
+    const bool save_due = seconds_to_save_ > 0 && seconds_since(last_save_) >= seconds_to_save_;
     const int signal = signals_.received();
     return own | (save_due ? save_request : 0) | (signal == SIGTERM ? sigterm_request : 0) |
            (signal == SIGUSR1 ? sigusr1_request : 0);
@@ -25874,7 +25838,7 @@ class LoneSave {
     for (std::size_t position = 0; position < states_.size(); ++position) {
       for (std::size_t section = 0; section < shared_sections.size(); ++section) {
         if (manifest_.members[position].owners[rank][section] != rank) continue;
-        add_with_prefix(its_own, section_prefix(position, shared_sections[section]), states_[position].shared[section]);
+        add_with_prefix(its_own, "", states_[position].shared[section]);
       }
     }
     return its_own;
@@ -26360,10 +26324,10 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 /// A generator is not read again if state of the user's own has joined the checkpoint: it goes on from that.
 class StreamReplay {
  public:
-  StreamReplay(Runner& runner, const Checkpointer& checkpointer, StreamKind kind)
-      : runner_(runner), states_(checkpointer.rank_states()), kind_(kind) {}
+  StreamReplay(Runner& runner, const Checkpointer& checkpointer, const FitCalls& calls)
+      : runner_(runner), states_(checkpointer.rank_states()), calls_(calls) {}
 
-  bool is_generator() const { return kind_ == StreamKind::generator; }
+  bool is_generator() const { return calls_.stream == StreamKind::generator; }
 
   /// A collective. `generators` are in place before and after.
   void skip(const DataPass& pass, std::int64_t batches, DataGenerators& generators) const {
@@ -26378,10 +26342,10 @@ class StreamReplay {
   }
 
   /// A collective, for a stream that remembers its earlier passes. The last is among them if the call trains no more.
-  void skip_ended_passes(const FitCalls& calls, const FitState& state, bool call_has_ended) const {
-    if (kind_ != StreamKind::single_pass && !is_generator()) return;
+  void skip_ended_passes(const FitState& state, bool call_has_ended) const {
+    if (calls_.stream != StreamKind::single_pass && !is_generator()) return;
     const auto skip_pass = [&](std::int64_t& left) {
-      calls.open_pass([&](const DataPass& pass) { without_trace([&] { left = drop(pass, left); }); });
+      calls_.open_pass([&](const DataPass& pass) { without_trace([&] { left = drop(pass, left); }); });
     };
     std::int64_t earlier = state.earlier_batches, last = state.pass.count.batches;
     for (std::int64_t epoch = 0; epoch < state.position.epoch; ++epoch) skip_pass(earlier);
@@ -26400,13 +26364,13 @@ class StreamReplay {
     std::vector<Values> before;
     before.reserve(states_.size());
     for (const RankStateHandle* state : states_) before.push_back(state->copy());
-    kind_ == StreamKind::none ? read() : runner_.with_synchronized_weights(read);
+    calls_.stream == StreamKind::none ? read() : runner_.with_synchronized_weights(read);
     for (std::size_t i = 0; i < states_.size(); ++i) states_[i]->load(before[i]);
   }
 
   Runner& runner_;
   std::vector<const RankStateHandle*> states_;
-  StreamKind kind_;
+  const FitCalls& calls_;
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
@@ -26479,9 +26443,9 @@ class FitLoop {
         calls_(calls),
         requests_(runner, options),
         folder_(runner, checkpointer, options),
-        call_(runner, checkpointer, sampler, options),
-        reporter_(runner, options, state_of(sampler).stream == StreamKind::none ? "samples" : "batches"),
-        replay_(runner, checkpointer, state_of(sampler).stream) {}
+        call_(runner, checkpointer, sampler, options, calls),
+        reporter_(runner, options, calls.stream == StreamKind::none ? "samples" : "batches"),
+        replay_(runner, checkpointer, calls) {}
 
   /// An error of the library's own refuses the run as it is, so no checkpoint is made of it.
   StepResult run() {
@@ -26511,16 +26475,17 @@ class FitLoop {
   }
 
   void train() {
-    state_ = call_.begin(folder_, calls_.sum_of_data);
+    state_ = call_.begin(folder_);
     in_mid_epoch_ = runner_.any(state_.position.sample > 0, "the start of fit()");
     state_.pass.over = !runner_.any(!state_.pass.over, "the start of fit()");
     if (state_.step_is_open && !call_.is_behind_folder()) close_rescued_step();
     const bool has_ended = call_.is_behind_folder() || finished() || requests_.stop_the_run();
-    if (call_.kind() != CallStart::Kind::afresh) replay_.skip_ended_passes(calls_, state_, has_ended);
+    if (call_.kind() != CallStart::Kind::afresh) replay_.skip_ended_passes(state_, has_ended);
     if (call_.is_behind_folder()) return;
     if (finished()) return revisit_finished_run();
     prepare();
     while (!finished() && !requests_.stop_the_run()) run_pass();
+    if (finished()) conclude();
   }
 
   void close_rescued_step() {
@@ -26542,7 +26507,9 @@ class FitLoop {
       if (afresh && has_folder()) folder_.make_room();
       // An open step is logged again, since rank 0 may not have got that far.
       const bool open = state_.step_is_open;
-      reporter_.open(afresh ? folder_.log_start() : 0, runner_.steps() - (open ? 1 : 0), state_.evaluated || open);
+      reporter_.open({.steps = runner_.steps() - (open ? 1 : 0),
+                      .evaluated = state_.evaluated || open,
+                      .first_byte = afresh ? folder_.log_start() : 0});
     });
 
     if (has_folder()) folder_.begin_start();
@@ -26607,17 +26574,16 @@ class FitLoop {
 
   void run_pass() {
     if (!state_.pass.over) train_on_pass();
-    if (finished()) return conclude();
-    if (requests_.stop_the_run()) return;
+    if (finished() || requests_.stop_the_run()) return;
     if (!in_mid_epoch_ && training_.has_stepped()) save();
-    if (!in_mid_epoch_) refuse_empty_pass(state_of(sampler_), runner_.steps());
+    if (!in_mid_epoch_) refuse_empty_pass(state_of(sampler_), calls_.stream, runner_.steps());
 
     state_.position = {state_.position.epoch + 1, 0};
     state_.earlier_batches += std::exchange(state_.pass, {}).count.batches;
     in_mid_epoch_ = false;
-    if (finished()) return conclude();
+    if (finished()) return;
     if (options_.evaluate && options_.evaluate_every == 0 && !state_.evaluated) evaluate();
-    if (finished()) return conclude();
+    if (finished()) return;
     requests_.ask("the end of an epoch");
     // Short epochs would push the checkpoints that were asked for out of a series.
     const bool saves_by_steps = options_.steps > 0 && options_.save_every > 0;
@@ -26857,12 +26823,12 @@ LOCKSTEP_INLINE MetricsLog::MetricsLog(const World& world, const std::string& pa
 LOCKSTEP_INLINE void MetricsLog::write(std::int64_t steps, const StepResult& result, std::string_view phase,
                                        const std::map<std::string, double>& more) {
   if (!file_) return;
-  using detail::json_number, detail::text;
+  using detail::json_number, detail::json_string, detail::text;
   const auto escaped = [](std::string_view name) { return detail::escape_name(name, /*json=*/true); };
   // A line that a kill has torn must not spoil this one too.
   const bool after_torn_line = !std::exchange(has_written_, true) && detail::ends_in_mid_line(path_);
   std::string line =
-      text({after_torn_line ? "\n" : "", R"({"step":)", steps, R"(,"phase":")", escaped(phase), R"(","count":)",
+      text({after_torn_line ? "\n" : "", R"({"step":)", steps, R"(,"phase":)", json_string(phase), R"(,"count":)",
             json_number(result.count), R"(,"skipped":)", result.skipped ? "true" : "false"});
   if (result.loss.defined()) line += R"(,"loss":)" + json_number(result.loss.item<double>());
   if (result.grad_norm.defined()) line += R"(,"grad_norm":)" + json_number(result.grad_norm.item<double>());
@@ -26914,7 +26880,7 @@ LOCKSTEP_INLINE at::Tensor gather_in_order(Runner& runner, const Sampler& sample
   at::Tensor own = at::empty({0});
   runner.run_on_all_ranks("predict()", [&] {
     const bool drawn = state.cursor.passes_since_seek > 0;
-    const bool natural_order = world.size() == 1 && !state.options.shuffle;
+    const bool natural_order = world.size() == 1 && !state.options.shuffle && !state.grouping;
     if (!drawn && (loader.is_loader || !(state.shard_was_listed || natural_order)))
       fail({"predict()'s data does not draw from its sampler; build the loader or the batches with it"});
     if (!loader.ordered) fail({"predict() cannot tell the rows of a loader without enforce_ordering apart"});
@@ -27864,8 +27830,8 @@ class PieceAssembly {
  public:
   /// `other_fields` are under the same prefix, but are no parameter's state.
   PieceAssembly(const NamedTensors& parameters, const ShardMap& shards, std::string prefix, Strings other_fields)
-      : parameters_(&parameters),
-        shards_(&shards),
+      : parameters_(parameters),
+        shards_(shards),
         prefix_(std::move(prefix)),
         other_fields_(std::move(other_fields)),
         states_(parameters.size()) {
@@ -27878,8 +27844,8 @@ class PieceAssembly {
   [[gnu::cold]] void take_from(SavedValues& part) {
     const Strings fields = fields_in(part);
     for (std::size_t i = 0; i < states_.size(); ++i) {
-      const std::string& name = (*parameters_)[i].name;
-      if (!shards_->owns(i) || !part.has(key("begin", name))) continue;
+      const std::string& name = parameters_[i].name;
+      if (!shards_.owns(i) || !part.has(key("begin", name))) continue;
       const std::int64_t begin = part.read(key("begin", name)).toInt();
       for (const std::string& field : fields) {
         if (part.has(key(field, name))) take(part, i, field, begin);
@@ -27902,8 +27868,8 @@ class PieceAssembly {
   }
 
   [[gnu::cold]] void take(SavedValues& part, std::size_t parameter, const std::string& field, std::int64_t begin) {
-    const auto& [name, weight] = (*parameters_)[parameter];
-    const Span own = shards_->own(parameter, weight.numel());
+    const auto& [name, weight] = parameters_[parameter];
+    const Span own = shards_.own(parameter, weight.numel());
     c10::IValue& kept = states_[parameter][field];
     if (!kept.isNone() && (!kept.isTensor() || begin >= own.begin + own.length)) return;
     const c10::IValue saved = part.read(key(field, name));
@@ -27916,7 +27882,7 @@ class PieceAssembly {
     if (begin < 0 || piece.dim() != 1 || begin + piece.numel() > weight.numel())
       fail({key(field, name), " does not fit the parameter"});
     if (kept.isNone()) {
-      kept = at::empty(shards_->in_pieces(parameter) ? at::IntArrayRef(own.length) : weight.sizes(), piece.options());
+      kept = at::empty(shards_.in_pieces(parameter) ? at::IntArrayRef(own.length) : weight.sizes(), piece.options());
       missing_ += own.length;
     }
     const std::int64_t from = std::max(begin, own.begin);
@@ -27926,8 +27892,8 @@ class PieceAssembly {
     missing_ -= length;
   }
 
-  const NamedTensors* parameters_;
-  const ShardMap* shards_;
+  const NamedTensors& parameters_;
+  const ShardMap& shards_;
   std::string prefix_;
   Strings other_fields_;
   std::vector<Values> states_;
@@ -28311,12 +28277,10 @@ class PendingPolicies {
     const int first = saved.regrouped() ? 0 : saved.replica();
     const int count = saved.regrouped() ? saved.ranks() : 1;
     for (int rank = first; rank < first + count; ++rank) {
-      saved.read_rank(rank, [&](SavedValues& section) {
-        for (const auto& [name, value] : section.read_all(own_values_prefix)) {
-          const at::Tensor term = count > 1 ? value.toTensor() / count : value.toTensor();
-          values_[name] = values_.contains(name) ? values_[name].toTensor() + term : term;
-        }
-      });
+      for (const auto& [name, value] : saved.read_rank(rank, own_values_prefix)) {
+        const at::Tensor term = count > 1 ? value.toTensor() / count : value.toTensor();
+        values_[name] = values_.contains(name) ? values_[name].toTensor() + term : term;
+      }
     }
   }
 
@@ -28524,15 +28488,12 @@ class PendingTrainer final : public PendingLoad {
         generators_before_(Generators::read(parts.weights.device())),
         settings_before_(parts.starting_values.read()),
         settings_(parts.starting_values.resume(policies_.values())) {
-    saved.read_rank(saved.replica(),
-                    [&](SavedValues& section) { add_with_prefix(rank_, "round/", section.read_all("round/")); });
+    add_with_prefix(rank_, "round/", saved.read_rank(saved.replica(), "round/"));
     metrics_.load(rank_);
     read_frozen_models();
     if (parts.policies.is_local(saved.summary().steps + 1)) divergence_ = Divergence(rank_, parts.registry);
     // A new rank keeps its own generators; with another's, it would draw the same dropout.
-    if (parts.job.rank() >= saved.ranks()) return;
-    saved.read_rank(parts.job.rank(),
-                    [&](SavedValues& section) { generators_ = Generators::load(section.read_all("random/")); });
+    if (parts.job.rank() < saved.ranks()) generators_ = Generators::load(saved.read_rank(parts.job.rank(), "random/"));
   }
 
   [[gnu::cold]] void install_what_may_refuse() override {
@@ -28570,7 +28531,6 @@ class PendingTrainer final : public PendingLoad {
     parts_.starting_values.finish(settings_);
     if (!settings_.choice.empty() && parts_.job.rank() == 0)
       warn({"the checkpoint was saved with ", settings_.choice, ", and keeps that"});
-    at::autocast::clear_cache();
   }
 
  private:
@@ -28763,17 +28723,6 @@ class ResultListener {
 inline bool reads_no_values(std::string_view name) {
   return name.ends_with("_like") || name.starts_with("aten::new_") || name == "aten::detach" || name == "aten::alias" ||
          name == "aten::_has_compatible_shallow_copy_type" || name == "aten::is_same_size";
-}
-
-inline bool is_written(const c10::Argument& argument) {
-  const c10::AliasInfo* const alias = argument.alias_info();
-  return alias && (alias->isWrite() || (!alias->containedTypes().empty() && alias->containedTypes()[0].isWrite()));
-}
-
-inline void visit_tensors_in(const c10::IValue& value, c10::function_ref<void(const at::Tensor&)> visit) {
-  if (value.isTensor() && value.toTensor().defined()) visit(value.toTensor());
-  if (!value.isList()) return;
-  for (const c10::IValue& item : value.toListRef()) visit_tensors_in(item, visit);
 }
 
 /// The key lies above autograd's and autocast's, and the operators that those call come here again.
@@ -29342,7 +29291,7 @@ class GatheredWeights final : ShardedWeight::Units, Immovable {
   bool swapped_ = false;
 };
 
-LOCKSTEP_INLINE void shard_weights(TrainerParts& parts) {
+LOCKSTEP_INLINE void shard_weights(TrainerParts& parts, const StepInput&) {
   const std::int64_t unit_bytes = parts.policies.settings().unit_bytes;
   const auto gathered = new_shared<GatheredWeights>(parts.weights, parts.topology, parts.labels, unit_bytes);
   parts.weights.keep_pieces({gathered, &gathered->pieces});
@@ -29671,7 +29620,7 @@ LOCKSTEP_INLINE void divide_into_shards(TrainerParts& parts) {
   parts.starting_values.note_construction();
   run_on_all_ranks(job.world(), label, [&] {
     for (const Entry& op : parts.policies.plan()) {
-      if (op.stage == Stage::attach) run_op(parts, op);
+      if (op.stage == Stage::attach) run_op(parts, op, {});
     }
   });
 }
@@ -29718,16 +29667,15 @@ LOCKSTEP_INLINE void regroup(TrainerParts& parts) {
 }
 
 /// The op at the end of a round.
-LOCKSTEP_INLINE void average(TrainerParts& parts) {
+LOCKSTEP_INLINE void average(TrainerParts& parts, const StepInput& input) {
   const Phase phase("lockstep::waiting", parts.timing.waiting);
   const PlainMath plain;
   const PolicyHandle& averager = *parts.policies.averager();
-  Regime& regime = parts.step.regime;
   parts.replicas.divergence.met_all = false;
-  if (regime.synchronizing) averager.synchronize(averager.policy, Step(parts));
-  regime.rejoined = regime.synchronizing || averager.average(averager.policy, Step(parts));
+  if (input.regime.synchronizing) averager.synchronize(averager.policy, Step(parts));
+  const bool rejoined = input.regime.synchronizing || averager.average(averager.policy, Step(parts));
   parts.step.result.averaged = true;
-  if (!regime.rejoined) return;
+  if (!rejoined) return;
   if (!parts.replicas.divergence.met_all)
     parts.replicas.meet(parts.job.world(), parts.labels.of("the averaging of weights"));
   parts.replicas.note_rejoined();
@@ -29738,12 +29686,11 @@ LOCKSTEP_INLINE void average(TrainerParts& parts) {
 LOCKSTEP_INLINE void rejoin(TrainerParts& parts) {
   if (!parts.replicas.apart()) return;
   const bool swapped = parts.policies.settings().weights_swapped;
-  parts.step.regime = {.synchronizing = true, .round_end = !swapped, .rejoined = swapped};
   if (swapped) {
     parts.replicas.meet(parts.job.world(), parts.labels.of("the averaging of weights"));
     parts.replicas.note_rejoined();
   }
-  run_plan(parts);
+  run_plan(parts, {.regime = {.synchronizing = true, .round_end = !swapped, .rejoined = swapped}});
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
@@ -29949,35 +29896,37 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// Runs the ops that make and shape the gradient again, at today's weights. They draw the same random numbers as the
 /// first time, and leave no trace in the buffers. Those that judge the step have had their say.
-[[gnu::cold]] inline void evaluate_again(TrainerParts& parts, const StepRecord& first) {
+[[gnu::cold]] inline void evaluate_again(TrainerParts& parts, const StepInput& input, const StepRecord& first) {
   const at::Device device = parts.weights.device();
   const Generators after_first = Generators::read(device);
   Snapshot buffers;
   buffers.take(dense_only(parts.registry.buffers().all));
   parts.policies.conclude(/*applied=*/true);
   parts.step = first;
-  first.generators_at_start.write(device);
+  input.generators.write(device);
+  const StepInput without_extras{.window = input.window, .regime = input.regime};
   for (const Entry& op : parts.policies.plan()) {
     const bool judges = op.stage == Stage::scale || op.stage == Stage::skip;
-    if (op.stage >= Stage::probe && op.stage <= Stage::clip && !judges && first.regime.runs(op)) run_op(parts, op);
+    if (op.stage >= Stage::probe && op.stage <= Stage::clip && !judges && input.regime.runs(op))
+      run_op(parts, op, without_extras);
   }
   buffers.restore(dense_only(parts.registry.buffers().all));
   after_first.write(device);
 }
 
 /// The sharing ranks get the same numbers, and so ask equally often. The step reports the first evaluation.
-[[gnu::cold]] inline void update_with_closure(TrainerParts& parts) {
+[[gnu::cold]] inline void update_with_closure(TrainerParts& parts, const StepInput& input) {
   const StepRecord first = parts.step;
   const NamedTensors& parameters = parts.registry.parameters();
   int calls = 0;
   parts.optimizers.update_with_closure([&] {
     const at::NoGradGuard no_grad;
     for (const NamedTensor& parameter : parameters) parameter.tensor.mutable_grad().reset();
-    if (calls++ > 0) evaluate_again(parts, first);
+    if (calls++ > 0) evaluate_again(parts, input, first);
     for (std::size_t i = 0; i < parameters.size(); ++i) {
       if (parts.gradients.has(i)) parameters[i].tensor.mutable_grad() = parts.gradients.of(i).contiguous();
     }
-    if (first.regime.local) parts.replicas.divergence.updated.assign(parameters.size(), true);
+    if (input.regime.local) parts.replicas.divergence.updated.assign(parameters.size(), true);
     return parts.step.result.loss;
   });
   parts.step = first;
@@ -30106,8 +30055,7 @@ class Sweep : Immovable {
         label_(std::move(label)),
         sums_gradients_(route.sharing == &group),
         unit_(static_cast<double>(parts.policies.settings().batches) * group.size()) {
-    parts.gradients.begin_sweep(route, label_);
-    reducer_.precede_collectives(parts.weights.gathering_end());
+    parts.gradients.begin_sweep(route, label_, parts.weights.gathering_end());
   }
 
   /// Returns this rank's loss and metrics.
@@ -30219,7 +30167,7 @@ class Sweep : Immovable {
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-inline void begin_step(TrainerParts& parts, Passes window, const FitExtras& extras) {
+inline StepInput begin_step(TrainerParts& parts, Passes window, const FitExtras& extras) {
   const PolicySet& policies = parts.policies;
   refresh(parts);
   policies.refuse_swapped_weights();
@@ -30233,8 +30181,9 @@ inline void begin_step(TrainerParts& parts, Passes window, const FitExtras& extr
   const bool round_end = local && policies.steps_to_meeting(parts.clock.number()) == 1;
   if (window.capture && !window.capture->begin_step()) window.capture = nullptr;
   window.rows = extras.rows;
-  parts.step = {.passes = window, .extras = extras, .regime = {.local = local, .round_end = round_end}};
-  if (parts.optimizers.needs_closure()) parts.step.generators_at_start = Generators::read(parts.weights.device());
+  StepInput input{.window = window, .extras = extras, .regime = {.local = local, .round_end = round_end}};
+  if (parts.optimizers.needs_closure()) input.generators = Generators::read(parts.weights.device());
+  parts.step = {};
   parts.starting_values.begin_step();
   parts.replicas.spot_checks.begin_step(parts.registry, parts.job, parts.labels.layout(), parts.clock.steps(),
                                         parts.topology.sharing().size(),
@@ -30245,15 +30194,17 @@ inline void begin_step(TrainerParts& parts, Passes window, const FitExtras& extr
   }
   const BucketOptions buckets = bucket_options(policies, parts.topology, parts.weights,
                                                std::ssize(parts.registry.parameters()) + parts.replicas.buffers.size());
-  if (parts.gradients.fit(buckets)) return;
-  parts.registry.refuse_newcomers();
-  parts.weights.note_step();
-  parts.gradients.build(parts.weights.shards(), buckets);
+  if (!parts.gradients.is_built_with(buckets)) {
+    parts.registry.refuse_newcomers();
+    parts.weights.note_step();
+    parts.gradients.build(parts.weights.shards(), buckets);
+  }
+  return input;
 }
 
 /// The ranks that share this step's gradient. One that adopts autograd's tensors has nothing to send them through.
-inline Communicator& sharing_ranks(const TrainerParts& parts) {
-  return parts.gradients.options().direct ? parts.job.alone() : parts.topology.sharing();
+inline Communicator& sharing_ranks(const Topology& topology, const Gradients& gradients) {
+  return gradients.options().direct ? topology.job().alone() : topology.sharing();
 }
 
 inline PassParts pass_parts(TrainerParts& parts) {
@@ -30268,12 +30219,13 @@ inline PassParts pass_parts(TrainerParts& parts) {
 }
 
 /// An extra sweep, whose gradient stays whole. The step's loss and buffers are its.
-LOCKSTEP_INLINE void run_probe(TrainerParts& parts) {
+LOCKSTEP_INLINE void run_probe(TrainerParts& parts, const StepInput& input) {
   const Generators before = Generators::read(parts.weights.device());
-  Communicator& group = parts.step.op->scope == Scope::rank ? parts.job.alone() : sharing_ranks(parts);
+  const bool is_alone = parts.step.op->scope == Scope::rank;
+  Communicator& group = is_alone ? parts.job.alone() : sharing_ranks(parts.topology, parts.gradients);
   Sweep sweep(pass_parts(parts), whole_route(parts.policies, group), group,
               parts.labels.of("the first sweep's gradient reduction"));
-  parts.step.totals = sweep.run_passes(parts.step.passes);
+  parts.step.totals = sweep.run_passes(input.window);
   if (sweep.reduce(parts.step.non_finite, [](Trailer&) {}) == 0) parts.gradients.drop();
   before.write(parts.weights.device());
 }
@@ -30293,20 +30245,20 @@ inline void run_codec(TrainerParts& parts) {
 }
 
 /// Leaves the sum of all totals' gradients over the sum of all counts, and makes the sharing ranks' buffers equal.
-LOCKSTEP_INLINE void run_sweep(TrainerParts& parts) {
+LOCKSTEP_INLINE void run_sweep(TrainerParts& parts, const StepInput& input) {
   StepRecord& step = parts.step;
   const PolicySet& policies = parts.policies;
   const at::Device device = parts.weights.device();
-  Communicator& group = sharing_ranks(parts);
+  Communicator& group = sharing_ranks(parts.topology, parts.gradients);
   const Label label = parts.labels.of("the gradient reduction", /*options=*/true);
-  if (step.regime.local) parts.replicas.divergence.note_local_step(/*ran_a_batch=*/step.passes.count > 0);
+  if (input.regime.local) parts.replicas.divergence.note_local_step(/*ran_a_batch=*/input.window.count > 0);
 
   // Forward and backward. Full buckets leave during the last backward.
   Sweep sweep(pass_parts(parts), step_route(policies, parts.topology, group), group, label);
   if (parts.code.at(Stage::probe)) {
-    sweep.repeat_passes(step.passes);
+    sweep.repeat_passes(input.window);
   } else {
-    step.totals = sweep.run_passes(step.passes);
+    step.totals = sweep.run_passes(input.window);
   }
   step.own_count = step.totals.loss.count.read();
   // A lossy code could hide a NaN.
@@ -30318,11 +30270,11 @@ LOCKSTEP_INLINE void run_sweep(TrainerParts& parts) {
   RequestFlags no_requests{};  // The trailer's length decides the order of the sums, so it is the same outside `fit`.
   const auto join = [&](Trailer& trailer) {
     trailer.flag(state_replaced);
-    for (bool& request : step.extras.requests ? *step.extras.requests : no_requests) trailer.flag(request);
+    for (bool& request : input.extras.requests ? *input.extras.requests : no_requests) trailer.flag(request);
     parts.replicas.join(trailer, group, sweep.has_run_every_pass());
     parts.metrics.join(trailer, step.totals, device);
   };
-  step.result.count = sweep.reduce(step.non_finite, join, step.extras.during_reduction);
+  step.result.count = sweep.reduce(step.non_finite, join, input.extras.during_reduction);
   if (group.communicates()) {
     const Phase phase("lockstep::waiting", parts.timing.waiting);
     parts.replicas.finish(group, label);
@@ -30337,7 +30289,7 @@ LOCKSTEP_INLINE void run_sweep(TrainerParts& parts) {
   if (!step.result.skipped) parts.gradients.look_into_unused(parts.clock.number());
 }
 
-LOCKSTEP_INLINE void measure_norm(TrainerParts& parts) {
+LOCKSTEP_INLINE void measure_norm(TrainerParts& parts, const StepInput&) {
   const PlainMath plain;
   const at::Tensor total = parts.gradients.sum_of_squares().tensor(parts.weights.device());
   if (parts.topology.shards().communicates()) {
@@ -30347,27 +30299,28 @@ LOCKSTEP_INLINE void measure_norm(TrainerParts& parts) {
   parts.step.result.grad_norm = total.sqrt().to(parts.weights.result_options());
 }
 
-LOCKSTEP_INLINE void vote(TrainerParts& parts) {
+LOCKSTEP_INLINE void vote(TrainerParts& parts, const StepInput&) {
   const Phase phase("lockstep::waiting", parts.timing.waiting);
-  parts.step.result.skipped = sharing_ranks(parts).any(parts.step.vetoed, parts.labels.of("the vote on the update"));
+  Communicator& group = sharing_ranks(parts.topology, parts.gradients);
+  parts.step.result.skipped = group.any(parts.step.vetoed, parts.labels.of("the vote on the update"));
 }
 
-LOCKSTEP_INLINE void update(TrainerParts& parts) {
+LOCKSTEP_INLINE void update(TrainerParts& parts, const StepInput& input) {
   parts.step.rate = parts.optimizers.first_rate();
-  if (parts.optimizers.needs_closure()) return update_with_closure(parts);
+  if (parts.optimizers.needs_closure()) return update_with_closure(parts, input);
   const Phase phase("lockstep::update", parts.timing.update);
   const PlainMath plain;
   parts.optimizers.update(parts.gradients, parts.labels.of("the optimizer's sum over its shards"));
   parts.gradients.show();
-  if (parts.step.regime.local) parts.replicas.divergence.note_update(parts.gradients);
+  if (input.regime.local) parts.replicas.divergence.note_update(parts.gradients);
 }
 
-LOCKSTEP_INLINE void all_gather_shards(TrainerParts& parts) {
+LOCKSTEP_INLINE void all_gather_shards(TrainerParts& parts, const StepInput&) {
   const Phase phase("lockstep::waiting", parts.timing.waiting);
   parts.weights.all_gather(parts.gradients, parts.labels.of("the exchange of updated shards"));
 }
 
-LOCKSTEP_INLINE void tick(TrainerParts& parts) {
+LOCKSTEP_INLINE void tick(TrainerParts& parts, const StepInput&) {
   parts.policies.conclude(/*applied=*/!parts.step.result.skipped);
   if (parts.step.result.skipped) parts.step.rate = parts.optimizers.first_rate();
   parts.clock.tick();
@@ -30382,28 +30335,29 @@ inline void run_policys_op(const PolicyHandle& policy, const Entry& op, const St
   policy.run(policy.policy, op.stage, step);
 }
 
-LOCKSTEP_INLINE void run_op(TrainerParts& parts, const Entry& op) {
+LOCKSTEP_INLINE void run_op(TrainerParts& parts, const Entry& op, const StepInput& input) {
   parts.step.op = &op;
   // Each rank may move the weights its own way, so from there to the end of the sweep it holds them all.
   if (op.stage == Stage::perturb) parts.weights.unshard();
   if (op.stage > Stage::restore) parts.weights.reshard();
   if (op.owner == Entry::trainer) {
-    parts.code.at(op.stage)(parts);
+    parts.code.at(op.stage)(parts, input);
   } else {
     run_policys_op(parts.policies.all()[op.owner], op, Step(parts), parts.timing);
   }
   parts.step.op = nullptr;
-  parts.step.regime.skipped = parts.step.result.skipped;
   parts.weights.take_back();
 }
 
-LOCKSTEP_INLINE void run_plan(TrainerParts& parts) {
+LOCKSTEP_INLINE void run_plan(TrainerParts& parts, const StepInput& input) {
+  Regime regime = input.regime;
   try {
     for (const Entry& op : parts.policies.plan()) {
-      if (op.stage == Stage::update) {
-        if (const auto before_update = std::exchange(parts.step.extras, {}).before_update) before_update();
-      }
-      if (parts.step.regime.runs(op)) run_op(parts, op);
+      if (op.stage == Stage::update && input.extras.before_update) input.extras.before_update();
+      if (!regime.runs(op)) continue;
+      run_op(parts, op, input);
+      regime.skipped = parts.step.result.skipped;
+      if (op.stage == Stage::average) regime.rejoined = !parts.replicas.apart();
     }
   } catch (...) {
     parts.step.op = nullptr;
@@ -30455,10 +30409,6 @@ inline void synchronize_ranks(TrainerParts& parts) {
   parts.replicas.copy_buffers_from_rank_0(parts.labels.of("synchronize()"));
 }
 
-inline void verify_if_asked(TrainerParts& parts) {
-  if (parts.job.preferences().verify && !parts.replicas.apart()) parts.replicas.verify(parts.clock.steps());
-}
-
 LOCKSTEP_INLINE StepResult Runner::step(Passes passes, const FitExtras& extras) {
   TrainerParts& parts = *parts_;
   const Phase phase("lockstep::step", parts.timing.total);
@@ -30467,11 +30417,11 @@ LOCKSTEP_INLINE StepResult Runner::step(Passes passes, const FitExtras& extras) 
     change_weights([&] {
       parts.clock.begin_step();
       const auto end = c10::make_scope_exit([&] { parts.clock.end_step(); });
-      begin_step(parts, passes, extras);
-      run_plan(parts);
+      const StepInput input = begin_step(parts, passes, extras);
+      run_plan(parts, input);
       parts.starting_values.remember();
     });
-    verify_if_asked(parts);
+    parts.replicas.verify_if_asked(steps());
   });
   ++parts.timing.steps;
   return std::move(parts.step.result);
@@ -30487,7 +30437,7 @@ LOCKSTEP_INLINE void Runner::synchronize() {
         fail({"other weights are swapped in; synchronize before you swap"});
       synchronize_ranks(parts);
     });
-    verify_if_asked(parts);
+    parts.replicas.verify_if_asked(steps());
   });
 }
 
@@ -31381,10 +31331,9 @@ inline std::pair<bool, std::ptrdiff_t> rank_of_tied_name(std::string_view name) 
 
 #include <deque>
 #include <filesystem>
+#include <set>
 #include <string>
 #include <vector>
-
-#include <set>
 
 // ---- lockstep/weights/names.hpp
 #ifndef LOCKSTEP_WEIGHTS_NAMES_HPP
@@ -31896,7 +31845,7 @@ struct StoredWeights {
   for (const auto& [name, shard] : index) shards.insert(shard);
   Strings absent;
   for (const std::string& shard : shards) {
-    if (::access((folder / shard).c_str(), F_OK) != 0) absent.push_back(shard);
+    if (!path_exists(folder / shard)) absent.push_back(shard);
   }
   if (!absent.empty()) fail({"its index lists shards that are missing: ", listed(absent)});
 
@@ -31947,7 +31896,7 @@ struct StoredWeights {
 [[gnu::cold]] inline std::filesystem::path weights_in_folder(const std::filesystem::path& folder) {
   for (const char* name : {"model.safetensors", "model.safetensors.index.json", "pytorch_model.bin",
                            "pytorch_model.bin.index.json", "adapter_model.safetensors", "adapter_model.bin"}) {
-    if (::access((folder / name).c_str(), F_OK) == 0) return folder / name;
+    if (path_exists(folder / name)) return folder / name;
   }
   for (const char* suffix : {"index.json", ".safetensors", ".bin"}) {
     const Strings names = names_that_end_with(folder, suffix);
@@ -32045,7 +31994,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::weights {
   Values model = ema ? read_mean(reader, member, policies_section, offered_prefix(reader, member)) : Values{};
   if (ema && model.empty()) fail({"it holds no averages; no policy such as Ema offered any, or no step was taken"});
   model.merge(read_mean(reader, member, model_section, ""));
-  reader.read(0, member, local_buffers_section, [&](SavedValues& saved) { model.merge(saved.read_all()); });
+  model.merge(reader.read_all(0, member, local_buffers_section));
   return model;
 }
 

@@ -18,8 +18,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 [[gnu::cold]] inline std::optional<FitState> fit_state_in(const std::string& folder) {
   CheckpointReader reader;
   if (!reader.open(folder)) return std::nullopt;
-  Values extra;
-  reader.read(0, 0, extra_section, [&](SavedValues& saved) { extra = saved.read_all(); });
+  const Values extra = reader.read_all(0, 0, extra_section);
   return FitState::is_in(extra) ? std::optional(FitState::load(extra, at::kCPU)) : std::nullopt;
 }
 

@@ -1,4 +1,5 @@
-// A 64-bit hash by which ranks compare what they hold. It also keys the order of samples, so `word` may never change.
+// A 64-bit hash by which ranks compare what they hold. It also keys the order of samples and is the checksum of format
+// 1, so it may never change.
 #pragma once
 
 #include <bit>
