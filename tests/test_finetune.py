@@ -84,6 +84,17 @@ def test_a_length_past_the_models_is_refused_before_anything_is_written(python, 
     assert not (tmp_path / "job").exists()
 
 
+def test_trained_weights_are_never_replaced(python, sources, tmp_path):
+    weights = tmp_path / "pretrained/model.safetensors"
+    weights.parent.mkdir()
+    weights.write_text("trained")
+    with pytest.raises(pytest.fail.Exception, match=r"holds the weights model\.safetensors"):
+        python("-m", "lockstep_export.prepare", *sources, tmp_path)
+    assert not (tmp_path / "train.safetensors").exists()
+    python("-m", "lockstep_export.prepare", *sources, tmp_path, "--data-only")
+    assert weights.read_text() == "trained"
+
+
 def test_transformers_loads_the_lora_adapter(run, python, sources, tmp_path):
     python("-m", "lockstep_export.prepare", *sources, tmp_path / "job", "--eval", sources[1], "--lora=4")
     run("examples/finetune", tmp_path / "job", tmp_path / "tuned", "--lr=3e-3", ranks=2)

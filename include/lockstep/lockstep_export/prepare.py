@@ -18,6 +18,7 @@ from .errors import ExportError
 from .exporter import export
 
 _HELD_OUT = range(1, 10_000, 20)  # Of the lines, unless the evaluation has a file of its own.
+_WEIGHTS = (".safetensors", ".pt", ".pth", ".bin")
 
 
 def write_data(tokenizer: Any, args: argparse.Namespace) -> None:
@@ -59,6 +60,14 @@ def check_packing(model: Any) -> None:
         packed = model(input_ids=tokens.view(1, 12), position_ids=positions, use_cache=False).logits
     if not (packed.view_as(apart) - apart).abs().max() <= 1e-4 * apart.abs().max():
         raise ExportError(f"lockstep: {type(model).__name__} does not keep packed documents apart by position ids")
+
+
+def check_no_weights(folder: Path) -> None:
+    if weights := next((each for each in folder.rglob("*") if each.suffix in _WEIGHTS), None):
+        raise ValueError(
+            f"lockstep: {folder} would be replaced, but holds the weights {weights.name}; move it away, or give "
+            "another folder or --data-only"
+        )
 
 
 def write_model(tokenizer: Any, args: argparse.Namespace) -> None:
@@ -105,6 +114,8 @@ def main() -> None:
     if args.max_length < 2 or args.lora < 0:
         parser.error("--max-length must be 2 or more, and --lora 0 or more")
     try:
+        if not args.data_only:
+            check_no_weights(args.folder / "pretrained")
         positions = getattr(AutoConfig.from_pretrained(args.model), "max_position_embeddings", args.max_length)
         if args.max_length > positions:
             raise ValueError(f"lockstep: the model takes a --max-length of {positions} at most")
