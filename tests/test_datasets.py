@@ -110,6 +110,22 @@ def test_only_answers_are_learnt(tmp_path):
     ]
 
 
+def test_an_answer_follows_the_prompt_that_it_would_be_generated_from(tmp_path, monkeypatch):
+    def as_mistral(self, turns, **_):
+        """The system message joins the user's turn only if that is the last."""
+        system, *others = turns
+        return "".join(
+            f"[{system['content'] * (each is turns[-1])}{each['content']}]"
+            if each["role"] == "user"
+            else each["content"] + "$"
+            for each in others
+        )
+
+    monkeypatch.setattr(Letters, "apply_chat_template", as_mistral)
+    messages = [{"role": "system", "content": "s"}, *chat("1", "1", "3", "4")]
+    assert rows_of(tmp_path, {"messages": messages}) == [("[s1]1$", "...1$."), ("[1]1$[s3]4$", "........4$.")]
+
+
 def test_a_file_from_windows_is_read_like_a_clean_one(tmp_path):
     content = '\ufeff{"text": "é\u2028"}\r\n\r\n{"text": "b"}'.encode()
     assert [text for text, _ in rows_of(tmp_path, content)] == ["é\u2028$", "b$"]

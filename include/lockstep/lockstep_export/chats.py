@@ -1,7 +1,7 @@
 """Turns a JSONL file of chats, of prompts and completions, or of texts into rows of tokens and their targets."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from jinja2 import TemplateError
 
 IGNORED = -100  # The target of a token that has no loss.
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_MARK = "LockstepMarksThisMessage"
 Row = dict[str, Any]
 _Labelled = tuple[list[int], list[int]]  # Tokens, and the same with IGNORED in place of those that are not learnt.
 
@@ -73,6 +74,24 @@ def _labels_after(prompt: list[int], tokens: list[int]) -> list[int]:
     return ([IGNORED] * start + tokens[start:])[: len(tokens)]
 
 
+def _prompt_and_whole(turns: list[Any], render: Callable[[list[Any], bool], str]) -> tuple[str, str]:
+    """The text without the last turn, and with it. Both are the same up to the end of the prompt's last message."""
+    *earlier, question, answer = turns
+    prompt, whole = render(turns[:-1], True), render(turns, False)
+    if whole.startswith(prompt):
+        return prompt, whole
+    # Mistral's template drops the system message once an answer follows. A mark shows what comes after the question.
+    marked = [*earlier, {**question, "content": _MARK}]
+    prompt_end = render(marked, True).rpartition(_MARK)[2]
+    whole_end = render([*marked, answer], False).rpartition(_MARK)[2]
+    start = prompt.removesuffix(prompt_end)
+    if whole.startswith(start):
+        return prompt, whole
+    if not (prompt.endswith(prompt_end) and whole.endswith(whole_end)):
+        raise ValueError("the chat template rewrites the prompt when an answer follows; use one that only appends")
+    return prompt, start + whole_end
+
+
 def _chat(messages: list[Any], first_answer: int, record: Row, tokenizer: Any) -> list[_Labelled]:
     """An answer is what the template adds to its prompt. One that changes the earlier turns starts another row."""
     if not tokenizer.chat_template:
@@ -82,17 +101,19 @@ def _chat(messages: list[Any], first_answer: int, record: Row, tokenizer: Any) -
         if not has_role or not (isinstance(message.get("content"), str) or message.get("tool_calls")):
             raise ValueError(f'a message needs a string "content" and a "role" of {_ROLES}, but is {message!r:.100}')
 
-    def tokens_of(turns: list[Any], as_prompt: bool) -> list[int]:
+    def render(turns: list[Any], as_prompt: bool) -> str:
         options = {"tools": record.get("tools") or None, "add_generation_prompt": as_prompt, "tokenize": False}
-        text = tokenizer.apply_chat_template(turns, **options)
+        return tokenizer.apply_chat_template(turns, **options)
+
+    def tokens_of(text: str) -> list[int]:
         return tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     rows: list[_Labelled] = []
     for turn in range(max(first_answer, 1), len(messages)):
         if messages[turn]["role"] != "assistant":
             continue
-        tokens = tokens_of(messages[: turn + 1], as_prompt=False)
-        labels = _labels_after(tokens_of(messages[:turn], as_prompt=True), tokens)
+        prompt, tokens = map(tokens_of, _prompt_and_whole(messages[: turn + 1], render))
+        labels = _labels_after(prompt, tokens)
         if rows and tokens[: len(rows[-1][0])] == rows[-1][0]:
             _, earlier = rows.pop()
             labels[: len(earlier)] = earlier
