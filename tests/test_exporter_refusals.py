@@ -171,3 +171,44 @@ def test_submodule_may_have_a_mode_that_is_kept_or_changes_nothing(programs, tmp
     model[0].eval()
     export(model, (torch.randn(4, 3),), tmp_path / "net")
     assert [(program.modes, program.updated) for program in programs] == [({True, False}, [])]
+
+
+class Switching(nn.Linear):
+    """Its train() calls `switch(self, mode)`."""
+
+    def __init__(self, switch):
+        super().__init__(3, 3)
+        self.switch, self.spare = switch, torch.ones(3)
+
+    def train(self, mode=True):
+        self.switch(self, mode)
+        return super().train(mode)
+
+
+def swaps_its_bias(self, mode):
+    self.bias.data, self.spare = self.spare, self.bias.data
+
+
+@pytest.mark.parametrize(
+    ("switch", "message"),
+    [
+        (lambda self, mode: mode or self.weight.data.add_(1), r"train\(False\) reads or changes weight"),
+        (lambda self, mode: setattr(self, "cached", self.bias * 2), "reads or changes bias"),
+        (lambda self, mode: setattr(self, "bias", nn.Parameter(self.spare)), "reads or changes bias"),
+        (swaps_its_bias, "reads or changes bias"),
+        (lambda self, mode: self.bias.requires_grad_(False), "freezes or thaws bias"),
+    ],
+)
+def test_train_that_touches_the_state_is_refused_and_changes_nothing(switch, message, programs, tmp_path):
+    model = Switching(switch)
+    values = copy.deepcopy(model.state_dict())
+    with pytest.raises(lockstep_export.ExportError, match=message):
+        export(model, (torch.randn(4, 3),), tmp_path / "net", dynamic=False)
+    torch.testing.assert_close(model.state_dict(), values)
+    assert model.bias.requires_grad
+
+
+def test_parameter_that_eval_freezes_is_thawed_again(programs, tmp_path):
+    model = Switching(lambda self, mode: self.bias.requires_grad_(mode))
+    export(model, (torch.randn(4, 3),), tmp_path / "net", dynamic=False)
+    assert model.bias.requires_grad

@@ -15,7 +15,7 @@ from .compiler import Compiler
 from .errors import CompileError, ExportError, explained
 from .operators import indices_checked_on_the_cpu
 from .program import Program
-from .purity import check_modes, check_purity
+from .purity import check_modes, check_purity, set_mode
 from .tracing import Trace, trace_call
 
 _RUNNING_ADVICE = "Check that the model runs on the example."
@@ -45,20 +45,24 @@ class Builder:
             with explained("run the model", _RUNNING_ADVICE, ExportError):
                 check_modes(self.call)
             for training in (True, False):
-                self.call.model.train(training)
+                set_mode(self.call, training)
                 self.cover_mode(training, examples, dynamic)
         return self.programs
 
     @contextlib.contextmanager
     def model_left_as_found(self) -> Iterator[None]:
-        """Makes its device the current one, and afterwards restores the generators and the mode of each module."""
+        """Makes its device the current one, and afterwards restores the generators, the modes and what is frozen."""
         device = self.call.device
         with (
             self.call.attributes_restored(),
             torch.random.fork_rng([device] if device.type == "cuda" else []),
             torch.cuda.device(device if device.type == "cuda" else -1),
         ):
-            yield
+            try:
+                yield
+            finally:
+                for i in self.call.parameters:
+                    self.call.state[i].tensor.requires_grad = i in self.call.needs_gradient
 
     @property
     def mode(self) -> str:

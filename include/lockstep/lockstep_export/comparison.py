@@ -179,11 +179,11 @@ def fixed_randomness(call: Call) -> Iterator[None]:
         if not is_random(op):
             return op(*args, **kwargs)
         # Attention numbers its draws by position. Other operators fill memory in order.
-        if "attention" in op.name() or all(each.is_contiguous() for each in _tensors(args)):
+        if "attention" in op.name() or all(each.is_contiguous() for each in tensors_in(args)):
             return draw(op, args, kwargs)
         in_rows = draw(op, pytree.tree_map_only(torch.Tensor, torch.Tensor.contiguous, args), kwargs)
         results = draw(op, args, kwargs)
-        for result, values in zip(_tensors(results), _tensors(in_rows), strict=True):
+        for result, values in zip(tensors_in(results), tensors_in(in_rows), strict=True):
             result.copy_(values)
         return results
 
@@ -196,7 +196,7 @@ def fixed_randomness(call: Call) -> Iterator[None]:
         yield
 
 
-def _tensors(tree: Any) -> list[torch.Tensor]:
+def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 

@@ -8,12 +8,39 @@ import torch
 
 from . import compat
 from .call import Call
-from .comparison import Results, difference, fixed_randomness, named
-from .compat import pytree
+from .comparison import Results, difference, fixed_randomness, named, tensors_in
 from .errors import ExportError
 from .python_state import Watch, snapshot
 
 _STATE_ADVICE = "No Python runs in C++. Keep what changes in a buffer, and draw random numbers with torch."
+
+
+def set_mode(call: Call, training: bool) -> None:
+    """Calls the model's train(). C++ only picks another program, so an override must leave the state alone."""
+    names = {_storage_of(state.tensor): state.names[0] for state in call.state}
+
+    def refuse(name: str) -> NoReturn:
+        raise ExportError(
+            f"lockstep: train({training}) reads or changes {name}, which C++ would not do.\n"
+            "Compute that in the forward instead. With loralib, give merge_weights=False."
+        )
+
+    def handler(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        for tensor in tensors_in((args, kwargs)):
+            if name := names.get(_storage_of(tensor)):
+                refuse(name)
+        return op(*args, **kwargs)
+
+    with compat.Intercepted(handler):
+        call.model.train(training)
+    for i, state in enumerate(call.state):
+        if any(table.get(key) is not state.tensor for table, key in state.slots):
+            refuse(call.names[i])
+        if training and state.tensor.requires_grad != (i in call.needs_gradient):
+            raise ExportError(
+                f"lockstep: train() freezes or thaws {call.names[i]}, which C++ would not do.\n"
+                "Call train() before you export the model."
+            )
 
 
 def check_modes(call: Call) -> None:
@@ -24,7 +51,7 @@ def check_modes(call: Call) -> None:
         return
     with fixed_randomness(call), call.attributes_restored():
         as_it_is = _forward(call, call.example)
-        model.train(model.training)
+        set_mode(call, model.training)
         if difference(call, as_it_is, _forward(call, call.example)):
             ours, theirs = ("train", "eval") if model.training else ("eval", "train")
             raise ExportError(
@@ -68,6 +95,11 @@ def _forward(call: Call, inputs: list[torch.Tensor]) -> Results:
         return named(call, call(primals))
 
 
+def _storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
+    """One object for a tensor, its views, its detach() and its .data."""
+    return tensor.untyped_storage() if tensor.layout == torch.strided else None
+
+
 def _memory_of(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
 
@@ -95,7 +127,7 @@ def _guarded(call: Call, primals: list[torch.Tensor]) -> Iterator[None]:
 
     def handler(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         for declared, given in compat.given_arguments(op, args, kwargs):
-            for tensor in (leaf for leaf in pytree.tree_leaves(given) if isinstance(leaf, torch.Tensor)):
+            for tensor in tensors_in(given):
                 if declared.alias_info and declared.alias_info.is_write and _memory_of(tensor) in protected:
                     refuse(_memory_of(tensor))
                 if name := originals.get(id(compat.base_of(tensor))):
