@@ -212,3 +212,28 @@ def test_parameter_that_eval_freezes_is_thawed_again(programs, tmp_path):
     model = Switching(lambda self, mode: self.bias.requires_grad_(mode))
     export(model, (torch.randn(4, 3),), tmp_path / "net", dynamic=False)
     assert model.bias.requires_grad
+
+
+def averages(self, x):
+    self.mean = x.detach().mean() if self.mean is None else 0.9 * self.mean + 0.1 * x.detach().mean()
+    return self.linear(x)
+
+
+@pytest.mark.parametrize(("persistent", "message"), [(True, "mean is None or missing"), (False, "changes model.mean")])
+def test_buffer_that_starts_as_none_is_refused(persistent, message, programs, tmp_path):
+    model = Wrapping(averages)
+    model.register_buffer("mean", None, persistent)
+    with pytest.raises(lockstep_export.ExportError, match=message):
+        export(model, (torch.rand(4, 3),), tmp_path / "net")
+    assert model.mean is None
+
+
+def test_buffer_that_starts_as_none_may_be_a_cache(programs, tmp_path):
+    def function(self, x):
+        self.ramp = torch.arange(3) if self.ramp is None else self.ramp
+        return self.linear(x) * self.ramp
+
+    model = Wrapping(function)
+    model.register_buffer("ramp", None, persistent=False)
+    export(model, (torch.randn(4, 3),), tmp_path / "net", dynamic=False)
+    assert model.ramp is None

@@ -143,6 +143,16 @@ class Call:
                 container.clear()
                 (container.update if isinstance(container, dict) else container.extend)(contents)
 
+    def added_tensors(self) -> Iterator[tuple[str, torch.Tensor, bool]]:
+        """Each parameter or buffer that was None or missing at first, with its name and whether it is persistent."""
+        known = {name for state in self.state for name in state.names}
+        for prefix, module in self.model.named_modules():
+            for table in compat.state_tables(module):
+                for key, tensor in table.items():
+                    name = f"{prefix}.{key}" if prefix else key
+                    if tensor is not None and name not in known:
+                        yield name, tensor, compat.is_persistent(module, key)
+
     def run(
         self, primals: Sequence[torch.Tensor], around_checkpoints: Callable[[], Any] = contextlib.nullcontext
     ) -> Returned:

@@ -82,7 +82,15 @@ def _watched(call: Call, inputs: list[torch.Tensor]) -> tuple[Results, dict[str,
         returned = call.run(primals)
     if watch.asked:
         raise ExportError(f"lockstep: the forward asks {watch.asked[0]}.\n{_STATE_ADVICE}")
-    return named(call, returned), snapshot(call.model, watch.ran)
+    caches = {}
+    for name, tensor, persistent in call.added_tensors():
+        if persistent:
+            raise ExportError(
+                f"lockstep: {name} is None or missing until the forward sets it, so C++ would not have it.\n"
+                "Give it a value before you export the model. If it is only a cache, register it with persistent=False."
+            )
+        caches[f"model.{name}"] = tensor
+    return named(call, returned), snapshot(call.model, caches, watch.ran)
 
 
 def _primals(call: Call, inputs: list[torch.Tensor]) -> list[torch.Tensor]:

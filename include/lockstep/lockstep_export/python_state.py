@@ -62,11 +62,11 @@ class Watch:
         return asker != "torch" and _BOOKKEEPERS.isdisjoint(packages)
 
 
-def snapshot(model: torch.nn.Module, ran: set[types.CodeType]) -> dict[str, Any]:
+def snapshot(model: torch.nn.Module, caches: dict[str, torch.Tensor], ran: set[types.CodeType]) -> dict[str, Any]:
     """Each plain value that the model can reach, by its path: in attributes, in containers, and in the closures and
-    globals of the functions that `ran`. Parameters and buffers are left out."""
+    globals of the functions that `ran`. Parameters and buffers are left out, apart from the `caches`."""
     seen = {id(table) for module in model.modules() for table in compat.state_tables(module)}
-    pending = collections.deque([("model", model)])
+    pending = collections.deque([("model", model), *caches.items()])
     found: dict[str, Any] = {}
     if numpy_random := sys.modules.get("numpy.random"):
         found["numpy.random"] = pickle.dumps(numpy_random.get_state())
