@@ -135,7 +135,7 @@ def test_forward_may_cache_keep_its_last_result_and_log(programs, tmp_path):
     assert not hasattr(model, "last")
 
 
-@pytest.mark.parametrize("reference", [lambda weight: weight, lambda weight: weight.t()])
+@pytest.mark.parametrize("reference", [lambda weight: weight, torch.t, torch.detach, lambda weight: weight.data])
 def test_parameter_that_is_read_through_a_plain_reference_is_refused(reference, tmp_path):
     model = Wrapping(lambda self, x: self.linear(x) @ self.tied[0])
     model.tied = [reference(model.linear.weight)]
@@ -237,3 +237,20 @@ def test_buffer_that_starts_as_none_may_be_a_cache(programs, tmp_path):
     model.register_buffer("ramp", None, persistent=False)
     export(model, (torch.randn(4, 3),), tmp_path / "net", dynamic=False)
     assert model.ramp is None
+
+
+def test_buffer_in_the_memory_of_a_parameter_is_refused(tmp_path):
+    model = nn.Linear(3, 3)
+    model.register_buffer("row", model.weight.detach()[1])
+    with pytest.raises(lockstep_export.ExportError, match="weight and row are two tensors in the same memory"):
+        export(model, (torch.randn(4, 3),), tmp_path / "net")
+
+
+@pytest.mark.parametrize("keep", [setattr, nn.Module.register_buffer])
+def test_buffer_may_have_an_alias_only_if_it_stays_the_same(keep, programs, tmp_path):
+    model = Wrapping(lambda self, x: self.linear(x) + self.alias)
+    keep(model, "alias", model.seen.detach())
+    export(model, (torch.randn(4, 3),), tmp_path / "net", dynamic=False)
+    model.function = lambda self, x: self.linear(x) + (self.seen.add_(1) if self.training else self.alias)
+    with pytest.raises(lockstep_export.ExportError, match=r"changes seen, and in C\+\+ another tensor"):
+        export(model, (torch.randn(4, 3),), tmp_path / "net", dynamic=False)

@@ -47,7 +47,17 @@ class Builder:
             for training in (True, False):
                 set_mode(self.call, training)
                 self.cover_mode(training, examples, dynamic)
+                self.check_aliases()
         return self.programs
+
+    def check_aliases(self) -> None:
+        """A second tensor in a buffer's memory is harmless as long as the buffer stays the same."""
+        updated = [self.call.state[i] for program in self.programs for i in program.updated]
+        if name := next((state.names[0] for state in updated if state.has_alias), None):
+            raise ExportError(
+                f"lockstep: the forward changes {name}, and in C++ another tensor in its memory would not follow.\n"
+                "Read the buffer through its module's attribute in each call, or make the other a clone()."
+            )
 
     @contextlib.contextmanager
     def model_left_as_found(self) -> Iterator[None]:

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import inspect
+import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -27,6 +28,7 @@ class State:
     names: list[str] = dataclasses.field(default_factory=list)
     slots: list[tuple[dict[str, Any], str]] = dataclasses.field(default_factory=list)
     persistent: bool = False
+    has_alias: bool = False  # Another tensor in the model has this buffer's memory, and C++ would keep the two apart.
 
 
 def _find_state(model: torch.nn.Module) -> list[State]:
@@ -41,7 +43,6 @@ def _find_state(model: torch.nn.Module) -> list[State]:
                     state.slots.append((table, key))
                     state.persistent |= compat.is_persistent(module, key)
 
-    owners: dict[int, str] = {}
     for state in found.values():
         tensor, name = state.tensor, state.names[0]
         if torch.nn.parameter.is_lazy(tensor):
@@ -53,12 +54,22 @@ def _find_state(model: torch.nn.Module) -> list[State]:
                 f"lockstep: {name} has a hook on its gradient, which C++ would never call.\n"
                 "Remove it, and register one on the parameter in C++."
             )
-        if state.is_parameter and tensor.numel() > 0 and owners.setdefault(tensor.data_ptr(), name) != name:
-            raise ExportError(
-                f"lockstep: {owners[tensor.data_ptr()]} and {name} are two parameters in the same memory.\n"
-                "Tie them by assigning the parameter itself, and not its .data."
-            )
+    _find_shared_memory(found.values())
     return list(found.values())
+
+
+def _find_shared_memory(states: Iterable[State]) -> None:
+    by_address = sorted((each for each in states if each.tensor.numel() > 0), key=lambda each: each.tensor.data_ptr())
+    for first, second in itertools.pairwise(by_address):
+        filled = first.tensor.nbytes if first.tensor.is_contiguous() else 1  # Another may lie in the gaps of a view.
+        if second.tensor.data_ptr() >= first.tensor.data_ptr() + filled:
+            continue
+        if first.is_parameter or second.is_parameter:
+            raise ExportError(
+                f"lockstep: {first.names[0]} and {second.names[0]} are two tensors in the same memory.\n"
+                "Tie them by using the parameter itself, and not its .data or detach(). Otherwise make one a clone()."
+            )
+        first.has_alias = second.has_alias = True
 
 
 def _tensors_in(result: Any) -> list[torch.Tensor]:

@@ -94,7 +94,13 @@ def _watched(call: Call, inputs: list[torch.Tensor]) -> tuple[Results, dict[str,
 
 
 def _primals(call: Call, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-    return [primal.requires_grad_(i in call.needs_gradient) for i, primal in enumerate(call.primals(inputs))]
+    primals = map(_with_own_storage, call.primals(inputs))
+    return [primal.requires_grad_(i in call.needs_gradient) for i, primal in enumerate(primals)]
+
+
+def _with_own_storage(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory under another storage object, so that `_guarded` can tell it from the model's own tensor."""
+    return tensor.new_empty(0).set_(tensor.untyped_storage()[:], tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def _forward(call: Call, inputs: list[torch.Tensor]) -> Results:
@@ -115,7 +121,7 @@ def _memory_of(tensor: torch.Tensor) -> int:
 @contextlib.contextmanager
 def _guarded(call: Call, primals: list[torch.Tensor]) -> Iterator[None]:
     """Raises before an operator writes to a parameter, an input, or a tensor in a plain attribute, or reads a
-    parameter that the trace would take for a constant."""
+    parameter that the trace would take for a constant. A buffer that is read so is noted."""
     protected = {
         _memory_of(value): f"{prefix}.{name}".lstrip(".") + ".\nRegister it as a buffer."
         for prefix, module in call.model.named_modules()
@@ -131,18 +137,21 @@ def _guarded(call: Call, primals: list[torch.Tensor]) -> Iterator[None]:
     def refuse(memory: int) -> NoReturn:
         raise ExportError(f"lockstep: the forward changes {protected[memory]}")
 
-    originals = {id(call.state[i].tensor): call.names[i] for i in call.parameters}
+    originals = {_storage_of(state.tensor): state for state in call.state}
 
     def handler(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         for declared, given in compat.given_arguments(op, args, kwargs):
+            writes = declared.alias_info and declared.alias_info.is_write
             for tensor in tensors_in(given):
-                if declared.alias_info and declared.alias_info.is_write and _memory_of(tensor) in protected:
+                if writes and _memory_of(tensor) in protected:
                     refuse(_memory_of(tensor))
-                if name := originals.get(id(compat.base_of(tensor))):
-                    raise ExportError(
-                        f"lockstep: the forward keeps its own reference to {name}, which would never be trained.\n"
-                        "Let it read the module's attribute in each call."
-                    )
+                if state := originals.get(_storage_of(tensor)):
+                    if state.is_parameter or writes:
+                        raise ExportError(
+                            f"lockstep: the forward keeps its own reference to {state.names[0]}, which C++ would "
+                            "never update.\nLet it read the module's attribute in each call."
+                        )
+                    state.has_alias = True
         return op(*args, **kwargs)
 
     with compat.Intercepted(handler):

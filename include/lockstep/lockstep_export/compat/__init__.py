@@ -36,11 +36,6 @@ def is_persistent(module: torch.nn.Module, name: str) -> bool:
     return name not in module._non_persistent_buffers_set
 
 
-def base_of(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor of which it is a view, or else itself."""
-    return tensor if tensor._base is None else tensor._base
-
-
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
