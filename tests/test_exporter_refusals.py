@@ -254,3 +254,14 @@ def test_buffer_may_have_an_alias_only_if_it_stays_the_same(keep, programs, tmp_
     model.function = lambda self, x: self.linear(x) + (self.seen.add_(1) if self.training else self.alias)
     with pytest.raises(lockstep_export.ExportError, match=r"changes seen, and in C\+\+ another tensor"):
         export(model, (torch.randn(4, 3),), tmp_path / "net", dynamic=False)
+
+
+def test_two_buffers_from_one_tensor_that_part_are_refused(programs, tmp_path):
+    def function(self, x):
+        self.seen, self.twin = self.seen + 1, self.twin + 2
+        return self.linear(x)
+
+    model = Wrapping(function)
+    model.register_buffer("twin", model.seen)
+    with pytest.raises(lockstep_export.ExportError, match="seen and twin are one tensor"):
+        export(model, (torch.randn(4, 3),), tmp_path / "net")

@@ -193,6 +193,11 @@ class Call:
         if not outputs:
             raise ExportError("lockstep: the model returns no tensor.\nReturn tensors, or tuples or dicts of them.")
         for i, buffer in buffers.items():
+            if len({id(table[key]) for table, key in self.state[i].slots}) > 1:
+                raise ExportError(
+                    f"lockstep: {' and '.join(self.state[i].names)} are one tensor, until the forward assigns to one.\n"
+                    "Register a clone() for each."
+                )
             if buffer.shape != primals[i].shape or buffer.dtype != primals[i].dtype:
                 raise ExportError(
                     f"lockstep: the forward changes the shape or type of the buffer {self.names[i]}.\n"
