@@ -122,6 +122,18 @@ def test_forward_that_remembers_its_first_input_is_refused(programs, tmp_path):
         export(model, (torch.randn(4, 3),), tmp_path / "net")
 
 
+@pytest.mark.parametrize("x", [torch.arange(12.0).view(4, 3), torch.arange(12).view(4, 3)])
+@pytest.mark.parametrize("read_in_training", [True, False])
+def test_running_maximum_in_a_plain_attribute_is_refused(x, read_in_training, programs, tmp_path):
+    def function(self, x):
+        if self.training:
+            self.plain = torch.maximum(self.plain, x.detach().max())
+        return self.linear(x / (self.plain if self.training == read_in_training else 1))
+
+    with pytest.raises(lockstep_export.ExportError, match="depends on earlier calls"):
+        export(Wrapping(function), (x,), tmp_path / "net", dynamic=False)
+
+
 def test_forward_may_cache_keep_its_last_result_and_log(programs, tmp_path):
     def function(self, x):
         logging.getLogger("model").warning("A log record reads the clock.")

@@ -62,17 +62,43 @@ def check_modes(call: Call) -> None:
 
 def check_purity(call: Call, inputs: list[torch.Tensor]) -> None:
     """In the model's present mode."""
+    smaller = [_halved(each) for each in inputs]
     with fixed_randomness(call), call.attributes_restored():
         first = _forward(call, inputs)
         # Whatever a call on other data leaves behind must not matter. A cache does not, and it fills now.
-        with contextlib.suppress(Exception):
-            call.run(_primals(call, [each * 0.5 if each.is_floating_point() else each for each in inputs]))
+        _run_before(call, smaller)
         (second, before), (third, after) = _watched(call, inputs), _watched(call, inputs)
 
     if changed := [path for path in before | after if before.get(path) != after.get(path)]:
         raise ExportError(f"lockstep: each call of the forward changes {changed[0]}.\n{_STATE_ADVICE}")
-    if differs := difference(call, first, second + third):
+    if differs := difference(call, first, second + third) or _differs_after_larger_data(call, smaller, inputs):
         raise ExportError(f"lockstep: the forward depends on earlier calls: {differs}.\n{_STATE_ADVICE}")
+
+
+def _halved(tensor: torch.Tensor) -> torch.Tensor:
+    """Integers below 2 stay, so that masks, indices and labels such as -100 remain valid."""
+    if tensor.dtype in (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64):
+        return tensor - tensor.clamp(min=0) // 2
+    return tensor * 0.5 if tensor.is_floating_point() else tensor
+
+
+def _run_before(call: Call, inputs: list[torch.Tensor]) -> None:
+    """Leaves behind what a call leaves, and in eval mode also what training leaves. The model may refuse the inputs."""
+    for training in [True] if call.model.training else [True, False]:
+        call.model.train(training)
+        with contextlib.suppress(Exception):
+            call.run(_primals(call, inputs))
+
+
+def _differs_after_larger_data(call: Call, smaller: list[torch.Tensor], inputs: list[torch.Tensor]) -> str:
+    """A running maximum shows only in this order."""
+    with contextlib.suppress(Exception), fixed_randomness(call), call.attributes_restored():
+        alone = _forward(call, smaller)
+        _run_before(call, inputs)
+        if call.device.type == "cpu":  # On a GPU, a value out of range would leave the process unable to go on.
+            _run_before(call, [each * 4 if each.is_floating_point() else each for each in inputs])
+        return difference(call, alone, _forward(call, smaller))
+    return ""
 
 
 def _watched(call: Call, inputs: list[torch.Tensor]) -> tuple[Results, dict[str, Any]]:
