@@ -277,3 +277,10 @@ def test_two_buffers_from_one_tensor_that_part_are_refused(programs, tmp_path):
     model.register_buffer("twin", model.seen)
     with pytest.raises(lockstep_export.ExportError, match="seen and twin are one tensor"):
         export(model, (torch.randn(4, 3),), tmp_path / "net")
+
+
+def test_sync_batch_norm_is_refused_unless_it_stays_in_eval_mode(programs, tmp_path):
+    layers = nn.Linear(3, 3), nn.SyncBatchNorm(3)
+    with pytest.raises(lockstep_export.ExportError, match="1 is a SyncBatchNorm"):
+        export(nn.Sequential(*layers), (torch.randn(4, 3),), tmp_path / "net")
+    export(FrozenNorm(*layers).train(), (torch.randn(4, 3),), tmp_path / "net", dynamic=False)

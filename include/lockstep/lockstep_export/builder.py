@@ -46,9 +46,18 @@ class Builder:
                 check_modes(self.call)
             for training in (True, False):
                 set_mode(self.call, training)
+                self.check_batch_norms()
                 self.cover_mode(training, examples, dynamic)
                 self.check_aliases()
         return self.programs
+
+    def check_batch_norms(self) -> None:
+        for name, module in self.call.model.named_modules():
+            if isinstance(module, torch.nn.SyncBatchNorm) and module.training:
+                raise ExportError(
+                    f"lockstep: {name or 'the model'} is a SyncBatchNorm, but would see only its own rank's batch.\n"
+                    "Use BatchNorm if that is enough, or else a norm that needs no batch, such as GroupNorm."
+                )
 
     def check_aliases(self) -> None:
         """A second tensor in a buffer's memory is harmless as long as the buffer stays the same."""
