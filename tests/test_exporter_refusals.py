@@ -284,3 +284,16 @@ def test_sync_batch_norm_is_refused_unless_it_stays_in_eval_mode(programs, tmp_p
     with pytest.raises(lockstep_export.ExportError, match="1 is a SyncBatchNorm"):
         export(nn.Sequential(*layers), (torch.randn(4, 3),), tmp_path / "net")
     export(FrozenNorm(*layers).train(), (torch.randn(4, 3),), tmp_path / "net", dynamic=False)
+
+
+def test_forward_that_differs_without_gradients_is_refused(programs, tmp_path):
+    model = Wrapping(lambda self, x: self.linear(x) if torch.is_grad_enabled() else self.linear(x).softmax(-1))
+    with pytest.raises(lockstep_export.ExportError, match=r"differs under torch\.no_grad"):
+        export(model, (torch.randn(4, 3),), tmp_path / "net", dynamic=False)
+
+
+def test_transformer_may_have_its_fast_path(programs, tmp_path):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4, dropout=0, batch_first=True), 1)
+    padding = {"src_key_padding_mask": torch.arange(3) >= torch.tensor([[3], [2]])}
+    export(model, (torch.randn(2, 3, 4),), tmp_path / "net", padding, dynamic=False)
+    assert torch.backends.mha.get_fastpath_enabled()

@@ -15,7 +15,7 @@ from .compiler import Compiler
 from .errors import CompileError, ExportError, explained
 from .operators import indices_checked_on_the_cpu
 from .program import Program
-from .purity import check_modes, check_purity, set_mode
+from .purity import check_modes, check_purity, check_without_gradients, set_mode
 from .tracing import Trace, trace_call
 
 _RUNNING_ADVICE = "Check that the model runs on the example."
@@ -91,6 +91,8 @@ class Builder:
         for inputs in examples:
             with explained(f"run the model in {self.mode}", _RUNNING_ADVICE, ExportError):
                 check_purity(self.call, inputs)
+            if not training:
+                check_without_gradients(self.call, inputs)
         if 0 in dynamic[0] and len(examples[0][0]) == 1:  # A size of 1 would be traced as a constant.
             pairs = zip(examples[0], dynamic, strict=True)
             doubled = [torch.cat([each, each]) if 0 in dims and len(each) == 1 else each for each, dims in pairs]

@@ -24,7 +24,7 @@ def graphs_differ(call: Call, program: Program, inputs: list[torch.Tensor]) -> s
     """Says how the program's graphs differ from the model, if they do."""
     eager = functools.partial(_eager_pass, call, program.trace.differentiable_primals)
     with fixed_randomness(call):
-        return _passes_differ(call, eager, functools.partial(_program_pass, call, program, _interpreted), inputs)
+        return passes_differ(call, eager, functools.partial(_program_pass, call, program, _interpreted), inputs)
 
 
 def packages_differ(call: Call, compiler: Compiler, program: Program, inputs: list[torch.Tensor]) -> str:
@@ -53,10 +53,10 @@ def packages_differ(call: Call, compiler: Compiler, program: Program, inputs: li
 
         return one_pass
 
-    return _passes_differ(call, from_start(interpreted), from_start(compiled), inputs)
+    return passes_differ(call, from_start(interpreted), from_start(compiled), inputs)
 
 
-def _passes_differ(call: Call, reference: Pass, candidate: Pass, inputs: Sequence[torch.Tensor]) -> str:
+def passes_differ(call: Call, reference: Pass, candidate: Pass, inputs: Sequence[torch.Tensor]) -> str:
     primals = call.primals(inputs)
     wanted, got = reference(primals), candidate(primals)
     if not difference(call, wanted, got):

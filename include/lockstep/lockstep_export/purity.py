@@ -1,6 +1,7 @@
 """Checks that the forward depends on its tensors alone, and changes nothing but buffers. A trace keeps nothing else."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -8,7 +9,7 @@ import torch
 
 from . import compat
 from .call import Call
-from .comparison import Results, difference, fixed_randomness, named, tensors_in
+from .comparison import Results, difference, fixed_randomness, named, passes_differ, tensors_in
 from .errors import ExportError
 from .python_state import Watch, snapshot
 
@@ -75,6 +76,23 @@ def check_purity(call: Call, inputs: list[torch.Tensor]) -> None:
         raise ExportError(f"lockstep: the forward depends on earlier calls: {differs}.\n{_STATE_ADVICE}")
 
 
+def check_without_gradients(call: Call, inputs: list[torch.Tensor]) -> None:
+    """The model is traced with gradients on, and evaluated with them off."""
+    forward, differs = functools.partial(_guarded_pass, call), ""
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)  # It differs only at the padding, where it returns zeros.
+    try:
+        with contextlib.suppress(Exception), fixed_randomness(call):  # The forward itself may need gradients.
+            differs = passes_differ(call, forward, torch.no_grad()(forward), inputs)
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
+    if differs:
+        raise ExportError(
+            f"lockstep: in eval mode, the forward differs under torch.no_grad(): {differs}.\n"
+            "Let it branch on self.training, and not on torch.is_grad_enabled() or requires_grad."
+        )
+
+
 def _halved(tensor: torch.Tensor) -> torch.Tensor:
     """Integers below 2 stay, so that masks, indices and labels such as -100 remain valid."""
     if tensor.dtype in (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64):
@@ -120,8 +138,11 @@ def _watched(call: Call, inputs: list[torch.Tensor]) -> tuple[Results, dict[str,
 
 
 def _primals(call: Call, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-    primals = map(_with_own_storage, call.primals(inputs))
-    return [primal.requires_grad_(i in call.needs_gradient) for i, primal in enumerate(primals)]
+    return _as_leaves(call, call.primals(inputs))
+
+
+def _as_leaves(call: Call, primals: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [_with_own_storage(primal).requires_grad_(i in call.needs_gradient) for i, primal in enumerate(primals)]
 
 
 def _with_own_storage(tensor: torch.Tensor) -> torch.Tensor:
@@ -130,7 +151,11 @@ def _with_own_storage(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _forward(call: Call, inputs: list[torch.Tensor]) -> Results:
-    primals = _primals(call, inputs)
+    return _guarded_pass(call, call.primals(inputs))
+
+
+def _guarded_pass(call: Call, primals: list[torch.Tensor]) -> Results:
+    primals = _as_leaves(call, primals)
     with _guarded(call, primals):
         return named(call, call(primals))
 
