@@ -1,6 +1,7 @@
 """What write_dataset writes, the safetensors package and ls::Dataset read. And how JSONL becomes rows."""
 
 import json
+import os
 import sys
 import tracemalloc
 from pathlib import Path
@@ -52,6 +53,13 @@ def test_a_bad_row_is_named_and_the_old_file_stays(tmp_path, rows, cause):
     with pytest.raises(ValueError, match=cause):
         write_dataset(rows, path)
     assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]
+
+
+def test_the_whole_file_is_on_the_disk_before_it_appears(tmp_path, monkeypatch):
+    path, synced = tmp_path / "rows.safetensors", []
+    monkeypatch.setattr(os, "fsync", lambda file: synced.append((os.fstat(file).st_size, path.exists())))
+    write_dataset([{"a": 1}], path)
+    assert synced == [(path.stat().st_size, False)]
 
 
 def test_memory_does_not_grow_with_the_file(run, tmp_path):

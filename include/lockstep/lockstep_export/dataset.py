@@ -15,6 +15,8 @@ from typing import IO, Any
 
 import numpy as np
 
+from .draft import draft_of
+
 _OFFSETS = ".offsets"
 _Tensor = tuple[Any, list[int], IO[bytes]]  # Its type, its shape, and the file that has its bytes.
 
@@ -65,14 +67,10 @@ class _Column:
 
 def write_dataset(rows: Iterable[Mapping[str, Any]], path: str | os.PathLike[str]) -> int:
     """Writes dicts of numbers, lists, arrays or tensors, and returns how many. The file appears atomically."""
-    target = Path(path).resolve()
-    if target.is_dir() or not target.parent.is_dir():
-        raise ValueError(f"lockstep: cannot write {path}: it is a folder, or its folder does not exist")
-    with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="lockstep-data-", dir=target.parent)))
+    with draft_of(path, "lockstep-data-") as draft, contextlib.ExitStack() as stack:
 
         def scratch() -> IO[bytes]:
-            return stack.enter_context(tempfile.TemporaryFile(dir=folder))
+            return stack.enter_context(tempfile.TemporaryFile(dir=draft.parent))
 
         columns: dict[str, _Column] = {}
         count = 0
@@ -85,8 +83,7 @@ def write_dataset(rows: Iterable[Mapping[str, Any]], path: str | os.PathLike[str
         if not columns or any(name.endswith(_OFFSETS) for name in columns):
             raise ValueError(f"lockstep: {path} needs a row and a column, and no column's name may end in {_OFFSETS}")
         tensors = {key: each for name, column in columns.items() for key, each in column.tensors(name, count).items()}
-        _write_safetensors(tensors, folder / "draft")
-        os.replace(folder / "draft", target)
+        _write_safetensors(tensors, draft)
     return count
 
 

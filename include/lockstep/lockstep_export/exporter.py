@@ -13,9 +13,7 @@ As in AOTAutograd, a "primal" is an argument of the forward, and a "tangent" is 
 """
 
 import os
-import tempfile
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,6 +22,7 @@ from . import compat
 from .builder import Builder
 from .call import Call
 from .compiler import Compiler
+from .draft import draft_of
 from .errors import CompileError
 from .file import write
 
@@ -61,9 +60,6 @@ def export(
         raise TypeError(f"lockstep: args is a tuple of arguments, as in (x,), not a {type(args).__name__}")
     if autocast not in (None, torch.bfloat16, torch.float16):
         raise ValueError(f"lockstep: autocast is torch.bfloat16, torch.float16 or None, not {autocast}")
-    target = Path(path).resolve()
-    if target.is_dir() or not target.parent.is_dir():
-        raise ValueError(f"lockstep: cannot write {path}: it is a folder, or its folder does not exist")
 
     call = Call(compat.uncompiled(model), args, kwargs or {}, autocast)
     examples = [call.example, *(call.like_example(more) for more in more_examples)]
@@ -71,17 +67,16 @@ def export(
     # On the CPU, ATen's kernels are the faster; but a package cannot call every operator, and then Inductor must.
     choices = [fuse] if fuse is not None else [False, True] if call.device.type == "cpu" else [True]
 
-    with tempfile.TemporaryDirectory(prefix="lockstep-export-", dir=target.parent) as folder:
+    with draft_of(path, "lockstep-export-") as draft:
         for choice in choices:
-            compiler = Compiler(Path(folder), choice, inductor_configs or {})
+            compiler = Compiler(draft.parent, choice, inductor_configs or {})
             try:
                 programs = Builder(call, compiler, thaw).build(examples, dimensions)
                 break
             except CompileError:
                 if choice == choices[-1]:
                     raise
-        write(Path(folder) / "draft", call, programs, compiler.packages)
-        os.replace(Path(folder) / "draft", target)
+        write(draft, call, programs, compiler.packages)
 
 
 def _dynamic_dimensions(call: Call, dynamic: bool | Sequence[Sequence[int]]) -> list[set[int]]:

@@ -1,7 +1,6 @@
 """Writes the file that exported/file.hpp describes and reads."""
 
 import ctypes
-import os
 import platform
 import re
 import struct
@@ -96,5 +95,3 @@ def write(path: Path, call: Call, programs: Sequence[Program], packages: Sequenc
             record((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()) if dense.nbytes else b"")
         for package in packages:
             record(package.read_bytes())
-        file.flush()
-        os.fsync(file.fileno())
