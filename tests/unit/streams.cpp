@@ -101,6 +101,16 @@ TEST_CASE("fit resumes every kind of stream exactly") {
   }
 }
 
+TEST_CASE("a resume takes the end of each pass that a function has finished") {
+  using namespace streams;
+  check_resumes(8, [](Start& run, ls::FitOptions options) {
+    auto four_a_pass = [calls = 0]() mutable { return ++calls % 5 == 0 ? std::nullopt : std::optional(1.0 * calls); };
+    options.epochs = 2;
+    run.trainer.fit(four_a_pass, loss, options);
+    run.trainer.fit(four_a_pass, loss, options);
+  });
+}
+
 TEST_CASE("a stream that runs dry before the last step is an error, after a save") {
   const SharedFolder folder;
   Probe<> probe;

@@ -30,19 +30,24 @@ class StreamReplay {
   /// A collective, for a stream that remembers its earlier passes. The last is among them if the call trains no more.
   void skip_ended_passes(const FitState& state, bool call_has_ended) const {
     if (calls_.stream != StreamKind::single_pass && !is_generator()) return;
-    const auto skip_pass = [&](std::int64_t& left) {
-      calls_.open_pass([&](const DataPass& pass) { without_trace([&] { left = drop(pass, left); }); });
-    };
-    std::int64_t earlier = state.earlier_batches, last = state.pass.count.batches;
-    for (std::int64_t epoch = 0; epoch < state.position.epoch; ++epoch) skip_pass(earlier);
-    if (call_has_ended || state.pass.over) skip_pass(last);
+    std::int64_t left = state.earlier_batches;
+    for (std::int64_t epoch = 0; epoch < state.position.epoch; ++epoch) {
+      calls_.open_pass([&](const DataPass& pass) {
+        // A pass without a size has ended on one more read, which found no batch.
+        const std::int64_t reads = pass.end.longest() ? left : left + 1;
+        without_trace([&] { left -= drop(pass, reads); });
+      });
+    }
+    if (call_has_ended || state.pass.over)
+      calls_.open_pass([&](const DataPass& pass) { without_trace([&] { drop(pass, state.pass.count.batches); }); });
   }
 
  private:
-  /// Returns how many of them the pass has lacked.
+  /// Returns how many of them the pass has had.
   static std::int64_t drop(const DataPass& pass, std::int64_t batches) {
-    while (batches > 0 && pass.read_batch()) --batches;
-    return batches;
+    std::int64_t dropped = 0;
+    while (dropped < batches && pass.read_batch()) ++dropped;
+    return dropped;
   }
 
   void without_trace(c10::function_ref<void()> read) const {
