@@ -111,6 +111,38 @@ TEST_CASE("a resume takes the end of each pass that a function has finished") {
   });
 }
 
+TEST_CASE("a function that shuffles with the default generator resumes in the same order") {
+  using namespace streams;
+  check_resumes(8, [](Start& run, const ls::FitOptions& options) {
+    Tensor order;
+    int calls = 0;
+    const auto shuffled = [&]() -> std::optional<double> {
+      if (calls % 13 == 0) order = torch::randperm(13);
+      const auto next = order[calls++ % 13].item<double>();
+      return calls % 6 == 0 ? std::nullopt : std::optional(next);
+    };
+    run.trainer.fit(shuffled, loss, until(4, options));
+    run.trainer.fit(shuffled, loss, until(8, options));
+  });
+}
+
+TEST_CASE("a function draws other random numbers at each step and on each rank, also on more ranks than have saved") {
+  const SharedFolder folder;
+  ls::World alone = ls::World::single();
+  std::vector<double> drawn;
+  const auto draw = [&] { return drawn.emplace_back(streams::random_number()); };
+  const auto train = [&](ls::World& on, std::int64_t steps) {
+    Probe<> probe(on);
+    ls::seed(on, 5);
+    drawn.clear();
+    probe.trainer.fit(draw, linear_loss, {.checkpoint = folder.path, .progress = false, .steps = steps});
+  };
+  on_rank_0([&] { train(alone, 1); });
+  train(world(), 3);
+  const Tensor all = torch::cat(world().gather(torch::tensor(drawn, torch::kFloat64)));
+  CHECK(all.unsqueeze(1).eq(all).sum().item<std::int64_t>() == 3 * world().size());
+}
+
 TEST_CASE("a stream that runs dry before the last step is an error, after a save") {
   const SharedFolder folder;
   Probe<> probe;

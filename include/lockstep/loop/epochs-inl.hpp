@@ -29,8 +29,7 @@ class FitLoop {
         requests_(runner, options),
         folder_(runner, checkpointer, options),
         call_(runner, checkpointer, sampler, options, calls),
-        reporter_(runner, options, calls.stream == StreamKind::none ? "samples" : "batches"),
-        replay_(runner, checkpointer, calls) {}
+        reporter_(runner, options, calls.stream == StreamKind::none ? "samples" : "batches") {}
 
   /// An error of the library's own refuses the run as it is, so no checkpoint is made of it.
   StepResult run() {
@@ -61,16 +60,21 @@ class FitLoop {
 
   void train() {
     state_ = call_.begin(folder_);
+    if (replay_.is_generator()) seed_data();
     in_mid_epoch_ = runner_.any(state_.position.sample > 0, "the start of fit()");
     state_.pass.over = !runner_.any(!state_.pass.over, "the start of fit()");
     if (state_.step_is_open && !call_.is_behind_folder()) close_rescued_step();
     const bool has_ended = call_.is_behind_folder() || finished() || requests_.stop_the_run();
-    if (call_.kind() != CallStart::Kind::afresh) replay_.skip_ended_passes(state_, has_ended);
+    if (call_.kind() != CallStart::Kind::afresh) replay_.skip_ended_passes(has_ended);
     if (call_.is_behind_folder()) return;
     if (finished()) return revisit_finished_run();
     prepare();
     while (!finished() && !requests_.stop_the_run()) run_pass();
     if (finished()) conclude();
+  }
+
+  void seed_data() {
+    if (state_.pass.seed == 0) state_.pass.seed = DataGenerators::draw_seed(runner_.steps());
   }
 
   void close_rescued_step() {
@@ -164,7 +168,8 @@ class FitLoop {
     if (!in_mid_epoch_) refuse_empty_pass(state_of(sampler_), calls_.stream, runner_.steps());
 
     state_.position = {state_.position.epoch + 1, 0};
-    state_.earlier_batches += std::exchange(state_.pass, {}).count.batches;
+    state_.earlier_batches += state_.pass.count.batches;
+    state_.pass = {.seed = replay_.is_generator() ? state_.pass.seed : 0};
     in_mid_epoch_ = false;
     if (finished()) return;
     if (options_.evaluate && options_.evaluate_every == 0 && !state_.evaluated) evaluate();
@@ -178,7 +183,7 @@ class FitLoop {
   /// A pass goes on in mid-epoch from the sampler's position, unless only reading it again can find that place.
   void train_on_pass() {
     PassProgress& progress = state_.pass;
-    if (progress.seed == 0) progress.seed = DataGenerators::draw_seed(runner_.steps());
+    seed_data();
     if (!progress.replays) progress = {.start = state_.position.sample, .seed = progress.seed};
     const Position start{state_.position.epoch, progress.start};
     move_sampler(start);
@@ -191,7 +196,7 @@ class FitLoop {
       pass.end.resume(progress.count);
       // A loader without `prefetch` draws between the steps, so the checkpoint's generators are right for it.
       if (!progress.replays) generators.leave();
-      while (pass.read_window()) {
+      while (replay_.read_window(pass)) {
         generators.leave();
         if (sampler_.position() == start)
           fail({"fit()'s data does not draw from its sampler; build the loader or the batches with it"});
@@ -349,9 +354,9 @@ class FitLoop {
   FitFolder folder_;
   ProgramCall call_;
   Reporter reporter_;
-  StreamReplay replay_;
   FitState state_;
 
+  StreamReplay replay_{runner_, checkpointer_, calls_, state_};
   TrainingCheck training_{runner_, checkpointer_, state_};
   MonitoredValue monitored_{runner_, options_, state_};
   Rescue rescue_{runner_, checkpointer_, folder_, options_, state_, monitored_.of_kept_best};

@@ -177,9 +177,10 @@ class ProgramCall : Immovable {
     const auto [was, is] = std::mismatch(before.begin(), before.end(), now.begin(), now.end());
     const bool reordered = was != before.end() && is != now.end();
     const bool unbound = saved.bound_to_ranks == 0 || saved.bound_to_ranks == state.ranks;
+    if (saved.ranks != state.ranks) state.pass.seed = 0;
     // A generator has no samples to divide anew, so each rank's goes on after as many batches as before.
     regrouped = regrouped && calls_.stream != StreamKind::generator;
-    if (regrouped) state.pass = {.seed = saved.ranks == state.ranks ? saved.pass.seed : 0, .over = saved.pass.over};
+    if (regrouped) state.pass = {.seed = state.pass.seed, .over = saved.pass.over};
     if (saved.position.sample == 0) return;
 
     const bool at_last_sample = !before.empty() && before[0] == text({saved.position.sample, " samples"});

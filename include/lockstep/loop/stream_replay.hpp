@@ -8,12 +8,22 @@
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// A generator is not read again if state of the user's own has joined the checkpoint: it goes on from that.
+/// It may keep what it draws, such as an order, and how much it draws may depend on the weights. So each of its windows
+/// has random numbers of its own, which follow from one seed for the whole call.
 class StreamReplay {
  public:
-  StreamReplay(Runner& runner, const Checkpointer& checkpointer, const FitCalls& calls)
-      : runner_(runner), states_(checkpointer.rank_states()), calls_(calls) {}
+  /// `state` is the loop's.
+  StreamReplay(Runner& runner, const Checkpointer& checkpointer, const FitCalls& calls, const FitState& state)
+      : runner_(runner), states_(checkpointer.rank_states()), calls_(calls), state_(state) {}
 
   bool is_generator() const { return calls_.stream == StreamKind::generator; }
+
+  /// The pass's next window, with the random numbers that a replay will give it.
+  bool read_window(const DataPass& pass) const {
+    DataGenerators generators(window_seed(state_.position.epoch, pass.end.count().batches), runner_.device());
+    generators.enter();
+    return pass.read_window();
+  }
 
   /// A collective. `generators` are in place before and after.
   void skip(const DataPass& pass, std::int64_t batches, DataGenerators& generators) const {
@@ -21,32 +31,44 @@ class StreamReplay {
     generators.leave();
     without_trace([&] {
       generators.enter();
-      drop(pass, batches);
+      drop(pass, state_.position.epoch, batches);
       generators.leave();
     });
     generators.enter();
   }
 
   /// A collective, for a stream that remembers its earlier passes. The last is among them if the call trains no more.
-  void skip_ended_passes(const FitState& state, bool call_has_ended) const {
+  void skip_ended_passes(bool call_has_ended) const {
     if (calls_.stream != StreamKind::single_pass && !is_generator()) return;
-    std::int64_t left = state.earlier_batches;
-    for (std::int64_t epoch = 0; epoch < state.position.epoch; ++epoch) {
+    std::int64_t left = state_.earlier_batches;
+    for (std::int64_t epoch = 0; epoch < state_.position.epoch; ++epoch) {
       calls_.open_pass([&](const DataPass& pass) {
         // A pass without a size has ended on one more read, which found no batch.
         const std::int64_t reads = pass.end.longest() ? left : left + 1;
-        without_trace([&] { left -= drop(pass, reads); });
+        without_trace([&] { left -= drop(pass, epoch, reads); });
       });
     }
-    if (call_has_ended || state.pass.over)
-      calls_.open_pass([&](const DataPass& pass) { without_trace([&] { drop(pass, state.pass.count.batches); }); });
+    if (!call_has_ended && !state_.pass.over) return;
+    calls_.open_pass([&](const DataPass& pass) {
+      without_trace([&] { drop(pass, state_.position.epoch, state_.pass.count.batches); });
+    });
   }
 
  private:
+  std::int64_t window_seed(std::int64_t epoch, std::int64_t batches) const {
+    return is_generator() ? DataGenerators::window_seed(state_.pass.seed, epoch, batches) : 0;
+  }
+
   /// Returns how many of them the pass has had.
-  static std::int64_t drop(const DataPass& pass, std::int64_t batches) {
+  std::int64_t drop(const DataPass& pass, std::int64_t epoch, std::int64_t batches) const {
     std::int64_t dropped = 0;
-    while (dropped < batches && pass.read_batch()) ++dropped;
+    while (dropped < batches) {
+      DataGenerators generators(window_seed(epoch, dropped), runner_.device());
+      generators.enter();
+      for (std::int64_t room = runner_.window_size(); room > 0 && dropped < batches; --room, ++dropped) {
+        if (!pass.read_batch()) return dropped;
+      }
+    }
     return dropped;
   }
 
@@ -62,6 +84,7 @@ class StreamReplay {
   Runner& runner_;
   std::vector<const RankStateHandle*> states_;
   const FitCalls& calls_;
+  const FitState& state_;
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
