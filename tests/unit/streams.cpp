@@ -143,6 +143,34 @@ TEST_CASE("a function draws other random numbers at each step and on each rank, 
   CHECK(all.unsqueeze(1).eq(all).sum().item<std::int64_t>() == 3 * world().size());
 }
 
+TEST_CASE("a prefetched function or generator loses no batch between calls, and resumes exactly or is refused") {
+  using namespace streams;
+  const auto sum_over_two_calls = [](auto batches) {
+    Probe<> probe;
+    for (const std::int64_t steps : {2, 4})
+      probe.trainer.fit(batches, linear_loss, {.progress = false, .steps = steps});
+    return probe.applied();
+  };
+  const auto counter = [next = 0.0]() mutable { return ++next; };
+  CHECK(sum_over_two_calls(ls::prefetch(std::function<double()>(counter), torch::kCPU)) == near(1 + 2 + 3 + 4));
+  CHECK(sum_over_two_calls(ls::prefetch(ranges::views::generate_n(counter, 4), torch::kCPU)) == near(1 + 2 + 3 + 4));
+
+  const auto draw = [] { return random_number(); };
+  check_resumes(8, [&](Start& run, const ls::FitOptions& options) {
+    const auto batches = ls::prefetch(ranges::views::generate(draw), torch::kCPU);
+    run.trainer.fit(batches, loss, until(3, options));
+    run.trainer.fit(batches, loss, until(8, options));
+  });
+
+  const SharedFolder folder;
+  Start run;
+  Tally tally;
+  run.trainer.checkpoint_with("tally", tally);
+  auto halves = ls::prefetch(draw, torch::kCPU) | ranges::views::transform([](double x) { return x / 2; });
+  CHECK_ERROR(run.trainer.fit(halves, loss, {.checkpoint = folder.path, .steps = 2}), "leave prefetch() out");
+  run.trainer.fit(halves, loss, {.progress = false, .steps = 2});
+}
+
 TEST_CASE("a stream that runs dry before the last step is an error, after a save") {
   const SharedFolder folder;
   Probe<> probe;

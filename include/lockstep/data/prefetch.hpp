@@ -84,6 +84,9 @@ class Prefetched : public ranges::view_base {
     }
     void advance() { stale = true; }
 
+    /// A generator would not make that batch again, so the next pass starts with it.
+    bool keeps_ahead() const { return BatchGenerator<Range> && ahead.has_value(); }
+
     Source source;
     Uploader uploader;
     std::optional<Reader<Range>> reader;
@@ -99,7 +102,7 @@ class Prefetched : public ranges::view_base {
 
   LazyIterator<State> begin() const {
     state_->reader.emplace(iterable(state_->source));
-    state_->read_ahead();
+    if (!state_->keeps_ahead()) state_->read_ahead();
     state_->stale = true;
     return {state_.get()};
   }
@@ -108,7 +111,7 @@ class Prefetched : public ranges::view_base {
   std::size_t size() const
     requires ranges::sized_range<Range&>
   {
-    return static_cast<std::size_t>(ranges::size(iterable(state_->source)));
+    return static_cast<std::size_t>(ranges::size(iterable(state_->source))) + (state_->keeps_ahead() ? 1 : 0);
   }
 
   /// A loader without workers may draw random numbers for the batch that is read ahead, which a resume has to repeat.
@@ -122,6 +125,11 @@ class Prefetched : public ranges::view_base {
  private:
   std::shared_ptr<State> state_;
 };
+
+template <class Source>
+inline constexpr bool generates<Prefetched<Source>> = BatchGenerator<Iterable<Source>>;
+template <class Source>
+inline constexpr bool generates_ahead<Prefetched<Source>> = BatchGenerator<Iterable<Source>>;
 
 }  // namespace detail
 

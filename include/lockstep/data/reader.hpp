@@ -84,6 +84,18 @@ inline constexpr bool generates<ranges::generate_view<Function>> = true;
 template <class Function>
 inline constexpr bool generates<ranges::generate_n_view<Function>> = true;
 
+/// A source whose next pass goes on where the last has left it, and that makes each batch when it is asked.
+template <class Range>
+concept BatchGenerator = BatchFunction<Range> || generates<std::remove_cv_t<Range>>;
+
+/// Whether a view is, or is built on, one that reads such a source ahead.
+template <class Range>
+inline constexpr bool generates_ahead = false;
+template <template <class...> class View, class... Parts>
+inline constexpr bool generates_ahead<View<Parts...>> = (generates_ahead<std::remove_cvref_t<Parts>> || ...);
+template <template <class, bool> class View, class Base, bool Flag>
+inline constexpr bool generates_ahead<View<Base, Flag>> = generates_ahead<Base>;
+
 /// One pass. An iterator's `++` may read the next batch, so it is put off until that batch is wanted.
 template <class Range>
 class Reader {

@@ -372,6 +372,10 @@ LOCKSTEP_INLINE StepResult run_fit(Runner& runner, Checkpointer& checkpointer, S
                                    const FitOptions& options, const FitCalls& calls) {
   runner.enter("trainer.fit()");
   check_fit_options(runner, options, sampler);
+  if (calls.generator_is_read_ahead && !options.checkpoint.empty() && !checkpointer.rank_states().empty()) {
+    fail({"fit() cannot resume a prefetched function or generator from the state given to checkpoint_with(), which is ",
+          "a batch ahead of the training; leave prefetch() out, and move each batch to the device in the function"});
+  }
   if (options.epochs > 0 || options.steps > 0) return FitLoop(runner, checkpointer, sampler, options, calls).run();
 
   // A call for no epochs only evaluates, and that is the folder's run if the program has not been there yet.

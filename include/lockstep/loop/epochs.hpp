@@ -37,6 +37,7 @@ struct FitCalls {
   /// Of a few samples, or 0 unless the sampler makes the batches.
   c10::function_ref<double()> sum_of_data;
   StreamKind stream = StreamKind::none;
+  bool generator_is_read_ahead = false;
 };
 
 [[gnu::cold]] StepResult run_fit(Runner& runner, Checkpointer& checkpointer, Sampler& sampler,
@@ -84,9 +85,9 @@ StepResult fit_stream(Runner& runner, Checkpointer& checkpointer, Stream& stream
   constexpr std::int64_t no_end = std::int64_t{1} << 60;
   using Range = std::remove_cv_t<Iterable<Stream>>;
   Sampler counter(runner.world(), no_end, {.shuffle = false});
-  constexpr StreamKind kind = BatchFunction<Range> || generates<Range> ? StreamKind::generator
-                              : ranges::forward_range<Range&>          ? StreamKind::multi_pass
-                                                                       : StreamKind::single_pass;
+  constexpr StreamKind kind = BatchGenerator<Range>           ? StreamKind::generator
+                              : ranges::forward_range<Range&> ? StreamKind::multi_pass
+                                                              : StreamKind::single_pass;
   const auto open_pass = [&](c10::function_ref<void(const DataPass&)> train) {
     counter.reset();
     const SourceTraits source = traits_of(stream);
@@ -97,7 +98,7 @@ StepResult fit_stream(Runner& runner, Checkpointer& checkpointer, Stream& stream
            [&] { return windows.read(); },
            [&](FitExtras extras) { return step_on(windows.window(), extras); }});
   };
-  return run_fit(runner, checkpointer, counter, options, {open_pass, [] { return 0.0; }, kind});
+  return run_fit(runner, checkpointer, counter, options, {open_pass, [] { return 0.0; }, kind, generates_ahead<Range>});
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
