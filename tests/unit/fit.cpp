@@ -327,6 +327,28 @@ TEST_CASE("a run that diverges throws, and replaces no checkpoint") {
   CHECK(masked.trainer.steps() <= 12);
 }
 
+TEST_CASE("a NaN in a frozen weight, a complex buffer or one rank's local buffer replaces no checkpoint") {
+  using namespace long_run;
+  for (const std::string name : {"table", "phase", "memory"}) {
+    const SharedFolder folder;
+    Pair pair;
+    pair->register_parameter("mask", torch::full({}, -INFINITY), /*requires_grad=*/false);
+    const std::map<std::string, Tensor> tensors{
+        {"table", pair->register_parameter("table", torch::zeros({}), /*requires_grad=*/false)},
+        {"phase", pair->register_buffer("phase", torch::zeros({2}, torch::kComplexFloat))},
+        {"memory", pair->register_buffer("memory", torch::zeros({}))}};
+    torch::optim::SGD optimizer(pair->parameters(), 1.0);
+    ls::Trainer<Pair, ls::LocalBuffers> trainer(world(), pair, optimizer, ls::LocalBuffers{{"memory"}});
+    const auto spoil = [&](ls::FitStep& step) {
+      if (step.steps() == 2 && (name != "memory" || rank() == world().size() - 1)) tensors.at(name).fill_(NAN);
+    };
+    const ls::FitOptions options{.checkpoint = folder.path, .save_every = 1, .progress = false, .on_step = spoil};
+    CHECK_ERROR(trainer.fit(std::vector<double>(3), linear_loss, options), (name + " has a NaN").c_str());
+    trainer.load(folder.path);
+    CHECK(trainer.steps() == 1);
+  }
+}
+
 TEST_CASE("a run saves by the clock, and before it reports a log that cannot be written") {
   using namespace long_run;
   const SharedFolder folder;

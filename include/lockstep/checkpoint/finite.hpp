@@ -8,7 +8,7 @@
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-/// A tensor that is not finite when the run starts, such as a mask, may stay so, unless it is a parameter with a NaN.
+/// A tensor that is not finite when the run starts, such as a mask, may stay so, unless it trains and has a NaN.
 class FiniteCheck {
  public:
   bool has_start() const { return has_start_; }
@@ -32,7 +32,7 @@ class FiniteCheck {
     Strings names;
     for (const CheckpointMember& member : members) {
       const ModelTensors model = member.state->tensors();
-      for (const NamedTensors* list : {&model.parameters, &model.buffers}) {
+      for (const NamedTensors* list : {&model.parameters, &model.frozen, &model.buffers, &model.local_buffers}) {
         for (const NamedTensor& named : *list) {
           const at::Tensor& tensor = model.held(named);
           if (is_finite(tensor)) continue;
@@ -46,9 +46,10 @@ class FiniteCheck {
 
   /// The sum takes one pass and no memory, but may overflow by itself.
   static bool is_finite(const at::Tensor& tensor) {
-    const bool real = tensor.is_floating_point() && tensor.element_size() > 1;
-    if (!real || tensor.layout() != at::kStrided || tensor.is_meta()) return true;
-    return std::isfinite(tensor.sum().item<double>()) || tensor.isfinite().all().item<bool>();
+    const bool has_floats = tensor.is_complex() || (tensor.is_floating_point() && tensor.element_size() > 1);
+    if (!has_floats || tensor.layout() != at::kStrided || tensor.is_meta()) return true;
+    const at::Tensor real = tensor.is_complex() ? at::view_as_real(tensor.resolve_conj()) : tensor;
+    return std::isfinite(real.sum().item<double>()) || real.isfinite().all().item<bool>();
   }
 
   Strings exempt_;
