@@ -135,6 +135,10 @@ TEST_CASE("evaluate weighs bare means by rows if the tensors of every batch agre
   CHECK(mean_of(std::vector<std::map<int, Tensor>>{{{0, full}, {1, full}}, {{0, last}}}, first) == 1);
   CHECK(mean_of(std::vector<inspection::Views>{{{full, full}}, {{last, last}}}, [](auto& each) { return each.x[0]; }) ==
         1);
+  struct Derived : inspection::Placed {
+    auto tensors() { return std::tie(x); }
+  };
+  CHECK(mean_of(std::vector<Derived>{{{full}}, {{last}}}, x) == 1);
   CHECK(mean_of(std::vector<inspection::Placed>{{full}, {last}}, x) == 2);
   CHECK(mean_of(std::vector<ls::Tensors>{{full, full}, {last, rank() == 0 ? full : last}}, first) == 2);
 

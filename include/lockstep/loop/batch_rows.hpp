@@ -30,6 +30,12 @@ class BatchRows {
     note(std::ssize(examples));
   }
 
+  /// What a batch's `tensors()` usually gives.
+  template <class... Parts>
+  void visit(const std::tuple<Parts&...>& parts) {
+    std::apply([&](const auto&... part) { (this->visit(part), ...); }, parts);
+  }
+
   template <class T>
   void visit(const T& part) {
     if constexpr (std::is_same_v<T, at::Tensor>) {
@@ -40,6 +46,8 @@ class BatchRows {
       for (const auto& element : part) visit(element);
     } else if constexpr (HasParts<T>) {
       std::apply([&](const auto&... field) { (this->visit(field), ...); }, detail::parts_of(const_cast<T&>(part)));
+    } else if constexpr (requires(T& batch) { batch.tensors(); }) {
+      visit(const_cast<T&>(part).tensors());
     }
   }
 
