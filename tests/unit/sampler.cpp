@@ -1,5 +1,8 @@
 // The sampler, and what is built on it: epochs and predictions.
+#include <range/v3/range/conversion.hpp>
+#include <range/v3/view/concat.hpp>
 #include <range/v3/view/filter.hpp>
+#include <range/v3/view/reverse.hpp>
 #include <set>
 
 #include "output.hpp"
@@ -233,6 +236,25 @@ TEST_CASE("predict refuses what would lose or misplace rows") {
   CHECK_ERROR(
       predict(order, sampler::loader_of(order, torch::data::DataLoaderOptions().workers(2).enforce_ordering(false))),
       "without enforce_ordering");
+}
+
+TEST_CASE("predict takes batches only in the order that the sampler has for it") {
+  Probe<> probe;
+  const Tensor x = torch::arange(11.0);
+  ls::Sampler order(world(), 11);
+  const auto predict = [&](auto&& data) { return probe.trainer.predict(order, data, sampler::echo_rows); };
+  const auto copied = ranges::views::transform([](const sampler::Rows& rows) { return rows; });
+  CHECK(predict([&] { return ls::prefetch(order.batches(x), torch::kCPU) | copied; }).equal(x));
+  CHECK(predict(std::vector{sampler::Rows{x.index({torch::tensor(order.shard(0))})}}).equal(x));
+  CHECK_ERROR(predict(order.batches(x) | copied), "does not draw from its sampler");
+
+  const auto sorted = [&] {
+    auto all = order.batches(x) | ranges::to_vector;
+    std::sort(all.begin(), all.end(), [](const auto& a, const auto& b) { return a[0].lt(b[0]).template item<bool>(); });
+    return all;
+  };
+  CHECK_ERROR(predict(sorted), "collects or reorders");
+  CHECK_ERROR(predict([&] { return order.batches(x) | ranges::views::reverse; }), "collects or reorders");
 }
 
 TEST_SUITE("two ranks") {

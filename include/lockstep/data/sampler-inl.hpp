@@ -111,7 +111,7 @@ LOCKSTEP_INLINE Sampler Sampler::weighted(const World& world, const at::Tensor& 
 }
 
 LOCKSTEP_INLINE std::vector<std::int64_t> Sampler::shard(std::int64_t epoch) const {
-  state_->shard_was_listed = true;
+  state_->listed_epoch = epoch;
   return state_->indices(state_->rank, epoch);
 }
 

@@ -105,6 +105,8 @@ struct SamplerState {
   void check_rows(std::int64_t rows) const;
   /// Whether the latest pass has made just its first `given` batches, and those that `source` reads ahead, in turn.
   bool has_given(std::int64_t given, SourceTraits source) const;
+  /// Whether a pass since the last `seek` has made a batch.
+  bool has_made_batches() const { return cursor.passes_since_seek > 0 && (*cursor.made != 0 || cursor.taken > 0); }
 
   int rank = 0;
   int ranks = 1;
@@ -115,7 +117,7 @@ struct SamplerState {
 
   Cursor cursor;
   std::atomic<std::int64_t> generator_epoch{0};  // A loader's workers read it.
-  std::atomic<bool> shard_was_listed{false};     // The user may then have made batches in the sampler's order.
+  std::atomic<std::int64_t> listed_epoch{-1};    // Of the latest `shard()`, from which the user may have made batches.
   int loans = 0;
 };
 

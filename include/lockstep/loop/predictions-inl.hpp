@@ -24,16 +24,29 @@ LOCKSTEP_INLINE void check_sampler_for_predict(Runner& runner, const Sampler& sa
   runner.agree(facts, "predict()", samplers_differ);
 }
 
+/// Whether batches that were made without a pass of `predict`'s can have the order of `epoch`.
+inline bool may_be_in_order(const SamplerState& sampler, std::int64_t epoch, SourceTraits source) {
+  if (source.is_loader) return false;
+  // A seekable source is a pass that the sampler has made earlier, for another epoch.
+  if (sampler.options.shuffle) return sampler.listed_epoch == epoch && !source.seekable;
+  return sampler.listed_epoch >= 0 || (sampler.ranks == 1 && !sampler.grouping);
+}
+
 LOCKSTEP_INLINE at::Tensor gather_in_order(Runner& runner, const Sampler& sampler, std::int64_t epoch,
-                                           SourceTraits loader, const Tensors& outputs) {
+                                           SourceTraits loader, bool collected, const Tensors& outputs) {
   const SamplerState& state = state_of(sampler);
   World& world = runner.world();
   at::Tensor own = at::empty({0});
   runner.run_on_all_ranks("predict()", [&] {
-    const bool drawn = state.cursor.passes_since_seek > 0;
-    const bool natural_order = world.size() == 1 && !state.options.shuffle && !state.grouping;
-    if (!drawn && (loader.is_loader || !(state.shard_was_listed || natural_order)))
-      fail({"predict()'s data does not draw from its sampler; build the loader or the batches with it"});
+    if (state.cursor.passes_since_seek == 0 && !may_be_in_order(state, epoch, loader)) {
+      fail({"predict()'s data does not draw from its sampler; give it the tensors, a loader that is built on the ",
+            "sampler, or a function that calls the sampler's batches()"});
+    }
+    const bool out_of_turn = state.has_made_batches() && *state.cursor.made < 0;
+    if (collected || out_of_turn) {
+      fail({"predict() cannot tell which sample a row belongs to if its data collects or reorders the sampler's ",
+            "batches; return batches() as it is, or under a view such as transform"});
+    }
     if (!loader.ordered) fail({"predict() cannot tell the rows of a loader without enforce_ordering apart"});
     if (!outputs.empty()) own = at::cat(outputs).cpu();
     const std::int64_t wanted = std::ssize(state.indices(state.rank, epoch));

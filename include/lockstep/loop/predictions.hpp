@@ -37,9 +37,10 @@ StepResult evaluate(Runner& runner, auto& batches, const auto& loss, EvaluateOpt
 /// Throws on every rank unless the ranks' shards are disjoint and complete.
 [[gnu::cold]] void check_sampler_for_predict(Runner& runner, const Sampler& sampler);
 
-/// `outputs` are this rank's, batch by batch, for a whole pass in `epoch`.
+/// `outputs` are this rank's, batch by batch, for a whole pass in `epoch`. A function that has `collected` the
+/// sampler's batches before it returned may have put them in any order.
 [[gnu::cold]] at::Tensor gather_in_order(Runner& runner, const Sampler& sampler, std::int64_t epoch,
-                                         SourceTraits loader, const Tensors& outputs);
+                                         SourceTraits loader, bool collected, const Tensors& outputs);
 
 /// One whole pass, which leaves the sampler as it was, even in the middle of another.
 at::Tensor predict(Runner& runner, Sampler& sampler, auto& data, const auto& forward, EvaluateOptions options) {
@@ -49,9 +50,10 @@ at::Tensor predict(Runner& runner, Sampler& sampler, auto& data, const auto& for
   sampler.seek({epoch, 0});
   Tensors outputs;
   auto&& batches = pass_over(sampler, data);
+  const bool collected = state_of(sampler).has_made_batches();
   BatchCursor cursor(batches);
   runner.infer("trainer.predict()", options, cursor, [&] { outputs.push_back(forward(cursor.batch()).detach()); });
-  return gather_in_order(runner, sampler, epoch, traits_of(batches), outputs);
+  return gather_in_order(runner, sampler, epoch, traits_of(batches), collected, outputs);
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
