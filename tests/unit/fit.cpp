@@ -1,6 +1,7 @@
 // Long runs: steps, evaluations, kept checkpoints, callbacks, signals, and the log across a resume.
 #include <csignal>
 #include <range/v3/view/cache1.hpp>
+#include <range/v3/view/concat.hpp>
 #include <range/v3/view/join.hpp>
 
 #include "long_run.hpp"
@@ -305,6 +306,31 @@ TEST_CASE("an epoch has all batches of a range without a size, and passes by oth
   };
   start.trainer.fit(start.order, pass, loss, {.epochs = 2, .progress = false});
   CHECK(start.trainer.steps() == 24);
+}
+
+TEST_CASE("the passes that a function makes with the sampler are one epoch, which resumes exactly") {
+  using namespace long_run;
+  const auto check = [](std::int64_t steps, auto pass_of) {
+    const auto run = [&](const std::filesystem::path& folder, std::int64_t last) {
+      Start<> start;
+      torch::manual_seed(rank());
+      start.trainer.fit(start.order, [&] { return pass_of(start); }, loss,
+                        {.epochs = 2, .checkpoint = folder, .progress = false, .on_step = dying_at(last)});
+      CHECK(start.trainer.steps() == steps);
+      return start.applied();
+    };
+    const SharedFolder folder;
+    for (const std::int64_t last : {std::int64_t{3}, steps - 2}) CHECK_ERROR(run(folder.path, last), "died");
+    CHECK(run(folder.path, 0) == run("", 0));
+  };
+  check(24, [](Start<>& start) {
+    const auto plain = start.order.batches(start.x);
+    return ranges::views::concat(plain, start.order.batches(start.x + 10));
+  });
+  check(12, [](Start<>& start) {
+    const Tensor first = start.order.batches(start.x)[0][0];
+    return start.order.batches(start.x - first);
+  });
 }
 
 TEST_CASE("a run that diverges throws, and replaces no checkpoint") {

@@ -1,6 +1,5 @@
 // The sampler, and what is built on it: epochs and predictions.
 #include <range/v3/range/conversion.hpp>
-#include <range/v3/view/concat.hpp>
 #include <range/v3/view/filter.hpp>
 #include <range/v3/view/reverse.hpp>
 #include <set>

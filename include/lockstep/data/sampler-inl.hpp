@@ -52,6 +52,16 @@ LOCKSTEP_INLINE std::vector<std::int64_t> SamplerState::indices(int shard, std::
   return all;
 }
 
+LOCKSTEP_INLINE Position SamplerState::position_after(Position start, std::int64_t given) const {
+  if (grouping) {
+    const std::int64_t first = grouping->batch_at(start);
+    if (given >= divide_up(grouping->batches(start.epoch) - first, ranks)) return {start.epoch, samples};
+    return {start.epoch, grouping->batch(start.epoch, first + given * ranks).first};
+  }
+  if (given > (samples - start.sample) / global_batch()) return {start.epoch, samples};
+  return {start.epoch, start.sample + given * global_batch()};
+}
+
 LOCKSTEP_INLINE void SamplerState::check_rows(std::int64_t rows) const {
   if (rows != samples) fail({"the sampler has ", samples, " samples, but the data has ", rows});
 }
@@ -128,15 +138,7 @@ LOCKSTEP_INLINE void Sampler::seek(Position position) {
 
 LOCKSTEP_INLINE Position Sampler::position_after(std::int64_t batches) const {
   if (batches < 0) detail::fail({"position_after() needs 0 batches or more, not ", batches});
-  const Position start = state_->cursor.pass;
-  if (const auto& grouping = state_->grouping) {
-    const std::int64_t first = grouping->batch_at(start);
-    if (batches >= detail::divide_up(grouping->batches(start.epoch) - first, state_->ranks))
-      return {start.epoch, samples()};
-    return {start.epoch, grouping->batch(start.epoch, first + batches * state_->ranks).first};
-  }
-  if (batches > (samples() - start.sample) / state_->global_batch()) return {start.epoch, samples()};
-  return {start.epoch, start.sample + batches * state_->global_batch()};
+  return state_->position_after(state_->cursor.pass, batches);
 }
 
 LOCKSTEP_INLINE std::int64_t Sampler::batches_left() const { return state_->batches(state_->rank, position()); }

@@ -102,6 +102,8 @@ struct SamplerState {
   BatchSamples batch(int shard, Position start, std::int64_t number) const;
   /// All of a shard's samples in an epoch.
   std::vector<std::int64_t> indices(int shard, std::int64_t epoch) const;
+  /// Where a pass from `start` stands once every rank has trained on `given` batches of it.
+  Position position_after(Position start, std::int64_t given) const;
   void check_rows(std::int64_t rows) const;
   /// Whether the latest pass has made just its first `given` batches, and those that `source` reads ahead, in turn.
   bool has_given(std::int64_t given, SourceTraits source) const;

@@ -209,7 +209,10 @@ class FitLoop {
   void begin_pass(const DataPass& pass, Position start) {
     if (!pass.source.ordered && has_folder())
       fail({"fit() cannot resume a loader without enforce_ordering; turn that on, or give fit() no checkpoint folder"});
-    state_.pass.replays = state_.pass.replays || !pass.source.seekable;
+    // A function may have made other passes before the one that it returns. A loader's own has not begun yet.
+    const bool begins_at_start =
+        (pass.source.is_loader ? sampler_.position() : state_of(sampler_).cursor.pass) == start;
+    state_.pass.replays = state_.pass.replays || !pass.source.seekable || !begins_at_start;
     const std::int64_t batches = pass.end.longest().value_or(0);
     const bool whole = start.sample == 0;
     reporter_.plan(batches - state_.pass.count.batches,
@@ -261,10 +264,13 @@ class FitLoop {
     PassProgress& progress = state_.pass;
     progress.count = pass.end.count();
     progress.over = pass.end.reached();
-    if (progress.replays && !pass.source.is_loader &&
-        !state_of(sampler_).has_given(progress.count.batches, pass.source))
-      progress.follows_sampler = false;
-    const Position before = std::exchange(state_.position, sampler_.position_after(progress.count.batches));
+    // However many passes the data makes with the sampler, they are one epoch.
+    const Position start{state_.position.epoch, progress.start};
+    const SamplerState& sampler = state_of(sampler_);
+    const bool regroups =
+        progress.replays && !pass.source.is_loader && !sampler.has_given(progress.count.batches, pass.source);
+    if (regroups || sampler.cursor.pass != start) progress.follows_sampler = false;
+    const Position before = std::exchange(state_.position, sampler.position_after(start, progress.count.batches));
     in_mid_epoch_ = true;
     state_.evaluated = false;
     return state_.position.sample - before.sample;
