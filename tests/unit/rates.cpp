@@ -61,6 +61,27 @@ TEST_CASE("a change of the rate from outside rescales the schedule, before a sav
   CHECK(rates::next_rate(resumed) == near(0.25));
 }
 
+TEST_CASE("a group that is added to the first of two optimizers gets its own schedule, with or without a load") {
+  using torch::optim::SGD;
+  const SharedFolder folder;
+  for (const bool loads : {false, true}) {
+    Pair pair;
+    const Tensor added = pair->register_parameter("added", torch::zeros({}, torch::kFloat64), false);
+    SGD first(std::vector{pair->w}, 1.0), second(std::vector{pair->v}, 0.5);
+    ls::Trainer<Pair, ls::Schedule> trainer(world(), pair, ls::optimizers(first, second), ls::Schedule{ls::warmup(4)});
+    trainer.step(1.0, linear_loss);
+    ls::add_group(first, {added.requires_grad_()}, torch::optim::SGDOptions(0.01));
+    if (loads) {
+      trainer.save(folder.path);
+      trainer.load(folder.path);
+    }
+    for (int step = 0; step < 3; ++step) trainer.step(1.0, linear_loss);
+    CHECK(first.param_groups()[0].options().get_lr() == 1);
+    CHECK(first.param_groups()[1].options().get_lr() == 0.01);
+    CHECK(second.param_groups()[0].options().get_lr() == 0.5);
+  }
+}
+
 TEST_CASE("a schedule comes back from a factor of 0, and a new one keeps the starting rates") {
   Probe<ls::Schedule> probe(world(), ls::Schedule{[](std::int64_t step) { return step == 1 ? 0.0 : 0.5; }});
   for (const double rate : {0.5, 0.0, 0.5}) CHECK(rates::next_rate(probe) == near(rate));

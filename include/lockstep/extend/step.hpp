@@ -42,6 +42,9 @@ struct StepSettings {
 struct OptimizerGroup {
   std::string name;
   torch::optim::OptimizerOptions* options = nullptr;
+  /// The optimizer's number, and the group's within it. A group that is added changes no other's.
+  using Place = std::pair<std::size_t, std::size_t>;
+  Place place = {};
 };
 
 /// It is valid during the call that it is passed to.

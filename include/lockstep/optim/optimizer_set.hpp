@@ -220,7 +220,7 @@ class OptimizerSet : Immovable {
       optimizer.held.push_back({registry_.parameters()[*index], *index, group});
       least = std::min(least, name);
     }
-    groups_.push_back({least});
+    groups_.push_back({.name = least, .place = {holder, group}});
   }
 
   [[noreturn, gnu::cold]] void refuse_stranger(const at::Tensor& tensor, std::size_t group,

@@ -4,9 +4,10 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <map>
 #include <numbers>
 #include <string>
-#include <vector>
+#include <utility>
 
 #include "lockstep/extend/policy.hpp"
 
@@ -18,10 +19,12 @@ struct Schedule {
   using Factor = std::function<double(std::int64_t)>;
   Factor factor = {};
 
-  /// By optimizer group.
+  struct Rates {
+    double starting = 0;  // Read when the group first steps.
+    double last = 0;      // As this policy left it.
+  };
   struct State {
-    std::vector<double> starting_rates = {};  // Read when each first steps.
-    std::vector<double> last_rates = {};      // As this policy left them.
+    std::map<OptimizerGroup::Place, Rates> groups = {};
   };
   RunState<State> state = {};
 
@@ -46,9 +49,9 @@ struct Schedule {
       throw Error("Schedule's factor(" + std::to_string(step.steps()) + ") is " + std::to_string(now) +
                   ", but must be finite and not negative");
     }
-    const bool first = state.starting_rates.empty();
+    const bool first = state.groups.empty();
     follow_outside_changes(step);
-    if (first && std::ranges::all_of(state.starting_rates, [](double rate) { return rate == 0; })) {
+    if (first && std::ranges::all_of(state.groups, [](const auto& entry) { return entry.second.starting == 0; })) {
       throw Error(
           "Schedule starts from a learning rate of 0, which no factor can raise; if an earlier schedule ran down to "
           "it, set the optimizer's rate first");
@@ -61,17 +64,18 @@ struct Schedule {
   void run(At<Stage::next_rate>, const Step& step) {
     const double next = factor_or_nan(step.steps());
     if (is_valid(next)) return set_rates(step, next);
-    const std::vector<OptimizerGroup>& groups = step.optimizer_groups();
-    for (std::size_t i = 0; i < groups.size(); ++i) state.last_rates[i] = groups[i].options->get_lr();
+    for (const OptimizerGroup& group : step.optimizer_groups())
+      state.groups.at(group.place).last = group.options->get_lr();
   }
 
   Values save(const Step& step) const {
     Values values{{factor_key, factor_or_nan(step.steps())}, {steps_key, step.steps()}};
-    const std::vector<OptimizerGroup>& groups = step.optimizer_groups();
-    for (std::size_t i = 0; i < state.starting_rates.size(); ++i) {
-      values[groups.at(i).name] = state.starting_rates[i];
-      values[shown_prefix + groups[i].name] = groups[i].options->get_lr();
-      if (i < state.last_rates.size()) values[last_prefix + groups[i].name] = state.last_rates[i];
+    for (const OptimizerGroup& group : step.optimizer_groups()) {
+      if (!state.groups.contains(group.place)) continue;
+      const Rates& rates = state.groups.at(group.place);
+      values[group.name] = rates.starting;
+      values[shown_prefix + group.name] = group.options->get_lr();
+      values[last_prefix + group.name] = rates.last;
     }
     return values;
   }
@@ -80,18 +84,17 @@ struct Schedule {
   void load(const Step& step, const Values& values) {
     const double given = values.contains(steps_key) ? factor_or_nan(values.at(steps_key).toInt()) : NAN;
     follow_outside_changes(step);
-    const std::vector<double> own = state.starting_rates;
-    state = {};
+    const auto own = std::exchange(state.groups, {});
     for (const OptimizerGroup& group : step.optimizer_groups()) {
-      if (!values.contains(group.name)) break;
+      if (!values.contains(group.name)) continue;
       const auto saved = [&](const char* prefix) {
         const auto found = values.find(prefix + group.name);
         return found == values.end() ? group.options->get_lr() : found->second.toDouble();
       };
       const bool chosen = saved(shown_prefix) != group.options->get_lr();
-      state.starting_rates.push_back(chosen ? own[state.starting_rates.size()] : saved(""));
-      if (chosen && is_valid(given)) group.options->set_lr(state.starting_rates.back() * given);
-      state.last_rates.push_back(chosen ? group.options->get_lr() : saved(last_prefix));
+      const double starting = chosen ? own.at(group.place).starting : saved("");
+      if (chosen && is_valid(given)) group.options->set_lr(starting * given);
+      state.groups[group.place] = {.starting = starting, .last = chosen ? group.options->get_lr() : saved(last_prefix)};
     }
     if (!values.contains(factor_key)) return;
     const double saved = values.at(factor_key).toDouble();
@@ -119,25 +122,27 @@ struct Schedule {
   }
 
   void follow_outside_changes(const Step& step) {
-    const std::vector<OptimizerGroup>& groups = step.optimizer_groups();
-    for (std::size_t i = 0; i < groups.size(); ++i) {
-      const double rate = groups[i].options->get_lr();
-      if (i == state.starting_rates.size()) {
-        state.starting_rates.push_back(rate);
-      } else if (i < state.last_rates.size() && rate != state.last_rates[i]) {
-        // A rate of 0 has no scale to keep.
-        state.starting_rates[i] =
-            state.last_rates[i] > 0 ? state.starting_rates[i] * (rate / state.last_rates[i]) : rate;
+    const auto before = std::exchange(state.groups, {});
+    for (const OptimizerGroup& group : step.optimizer_groups()) {
+      const double rate = group.options->get_lr();
+      double starting = rate;
+      if (before.contains(group.place)) {
+        const Rates& known = before.at(group.place);
+        if (rate == known.last) {
+          starting = known.starting;
+        } else if (known.last > 0) {  // A rate of 0 has no scale to keep.
+          starting = known.starting * (rate / known.last);
+        }
       }
+      state.groups[group.place] = {.starting = starting, .last = rate};
     }
   }
 
   void set_rates(const Step& step, double by) {
-    const std::vector<OptimizerGroup>& groups = step.optimizer_groups();
-    state.last_rates.resize(groups.size());
-    for (std::size_t i = 0; i < groups.size(); ++i) {
-      groups[i].options->set_lr(state.starting_rates[i] * by);
-      state.last_rates[i] = groups[i].options->get_lr();
+    for (const OptimizerGroup& group : step.optimizer_groups()) {
+      Rates& rates = state.groups.at(group.place);
+      group.options->set_lr(rates.starting * by);
+      rates.last = group.options->get_lr();
     }
   }
 };
