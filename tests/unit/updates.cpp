@@ -159,6 +159,22 @@ TEST_CASE("the sparse gradient of a bf16 table counts every lookup of a frequent
   CHECK(table->weight[1].item<double>() == 0);
 }
 
+TEST_CASE("weights over one memory get both updates, or are refused if each would have a master copy") {
+  const auto train = [](torch::Dtype type, bool masters) {
+    ls::World alone = ls::World::single();
+    Pair pair(0, type);
+    pair->register_parameter("narrow", torch::zeros({}, torch::kBFloat16));
+    torch::optim::SGD optimizer(pair->parameters(), 1.0);
+    ls::Trainer<Pair, ls::MasterWeights> trainer(alone, pair, optimizer, ls::MasterWeights{.enabled = masters});
+    pair->v.set_data(pair->w);
+    trainer.step(1.0, [](Pair& p, double x) { return (p->w + 2 * p->v) * x; });
+    return pair->w.item<double>();
+  };
+  CHECK(train(torch::kFloat32, true) == -3);
+  CHECK(train(torch::kBFloat16, false) == -3);
+  CHECK_ERROR(train(torch::kBFloat16, true), "w and v are two tensors over one memory");
+}
+
 TEST_CASE("a weight that the user changes replaces its master copy, however it is changed") {
   const std::vector<void (*)(const Tensor&)> changes{
       [](const Tensor& w) { w.detach().fill_(2); }, [](const Tensor& w) { w.data().fill_(2); },

@@ -29,7 +29,6 @@ class Weights : Immovable {
   [[gnu::cold]] void shard(ShardMap shards) {
     refuse_overlaps(parameters());
     shards_ = std::move(shards);
-    if (shards_.sharded()) check_shards_ = &Weights::refuse_new_overlaps;
   }
 
   [[gnu::cold]] void keep_pieces(std::shared_ptr<WeightPieces> pieces) { pieces_ = std::move(pieces); }
@@ -83,7 +82,7 @@ class Weights : Immovable {
   /// Catches up with the user.
   void refresh(bool layout_changed) {
     if (layout_changed) survey();
-    if (check_shards_) (this->*check_shards_)(layout_changed);
+    if (shards_.sharded() || (uses_masters_ && trains_in_16_bits_)) refuse_new_overlaps(layout_changed);
   }
 
   const NamedTensors& parameters() const { return registry_.parameters(); }
@@ -227,7 +226,11 @@ class Weights : Immovable {
       if (!ManagedMemory::of(each.tensor))
         addresses.word(reinterpret_cast<std::uintptr_t>(each.tensor.const_data_ptr()));
     }
-    if (layout_changed || addresses.value() != addresses_) refuse_overlaps(parameters());
+    if (!layout_changed && addresses.value() == addresses_) return;
+    NamedTensors updated_apart = parameters();
+    if (!shards_.sharded())
+      std::erase_if(updated_apart, [&](const NamedTensor& each) { return !needs_master(each.tensor); });
+    refuse_overlaps(updated_apart);
     addresses_ = addresses.value();
   }
 
@@ -255,7 +258,6 @@ class Weights : Immovable {
   const Topology& topology_;
   ShardMap shards_;
   std::shared_ptr<WeightPieces> pieces_;
-  void (Weights::*check_shards_)(bool) = nullptr;  // Only a program that shards generates its code.
   bool uses_masters_ = false;
   Tensors masters_;
   std::vector<bool> trained_, edited_;  // By parameter.

@@ -35,7 +35,7 @@ struct Extent {
   return marks.as_strided(b.sizes(), b.strides(), (second.begin - origin) / a.element_size()).any().item<bool>();
 }
 
-/// Under sharding, ranks would each apply one of two updates to such an element, and drift apart.
+/// Two ranks' shards, or two master copies, would each apply only one of the two updates to such an element.
 [[gnu::cold]] inline void refuse_overlaps(const NamedTensors& parameters) {
   std::vector<std::pair<std::int64_t, std::size_t>> by_address;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
@@ -54,7 +54,8 @@ struct Extent {
       if (!share_an_element(tensor, other)) continue;
       fail({"parameters ", parameters[std::min(nth(first), nth(second))].name, " and ",
             parameters[std::max(nth(first), nth(second))].name,
-            " are two tensors over one memory, which Sharded cannot divide; to tie them, register one tensor twice"});
+            " are two tensors over one memory, so sharding or master weights would lose an update; ",
+            "to tie them, register one tensor twice"});
     }
   }
 }
