@@ -88,6 +88,20 @@ TEST_CASE_TEMPLATE("a run on all ranks, then one, then all equals a plain loop o
   CHECK((last.net->weight - plain.net->weight).abs().max().template item<double>() < 1e-12);
 }
 
+TEST_CASE("a backward that a mean loss runs itself is weighed by the batch's rows too") {
+  using namespace global_batch;
+  Probe<> probe;
+  ls::Sampler order(world(), size, options);
+  const Tensor numbers = torch::arange(size, torch::kFloat64);
+  const auto loss = [](Pair& pair, const Inputs& batch) {
+    (pair->w * batch[0]).mean().backward();
+    return (pair->v * batch[0]).mean();
+  };
+  probe.trainer.fit(order, numbers, loss, {.epochs = 1, .progress = false});
+  CHECK(probe.pair->w.item<double>() == near(-3));
+  CHECK(probe.pair->v.item<double>() == near(-3));
+}
+
 TEST_CASE("ranks whose global batches differ are refused") {
   if (world().size() == 1) return;
   long_run::Start<> run;

@@ -110,7 +110,7 @@ class Pass : Immovable {
   void backward(bool reduces) {
     const Phase phase("lockstep::backward", parts_.timing.backward);
     Collector& collector = parts_.gradients.collector();
-    collector.gather(1 / unit_);  // From any backward that the loss ran itself.
+    collector.gather(weight_ / unit_);  // From any backward that the loss ran itself.
     if (joint_) return backward_jointly(*joint_);
     const double seed = seed_for(count_, parts_.policies.settings().loss_scale);
     const double factor = 1 / (seed * unit_);
