@@ -78,6 +78,20 @@ struct Offsets : Prodigy {
   bool reads_all = false;
 };
 
+/// Heun's method for the first parameter. It keeps the first gradient while it asks for the second.
+struct Heun : torch::optim::SGD, ls::ClosureStep {
+  using SGD::SGD;
+  Tensor step(LossClosure closure) override {
+    const Tensor weight = param_groups()[0].params()[0];
+    Tensor loss = closure();
+    const Tensor first = weight.grad();
+    weight.detach().sub_(first, 0.25);
+    closure();
+    weight.detach().add_(first - weight.grad(), 0.125);
+    return loss;
+  }
+};
+
 }  // namespace closures
 
 TEST_CASE("a physics-informed network under Adam and then LBFGS equals one process") {
@@ -125,6 +139,13 @@ TEST_CASE("LBFGS gets the clipped gradient at each call, and resumes exactly und
   check_resume<LBFGS, ls::Accumulate<2>, ls::SAM, ls::PowerSGD, ls::SkipNonFinite>(torch::kFloat64, searching(),
                                                                                    ls::PowerSGD{.warmup = 1});
   check_resume<LBFGS, ls::LocalSGD<2>, ls::Autocast<torch::kBFloat16>>(torch::kFloat32, searching());
+}
+
+TEST_CASE("a closure optimizer may keep the gradient of an earlier call") {
+  Pair pair(1);
+  closures::Heun optimizer(pair->parameters(), 1.0);
+  ls::Trainer<Pair>(world(), pair, optimizer).step(0, [](Pair& p, int) { return p->w.square(); });
+  CHECK(pair->w.item<double>() == near(0.625));
 }
 
 TEST_CASE("rules that offer weights or sum over their shards compose and resume") {

@@ -34,8 +34,10 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
     const at::NoGradGuard no_grad;
     for (const NamedTensor& parameter : parameters) parameter.tensor.mutable_grad().reset();
     if (calls++ > 0) evaluate_again(parts, input, first);
+    // These are copies, since the optimizer may keep one while the next call fills the buckets again.
     for (std::size_t i = 0; i < parameters.size(); ++i) {
-      if (parts.gradients.has(i)) parameters[i].tensor.mutable_grad() = parts.gradients.of(i).contiguous();
+      if (parts.gradients.has(i))
+        parameters[i].tensor.mutable_grad() = parts.gradients.of(i).clone(at::MemoryFormat::Contiguous);
     }
     if (input.regime.local) parts.replicas.divergence.updated.assign(parameters.size(), true);
     return parts.step.result.loss;
