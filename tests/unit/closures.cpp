@@ -148,6 +148,19 @@ TEST_CASE("a closure optimizer may keep the gradient of an earlier call") {
   CHECK(pair->w.item<double>() == near(0.625));
 }
 
+TEST_CASE("a closure optimizer under a local policy leaves frozen parameters alone") {
+  Pair pair(1);
+  const Tensor frozen = pair->register_parameter("frozen", torch::linspace(0.1, 0.9, 100, torch::kFloat64), false);
+  const Tensor before = frozen.clone();
+  torch::optim::LBFGS optimizer(pair->parameters(), torch::optim::LBFGSOptions(0.1).max_iter(2));
+  const Tensor id = pair->register_parameter("id", torch::tensor(123456789), false);
+  ls::Trainer<Pair, ls::LocalSGD<1>> trainer(world(), pair, optimizer);
+  trainer.step(2.0 + rank(), [](Pair& p, double x) { return (p->w - x).square(); });
+  CHECK(same_on_all_ranks(pair->w));
+  CHECK(frozen.equal(before));
+  CHECK(id.item<std::int64_t>() == 123456789);
+}
+
 TEST_CASE("rules that offer weights or sum over their shards compose and resume") {
   using namespace closures;
   const torch::optim::AdamWOptions options(0.05);

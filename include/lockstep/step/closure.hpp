@@ -39,10 +39,14 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
       if (parts.gradients.has(i))
         parameters[i].tensor.mutable_grad() = parts.gradients.of(i).clone(at::MemoryFormat::Contiguous);
     }
-    if (input.regime.local) parts.replicas.divergence.updated.assign(parameters.size(), true);
     return parts.step.result.loss;
   });
   parts.step = first;
+  if (!input.regime.local) return;
+  // The optimizer's history may also move a parameter that has no gradient now.
+  for (const HeldParameter& held : parts.optimizers.all()[0].held) {
+    if (parts.weights.has_trained(held.index)) parts.replicas.divergence.updated[held.index] = true;
+  }
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
