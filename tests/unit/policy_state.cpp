@@ -114,6 +114,23 @@ TEST_CASE("swap_in works beside an expanded frozen parameter, and however it end
   CHECK_FALSE(trainer.step(batch_of(rank(), 1), mlp_loss).skipped);
 }
 
+TEST_CASE("Ema keeps the infinities of a mask, after a load too") {
+  const SharedFolder folder;
+  const Tensor values = torch::tensor({-HUGE_VAL, 0.3, HUGE_VAL});
+  for (const double average : {1.0, 2.75}) {
+    Pair pair;
+    const Tensor mask = pair->register_parameter("mask", values.clone(), false);
+    torch::optim::SGD optimizer(pair->parameters(), 1.0);
+    ls::Trainer<Pair, ls::Ema> trainer(world(), pair, optimizer, ls::Ema{.decay = 0.75});
+    trainer.resume(folder.path);
+    trainer.step(-4.0, linear_loss);
+    trainer.save(folder.path);
+    const auto guard = trainer.policy<ls::Ema>().swap_in();
+    CHECK(mask.equal(values));
+    CHECK(pair->w.item<double>() == near(average));
+  }
+}
+
 TEST_CASE("Ema averages the statistics of batch norms and the buffers that it is given, and no others") {
   const auto averaged = [](const ls::Ema& settings) {
     Pair pair;

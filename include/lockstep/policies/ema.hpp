@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -26,8 +27,9 @@ struct Ema {
     NamedTensors weights = {};  // The floating-point parameters, and then the buffers that are averaged.
     Tensors averages = {};      // Empty until the first step.
     bool swapped = false;
-    std::function<void(bool)> swap_notice = nullptr;                        // If `weights` are pieces.
-    NamedTensors others = {};                                               // The other parameters and buffers.
+    std::optional<std::vector<std::size_t>> infinite = {};  // The averages that began with an infinity, once known.
+    std::function<void(bool)> swap_notice = nullptr;        // If `weights` are pieces.
+    NamedTensors others = {};                               // The other parameters and buffers.
     std::shared_ptr<const bool> lifetime = std::make_shared<const bool>();  // Tells a guard whether this still exists.
   };
   RunState<State> state = {};
@@ -124,7 +126,7 @@ struct Ema {
     const auto is_narrow = [](const NamedTensor& weight) { return weight.tensor.element_size() < 4; };
     const bool widens = std::ranges::any_of(state.weights, is_narrow);
     const Tensors weights = widens ? wide_copies(state.weights) : tensors_of(state.weights);
-    if (!weights.empty()) at::_foreach_lerp_(state.averages, weights, 1 - decay);
+    if (!weights.empty()) move_towards(weights);
   }
 
   Values save(const Step&) const {
@@ -136,6 +138,7 @@ struct Ema {
   void load(const Step& step, const Values& values) {
     list_weights(step);
     state.averages.clear();
+    state.infinite.reset();
     for (std::size_t i = 0; !values.empty() && i < state.weights.size(); ++i) {
       const auto found = values.find(state.weights[i].name);
       if (found == values.end() || !found->second.isTensor())
@@ -181,8 +184,33 @@ struct Ema {
 
   void start(const Step& step) {
     if (state.averages.empty() || !step.all_buffers().empty()) list_weights(step);
-    if (state.averages.size() != state.weights.size()) state.averages = wide_copies(state.weights);
+    if (state.averages.size() != state.weights.size()) {
+      state.averages = wide_copies(state.weights);
+      state.infinite.reset();
+    }
     follow_weights(state);
+  }
+
+  /// It reads the averages on the host, and so looks only once after they have started or been loaded.
+  const std::vector<std::size_t>& infinite_averages() {
+    if (state.infinite) return *state.infinite;
+    std::vector<std::size_t> found;
+    for (std::size_t i = 0; i < state.averages.size(); ++i) {
+      if (state.averages[i].isinf().any().item<bool>()) found.push_back(i);
+    }
+    return state.infinite.emplace(std::move(found));
+  }
+
+  /// `lerp` subtracts, which turns an infinity, as in a mask, into NaN. There the plain sum is the formula's value.
+  void move_towards(const Tensors& weights) {
+    const std::vector<std::size_t>& infinite = infinite_averages();
+    Tensors sums;
+    for (const std::size_t i : infinite) sums.push_back(state.averages[i] + weights[i]);
+    at::_foreach_lerp_(state.averages, weights, 1 - decay);
+    for (std::size_t i = 0; i < infinite.size(); ++i) {
+      const at::Tensor& average = state.averages[infinite[i]];
+      average.copy_(at::where(average.isnan(), sums[i], average));
+    }
   }
 
   static void follow_weights(State& state) {
