@@ -147,6 +147,7 @@ TEST_CASE("a bad edit, or a checkpoint of another model, is named and changes no
   ls::Trainer<nn::Embedding> trainer(world(), net, adam);
   CHECK_ERROR(trainer.edit_rows(net->weight, torch::tensor({0, 2})), "weight, which is Float[2, 1]: it has no row 2");
   CHECK_ERROR(trainer.edit_rows(net->weight, torch::tensor({true})), "the mask has 1 elements");
+  CHECK_ERROR(trainer.edit_rows(net->weight, torch::tensor({0, 1}, torch::kByte)), "keep is uint8");
   CHECK_ERROR(trainer.edit_rows(net->weight, torch::tensor({0.5})), "keep must be a list");
   CHECK_ERROR(trainer.edit_rows(net->weight, torch::tensor({0}), torch::ones({1, 2})), "to append are Float[1, 2]");
   CHECK_ERROR(trainer.edit_rows(torch::ones({2, 1}), torch::tensor({0})), "needs a parameter of a model");

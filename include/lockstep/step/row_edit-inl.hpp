@@ -28,6 +28,7 @@ struct RowEdit {
   const std::int64_t rows = parameter.tensor.size(0);
   if (!keep.defined() || keep.dim() != 1 || (keep.numel() > 0 && !c10::isIntegralType(keep.scalar_type(), true)))
     refuse({"keep must be a list of row numbers, or a boolean mask"});
+  if (keep.scalar_type() == at::kByte) refuse({"keep is uint8; convert a mask to kBool, or row numbers to kLong"});
   if (keep.scalar_type() == at::kBool && keep.numel() != rows) refuse({"the mask has ", keep.numel(), " elements"});
   keep = keep.scalar_type() == at::kBool ? keep.nonzero().flatten().cpu() : keep.to(at::kCPU, at::kLong);
   const at::Tensor outside = keep.masked_select((keep < 0) | (keep >= rows));
