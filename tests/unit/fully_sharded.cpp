@@ -174,6 +174,20 @@ TEST_CASE("checkpoints move between sharded weights, a sharded optimizer and nei
               "it is for another model: it has 0.weight as Double[5, 5], not Double[6, 6]");
 }
 
+TEST_CASE("training goes on after a swap_in that has failed on one rank") {
+  using namespace fully_sharded;
+  const ls::FullySharded whole_biases{.unit_bytes = 1, .min_bytes = 100};
+  Run<AdamW, ls::FullySharded, ls::Ema> run(world(), whole_biases, ls::Ema{.decay = 0.5});
+  run.train(2);
+  if (rank() == 0) {
+    const Tensor bias = run.net->layers[0]->bias, before = bias.detach();
+    bias.set_data(before.narrow(0, 0, 1));
+    CHECK_ERROR(run.averages(), "a policy's state for it is");
+    bias.set_data(before);
+  }
+  CHECK(same_on_all_ranks(run.train(2).averages()));
+}
+
 TEST_CASE("frozen sharded weights may be left out of a checkpoint") {
   using namespace fully_sharded;
   const SharedFolder folder;

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <ATen/autocast_mode.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <functional>
@@ -56,6 +57,9 @@ struct Ema {
     explicit Guard(State& state) : state_(state), lifetime_(state.lifetime), tensors_(state.weights) {
       if (state.swapped) throw Error("Ema's averages are already swapped in");
       if (state.swap_notice) state.swap_notice(true);
+      const auto withdraw_on_error = c10::make_scope_exit([&] {
+        if (!state.swapped && state.swap_notice) state.swap_notice(false);
+      });
       follow_weights(state);
       tensors_.insert(tensors_.end(), state.others.begin(), state.others.end());
       trained_.take(tensors_);
