@@ -121,6 +121,30 @@ TEST_CASE("a flag or setting that the saved run changed is restored, through sev
   }
 }
 
+TEST_CASE("neither an added group nor a refused fit makes a load take other settings for the program's choices") {
+  for (const bool adds_group : {true, false}) {
+    const SharedFolder folder;
+    restoring::Clipped run(world(), ls::ClipNorm{1});
+    double& max_norm = run.trainer.policy<ls::ClipNorm>().max_norm;
+    run.trainer.step(1.0, linear_loss);
+    restoring::save_after(folder.path, [&](restoring::Clipped& saved) {
+      if (adds_group) ls::add_group(saved.optimizer, {}, torch::optim::SGDOptions(0.5));
+      saved.trainer.policy<ls::ClipNorm>().max_norm = 2;
+    });
+    max_norm = 3;
+    run.trainer.step(1.0, linear_loss);
+    if (adds_group) {
+      ls::add_group(run.optimizer, {}, torch::optim::SGDOptions(0.5));
+    } else {
+      max_norm = -1;
+      CHECK_ERROR(run.trainer.fit(std::vector(1, 1.0), linear_loss), "max_norm");
+      max_norm = 3;
+    }
+    warnings::check_silent([&] { run.trainer.load(folder.path); });
+    CHECK(max_norm == 2);
+  }
+}
+
 TEST_CASE("a flag or setting that this program gives otherwise stays, with a warning") {
   for (const double saved : {1.0, 2.0}) {
     const SharedFolder folder;

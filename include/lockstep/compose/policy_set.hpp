@@ -37,17 +37,20 @@ class PolicySet {
   const StepSettings& settings() const { return settings_; }
   std::uint64_t hash() const { return hash_; }
 
-  /// Asks every policy, so a changed setting takes effect, and is checked.
+  /// Asks every policy, so a changed setting takes effect, and is checked. If one refuses, the fields stay as they
+  /// were.
   void read_settings() {
-    fields_.clear();
-    ends_.clear();
+    new_fields_.clear();
+    new_ends_.clear();
     settings_ = {};
     for (const PolicyHandle& policy : all()) {
-      Fields fields(policy.name, ranks_, fields_);
+      Fields fields(policy.name, ranks_, new_fields_);
       if (policy.fields) policy.fields(policy.policy, fields);
       if (policy.configure) add_settings_of(policy);
-      ends_.push_back(fields_.size());
+      new_ends_.push_back(new_fields_.size());
     }
+    fields_.swap(new_fields_);
+    ends_.swap(new_ends_);
     Hash hash, fixed;
     for (const Setting& field : fields_) {
       hash.real(field.value).bytes(field.words);
@@ -176,8 +179,8 @@ class PolicySet {
   bool codec_awaits_outcome_ = false;
 
   StepSettings settings_;
-  std::vector<Setting> fields_;
-  std::vector<std::size_t> ends_;  // Where each policy's fields end.
+  std::vector<Setting> fields_, new_fields_;
+  std::vector<std::size_t> ends_, new_ends_;  // Where each policy's fields end.
   std::uint64_t hash_ = 0;
   std::uint64_t fixed_ = 0;
   std::string first_spelling_;

@@ -74,7 +74,10 @@ inline void refresh(TrainerParts& parts) {
   }
   parts.weights.refresh(changed);
   parts.optimizers.refresh(changed);
-  if (changed) parts.labels.note_new_layout();
+  if (changed) {
+    parts.labels.note_new_layout();
+    parts.starting_values.note_new_layout();
+  }
   parts.layout = layout.value();
 }
 

@@ -41,7 +41,10 @@ class StartingValues : Immovable {
   void remember() {
     remembered_.clear();
     visit([&](Name, double value) { remembered_.push_back(value); });
+    if (layout_is_new_ || remembered_names_.size() != remembered_.size()) remember_names();
   }
+
+  void note_new_layout() { layout_is_new_ = true; }
 
   /// Returns a checksum of what the call starts with. With `takes_saved`, its load treats no value as a choice.
   [[gnu::cold]] std::uint64_t begin_fit(bool takes_saved) {
@@ -134,6 +137,7 @@ class StartingValues : Immovable {
       assign(name, value);
       remembered_.push_back(value);
     });
+    remember_names();
     if (in_fit_) visit_modes(assign);
   }
 
@@ -176,14 +180,21 @@ class StartingValues : Immovable {
     }
   }
 
+  [[gnu::cold]] void remember_names() {
+    remembered_names_.clear();
+    visit([&](Name name, double) { remembered_names_.push_back(text(name)); });
+    layout_is_new_ = false;
+  }
+
   /// What the run started with, but for what the program has set since the last step or load.
   [[gnu::cold]] Values given_now() {
     if (!started_) return read();
     Values given = given_;
-    std::size_t position = 0;
+    Values remembered;
+    for (std::size_t i = 0; i < remembered_.size(); ++i) remembered[remembered_names_.at(i)] = remembered_[i];
     visit([&](Name name, double value) {
-      if (position >= remembered_.size() || remembered_[position] != value) given[text(name)] = value;
-      ++position;
+      const auto found = remembered.find(text(name));
+      if (found == remembered.end() || found->second.toDouble() != value) given[text(name)] = value;
     });
     return given;
   }
@@ -195,6 +206,8 @@ class StartingValues : Immovable {
   Values built_;                    // At construction, or at the first resume.
   Values given_;                    // At the first step or load, or at the start of the latest call of `fit`.
   std::vector<double> remembered_;  // In the order of `visit`.
+  Strings remembered_names_;        // Theirs, which cost too much to list after every step.
+  bool layout_is_new_ = false;
   bool started_ = false;
   bool in_fit_ = false;
   bool takes_saved_ = false;
