@@ -129,6 +129,30 @@ TEST_CASE("a sharded weight outside a pass is an error that names unshard, which
   CHECK_ERROR(writing.trainer.step(ls::Window{Route()}, clamp), "0.weight is sharded, and cannot be changed here");
 }
 
+TEST_CASE("a 16-bit copy of a sharded weight keeps its values") {
+  using namespace fully_sharded;
+  Run<AdamW, ls::FullySharded> run(world(), each_alone);
+  const Experts start;
+  const bool copies = rank() == world().size() - 1;
+  Tensor from_access, from_loss;
+  run.trainer.with_offered_weights([&] {
+    if (copies) from_access = run.net->layers[0]->weight.detach().to(torch::kBFloat16);
+    weights_of(run.net);
+  });
+  run.trainer.step(ls::Window{Route{0, 1, 2, 3}}, [&](Experts& net, const Route& route) {
+    if (copies) from_loss = net->layers[3]->weight.detach().to(torch::kBFloat16);
+    return loss(net, route);
+  });
+  const auto check_copies = [&] {
+    if (!copies) return;
+    CHECK(from_access.equal(start->layers[0]->weight.to(torch::kBFloat16)));
+    CHECK(from_loss.equal(start->layers[3]->weight.to(torch::kBFloat16)));
+  };
+  run.train(2).trainer.with_offered_weights(check_copies);
+  run.trainer.unshard();
+  check_copies();
+}
+
 TEST_CASE("sharded weights are not swapped while other ranks may be reading them") {
   using namespace fully_sharded;
   Run<AdamW, ls::FullySharded, ls::Ema> run(world(), each_alone, ls::Ema{0.5});

@@ -8,6 +8,8 @@
 // that holds until a turn without any, after which they may write again.
 #pragma once
 
+#include <ATen/autocast_mode.h>
+
 #include <map>
 #include <set>
 #include <vector>
@@ -89,9 +91,19 @@ class GatheredWeights final : ShardedWeight::Units, Immovable {
     const FlagGuard access(pieces.has_access);
     last_two_ = {none, none};
     work();
+    if (is_outermost) settle_casts();
+  }
+
+  /// A cast that outlives the access is the user's, and must keep its values when the weight changes.
+  void settle_casts() {
+    if (!topology_.job().monitor().failure().empty()) return;
+    at::autocast::clear_cache();
+    for_each_weight(&ShardedWeight::settle_casts);
   }
 
   void finish_gathering() {
+    // Outside a loss, this may be the access's last chance to gather. After a pass, the reduction brings another.
+    if (pieces.has_access && !topology_.job().in_loss) settle_casts();
     while (!pieces.are_whole && take_turn(none, none)) continue;
   }
 

@@ -86,6 +86,14 @@ class ShardedWeight final : public ManagedMemory {
     if (is_present_) set_managed_key(parameter_.tensor, false);
   }
 
+  /// Makes an ordinary tensor of each cast that is still in use, which may take a gather.
+  void settle_casts() {
+    while (!casts_.empty()) {
+      const std::shared_ptr<Cast> cast = casts_.back();
+      cast->settle();
+    }
+  }
+
   /// Starts a collective that fills `flat` with all elements.
   Work start_gather(Communicator& ranks, const Label& label, const at::Tensor& flat) const {
     std::vector<std::int64_t> bounds = shards_.bounds(index_, flat.numel());
@@ -138,7 +146,8 @@ class ShardedWeight final : public ManagedMemory {
   }
 
  private:
-  /// A 16-bit copy, which autograd would keep for backward. It goes with the weight, and is made again.
+  /// A 16-bit copy, which autograd would keep for backward. It goes with the weight, and is made again, until the
+  /// pass or access ends.
   class Cast final : public ManagedMemory {
    public:
     Cast(ShardedWeight& weight, const at::Tensor& source, const at::Tensor& copy)
@@ -159,6 +168,13 @@ class ShardedWeight final : public ManagedMemory {
       if (writes) let_go();  // It is no copy any more.
     }
     void unpin() override { weight_.unpin(); }
+
+    void settle() override {
+      const auto storage = storage_.lock();
+      if (!storage) return let_go();
+      pin(/*writes=*/true);
+      unpin();
+    }
 
     void release() {
       const auto storage = storage_.lock();
