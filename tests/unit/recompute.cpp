@@ -141,6 +141,30 @@ TEST_CASE("recompute keeps no hold on memory that a function only borrows") {
   CHECK(w.grad().item<float>() == 3);
 }
 
+TEST_CASE("recompute watches what a function does with gradients off") {
+  const Tensor w = torch::full({2}, 4.0).requires_grad_(), bias = torch::tensor({1.0, 0.0});
+  const Tensor routed = ls::recompute([&] {
+    Tensor choice;
+    {
+      const torch::NoGradGuard no_grad;
+      choice = bias.argmax(0, true);
+    }
+    return w.gather(0, choice).sum();
+  });
+  bias.neg_();
+  CHECK_ERROR(routed.backward(), "was changed in place");
+
+  ls::recompute([&] {
+    {
+      const torch::NoGradGuard no_grad;
+      w.div_(w.max().sqrt());
+    }
+    return w.square().sum();
+  }).backward();
+  CHECK(w.equal(torch::full({2}, 2.0)));
+  CHECK(w.grad().equal(2 * w));
+}
+
 TEST_CASE("recompute refuses what it could not repeat") {
   const Tensor w = torch::ones({2}).requires_grad_();
   CHECK_ERROR(ls::recompute([](const Tensor& x) { return x.relu_().exp(); }, w * 2), "was changed in place");

@@ -37,9 +37,9 @@ class OperatorWatch : Immovable {
  public:
   struct Listener {
     virtual ~Listener() = default;
-    /// Before an operator writes to a tensor that is older than the watch, and needs no gradient.
+    /// Before an operator writes to a tensor that is older than the watch, unless autograd records the write.
     virtual void before_write(const at::Tensor& tensor) = 0;
-    /// Before an operator takes a tensor that is older than the watch, while gradients are enabled.
+    /// Before an operator takes a tensor that is older than the watch.
     virtual void before_read(const at::Tensor& tensor) = 0;
     /// Before an operator draws from a generator. A GPU's kernels do not say so, so any use of one counts.
     virtual void before_draw(const at::Generator& generator) = 0;
@@ -172,10 +172,11 @@ class OperatorWatch : Immovable {
     note_device(tensor.device());
     // Memory that no tensor owns, as with from_blob, may be gone when the listener comes back to it.
     if (!ManagedMemory::of(tensor) && !tensor.storage().data_ptr().get_context()) return;
+    const bool differentiable = tensor.requires_grad() && at::GradMode::is_enabled();
     for_each_watch([&](OperatorWatch& watch) {
       if (watch.new_storages_.count(&storage_of(tensor)) > 0) return;
-      if (written && !tensor.requires_grad()) watch.listener_.before_write(tensor);
-      if (at::GradMode::is_enabled()) watch.listener_.before_read(tensor);
+      if (written && !differentiable) watch.listener_.before_write(tensor);
+      watch.listener_.before_read(tensor);
     });
   }
 
