@@ -165,6 +165,24 @@ TEST_CASE("recompute watches what a function does with gradients off") {
   CHECK(w.grad().equal(2 * w));
 }
 
+TEST_CASE("recompute puts back the whole of a buffer of which a function writes one slice") {
+  const auto gradient_and_queue = [](bool on) {
+    const Tensor w = torch::ones({3}).requires_grad_(), queue = torch::arange(3.0);
+    Tensor sum = torch::zeros({});
+    for (int slot = 0; slot < 2; ++slot) {
+      const auto enqueue = [=](const Tensor& x) {
+        Tensor score = (x * queue.clone()).sum();
+        queue[slot].fill_(7);
+        return score;
+      };
+      sum = sum + recomputing::call(on, enqueue, w);
+    }
+    sum.backward();
+    return flat({w.grad(), queue});
+  };
+  CHECK(gradient_and_queue(true).equal(gradient_and_queue(false)));
+}
+
 TEST_CASE("recompute refuses what it could not repeat") {
   const Tensor w = torch::ones({2}).requires_grad_();
   CHECK_ERROR(ls::recompute([](const Tensor& x) { return x.relu_().exp(); }, w * 2), "was changed in place");

@@ -17,11 +17,8 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 class ForwardStart final : public OperatorWatch::Listener {
  public:
   void before_write(const at::Tensor& tensor) override {
-    for (const Buffer& known : buffers_) {
-      if (known.tensor.is_same(tensor)) return;
-    }
-    const PlainMath plain;
-    buffers_.push_back({tensor, tensor.clone()});
+    // The forward may write one slice and read others.
+    if (!has_saved(tensor)) save(whole_storage_of(tensor));
   }
 
   void before_read(const at::Tensor& tensor) override {
@@ -43,9 +40,7 @@ class ForwardStart final : public OperatorWatch::Listener {
   /// A tensor that the forward read, that has been changed in place since, and that `restore` cannot put back.
   at::Tensor lost_input() const {
     for (const Read& read : reads_) {
-      if (write_count(read.tensor) == read.changes) continue;
-      const auto saves_it = [&](const Buffer& buffer) { return share_storage(buffer.tensor, read.tensor); };
-      if (std::none_of(buffers_.begin(), buffers_.end(), saves_it)) return read.tensor;
+      if (write_count(read.tensor) != read.changes && !has_saved(read.tensor)) return read.tensor;
     }
     return {};
   }
@@ -73,11 +68,11 @@ class ForwardStart final : public OperatorWatch::Listener {
   ForwardStart present() const {
     ForwardStart now;
     for (const Draw& draw : draws_) now.before_draw(draw.generator);
-    for (const Buffer& buffer : buffers_) now.before_write(buffer.tensor);
+    for (const Buffer& buffer : buffers_) now.save(buffer.tensor);
     return now;
   }
 
-  /// Last to first, since two of them may be one thing under two names. Autograd does not count it as a change.
+  /// Last to first, since two storages may lie over the same memory. Autograd does not count it as a change.
   void restore() const {
     const PlainMath plain;
     for (const Draw& draw : draws_) set_state(draw.generator, draw.state);
@@ -103,6 +98,16 @@ class ForwardStart final : public OperatorWatch::Listener {
     at::Tensor tensor;
     std::int64_t changes = 0;
   };
+
+  void save(const at::Tensor& tensor) {
+    const PlainMath plain;
+    buffers_.push_back({tensor, tensor.clone()});
+  }
+
+  bool has_saved(const at::Tensor& tensor) const {
+    return std::any_of(buffers_.begin(), buffers_.end(),
+                       [&](const Buffer& buffer) { return share_storage(buffer.tensor, tensor); });
+  }
 
   std::vector<Draw> draws_;
   std::vector<Buffer> buffers_;

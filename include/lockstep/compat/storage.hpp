@@ -39,6 +39,13 @@ inline c10::StorageImpl& storage_of(const at::Tensor& tensor) { return *tensor.s
 /// Unlike `is_alias_of`, it does not ask for the memory.
 inline bool share_storage(const at::Tensor& a, const at::Tensor& b) { return &storage_of(a) == &storage_of(b); }
 
+/// The tensor itself if it fills its storage, and else all bytes of that.
+inline at::Tensor whole_storage_of(const at::Tensor& tensor) {
+  const std::size_t bytes = storage_of(tensor).nbytes();
+  if (tensor.nbytes() == bytes && tensor.is_non_overlapping_and_dense()) return tensor;
+  return alias_as(tensor, caffe2::TypeMeta::Make<std::uint8_t>(), 0, {static_cast<std::int64_t>(bytes)});
+}
+
 inline bool has_memory(const at::Tensor& tensor) { return tensor.storage().nbytes() >= tensor.nbytes(); }
 
 /// Exchanges the memory of two tensors on one device. Their aliases follow, since they hold the storage and not its
