@@ -153,6 +153,16 @@ TEST_CASE("a 16-bit copy of a sharded weight keeps its values") {
   check_copies();
 }
 
+TEST_CASE("set_data on a sharded weight is an error that changes nothing") {
+  using namespace fully_sharded;
+  Run<AdamW, ls::FullySharded> run(world(), each_alone);
+  const Tensor weight = run.train(1).net->layers[0]->weight, zeros = torch::zeros({5, 5}, torch::kFloat64);
+  CHECK_ERROR(weight.set_data(zeros), "0.weight is sharded, and set_data()");
+  CHECK(distance(run.train(1).weights(), Run<AdamW>(world()).train(2).weights()) < 1e-12);
+  run.trainer.unshard();
+  CHECK_NOTHROW(weight.set_data(zeros));
+}
+
 TEST_CASE("sharded weights are not swapped while other ranks may be reading them") {
   using namespace fully_sharded;
   Run<AdamW, ls::FullySharded, ls::Ema> run(world(), each_alone, ls::Ema{0.5});

@@ -55,6 +55,8 @@ class ManagedMemory : Immovable {
   virtual void unpin() = 0;
   /// Whether it has seen to `to.copy_(from)` without the memory.
   virtual bool takes_over_copy(const at::Tensor& /*to*/, const at::Tensor& /*from*/) { return false; }
+  /// Before `tensor.set_data` takes the tensor off this storage. It may throw.
+  virtual void before_set_data(const at::Tensor& /*tensor*/) {}
   /// Autocast has made `copy` of `source`, which lies in this storage.
   virtual void note_cast(const at::Tensor& /*source*/, const at::Tensor& /*copy*/) {}
   /// Whether it needs no other rank. Then `settle` brings the memory back for good.

@@ -36,6 +36,9 @@ inline void run_with_memory(const c10::OperatorHandle& op, c10::DispatchKeySet k
   const std::shared_ptr<ManagedMemory> manager = ManagedMemory::of(first);
   if (manager && schema.name() == "aten::copy_" && manager->takes_over_copy(first, arguments[1].toTensor()))
     return torch::jit::drop(*stack, arguments.size() - 1);
+  // `set_data` is no operator, but it asks this one first.
+  if (manager && schema.name() == "aten::_has_compatible_shallow_copy_type" && !first.is_same(arguments[1].toTensor()))
+    manager->before_set_data(first);
 
   ResultListener* const listener = std::exchange(ResultListener::current, nullptr);
   const auto listen_again = c10::make_scope_exit([&] { ResultListener::current = listener; });

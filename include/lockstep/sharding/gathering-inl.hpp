@@ -24,8 +24,8 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 class GatheredWeights final : ShardedWeight::Units, Immovable {
  public:
   [[gnu::cold]] GatheredWeights(const Weights& weights, const Topology& topology, const Labels& labels,
-                                std::int64_t unit_bytes)
-      : topology_(topology), labels_(labels), by_parameter_(weights.parameters().size()) {
+                                const StepClock& clock, std::int64_t unit_bytes)
+      : topology_(topology), labels_(labels), clock_(clock), by_parameter_(weights.parameters().size()) {
     Tensors sharded;
     for (std::size_t i = 0; i < by_parameter_.size(); ++i) {
       if (weights.shards().keeps_only_a_piece(i)) sharded.push_back(weights.parameters()[i].tensor);
@@ -136,6 +136,7 @@ class GatheredWeights final : ShardedWeight::Units, Immovable {
   }
 
   bool is_at_rest() const override { return !pieces.has_access; }
+  bool is_updating() const override { return clock_.running() && is_at_rest(); }
 
   void pin(std::size_t unit, const ShardedWeight& wanted) override {
     if (!pieces.has_access) fail({wanted.absence()});
@@ -232,6 +233,7 @@ class GatheredWeights final : ShardedWeight::Units, Immovable {
 
   const Topology& topology_;
   const Labels& labels_;
+  const StepClock& clock_;
   std::vector<std::shared_ptr<ShardedWeight>> by_parameter_;  // Null for those that stay whole.
   std::vector<Unit> units_;
   UnitMemory memory_;
@@ -246,7 +248,8 @@ class GatheredWeights final : ShardedWeight::Units, Immovable {
 
 LOCKSTEP_INLINE void shard_weights(TrainerParts& parts, const StepInput&) {
   const std::int64_t unit_bytes = parts.policies.settings().unit_bytes;
-  const auto gathered = new_shared<GatheredWeights>(parts.weights, parts.topology, parts.labels, unit_bytes);
+  const auto gathered =
+      new_shared<GatheredWeights>(parts.weights, parts.topology, parts.labels, parts.clock, unit_bytes);
   parts.weights.keep_pieces({gathered, &gathered->pieces});
 }
 

@@ -28,6 +28,8 @@ class ShardedWeight final : public ManagedMemory {
     virtual void unpin(std::size_t unit) = 0;
     /// Returns false while weights may be gathered.
     virtual bool is_at_rest() const = 0;
+    /// Whether a step is running, and is not in a pass.
+    virtual bool is_updating() const = 0;
 
    protected:
     ~Units() = default;
@@ -137,6 +139,13 @@ class ShardedWeight final : public ManagedMemory {
     piece_.copy_(own_part_of(from.detach().expand(to.sizes())));
     mark_changed(to);
     return true;
+  }
+
+  /// In the update, an optimizer without a rule gets the piece in the parameter's place for a moment.
+  void before_set_data(const at::Tensor& tensor) override {
+    if (!tensor.is_same(parameter_.tensor) || units_.is_updating()) return;
+    fail({"parameter ", parameter_.name, " is sharded, and set_data() would cut it off from its trainer; use copy_(), ",
+          "or call trainer.unshard() on all ranks first"});
   }
 
   void note_cast(const at::Tensor& source, const at::Tensor& copy) override {
