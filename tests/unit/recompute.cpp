@@ -183,6 +183,22 @@ TEST_CASE("recompute puts back the whole of a buffer of which a function writes 
   CHECK(gradient_and_queue(true).equal(gradient_and_queue(false)));
 }
 
+TEST_CASE("recompute watches borrowed and sparse tensors") {
+  const Tensor w = torch::ones({2}).requires_grad_();
+  std::array<float, 2> memory{1, 2};
+  const Tensor borrowed = torch::from_blob(memory.data(), {2});
+  const auto weigh = [&](const Tensor& x) { return (x.clone().to_dense() * w).sum(); };
+  for (const Tensor& input : {borrowed, borrowed.to_sparse()}) {
+    const Tensor sum = ls::recompute(weigh, input);
+    input.mul_(2);
+    CHECK_ERROR(sum.backward(), "was changed in place");
+  }
+
+  ls::recompute([&](const Tensor& x) { return weigh(x.mul_(2).to_sparse().mul_(3)); }, borrowed).backward();
+  CHECK(memory == std::array<float, 2>{4, 8});
+  CHECK(w.grad().equal(3 * borrowed));
+}
+
 TEST_CASE("recompute refuses what it could not repeat") {
   const Tensor w = torch::ones({2}).requires_grad_();
   CHECK_ERROR(ls::recompute([](const Tensor& x) { return x.relu_().exp(); }, w * 2), "was changed in place");

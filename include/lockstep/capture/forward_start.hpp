@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "lockstep/compat/custom_node.hpp"
+#include "lockstep/compat/managed_memory.hpp"
 #include "lockstep/compat/operator_watch.hpp"
 #include "lockstep/support/generators.hpp"
 #include "lockstep/support/tensors.hpp"
@@ -16,16 +17,21 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 /// alone, since a loader's threads may be drawing from them.
 class ForwardStart final : public OperatorWatch::Listener {
  public:
+  ForwardStart() = default;
+  /// The memory of `inputs` lasts as long as this does, whoever owns it.
+  explicit ForwardStart(Tensors inputs) : inputs_(std::move(inputs)) {}
+
   void before_write(const at::Tensor& tensor) override {
-    // The forward may write one slice and read others.
-    if (!has_saved(tensor)) save(whole_storage_of(tensor));
+    if (!tensor.has_storage() || has_saved(tensor)) return;
+    if (is_borrowed(tensor) && !is_among(inputs_, tensor)) return scratch_.push_back(tensor);
+    save(whole_storage_of(tensor));  // The forward may write one slice and read others.
   }
 
   void before_read(const at::Tensor& tensor) override {
     for (const Read& known : reads_) {
-      if (share_storage(known.tensor, tensor)) return;
+      if (known.memory == memory_identity(tensor)) return;
     }
-    reads_.push_back({tensor.detach(), write_count(tensor)});
+    reads_.push_back({tensor.detach(), memory_identity(tensor), write_count(tensor)});
   }
 
   void before_draw(const at::Generator& generator) override {
@@ -40,7 +46,8 @@ class ForwardStart final : public OperatorWatch::Listener {
   /// A tensor that the forward read, that has been changed in place since, and that `restore` cannot put back.
   at::Tensor lost_input() const {
     for (const Read& read : reads_) {
-      if (write_count(read.tensor) != read.changes && !has_saved(read.tensor)) return read.tensor;
+      if (write_count(read.tensor) == read.changes) continue;
+      if (!has_saved(read.tensor) && !is_among(scratch_, read.tensor)) return read.tensor;
     }
     return {};
   }
@@ -96,8 +103,19 @@ class ForwardStart final : public OperatorWatch::Listener {
   /// A tensor without its history, and how often it had been changed when it was first read.
   struct Read {
     at::Tensor tensor;
+    const void* memory = nullptr;
     std::int64_t changes = 0;
   };
+
+  /// Memory that no tensor owns, as with from_blob, may be gone when the forward has returned.
+  static bool is_borrowed(const at::Tensor& tensor) {
+    return !ManagedMemory::of(tensor) && !tensor.storage().data_ptr().get_context();
+  }
+
+  static bool is_among(const Tensors& tensors, const at::Tensor& tensor) {
+    return std::any_of(tensors.begin(), tensors.end(),
+                       [&](const at::Tensor& each) { return memory_identity(each) == memory_identity(tensor); });
+  }
 
   void save(const at::Tensor& tensor) {
     const PlainMath plain;
@@ -106,9 +124,11 @@ class ForwardStart final : public OperatorWatch::Listener {
 
   bool has_saved(const at::Tensor& tensor) const {
     return std::any_of(buffers_.begin(), buffers_.end(),
-                       [&](const Buffer& buffer) { return share_storage(buffer.tensor, tensor); });
+                       [&](const Buffer& buffer) { return memory_identity(buffer.tensor) == memory_identity(tensor); });
   }
 
+  Tensors inputs_;
+  Tensors scratch_;  // Borrowed memory that the forward wrote. It is neither saved nor checked.
   std::vector<Draw> draws_;
   std::vector<Buffer> buffers_;
   std::vector<Read> reads_;

@@ -15,7 +15,6 @@
 #include <utility>
 #include <vector>
 
-#include "lockstep/compat/managed_memory.hpp"
 #include "lockstep/compat/operator_arguments.hpp"
 #include "lockstep/compat/storage.hpp"
 #include "lockstep/support/guards.hpp"
@@ -82,12 +81,6 @@ class OperatorWatch : Immovable {
     for (OperatorWatch* watch = innermost(); watch; watch = watch->outer_) visit(*watch);
   }
 
-  static void for_each_tensor(const c10::IValue& value, c10::function_ref<void(const at::Tensor&)> visit) {
-    visit_tensors_in(value, [&](const at::Tensor& tensor) {
-      if (tensor.has_storage()) visit(tensor);
-    });
-  }
-
   /// Empty unless the call is an operator's. They are kept, since LibTorch hands out only copies.
   static const std::vector<c10::Argument>& parameters_of(const at::RecordFunction& call) {
     static thread_local std::unordered_map<std::string, std::vector<c10::Argument>> known;
@@ -121,7 +114,7 @@ class OperatorWatch : Immovable {
     const std::vector<c10::Argument>& parameters = parameters_of(call);
     bool on_cpu = false;
     for (std::size_t i = 0; i < std::min(values.size(), parameters.size()); ++i) {
-      for_each_tensor(values[i], [&](const at::Tensor& tensor) { on_cpu = on_cpu || tensor.is_cpu(); });
+      visit_tensors_in(values[i], [&](const at::Tensor& tensor) { on_cpu = on_cpu || tensor.is_cpu(); });
     }
     for (std::size_t i = 0; i < std::min(values.size(), parameters.size()); ++i) {
       if (parameters[i].name() != "generator") continue;
@@ -155,7 +148,7 @@ class OperatorWatch : Immovable {
       // The schemas of the norms do not say that they write their running statistics.
       const bool written =
           i < parameters.size() && (is_written(parameters[i]) || parameters[i].name().starts_with("running_"));
-      for_each_tensor(values[i], [&](const at::Tensor& tensor) { look_at_tensor(tensor, written); });
+      visit_tensors_in(values[i], [&](const at::Tensor& tensor) { look_at_tensor(tensor, written); });
     }
   }
 
@@ -168,13 +161,11 @@ class OperatorWatch : Immovable {
   }
 
   void look_at_tensor(const at::Tensor& tensor, bool written) {
-    argument_storages_.push_back(&storage_of(tensor));
+    argument_storages_.push_back(memory_identity(tensor));
     note_device(tensor.device());
-    // Memory that no tensor owns, as with from_blob, may be gone when the listener comes back to it.
-    if (!ManagedMemory::of(tensor) && !tensor.storage().data_ptr().get_context()) return;
     const bool differentiable = tensor.requires_grad() && at::GradMode::is_enabled();
     for_each_watch([&](OperatorWatch& watch) {
-      if (watch.new_storages_.count(&storage_of(tensor)) > 0) return;
+      if (watch.new_storages_.count(memory_identity(tensor)) > 0) return;
       if (written && !differentiable) watch.listener_.before_write(tensor);
       watch.listener_.before_read(tensor);
     });
@@ -183,10 +174,10 @@ class OperatorWatch : Immovable {
   void look_at_results(const at::RecordFunction& call) {
     bool differentiable = false;
     for (const c10::IValue& value : call.outputs()) {
-      for_each_tensor(value, [&](const at::Tensor& tensor) {
+      visit_tensors_in(value, [&](const at::Tensor& tensor) {
         differentiable = differentiable || (tensor.requires_grad() && at::GradMode::is_enabled());
-        if (std::count(argument_storages_.begin(), argument_storages_.end(), &storage_of(tensor)) > 0) return;
-        for_each_watch([&](OperatorWatch& watch) { watch.new_storages_.insert(&storage_of(tensor)); });
+        if (std::count(argument_storages_.begin(), argument_storages_.end(), memory_identity(tensor)) > 0) return;
+        for_each_watch([&](OperatorWatch& watch) { watch.new_storages_.insert(memory_identity(tensor)); });
       });
     }
     if (differentiable) for_each_watch([&](OperatorWatch& watch) { watch.fingerprint_.word(running_.value()); });

@@ -39,6 +39,12 @@ inline c10::StorageImpl& storage_of(const at::Tensor& tensor) { return *tensor.s
 /// Unlike `is_alias_of`, it does not ask for the memory.
 inline bool share_storage(const at::Tensor& a, const at::Tensor& b) { return &storage_of(a) == &storage_of(b); }
 
+/// What a tensor has in common with its views. One without a storage, such as a sparse one, stands for itself.
+inline const void* memory_identity(const at::Tensor& tensor) {
+  if (tensor.has_storage()) return &storage_of(tensor);
+  return tensor.unsafeGetTensorImpl();
+}
+
 /// The tensor itself if it fills its storage, and else all bytes of that.
 inline at::Tensor whole_storage_of(const at::Tensor& tensor) {
   const std::size_t bytes = storage_of(tensor).nbytes();

@@ -89,7 +89,7 @@ struct Replay {
     start.restore();
     const at::ThreadLocalStateGuard as_at_first(thread_state);
     const auto forget_casts = c10::make_scope_exit([] { at::autocast::clear_cache(); });
-    ForwardStart second;
+    ForwardStart second(call.inputs);
     OperatorWatch::Summary operators;
     call.modes.apply_during([&] { operators = OperatorWatch::run(second, [&] { outputs = call.forward(); }); });
     if (second.buffers_written() != start.buffers_written()) refuse_difference("changed other buffers");
@@ -134,6 +134,7 @@ inline NodeBackward backward_through(std::shared_ptr<Replay> replay) {
 LOCKSTEP_INLINE Tensors run_without_activations(c10::function_ref<Tensors()> first, Recomputation again) {
   const auto replay = new_shared<Replay>();
   replay->call = std::move(again);
+  replay->start = ForwardStart(replay->call.inputs);
   // A view may make its node only when asked, and that must not count as new.
   for (const at::Tensor& input : replay->call.inputs) GraphSlice::edge_of(input);
   JointPass* const joint = JointPass::on_this_thread();
