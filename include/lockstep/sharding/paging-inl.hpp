@@ -1,4 +1,4 @@
-// Tensors that wait in a file while no operator uses them. That takes no other rank, so a constructor may do anything.
+// Tensors that wait in a file while no operator uses them. That takes no other rank, so a constructor may call any.
 #pragma once
 
 #include <filesystem>

@@ -15,7 +15,8 @@ namespace detail {
 }  // namespace detail
 
 /// Returns `construct()`, a model whose large parameters lie in a temporary file, and are in memory only while
-/// operators use them. A `FullySharded` trainer takes them from there.
+/// operators use them. A `FullySharded` trainer takes them from there. A pointer to a large tensor's memory dangles
+/// once operators use others.
 auto build_paged(const auto& construct) {
   std::optional<decltype(construct())> model;
   detail::construct_paged([&] { return detail::Model(model.emplace(construct())); });
