@@ -94,8 +94,8 @@ def check_without_gradients(call: Call, inputs: list[torch.Tensor]) -> None:
 
 
 def _halved(tensor: torch.Tensor) -> torch.Tensor:
-    """Integers below 2 stay, so that masks, indices and labels such as -100 remain valid."""
-    if tensor.dtype in (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64):
+    """Integers below 2 stay, so that masks and labels such as -100 remain valid. On a GPU, all integers do."""
+    if tensor.is_cpu and tensor.dtype in (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64):
         return tensor - tensor.clamp(min=0) // 2
     return tensor * 0.5 if tensor.is_floating_point() else tensor
 
