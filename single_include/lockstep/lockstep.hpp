@@ -463,6 +463,18 @@ inline constexpr bool generates<ranges::generate_view<Function>> = true;
 template <class Function>
 inline constexpr bool generates<ranges::generate_n_view<Function>> = true;
 
+/// A source whose next pass goes on where the last has left it, and that makes each batch when it is asked.
+template <class Range>
+concept BatchGenerator = BatchFunction<Range> || generates<std::remove_cv_t<Range>>;
+
+/// Whether a view is, or is built on, one that reads such a source ahead.
+template <class Range>
+inline constexpr bool generates_ahead = false;
+template <template <class...> class View, class... Parts>
+inline constexpr bool generates_ahead<View<Parts...>> = (generates_ahead<std::remove_cvref_t<Parts>> || ...);
+template <template <class, bool> class View, class Base, bool Flag>
+inline constexpr bool generates_ahead<View<Base, Flag>> = generates_ahead<Base>;
+
 /// One pass. An iterator's `++` may read the next batch, so it is put off until that batch is wanted.
 template <class Range>
 class Reader {
@@ -654,6 +666,9 @@ class Prefetched : public ranges::view_base {
     }
     void advance() { stale = true; }
 
+    /// A generator would not make that batch again, so the next pass starts with it.
+    bool keeps_ahead() const { return BatchGenerator<Range> && ahead.has_value(); }
+
     Source source;
     Uploader uploader;
     std::optional<Reader<Range>> reader;
@@ -669,7 +684,7 @@ class Prefetched : public ranges::view_base {
 
   LazyIterator<State> begin() const {
     state_->reader.emplace(iterable(state_->source));
-    state_->read_ahead();
+    if (!state_->keeps_ahead()) state_->read_ahead();
     state_->stale = true;
     return {state_.get()};
   }
@@ -678,7 +693,7 @@ class Prefetched : public ranges::view_base {
   std::size_t size() const
     requires ranges::sized_range<Range&>
   {
-    return static_cast<std::size_t>(ranges::size(iterable(state_->source)));
+    return static_cast<std::size_t>(ranges::size(iterable(state_->source))) + (state_->keeps_ahead() ? 1 : 0);
   }
 
   /// A loader without workers may draw random numbers for the batch that is read ahead, which a resume has to repeat.
@@ -692,6 +707,11 @@ class Prefetched : public ranges::view_base {
  private:
   std::shared_ptr<State> state_;
 };
+
+template <class Source>
+inline constexpr bool generates<Prefetched<Source>> = BatchGenerator<Iterable<Source>>;
+template <class Source>
+inline constexpr bool generates_ahead<Prefetched<Source>> = BatchGenerator<Iterable<Source>>;
 
 }  // namespace detail
 
@@ -2011,6 +2031,9 @@ struct StepSettings {
 struct OptimizerGroup {
   std::string name;
   torch::optim::OptimizerOptions* options = nullptr;
+  /// The optimizer's number, and the group's within it. A group that is added changes no other's.
+  using Place = std::pair<std::size_t, std::size_t>;
+  Place place = {};
 };
 
 /// It is valid during the call that it is passed to.
@@ -2941,10 +2964,12 @@ struct DiLoCo<dynamic> {
 //     average = decay * average + (1 - decay) * weights
 
 #include <ATen/autocast_mode.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -2961,8 +2986,9 @@ struct Ema {
     NamedTensors weights = {};  // The floating-point parameters, and then the buffers that are averaged.
     Tensors averages = {};      // Empty until the first step.
     bool swapped = false;
-    std::function<void(bool)> swap_notice = nullptr;                        // If `weights` are pieces.
-    NamedTensors others = {};                                               // The other parameters and buffers.
+    std::optional<std::vector<std::size_t>> infinite = {};  // The averages that began with an infinity, once known.
+    std::function<void(bool)> swap_notice = nullptr;        // If `weights` are pieces.
+    NamedTensors others = {};                               // The other parameters and buffers.
     std::shared_ptr<const bool> lifetime = std::make_shared<const bool>();  // Tells a guard whether this still exists.
   };
   RunState<State> state = {};
@@ -2989,6 +3015,9 @@ struct Ema {
     explicit Guard(State& state) : state_(state), lifetime_(state.lifetime), tensors_(state.weights) {
       if (state.swapped) throw Error("Ema's averages are already swapped in");
       if (state.swap_notice) state.swap_notice(true);
+      const auto withdraw_on_error = c10::make_scope_exit([&] {
+        if (!state.swapped && state.swap_notice) state.swap_notice(false);
+      });
       follow_weights(state);
       tensors_.insert(tensors_.end(), state.others.begin(), state.others.end());
       trained_.take(tensors_);
@@ -3059,7 +3088,7 @@ struct Ema {
     const auto is_narrow = [](const NamedTensor& weight) { return weight.tensor.element_size() < 4; };
     const bool widens = std::ranges::any_of(state.weights, is_narrow);
     const Tensors weights = widens ? wide_copies(state.weights) : tensors_of(state.weights);
-    if (!weights.empty()) at::_foreach_lerp_(state.averages, weights, 1 - decay);
+    if (!weights.empty()) move_towards(weights);
   }
 
   Values save(const Step&) const {
@@ -3071,6 +3100,7 @@ struct Ema {
   void load(const Step& step, const Values& values) {
     list_weights(step);
     state.averages.clear();
+    state.infinite.reset();
     for (std::size_t i = 0; !values.empty() && i < state.weights.size(); ++i) {
       const auto found = values.find(state.weights[i].name);
       if (found == values.end() || !found->second.isTensor())
@@ -3116,8 +3146,33 @@ struct Ema {
 
   void start(const Step& step) {
     if (state.averages.empty() || !step.all_buffers().empty()) list_weights(step);
-    if (state.averages.size() != state.weights.size()) state.averages = wide_copies(state.weights);
+    if (state.averages.size() != state.weights.size()) {
+      state.averages = wide_copies(state.weights);
+      state.infinite.reset();
+    }
     follow_weights(state);
+  }
+
+  /// It reads the averages on the host, and so looks only once after they have started or been loaded.
+  const std::vector<std::size_t>& infinite_averages() {
+    if (state.infinite) return *state.infinite;
+    std::vector<std::size_t> found;
+    for (std::size_t i = 0; i < state.averages.size(); ++i) {
+      if (state.averages[i].isinf().any().item<bool>()) found.push_back(i);
+    }
+    return state.infinite.emplace(std::move(found));
+  }
+
+  /// `lerp` subtracts, which turns an infinity, as in a mask, into NaN. There the plain sum is the formula's value.
+  void move_towards(const Tensors& weights) {
+    const std::vector<std::size_t>& infinite = infinite_averages();
+    Tensors sums;
+    for (const std::size_t i : infinite) sums.push_back(state.averages[i] + weights[i]);
+    at::_foreach_lerp_(state.averages, weights, 1 - decay);
+    for (std::size_t i = 0; i < infinite.size(); ++i) {
+      const at::Tensor& average = state.averages[infinite[i]];
+      average.copy_(at::where(average.isnan(), sums[i], average));
+    }
   }
 
   static void follow_weights(State& state) {
@@ -3967,9 +4022,10 @@ struct GlobalSAM {
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <map>
 #include <numbers>
 #include <string>
-#include <vector>
+#include <utility>
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 
@@ -3979,10 +4035,12 @@ struct Schedule {
   using Factor = std::function<double(std::int64_t)>;
   Factor factor = {};
 
-  /// By optimizer group.
+  struct Rates {
+    double starting = 0;  // Read when the group first steps.
+    double last = 0;      // As this policy left it.
+  };
   struct State {
-    std::vector<double> starting_rates = {};  // Read when each first steps.
-    std::vector<double> last_rates = {};      // As this policy left them.
+    std::map<OptimizerGroup::Place, Rates> groups = {};
   };
   RunState<State> state = {};
 
@@ -4007,9 +4065,9 @@ struct Schedule {
       throw Error("Schedule's factor(" + std::to_string(step.steps()) + ") is " + std::to_string(now) +
                   ", but must be finite and not negative");
     }
-    const bool first = state.starting_rates.empty();
+    const bool first = state.groups.empty();
     follow_outside_changes(step);
-    if (first && std::ranges::all_of(state.starting_rates, [](double rate) { return rate == 0; })) {
+    if (first && std::ranges::all_of(state.groups, [](const auto& entry) { return entry.second.starting == 0; })) {
       throw Error(
           "Schedule starts from a learning rate of 0, which no factor can raise; if an earlier schedule ran down to "
           "it, set the optimizer's rate first");
@@ -4022,17 +4080,18 @@ struct Schedule {
   void run(At<Stage::next_rate>, const Step& step) {
     const double next = factor_or_nan(step.steps());
     if (is_valid(next)) return set_rates(step, next);
-    const std::vector<OptimizerGroup>& groups = step.optimizer_groups();
-    for (std::size_t i = 0; i < groups.size(); ++i) state.last_rates[i] = groups[i].options->get_lr();
+    for (const OptimizerGroup& group : step.optimizer_groups())
+      state.groups.at(group.place).last = group.options->get_lr();
   }
 
   Values save(const Step& step) const {
     Values values{{factor_key, factor_or_nan(step.steps())}, {steps_key, step.steps()}};
-    const std::vector<OptimizerGroup>& groups = step.optimizer_groups();
-    for (std::size_t i = 0; i < state.starting_rates.size(); ++i) {
-      values[groups.at(i).name] = state.starting_rates[i];
-      values[shown_prefix + groups[i].name] = groups[i].options->get_lr();
-      if (i < state.last_rates.size()) values[last_prefix + groups[i].name] = state.last_rates[i];
+    for (const OptimizerGroup& group : step.optimizer_groups()) {
+      if (!state.groups.contains(group.place)) continue;
+      const Rates& rates = state.groups.at(group.place);
+      values[group.name] = rates.starting;
+      values[shown_prefix + group.name] = group.options->get_lr();
+      values[last_prefix + group.name] = rates.last;
     }
     return values;
   }
@@ -4041,18 +4100,17 @@ struct Schedule {
   void load(const Step& step, const Values& values) {
     const double given = values.contains(steps_key) ? factor_or_nan(values.at(steps_key).toInt()) : NAN;
     follow_outside_changes(step);
-    const std::vector<double> own = state.starting_rates;
-    state = {};
+    const auto own = std::exchange(state.groups, {});
     for (const OptimizerGroup& group : step.optimizer_groups()) {
-      if (!values.contains(group.name)) break;
+      if (!values.contains(group.name)) continue;
       const auto saved = [&](const char* prefix) {
         const auto found = values.find(prefix + group.name);
         return found == values.end() ? group.options->get_lr() : found->second.toDouble();
       };
       const bool chosen = saved(shown_prefix) != group.options->get_lr();
-      state.starting_rates.push_back(chosen ? own[state.starting_rates.size()] : saved(""));
-      if (chosen && is_valid(given)) group.options->set_lr(state.starting_rates.back() * given);
-      state.last_rates.push_back(chosen ? group.options->get_lr() : saved(last_prefix));
+      const double starting = chosen ? own.at(group.place).starting : saved("");
+      if (chosen && is_valid(given)) group.options->set_lr(starting * given);
+      state.groups[group.place] = {.starting = starting, .last = chosen ? group.options->get_lr() : saved(last_prefix)};
     }
     if (!values.contains(factor_key)) return;
     const double saved = values.at(factor_key).toDouble();
@@ -4080,25 +4138,27 @@ struct Schedule {
   }
 
   void follow_outside_changes(const Step& step) {
-    const std::vector<OptimizerGroup>& groups = step.optimizer_groups();
-    for (std::size_t i = 0; i < groups.size(); ++i) {
-      const double rate = groups[i].options->get_lr();
-      if (i == state.starting_rates.size()) {
-        state.starting_rates.push_back(rate);
-      } else if (i < state.last_rates.size() && rate != state.last_rates[i]) {
-        // A rate of 0 has no scale to keep.
-        state.starting_rates[i] =
-            state.last_rates[i] > 0 ? state.starting_rates[i] * (rate / state.last_rates[i]) : rate;
+    const auto before = std::exchange(state.groups, {});
+    for (const OptimizerGroup& group : step.optimizer_groups()) {
+      const double rate = group.options->get_lr();
+      double starting = rate;
+      if (before.contains(group.place)) {
+        const Rates& known = before.at(group.place);
+        if (rate == known.last) {
+          starting = known.starting;
+        } else if (known.last > 0) {  // A rate of 0 has no scale to keep.
+          starting = known.starting * (rate / known.last);
+        }
       }
+      state.groups[group.place] = {.starting = starting, .last = rate};
     }
   }
 
   void set_rates(const Step& step, double by) {
-    const std::vector<OptimizerGroup>& groups = step.optimizer_groups();
-    state.last_rates.resize(groups.size());
-    for (std::size_t i = 0; i < groups.size(); ++i) {
-      groups[i].options->set_lr(state.starting_rates[i] * by);
-      state.last_rates[i] = groups[i].options->get_lr();
+    for (const OptimizerGroup& group : step.optimizer_groups()) {
+      Rates& rates = state.groups.at(group.place);
+      group.options->set_lr(rates.starting * by);
+      rates.last = group.options->get_lr();
     }
   }
 };
@@ -4656,7 +4716,8 @@ namespace detail {
 }  // namespace detail
 
 /// Returns `construct()`, a model whose large parameters lie in a temporary file, and are in memory only while
-/// operators use them. A `FullySharded` trainer takes them from there.
+/// operators use them. A `FullySharded` trainer takes them from there. A pointer to a large tensor's memory dangles
+/// once operators use others.
 auto build_paged(const auto& construct) {
   std::optional<decltype(construct())> model;
   detail::construct_paged([&] { return detail::Model(model.emplace(construct())); });
@@ -6444,9 +6505,13 @@ struct SamplerState {
   BatchSamples batch(int shard, Position start, std::int64_t number) const;
   /// All of a shard's samples in an epoch.
   std::vector<std::int64_t> indices(int shard, std::int64_t epoch) const;
+  /// Where a pass from `start` stands once every rank has trained on `given` batches of it.
+  Position position_after(Position start, std::int64_t given) const;
   void check_rows(std::int64_t rows) const;
   /// Whether the latest pass has made just its first `given` batches, and those that `source` reads ahead, in turn.
   bool has_given(std::int64_t given, SourceTraits source) const;
+  /// Whether a pass since the last `seek` has made a batch.
+  bool has_made_batches() const { return cursor.passes_since_seek > 0 && (*cursor.made != 0 || cursor.taken > 0); }
 
   int rank = 0;
   int ranks = 1;
@@ -6457,7 +6522,7 @@ struct SamplerState {
 
   Cursor cursor;
   std::atomic<std::int64_t> generator_epoch{0};  // A loader's workers read it.
-  std::atomic<bool> shard_was_listed{false};     // The user may then have made batches in the sampler's order.
+  std::atomic<std::int64_t> listed_epoch{-1};    // Of the latest `shard()`, from which the user may have made batches.
   int loans = 0;
 };
 
@@ -6660,6 +6725,12 @@ class BatchRows {
     note(std::ssize(examples));
   }
 
+  /// What a batch's `tensors()` usually gives.
+  template <class... Parts>
+  void visit(const std::tuple<Parts&...>& parts) {
+    std::apply([&](const auto&... part) { (this->visit(part), ...); }, parts);
+  }
+
   template <class T>
   void visit(const T& part) {
     if constexpr (std::is_same_v<T, at::Tensor>) {
@@ -6670,6 +6741,8 @@ class BatchRows {
       for (const auto& element : part) visit(element);
     } else if constexpr (HasParts<T>) {
       std::apply([&](const auto&... field) { (this->visit(field), ...); }, detail::parts_of(const_cast<T&>(part)));
+    } else if constexpr (requires(T& batch) { batch.tensors(); }) {
+      visit(const_cast<T&>(part).tensors());
     }
   }
 
@@ -7525,6 +7598,7 @@ struct FitCalls {
   /// Of a few samples, or 0 unless the sampler makes the batches.
   c10::function_ref<double()> sum_of_data;
   StreamKind stream = StreamKind::none;
+  bool generator_is_read_ahead = false;
 };
 
 [[gnu::cold]] StepResult run_fit(Runner& runner, Checkpointer& checkpointer, Sampler& sampler,
@@ -7572,9 +7646,9 @@ StepResult fit_stream(Runner& runner, Checkpointer& checkpointer, Stream& stream
   constexpr std::int64_t no_end = std::int64_t{1} << 60;
   using Range = std::remove_cv_t<Iterable<Stream>>;
   Sampler counter(runner.world(), no_end, {.shuffle = false});
-  constexpr StreamKind kind = BatchFunction<Range> || generates<Range> ? StreamKind::generator
-                              : ranges::forward_range<Range&>          ? StreamKind::multi_pass
-                                                                       : StreamKind::single_pass;
+  constexpr StreamKind kind = BatchGenerator<Range>           ? StreamKind::generator
+                              : ranges::forward_range<Range&> ? StreamKind::multi_pass
+                                                              : StreamKind::single_pass;
   const auto open_pass = [&](c10::function_ref<void(const DataPass&)> train) {
     counter.reset();
     const SourceTraits source = traits_of(stream);
@@ -7585,7 +7659,7 @@ StepResult fit_stream(Runner& runner, Checkpointer& checkpointer, Stream& stream
            [&] { return windows.read(); },
            [&](FitExtras extras) { return step_on(windows.window(), extras); }});
   };
-  return run_fit(runner, checkpointer, counter, options, {open_pass, [] { return 0.0; }, kind});
+  return run_fit(runner, checkpointer, counter, options, {open_pass, [] { return 0.0; }, kind, generates_ahead<Range>});
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
@@ -7623,9 +7697,10 @@ StepResult evaluate(Runner& runner, auto& batches, const auto& loss, EvaluateOpt
 /// Throws on every rank unless the ranks' shards are disjoint and complete.
 [[gnu::cold]] void check_sampler_for_predict(Runner& runner, const Sampler& sampler);
 
-/// `outputs` are this rank's, batch by batch, for a whole pass in `epoch`.
+/// `outputs` are this rank's, batch by batch, for a whole pass in `epoch`. A function that has `collected` the
+/// sampler's batches before it returned may have put them in any order.
 [[gnu::cold]] at::Tensor gather_in_order(Runner& runner, const Sampler& sampler, std::int64_t epoch,
-                                         SourceTraits loader, const Tensors& outputs);
+                                         SourceTraits loader, bool collected, const Tensors& outputs);
 
 /// One whole pass, which leaves the sampler as it was, even in the middle of another.
 at::Tensor predict(Runner& runner, Sampler& sampler, auto& data, const auto& forward, EvaluateOptions options) {
@@ -7635,9 +7710,10 @@ at::Tensor predict(Runner& runner, Sampler& sampler, auto& data, const auto& for
   sampler.seek({epoch, 0});
   Tensors outputs;
   auto&& batches = pass_over(sampler, data);
+  const bool collected = state_of(sampler).has_made_batches();
   BatchCursor cursor(batches);
   runner.infer("trainer.predict()", options, cursor, [&] { outputs.push_back(forward(cursor.batch()).detach()); });
-  return gather_in_order(runner, sampler, epoch, traits_of(batches), outputs);
+  return gather_in_order(runner, sampler, epoch, traits_of(batches), collected, outputs);
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
@@ -8824,6 +8900,19 @@ inline c10::StorageImpl& storage_of(const at::Tensor& tensor) { return *tensor.s
 /// Unlike `is_alias_of`, it does not ask for the memory.
 inline bool share_storage(const at::Tensor& a, const at::Tensor& b) { return &storage_of(a) == &storage_of(b); }
 
+/// What a tensor has in common with its views. One without a storage, such as a sparse one, stands for itself.
+inline const void* memory_identity(const at::Tensor& tensor) {
+  if (tensor.has_storage()) return &storage_of(tensor);
+  return tensor.unsafeGetTensorImpl();
+}
+
+/// The tensor itself if it fills its storage, and else all bytes of that.
+inline at::Tensor whole_storage_of(const at::Tensor& tensor) {
+  const std::size_t bytes = storage_of(tensor).nbytes();
+  if (tensor.nbytes() == bytes && tensor.is_non_overlapping_and_dense()) return tensor;
+  return alias_as(tensor, caffe2::TypeMeta::Make<std::uint8_t>(), 0, {static_cast<std::int64_t>(bytes)});
+}
+
 inline bool has_memory(const at::Tensor& tensor) { return tensor.storage().nbytes() >= tensor.nbytes(); }
 
 /// Exchanges the memory of two tensors on one device. Their aliases follow, since they hold the storage and not its
@@ -8884,25 +8973,6 @@ inline at::Tensor without_history(const at::Tensor& tensor) { return tensor.tens
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
 #endif  // LOCKSTEP_COMPAT_CUSTOM_NODE_HPP
-
-// ---- lockstep/compat/operator_watch.hpp
-#ifndef LOCKSTEP_COMPAT_OPERATOR_WATCH_HPP
-#define LOCKSTEP_COMPAT_OPERATOR_WATCH_HPP
-// Seeing what arbitrary code does to tensors, through the callbacks that LibTorch keeps for its profiler.
-
-#include <ATen/Context.h>
-#include <ATen/core/Tensor.h>
-#include <ATen/core/function_schema.h>
-#include <ATen/record_function.h>
-#include <c10/util/FunctionRef.h>
-#include <c10/util/flat_hash_map.h>
-
-#include <algorithm>
-#include <memory>
-#include <string>
-#include <unordered_map>
-#include <utility>
-#include <vector>
 
 // ---- lockstep/compat/managed_memory.hpp
 #ifndef LOCKSTEP_COMPAT_MANAGED_MEMORY_HPP
@@ -8998,6 +9068,8 @@ class ManagedMemory : Immovable {
   virtual void unpin() = 0;
   /// Whether it has seen to `to.copy_(from)` without the memory.
   virtual bool takes_over_copy(const at::Tensor& /*to*/, const at::Tensor& /*from*/) { return false; }
+  /// Before `tensor.set_data` takes the tensor off this storage. It may throw.
+  virtual void before_set_data(const at::Tensor& /*tensor*/) {}
   /// Autocast has made `copy` of `source`, which lies in this storage.
   virtual void note_cast(const at::Tensor& /*source*/, const at::Tensor& /*copy*/) {}
   /// Whether it needs no other rank. Then `settle` brings the memory back for good.
@@ -9056,6 +9128,25 @@ class Pins : Immovable {
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
 #endif  // LOCKSTEP_COMPAT_MANAGED_MEMORY_HPP
 
+// ---- lockstep/compat/operator_watch.hpp
+#ifndef LOCKSTEP_COMPAT_OPERATOR_WATCH_HPP
+#define LOCKSTEP_COMPAT_OPERATOR_WATCH_HPP
+// Seeing what arbitrary code does to tensors, through the callbacks that LibTorch keeps for its profiler.
+
+#include <ATen/Context.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/core/function_schema.h>
+#include <ATen/record_function.h>
+#include <c10/util/FunctionRef.h>
+#include <c10/util/flat_hash_map.h>
+
+#include <algorithm>
+#include <memory>
+#include <string>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
 // ---- lockstep/compat/operator_arguments.hpp
 #ifndef LOCKSTEP_COMPAT_OPERATOR_ARGUMENTS_HPP
 #define LOCKSTEP_COMPAT_OPERATOR_ARGUMENTS_HPP
@@ -9099,9 +9190,9 @@ class OperatorWatch : Immovable {
  public:
   struct Listener {
     virtual ~Listener() = default;
-    /// Before an operator writes to a tensor that is older than the watch, and needs no gradient.
+    /// Before an operator writes to a tensor that is older than the watch, unless autograd records the write.
     virtual void before_write(const at::Tensor& tensor) = 0;
-    /// Before an operator takes a tensor that is older than the watch, while gradients are enabled.
+    /// Before an operator takes a tensor that is older than the watch.
     virtual void before_read(const at::Tensor& tensor) = 0;
     /// Before an operator draws from a generator. A GPU's kernels do not say so, so any use of one counts.
     virtual void before_draw(const at::Generator& generator) = 0;
@@ -9144,12 +9235,6 @@ class OperatorWatch : Immovable {
     for (OperatorWatch* watch = innermost(); watch; watch = watch->outer_) visit(*watch);
   }
 
-  static void for_each_tensor(const c10::IValue& value, c10::function_ref<void(const at::Tensor&)> visit) {
-    visit_tensors_in(value, [&](const at::Tensor& tensor) {
-      if (tensor.has_storage()) visit(tensor);
-    });
-  }
-
   /// Empty unless the call is an operator's. They are kept, since LibTorch hands out only copies.
   static const std::vector<c10::Argument>& parameters_of(const at::RecordFunction& call) {
     static thread_local std::unordered_map<std::string, std::vector<c10::Argument>> known;
@@ -9183,7 +9268,7 @@ class OperatorWatch : Immovable {
     const std::vector<c10::Argument>& parameters = parameters_of(call);
     bool on_cpu = false;
     for (std::size_t i = 0; i < std::min(values.size(), parameters.size()); ++i) {
-      for_each_tensor(values[i], [&](const at::Tensor& tensor) { on_cpu = on_cpu || tensor.is_cpu(); });
+      visit_tensors_in(values[i], [&](const at::Tensor& tensor) { on_cpu = on_cpu || tensor.is_cpu(); });
     }
     for (std::size_t i = 0; i < std::min(values.size(), parameters.size()); ++i) {
       if (parameters[i].name() != "generator") continue;
@@ -9217,7 +9302,7 @@ class OperatorWatch : Immovable {
       // The schemas of the norms do not say that they write their running statistics.
       const bool written =
           i < parameters.size() && (is_written(parameters[i]) || parameters[i].name().starts_with("running_"));
-      for_each_tensor(values[i], [&](const at::Tensor& tensor) { look_at_tensor(tensor, written); });
+      visit_tensors_in(values[i], [&](const at::Tensor& tensor) { look_at_tensor(tensor, written); });
     }
   }
 
@@ -9230,24 +9315,23 @@ class OperatorWatch : Immovable {
   }
 
   void look_at_tensor(const at::Tensor& tensor, bool written) {
-    argument_storages_.push_back(&storage_of(tensor));
+    argument_storages_.push_back(memory_identity(tensor));
     note_device(tensor.device());
-    // Memory that no tensor owns, as with from_blob, may be gone when the listener comes back to it.
-    if (!ManagedMemory::of(tensor) && !tensor.storage().data_ptr().get_context()) return;
+    const bool differentiable = tensor.requires_grad() && at::GradMode::is_enabled();
     for_each_watch([&](OperatorWatch& watch) {
-      if (watch.new_storages_.count(&storage_of(tensor)) > 0) return;
-      if (written && !tensor.requires_grad()) watch.listener_.before_write(tensor);
-      if (at::GradMode::is_enabled()) watch.listener_.before_read(tensor);
+      if (watch.new_storages_.count(memory_identity(tensor)) > 0) return;
+      if (written && !differentiable) watch.listener_.before_write(tensor);
+      watch.listener_.before_read(tensor);
     });
   }
 
   void look_at_results(const at::RecordFunction& call) {
     bool differentiable = false;
     for (const c10::IValue& value : call.outputs()) {
-      for_each_tensor(value, [&](const at::Tensor& tensor) {
+      visit_tensors_in(value, [&](const at::Tensor& tensor) {
         differentiable = differentiable || (tensor.requires_grad() && at::GradMode::is_enabled());
-        if (std::count(argument_storages_.begin(), argument_storages_.end(), &storage_of(tensor)) > 0) return;
-        for_each_watch([&](OperatorWatch& watch) { watch.new_storages_.insert(&storage_of(tensor)); });
+        if (std::count(argument_storages_.begin(), argument_storages_.end(), memory_identity(tensor)) > 0) return;
+        for_each_watch([&](OperatorWatch& watch) { watch.new_storages_.insert(memory_identity(tensor)); });
       });
     }
     if (differentiable) for_each_watch([&](OperatorWatch& watch) { watch.fingerprint_.word(running_.value()); });
@@ -9335,19 +9419,21 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 /// alone, since a loader's threads may be drawing from them.
 class ForwardStart final : public OperatorWatch::Listener {
  public:
+  ForwardStart() = default;
+  /// The memory of `inputs` lasts as long as this does, whoever owns it.
+  explicit ForwardStart(Tensors inputs) : inputs_(std::move(inputs)) {}
+
   void before_write(const at::Tensor& tensor) override {
-    for (const Buffer& known : buffers_) {
-      if (known.tensor.is_same(tensor)) return;
-    }
-    const PlainMath plain;
-    buffers_.push_back({tensor, tensor.clone()});
+    if (!tensor.has_storage() || has_saved(tensor)) return;
+    if (is_borrowed(tensor) && !is_among(inputs_, tensor)) return scratch_.push_back(tensor);
+    save(whole_storage_of(tensor));  // The forward may write one slice and read others.
   }
 
   void before_read(const at::Tensor& tensor) override {
     for (const Read& known : reads_) {
-      if (share_storage(known.tensor, tensor)) return;
+      if (known.memory == memory_identity(tensor)) return;
     }
-    reads_.push_back({tensor.detach(), write_count(tensor)});
+    reads_.push_back({tensor.detach(), memory_identity(tensor), write_count(tensor)});
   }
 
   void before_draw(const at::Generator& generator) override {
@@ -9363,8 +9449,7 @@ class ForwardStart final : public OperatorWatch::Listener {
   at::Tensor lost_input() const {
     for (const Read& read : reads_) {
       if (write_count(read.tensor) == read.changes) continue;
-      const auto saves_it = [&](const Buffer& buffer) { return share_storage(buffer.tensor, read.tensor); };
-      if (std::none_of(buffers_.begin(), buffers_.end(), saves_it)) return read.tensor;
+      if (!has_saved(read.tensor) && !is_among(scratch_, read.tensor)) return read.tensor;
     }
     return {};
   }
@@ -9392,11 +9477,11 @@ class ForwardStart final : public OperatorWatch::Listener {
   ForwardStart present() const {
     ForwardStart now;
     for (const Draw& draw : draws_) now.before_draw(draw.generator);
-    for (const Buffer& buffer : buffers_) now.before_write(buffer.tensor);
+    for (const Buffer& buffer : buffers_) now.save(buffer.tensor);
     return now;
   }
 
-  /// Last to first, since two of them may be one thing under two names. Autograd does not count it as a change.
+  /// Last to first, since two storages may lie over the same memory. Autograd does not count it as a change.
   void restore() const {
     const PlainMath plain;
     for (const Draw& draw : draws_) set_state(draw.generator, draw.state);
@@ -9420,9 +9505,32 @@ class ForwardStart final : public OperatorWatch::Listener {
   /// A tensor without its history, and how often it had been changed when it was first read.
   struct Read {
     at::Tensor tensor;
+    const void* memory = nullptr;
     std::int64_t changes = 0;
   };
 
+  /// Memory that no tensor owns, as with from_blob, may be gone when the forward has returned.
+  static bool is_borrowed(const at::Tensor& tensor) {
+    return !ManagedMemory::of(tensor) && !tensor.storage().data_ptr().get_context();
+  }
+
+  static bool is_among(const Tensors& tensors, const at::Tensor& tensor) {
+    return std::any_of(tensors.begin(), tensors.end(),
+                       [&](const at::Tensor& each) { return memory_identity(each) == memory_identity(tensor); });
+  }
+
+  void save(const at::Tensor& tensor) {
+    const PlainMath plain;
+    buffers_.push_back({tensor, tensor.clone()});
+  }
+
+  bool has_saved(const at::Tensor& tensor) const {
+    return std::any_of(buffers_.begin(), buffers_.end(),
+                       [&](const Buffer& buffer) { return memory_identity(buffer.tensor) == memory_identity(tensor); });
+  }
+
+  Tensors inputs_;
+  Tensors scratch_;  // Borrowed memory that the forward wrote. It is neither saved nor checked.
   std::vector<Draw> draws_;
   std::vector<Buffer> buffers_;
   std::vector<Read> reads_;
@@ -12740,17 +12848,20 @@ class PolicySet {
   const StepSettings& settings() const { return settings_; }
   std::uint64_t hash() const { return hash_; }
 
-  /// Asks every policy, so a changed setting takes effect, and is checked.
+  /// Asks every policy, so a changed setting takes effect, and is checked. If one refuses, the fields stay as they
+  /// were.
   void read_settings() {
-    fields_.clear();
-    ends_.clear();
+    new_fields_.clear();
+    new_ends_.clear();
     settings_ = {};
     for (const PolicyHandle& policy : all()) {
-      Fields fields(policy.name, ranks_, fields_);
+      Fields fields(policy.name, ranks_, new_fields_);
       if (policy.fields) policy.fields(policy.policy, fields);
       if (policy.configure) add_settings_of(policy);
-      ends_.push_back(fields_.size());
+      new_ends_.push_back(new_fields_.size());
     }
+    fields_.swap(new_fields_);
+    ends_.swap(new_ends_);
     Hash hash, fixed;
     for (const Setting& field : fields_) {
       hash.real(field.value).bytes(field.words);
@@ -12879,8 +12990,8 @@ class PolicySet {
   bool codec_awaits_outcome_ = false;
 
   StepSettings settings_;
-  std::vector<Setting> fields_;
-  std::vector<std::size_t> ends_;  // Where each policy's fields end.
+  std::vector<Setting> fields_, new_fields_;
+  std::vector<std::size_t> ends_, new_ends_;  // Where each policy's fields end.
   std::uint64_t hash_ = 0;
   std::uint64_t fixed_ = 0;
   std::string first_spelling_;
@@ -13842,7 +13953,7 @@ struct Extent {
   return marks.as_strided(b.sizes(), b.strides(), (second.begin - origin) / a.element_size()).any().item<bool>();
 }
 
-/// Under sharding, ranks would each apply one of two updates to such an element, and drift apart.
+/// Two ranks' shards, or two master copies, would each apply only one of the two updates to such an element.
 [[gnu::cold]] inline void refuse_overlaps(const NamedTensors& parameters) {
   std::vector<std::pair<std::int64_t, std::size_t>> by_address;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
@@ -13861,7 +13972,8 @@ struct Extent {
       if (!share_an_element(tensor, other)) continue;
       fail({"parameters ", parameters[std::min(nth(first), nth(second))].name, " and ",
             parameters[std::max(nth(first), nth(second))].name,
-            " are two tensors over one memory, which Sharded cannot divide; to tie them, register one tensor twice"});
+            " are two tensors over one memory, so sharding or master weights would lose an update; ",
+            "to tie them, register one tensor twice"});
     }
   }
 }
@@ -13890,7 +14002,6 @@ class Weights : Immovable {
   [[gnu::cold]] void shard(ShardMap shards) {
     refuse_overlaps(parameters());
     shards_ = std::move(shards);
-    if (shards_.sharded()) check_shards_ = &Weights::refuse_new_overlaps;
   }
 
   [[gnu::cold]] void keep_pieces(std::shared_ptr<WeightPieces> pieces) { pieces_ = std::move(pieces); }
@@ -13944,7 +14055,7 @@ class Weights : Immovable {
   /// Catches up with the user.
   void refresh(bool layout_changed) {
     if (layout_changed) survey();
-    if (check_shards_) (this->*check_shards_)(layout_changed);
+    if (shards_.sharded() || (uses_masters_ && trains_in_16_bits_)) refuse_new_overlaps(layout_changed);
   }
 
   const NamedTensors& parameters() const { return registry_.parameters(); }
@@ -14088,7 +14199,11 @@ class Weights : Immovable {
       if (!ManagedMemory::of(each.tensor))
         addresses.word(reinterpret_cast<std::uintptr_t>(each.tensor.const_data_ptr()));
     }
-    if (layout_changed || addresses.value() != addresses_) refuse_overlaps(parameters());
+    if (!layout_changed && addresses.value() == addresses_) return;
+    NamedTensors updated_apart = parameters();
+    if (!shards_.sharded())
+      std::erase_if(updated_apart, [&](const NamedTensor& each) { return !needs_master(each.tensor); });
+    refuse_overlaps(updated_apart);
     addresses_ = addresses.value();
   }
 
@@ -14116,7 +14231,6 @@ class Weights : Immovable {
   const Topology& topology_;
   ShardMap shards_;
   std::shared_ptr<WeightPieces> pieces_;
-  void (Weights::*check_shards_)(bool) = nullptr;  // Only a program that shards generates its code.
   bool uses_masters_ = false;
   Tensors masters_;
   std::vector<bool> trained_, edited_;  // By parameter.
@@ -14584,7 +14698,7 @@ class OptimizerSet : Immovable {
       optimizer.held.push_back({registry_.parameters()[*index], *index, group});
       least = std::min(least, name);
     }
-    groups_.push_back({least});
+    groups_.push_back({.name = least, .place = {holder, group}});
   }
 
   [[noreturn, gnu::cold]] void refuse_stranger(const at::Tensor& tensor, std::size_t group,
@@ -14789,7 +14903,7 @@ class Pass : Immovable {
   void backward(bool reduces) {
     const Phase phase("lockstep::backward", parts_.timing.backward);
     Collector& collector = parts_.gradients.collector();
-    collector.gather(1 / unit_);  // From any backward that the loss ran itself.
+    collector.gather(weight_ / unit_);  // From any backward that the loss ran itself.
     if (joint_) return backward_jointly(*joint_);
     const double seed = seed_for(count_, parts_.policies.settings().loss_scale);
     const double factor = 1 / (seed * unit_);
@@ -15687,7 +15801,10 @@ class StartingValues : Immovable {
   void remember() {
     remembered_.clear();
     visit([&](Name, double value) { remembered_.push_back(value); });
+    if (layout_is_new_ || remembered_names_.size() != remembered_.size()) remember_names();
   }
+
+  void note_new_layout() { layout_is_new_ = true; }
 
   /// Returns a checksum of what the call starts with. With `takes_saved`, its load treats no value as a choice.
   [[gnu::cold]] std::uint64_t begin_fit(bool takes_saved) {
@@ -15780,6 +15897,7 @@ class StartingValues : Immovable {
       assign(name, value);
       remembered_.push_back(value);
     });
+    remember_names();
     if (in_fit_) visit_modes(assign);
   }
 
@@ -15822,14 +15940,21 @@ class StartingValues : Immovable {
     }
   }
 
+  [[gnu::cold]] void remember_names() {
+    remembered_names_.clear();
+    visit([&](Name name, double) { remembered_names_.push_back(text(name)); });
+    layout_is_new_ = false;
+  }
+
   /// What the run started with, but for what the program has set since the last step or load.
   [[gnu::cold]] Values given_now() {
     if (!started_) return read();
     Values given = given_;
-    std::size_t position = 0;
+    Values remembered;
+    for (std::size_t i = 0; i < remembered_.size(); ++i) remembered[remembered_names_.at(i)] = remembered_[i];
     visit([&](Name name, double value) {
-      if (position >= remembered_.size() || remembered_[position] != value) given[text(name)] = value;
-      ++position;
+      const auto found = remembered.find(text(name));
+      if (found == remembered.end() || found->second.toDouble() != value) given[text(name)] = value;
     });
     return given;
   }
@@ -15841,6 +15966,8 @@ class StartingValues : Immovable {
   Values built_;                    // At construction, or at the first resume.
   Values given_;                    // At the first step or load, or at the start of the latest call of `fit`.
   std::vector<double> remembered_;  // In the order of `visit`.
+  Strings remembered_names_;        // Theirs, which cost too much to list after every step.
+  bool layout_is_new_ = false;
   bool started_ = false;
   bool in_fit_ = false;
   bool takes_saved_ = false;
@@ -15913,7 +16040,10 @@ inline void refresh(TrainerParts& parts) {
   }
   parts.weights.refresh(changed);
   parts.optimizers.refresh(changed);
-  if (changed) parts.labels.note_new_layout();
+  if (changed) {
+    parts.labels.note_new_layout();
+    parts.starting_values.note_new_layout();
+  }
   parts.layout = layout.value();
 }
 
@@ -17726,7 +17856,7 @@ class BackgroundSave : Immovable {
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
-/// A tensor that is not finite when the run starts, such as a mask, may stay so, unless it is a parameter with a NaN.
+/// A tensor that is not finite when the run starts, such as a mask, may stay so, unless it trains and has a NaN.
 class FiniteCheck {
  public:
   bool has_start() const { return has_start_; }
@@ -17750,7 +17880,7 @@ class FiniteCheck {
     Strings names;
     for (const CheckpointMember& member : members) {
       const ModelTensors model = member.state->tensors();
-      for (const NamedTensors* list : {&model.parameters, &model.buffers}) {
+      for (const NamedTensors* list : {&model.parameters, &model.frozen, &model.buffers, &model.local_buffers}) {
         for (const NamedTensor& named : *list) {
           const at::Tensor& tensor = model.held(named);
           if (is_finite(tensor)) continue;
@@ -17764,9 +17894,10 @@ class FiniteCheck {
 
   /// The sum takes one pass and no memory, but may overflow by itself.
   static bool is_finite(const at::Tensor& tensor) {
-    const bool real = tensor.is_floating_point() && tensor.element_size() > 1;
-    if (!real || tensor.layout() != at::kStrided || tensor.is_meta()) return true;
-    return std::isfinite(tensor.sum().item<double>()) || tensor.isfinite().all().item<bool>();
+    const bool has_floats = tensor.is_complex() || (tensor.is_floating_point() && tensor.element_size() > 1);
+    if (!has_floats || tensor.layout() != at::kStrided || tensor.is_meta()) return true;
+    const at::Tensor real = tensor.is_complex() ? at::view_as_real(tensor.resolve_conj()) : tensor;
+    return std::isfinite(real.sum().item<double>()) || real.isfinite().all().item<bool>();
   }
 
   Strings exempt_;
@@ -20807,6 +20938,16 @@ LOCKSTEP_INLINE std::vector<std::int64_t> SamplerState::indices(int shard, std::
   return all;
 }
 
+LOCKSTEP_INLINE Position SamplerState::position_after(Position start, std::int64_t given) const {
+  if (grouping) {
+    const std::int64_t first = grouping->batch_at(start);
+    if (given >= divide_up(grouping->batches(start.epoch) - first, ranks)) return {start.epoch, samples};
+    return {start.epoch, grouping->batch(start.epoch, first + given * ranks).first};
+  }
+  if (given > (samples - start.sample) / global_batch()) return {start.epoch, samples};
+  return {start.epoch, start.sample + given * global_batch()};
+}
+
 LOCKSTEP_INLINE void SamplerState::check_rows(std::int64_t rows) const {
   if (rows != samples) fail({"the sampler has ", samples, " samples, but the data has ", rows});
 }
@@ -20866,7 +21007,7 @@ LOCKSTEP_INLINE Sampler Sampler::weighted(const World& world, const at::Tensor& 
 }
 
 LOCKSTEP_INLINE std::vector<std::int64_t> Sampler::shard(std::int64_t epoch) const {
-  state_->shard_was_listed = true;
+  state_->listed_epoch = epoch;
   return state_->indices(state_->rank, epoch);
 }
 
@@ -20883,15 +21024,7 @@ LOCKSTEP_INLINE void Sampler::seek(Position position) {
 
 LOCKSTEP_INLINE Position Sampler::position_after(std::int64_t batches) const {
   if (batches < 0) detail::fail({"position_after() needs 0 batches or more, not ", batches});
-  const Position start = state_->cursor.pass;
-  if (const auto& grouping = state_->grouping) {
-    const std::int64_t first = grouping->batch_at(start);
-    if (batches >= detail::divide_up(grouping->batches(start.epoch) - first, state_->ranks))
-      return {start.epoch, samples()};
-    return {start.epoch, grouping->batch(start.epoch, first + batches * state_->ranks).first};
-  }
-  if (batches > (samples() - start.sample) / state_->global_batch()) return {start.epoch, samples()};
-  return {start.epoch, start.sample + batches * state_->global_batch()};
+  return state_->position_after(state_->cursor.pass, batches);
 }
 
 LOCKSTEP_INLINE std::int64_t Sampler::batches_left() const { return state_->batches(state_->rank, position()); }
@@ -24206,6 +24339,11 @@ class DataGenerators : Immovable {
     return static_cast<std::int64_t>(Hash().word(drawn).word(steps).value() | 1U);
   }
 
+  /// The seed of the window that follows so many batches of an epoch. It is never 0.
+  static std::int64_t window_seed(std::int64_t seed, std::int64_t epoch, std::int64_t batches) {
+    return static_cast<std::int64_t>(Hash().word(seed).word(epoch).word(batches).value() | std::uint64_t{1} << 62U);
+  }
+
   void enter() {
     if (seed_ == 0) return;
     outside_ = Generators::read(device_);
@@ -25428,9 +25566,10 @@ class ProgramCall : Immovable {
     const auto [was, is] = std::mismatch(before.begin(), before.end(), now.begin(), now.end());
     const bool reordered = was != before.end() && is != now.end();
     const bool unbound = saved.bound_to_ranks == 0 || saved.bound_to_ranks == state.ranks;
+    if (saved.ranks != state.ranks) state.pass.seed = 0;
     // A generator has no samples to divide anew, so each rank's goes on after as many batches as before.
     regrouped = regrouped && calls_.stream != StreamKind::generator;
-    if (regrouped) state.pass = {.seed = saved.ranks == state.ranks ? saved.pass.seed : 0, .over = saved.pass.over};
+    if (regrouped) state.pass = {.seed = state.pass.seed, .over = saved.pass.over};
     if (saved.position.sample == 0) return;
 
     const bool at_last_sample = !before.empty() && before[0] == text({saved.position.sample, " samples"});
@@ -26322,12 +26461,22 @@ class Rescue : Immovable {
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// A generator is not read again if state of the user's own has joined the checkpoint: it goes on from that.
+/// It may keep what it draws, such as an order, and how much it draws may depend on the weights. So each of its windows
+/// has random numbers of its own, which follow from one seed for the whole call.
 class StreamReplay {
  public:
-  StreamReplay(Runner& runner, const Checkpointer& checkpointer, const FitCalls& calls)
-      : runner_(runner), states_(checkpointer.rank_states()), calls_(calls) {}
+  /// `state` is the loop's.
+  StreamReplay(Runner& runner, const Checkpointer& checkpointer, const FitCalls& calls, const FitState& state)
+      : runner_(runner), states_(checkpointer.rank_states()), calls_(calls), state_(state) {}
 
   bool is_generator() const { return calls_.stream == StreamKind::generator; }
+
+  /// The pass's next window, with the random numbers that a replay will give it.
+  bool read_window(const DataPass& pass) const {
+    DataGenerators generators(window_seed(state_.position.epoch, pass.end.count().batches), runner_.device());
+    generators.enter();
+    return pass.read_window();
+  }
 
   /// A collective. `generators` are in place before and after.
   void skip(const DataPass& pass, std::int64_t batches, DataGenerators& generators) const {
@@ -26335,28 +26484,45 @@ class StreamReplay {
     generators.leave();
     without_trace([&] {
       generators.enter();
-      drop(pass, batches);
+      drop(pass, state_.position.epoch, batches);
       generators.leave();
     });
     generators.enter();
   }
 
   /// A collective, for a stream that remembers its earlier passes. The last is among them if the call trains no more.
-  void skip_ended_passes(const FitState& state, bool call_has_ended) const {
+  void skip_ended_passes(bool call_has_ended) const {
     if (calls_.stream != StreamKind::single_pass && !is_generator()) return;
-    const auto skip_pass = [&](std::int64_t& left) {
-      calls_.open_pass([&](const DataPass& pass) { without_trace([&] { left = drop(pass, left); }); });
-    };
-    std::int64_t earlier = state.earlier_batches, last = state.pass.count.batches;
-    for (std::int64_t epoch = 0; epoch < state.position.epoch; ++epoch) skip_pass(earlier);
-    if (call_has_ended || state.pass.over) skip_pass(last);
+    std::int64_t left = state_.earlier_batches;
+    for (std::int64_t epoch = 0; epoch < state_.position.epoch; ++epoch) {
+      calls_.open_pass([&](const DataPass& pass) {
+        // A pass without a size has ended on one more read, which found no batch.
+        const std::int64_t reads = pass.end.longest() ? left : left + 1;
+        without_trace([&] { left -= drop(pass, epoch, reads); });
+      });
+    }
+    if (!call_has_ended && !state_.pass.over) return;
+    calls_.open_pass([&](const DataPass& pass) {
+      without_trace([&] { drop(pass, state_.position.epoch, state_.pass.count.batches); });
+    });
   }
 
  private:
-  /// Returns how many of them the pass has lacked.
-  static std::int64_t drop(const DataPass& pass, std::int64_t batches) {
-    while (batches > 0 && pass.read_batch()) --batches;
-    return batches;
+  std::int64_t window_seed(std::int64_t epoch, std::int64_t batches) const {
+    return is_generator() ? DataGenerators::window_seed(state_.pass.seed, epoch, batches) : 0;
+  }
+
+  /// Returns how many of them the pass has had.
+  std::int64_t drop(const DataPass& pass, std::int64_t epoch, std::int64_t batches) const {
+    std::int64_t dropped = 0;
+    while (dropped < batches) {
+      DataGenerators generators(window_seed(epoch, dropped), runner_.device());
+      generators.enter();
+      for (std::int64_t room = runner_.window_size(); room > 0 && dropped < batches; --room, ++dropped) {
+        if (!pass.read_batch()) return dropped;
+      }
+    }
+    return dropped;
   }
 
   void without_trace(c10::function_ref<void()> read) const {
@@ -26371,6 +26537,7 @@ class StreamReplay {
   Runner& runner_;
   std::vector<const RankStateHandle*> states_;
   const FitCalls& calls_;
+  const FitState& state_;
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
@@ -26444,8 +26611,7 @@ class FitLoop {
         requests_(runner, options),
         folder_(runner, checkpointer, options),
         call_(runner, checkpointer, sampler, options, calls),
-        reporter_(runner, options, calls.stream == StreamKind::none ? "samples" : "batches"),
-        replay_(runner, checkpointer, calls) {}
+        reporter_(runner, options, calls.stream == StreamKind::none ? "samples" : "batches") {}
 
   /// An error of the library's own refuses the run as it is, so no checkpoint is made of it.
   StepResult run() {
@@ -26476,16 +26642,21 @@ class FitLoop {
 
   void train() {
     state_ = call_.begin(folder_);
+    if (replay_.is_generator()) seed_data();
     in_mid_epoch_ = runner_.any(state_.position.sample > 0, "the start of fit()");
     state_.pass.over = !runner_.any(!state_.pass.over, "the start of fit()");
     if (state_.step_is_open && !call_.is_behind_folder()) close_rescued_step();
     const bool has_ended = call_.is_behind_folder() || finished() || requests_.stop_the_run();
-    if (call_.kind() != CallStart::Kind::afresh) replay_.skip_ended_passes(state_, has_ended);
+    if (call_.kind() != CallStart::Kind::afresh) replay_.skip_ended_passes(has_ended);
     if (call_.is_behind_folder()) return;
     if (finished()) return revisit_finished_run();
     prepare();
     while (!finished() && !requests_.stop_the_run()) run_pass();
     if (finished()) conclude();
+  }
+
+  void seed_data() {
+    if (state_.pass.seed == 0) state_.pass.seed = DataGenerators::draw_seed(runner_.steps());
   }
 
   void close_rescued_step() {
@@ -26579,7 +26750,8 @@ class FitLoop {
     if (!in_mid_epoch_) refuse_empty_pass(state_of(sampler_), calls_.stream, runner_.steps());
 
     state_.position = {state_.position.epoch + 1, 0};
-    state_.earlier_batches += std::exchange(state_.pass, {}).count.batches;
+    state_.earlier_batches += state_.pass.count.batches;
+    state_.pass = {.seed = replay_.is_generator() ? state_.pass.seed : 0};
     in_mid_epoch_ = false;
     if (finished()) return;
     if (options_.evaluate && options_.evaluate_every == 0 && !state_.evaluated) evaluate();
@@ -26593,7 +26765,7 @@ class FitLoop {
   /// A pass goes on in mid-epoch from the sampler's position, unless only reading it again can find that place.
   void train_on_pass() {
     PassProgress& progress = state_.pass;
-    if (progress.seed == 0) progress.seed = DataGenerators::draw_seed(runner_.steps());
+    seed_data();
     if (!progress.replays) progress = {.start = state_.position.sample, .seed = progress.seed};
     const Position start{state_.position.epoch, progress.start};
     move_sampler(start);
@@ -26606,7 +26778,7 @@ class FitLoop {
       pass.end.resume(progress.count);
       // A loader without `prefetch` draws between the steps, so the checkpoint's generators are right for it.
       if (!progress.replays) generators.leave();
-      while (pass.read_window()) {
+      while (replay_.read_window(pass)) {
         generators.leave();
         if (sampler_.position() == start)
           fail({"fit()'s data does not draw from its sampler; build the loader or the batches with it"});
@@ -26619,7 +26791,10 @@ class FitLoop {
   void begin_pass(const DataPass& pass, Position start) {
     if (!pass.source.ordered && has_folder())
       fail({"fit() cannot resume a loader without enforce_ordering; turn that on, or give fit() no checkpoint folder"});
-    state_.pass.replays = state_.pass.replays || !pass.source.seekable;
+    // A function may have made other passes before the one that it returns. A loader's own has not begun yet.
+    const bool begins_at_start =
+        (pass.source.is_loader ? sampler_.position() : state_of(sampler_).cursor.pass) == start;
+    state_.pass.replays = state_.pass.replays || !pass.source.seekable || !begins_at_start;
     const std::int64_t batches = pass.end.longest().value_or(0);
     const bool whole = start.sample == 0;
     reporter_.plan(batches - state_.pass.count.batches,
@@ -26671,10 +26846,13 @@ class FitLoop {
     PassProgress& progress = state_.pass;
     progress.count = pass.end.count();
     progress.over = pass.end.reached();
-    if (progress.replays && !pass.source.is_loader &&
-        !state_of(sampler_).has_given(progress.count.batches, pass.source))
-      progress.follows_sampler = false;
-    const Position before = std::exchange(state_.position, sampler_.position_after(progress.count.batches));
+    // However many passes the data makes with the sampler, they are one epoch.
+    const Position start{state_.position.epoch, progress.start};
+    const SamplerState& sampler = state_of(sampler_);
+    const bool regroups =
+        progress.replays && !pass.source.is_loader && !sampler.has_given(progress.count.batches, pass.source);
+    if (regroups || sampler.cursor.pass != start) progress.follows_sampler = false;
+    const Position before = std::exchange(state_.position, sampler.position_after(start, progress.count.batches));
     in_mid_epoch_ = true;
     state_.evaluated = false;
     return state_.position.sample - before.sample;
@@ -26764,9 +26942,9 @@ class FitLoop {
   FitFolder folder_;
   ProgramCall call_;
   Reporter reporter_;
-  StreamReplay replay_;
   FitState state_;
 
+  StreamReplay replay_{runner_, checkpointer_, calls_, state_};
   TrainingCheck training_{runner_, checkpointer_, state_};
   MonitoredValue monitored_{runner_, options_, state_};
   Rescue rescue_{runner_, checkpointer_, folder_, options_, state_, monitored_.of_kept_best};
@@ -26782,6 +26960,10 @@ LOCKSTEP_INLINE StepResult run_fit(Runner& runner, Checkpointer& checkpointer, S
                                    const FitOptions& options, const FitCalls& calls) {
   runner.enter("trainer.fit()");
   check_fit_options(runner, options, sampler);
+  if (calls.generator_is_read_ahead && !options.checkpoint.empty() && !checkpointer.rank_states().empty()) {
+    fail({"fit() cannot resume a prefetched function or generator from the state given to checkpoint_with(), which is ",
+          "a batch ahead of the training; leave prefetch() out, and move each batch to the device in the function"});
+  }
   if (options.epochs > 0 || options.steps > 0) return FitLoop(runner, checkpointer, sampler, options, calls).run();
 
   // A call for no epochs only evaluates, and that is the folder's run if the program has not been there yet.
@@ -26873,16 +27055,29 @@ LOCKSTEP_INLINE void check_sampler_for_predict(Runner& runner, const Sampler& sa
   runner.agree(facts, "predict()", samplers_differ);
 }
 
+/// Whether batches that were made without a pass of `predict`'s can have the order of `epoch`.
+inline bool may_be_in_order(const SamplerState& sampler, std::int64_t epoch, SourceTraits source) {
+  if (source.is_loader) return false;
+  // A seekable source is a pass that the sampler has made earlier, for another epoch.
+  if (sampler.options.shuffle) return sampler.listed_epoch == epoch && !source.seekable;
+  return sampler.listed_epoch >= 0 || (sampler.ranks == 1 && !sampler.grouping);
+}
+
 LOCKSTEP_INLINE at::Tensor gather_in_order(Runner& runner, const Sampler& sampler, std::int64_t epoch,
-                                           SourceTraits loader, const Tensors& outputs) {
+                                           SourceTraits loader, bool collected, const Tensors& outputs) {
   const SamplerState& state = state_of(sampler);
   World& world = runner.world();
   at::Tensor own = at::empty({0});
   runner.run_on_all_ranks("predict()", [&] {
-    const bool drawn = state.cursor.passes_since_seek > 0;
-    const bool natural_order = world.size() == 1 && !state.options.shuffle && !state.grouping;
-    if (!drawn && (loader.is_loader || !(state.shard_was_listed || natural_order)))
-      fail({"predict()'s data does not draw from its sampler; build the loader or the batches with it"});
+    if (state.cursor.passes_since_seek == 0 && !may_be_in_order(state, epoch, loader)) {
+      fail({"predict()'s data does not draw from its sampler; give it the tensors, a loader that is built on the ",
+            "sampler, or a function that calls the sampler's batches()"});
+    }
+    const bool out_of_turn = state.has_made_batches() && *state.cursor.made < 0;
+    if (collected || out_of_turn) {
+      fail({"predict() cannot tell which sample a row belongs to if its data collects or reorders the sampler's ",
+            "batches; return batches() as it is, or under a view such as transform"});
+    }
     if (!loader.ordered) fail({"predict() cannot tell the rows of a loader without enforce_ordering apart"});
     if (!outputs.empty()) own = at::cat(outputs).cpu();
     const std::int64_t wanted = std::ssize(state.indices(state.rank, epoch));
@@ -27581,7 +27776,7 @@ struct Replay {
     start.restore();
     const at::ThreadLocalStateGuard as_at_first(thread_state);
     const auto forget_casts = c10::make_scope_exit([] { at::autocast::clear_cache(); });
-    ForwardStart second;
+    ForwardStart second(call.inputs);
     OperatorWatch::Summary operators;
     call.modes.apply_during([&] { operators = OperatorWatch::run(second, [&] { outputs = call.forward(); }); });
     if (second.buffers_written() != start.buffers_written()) refuse_difference("changed other buffers");
@@ -27626,6 +27821,7 @@ inline NodeBackward backward_through(std::shared_ptr<Replay> replay) {
 LOCKSTEP_INLINE Tensors run_without_activations(c10::function_ref<Tensors()> first, Recomputation again) {
   const auto replay = new_shared<Replay>();
   replay->call = std::move(again);
+  replay->start = ForwardStart(replay->call.inputs);
   // A view may make its node only when asked, and that must not count as new.
   for (const at::Tensor& input : replay->call.inputs) GraphSlice::edge_of(input);
   JointPass* const joint = JointPass::on_this_thread();
@@ -28682,6 +28878,8 @@ LOCKSTEP_INLINE std::shared_ptr<Checkpointable> Runner::checkpointable() {
 // In shared memory a rank serves itself. One turn with a wish shows that all have finished writing their pieces, and
 // that holds until a turn without any, after which they may write again.
 
+#include <ATen/autocast_mode.h>
+
 #include <map>
 #include <set>
 #include <vector>
@@ -28733,6 +28931,9 @@ inline void run_with_memory(const c10::OperatorHandle& op, c10::DispatchKeySet k
   const std::shared_ptr<ManagedMemory> manager = ManagedMemory::of(first);
   if (manager && schema.name() == "aten::copy_" && manager->takes_over_copy(first, arguments[1].toTensor()))
     return torch::jit::drop(*stack, arguments.size() - 1);
+  // `set_data` is no operator, but it asks this one first.
+  if (manager && schema.name() == "aten::_has_compatible_shallow_copy_type" && !first.is_same(arguments[1].toTensor()))
+    manager->before_set_data(first);
 
   ResultListener* const listener = std::exchange(ResultListener::current, nullptr);
   const auto listen_again = c10::make_scope_exit([&] { ResultListener::current = listener; });
@@ -28839,6 +29040,8 @@ class ShardedWeight final : public ManagedMemory {
     virtual void unpin(std::size_t unit) = 0;
     /// Returns false while weights may be gathered.
     virtual bool is_at_rest() const = 0;
+    /// Whether a step is running, and is not in a pass.
+    virtual bool is_updating() const = 0;
 
    protected:
     ~Units() = default;
@@ -28897,6 +29100,14 @@ class ShardedWeight final : public ManagedMemory {
     if (is_present_) set_managed_key(parameter_.tensor, false);
   }
 
+  /// Makes an ordinary tensor of each cast that is still in use, which may take a gather.
+  void settle_casts() {
+    while (!casts_.empty()) {
+      const std::shared_ptr<Cast> cast = casts_.back();
+      cast->settle();
+    }
+  }
+
   /// Starts a collective that fills `flat` with all elements.
   Work start_gather(Communicator& ranks, const Label& label, const at::Tensor& flat) const {
     std::vector<std::int64_t> bounds = shards_.bounds(index_, flat.numel());
@@ -28942,6 +29153,13 @@ class ShardedWeight final : public ManagedMemory {
     return true;
   }
 
+  /// In the update, an optimizer without a rule gets the piece in the parameter's place for a moment.
+  void before_set_data(const at::Tensor& tensor) override {
+    if (!tensor.is_same(parameter_.tensor) || units_.is_updating()) return;
+    fail({"parameter ", parameter_.name, " is sharded, and set_data() would cut it off from its trainer; use copy_(), ",
+          "or call trainer.unshard() on all ranks first"});
+  }
+
   void note_cast(const at::Tensor& source, const at::Tensor& copy) override {
     set_managed_key(copy, true);
     set(&storage_of(copy), casts_.emplace_back(new_shared<Cast>(*this, source, copy)));
@@ -28949,7 +29167,8 @@ class ShardedWeight final : public ManagedMemory {
   }
 
  private:
-  /// A 16-bit copy, which autograd would keep for backward. It goes with the weight, and is made again.
+  /// A 16-bit copy, which autograd would keep for backward. It goes with the weight, and is made again, until the
+  /// pass or access ends.
   class Cast final : public ManagedMemory {
    public:
     Cast(ShardedWeight& weight, const at::Tensor& source, const at::Tensor& copy)
@@ -28970,6 +29189,13 @@ class ShardedWeight final : public ManagedMemory {
       if (writes) let_go();  // It is no copy any more.
     }
     void unpin() override { weight_.unpin(); }
+
+    void settle() override {
+      const auto storage = storage_.lock();
+      if (!storage) return let_go();
+      pin(/*writes=*/true);
+      unpin();
+    }
 
     void release() {
       const auto storage = storage_.lock();
@@ -29081,8 +29307,8 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 class GatheredWeights final : ShardedWeight::Units, Immovable {
  public:
   [[gnu::cold]] GatheredWeights(const Weights& weights, const Topology& topology, const Labels& labels,
-                                std::int64_t unit_bytes)
-      : topology_(topology), labels_(labels), by_parameter_(weights.parameters().size()) {
+                                const StepClock& clock, std::int64_t unit_bytes)
+      : topology_(topology), labels_(labels), clock_(clock), by_parameter_(weights.parameters().size()) {
     Tensors sharded;
     for (std::size_t i = 0; i < by_parameter_.size(); ++i) {
       if (weights.shards().keeps_only_a_piece(i)) sharded.push_back(weights.parameters()[i].tensor);
@@ -29148,9 +29374,19 @@ class GatheredWeights final : ShardedWeight::Units, Immovable {
     const FlagGuard access(pieces.has_access);
     last_two_ = {none, none};
     work();
+    if (is_outermost) settle_casts();
+  }
+
+  /// A cast that outlives the access is the user's, and must keep its values when the weight changes.
+  void settle_casts() {
+    if (!topology_.job().monitor().failure().empty()) return;
+    at::autocast::clear_cache();
+    for_each_weight(&ShardedWeight::settle_casts);
   }
 
   void finish_gathering() {
+    // Outside a loss, this may be the access's last chance to gather. After a pass, the reduction brings another.
+    if (pieces.has_access && !topology_.job().in_loss) settle_casts();
     while (!pieces.are_whole && take_turn(none, none)) continue;
   }
 
@@ -29183,6 +29419,7 @@ class GatheredWeights final : ShardedWeight::Units, Immovable {
   }
 
   bool is_at_rest() const override { return !pieces.has_access; }
+  bool is_updating() const override { return clock_.running() && is_at_rest(); }
 
   void pin(std::size_t unit, const ShardedWeight& wanted) override {
     if (!pieces.has_access) fail({wanted.absence()});
@@ -29279,6 +29516,7 @@ class GatheredWeights final : ShardedWeight::Units, Immovable {
 
   const Topology& topology_;
   const Labels& labels_;
+  const StepClock& clock_;
   std::vector<std::shared_ptr<ShardedWeight>> by_parameter_;  // Null for those that stay whole.
   std::vector<Unit> units_;
   UnitMemory memory_;
@@ -29293,7 +29531,8 @@ class GatheredWeights final : ShardedWeight::Units, Immovable {
 
 LOCKSTEP_INLINE void shard_weights(TrainerParts& parts, const StepInput&) {
   const std::int64_t unit_bytes = parts.policies.settings().unit_bytes;
-  const auto gathered = new_shared<GatheredWeights>(parts.weights, parts.topology, parts.labels, unit_bytes);
+  const auto gathered =
+      new_shared<GatheredWeights>(parts.weights, parts.topology, parts.labels, parts.clock, unit_bytes);
   parts.weights.keep_pieces({gathered, &gathered->pieces});
 }
 
@@ -29303,7 +29542,7 @@ LOCKSTEP_INLINE void shard_weights(TrainerParts& parts, const StepInput&) {
 // ---- lockstep/sharding/paging-inl.hpp
 #ifndef LOCKSTEP_SHARDING_PAGING_INL_HPP
 #define LOCKSTEP_SHARDING_PAGING_INL_HPP
-// Tensors that wait in a file while no operator uses them. That takes no other rank, so a constructor may do anything.
+// Tensors that wait in a file while no operator uses them. That takes no other rank, so a constructor may call any.
 
 #include <filesystem>
 #include <set>
@@ -29923,13 +30162,19 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
     const at::NoGradGuard no_grad;
     for (const NamedTensor& parameter : parameters) parameter.tensor.mutable_grad().reset();
     if (calls++ > 0) evaluate_again(parts, input, first);
+    // These are copies, since the optimizer may keep one while the next call fills the buckets again.
     for (std::size_t i = 0; i < parameters.size(); ++i) {
-      if (parts.gradients.has(i)) parameters[i].tensor.mutable_grad() = parts.gradients.of(i).contiguous();
+      if (parts.gradients.has(i))
+        parameters[i].tensor.mutable_grad() = parts.gradients.of(i).clone(at::MemoryFormat::Contiguous);
     }
-    if (input.regime.local) parts.replicas.divergence.updated.assign(parameters.size(), true);
     return parts.step.result.loss;
   });
   parts.step = first;
+  if (!input.regime.local) return;
+  // The optimizer's history may also move a parameter that has no gradient now.
+  for (const HeldParameter& held : parts.optimizers.all()[0].held) {
+    if (parts.weights.has_trained(held.index)) parts.replicas.divergence.updated[held.index] = true;
+  }
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
@@ -30647,6 +30892,7 @@ struct RowEdit {
   const std::int64_t rows = parameter.tensor.size(0);
   if (!keep.defined() || keep.dim() != 1 || (keep.numel() > 0 && !c10::isIntegralType(keep.scalar_type(), true)))
     refuse({"keep must be a list of row numbers, or a boolean mask"});
+  if (keep.scalar_type() == at::kByte) refuse({"keep is uint8; convert a mask to kBool, or row numbers to kLong"});
   if (keep.scalar_type() == at::kBool && keep.numel() != rows) refuse({"the mask has ", keep.numel(), " elements"});
   keep = keep.scalar_type() == at::kBool ? keep.nonzero().flatten().cpu() : keep.to(at::kCPU, at::kLong);
   const at::Tensor outside = keep.masked_select((keep < 0) | (keep >= rows));
