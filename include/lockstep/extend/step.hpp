@@ -43,8 +43,7 @@ struct OptimizerGroup {
   std::string name;
   torch::optim::OptimizerOptions* options = nullptr;
   /// The optimizer's number, and the group's within it. A group that is added changes no other's.
-  using Place = std::pair<std::size_t, std::size_t>;
-  Place place = {};
+  std::pair<std::size_t, std::size_t> place = {};
 };
 
 /// It is valid during the call that it is passed to.

@@ -19,12 +19,12 @@ struct Schedule {
   using Factor = std::function<double(std::int64_t)>;
   Factor factor = {};
 
-  struct Rates {
-    double starting = 0;  // Read when the group first steps.
-    double last = 0;      // As this policy left it.
-  };
   struct State {
-    std::map<OptimizerGroup::Place, Rates> groups = {};
+    struct Rates {
+      double starting = 0;  // Read when the group first steps.
+      double last = 0;      // As this policy left it.
+    };
+    std::map<std::pair<std::size_t, std::size_t>, Rates> groups = {};  // By `OptimizerGroup::place`.
   };
   RunState<State> state = {};
 
@@ -72,7 +72,7 @@ struct Schedule {
     Values values{{factor_key, factor_or_nan(step.steps())}, {steps_key, step.steps()}};
     for (const OptimizerGroup& group : step.optimizer_groups()) {
       if (!state.groups.contains(group.place)) continue;
-      const Rates& rates = state.groups.at(group.place);
+      const State::Rates& rates = state.groups.at(group.place);
       values[group.name] = rates.starting;
       values[shown_prefix + group.name] = group.options->get_lr();
       values[last_prefix + group.name] = rates.last;
@@ -127,7 +127,7 @@ struct Schedule {
       const double rate = group.options->get_lr();
       double starting = rate;
       if (before.contains(group.place)) {
-        const Rates& known = before.at(group.place);
+        const State::Rates& known = before.at(group.place);
         if (rate == known.last) {
           starting = known.starting;
         } else if (known.last > 0) {  // A rate of 0 has no scale to keep.
@@ -140,7 +140,7 @@ struct Schedule {
 
   void set_rates(const Step& step, double by) {
     for (const OptimizerGroup& group : step.optimizer_groups()) {
-      Rates& rates = state.groups.at(group.place);
+      State::Rates& rates = state.groups.at(group.place);
       group.options->set_lr(rates.starting * by);
       rates.last = group.options->get_lr();
     }
