@@ -45,10 +45,8 @@ void train(ls::World& world, const std::string& folder, double rate, double head
   const auto load = [&] { return ls::Exported(folder + "/model.lockstep"); };
   ls::Exported net = std::same_as<Policy, ls::FullySharded> ? ls::build_paged(load) : load();
   const Tensors weights = net->parameters();
-  const torch::optim::OptimizerParamGroup body(Tensors(weights.begin(), weights.end() - 2));
-  const torch::optim::OptimizerParamGroup head(Tensors(weights.end() - 2, weights.end()));
-  torch::optim::AdamW optimizer({body, head}, rate);
-  optimizer.param_groups()[1].options().set_lr(head_rate);
+  torch::optim::AdamW optimizer(Tensors(weights.begin(), weights.end() - 2), rate);
+  ls::add_group(optimizer, Tensors(weights.end() - 2, weights.end()), torch::optim::AdamWOptions(head_rate));
   ls::Trainer<ls::Exported, Policy> trainer(world, net, optimizer);
   const auto loss = [](ls::Exported& model, const Tensors& batch) {
     const Tensor logits = model(Tensors(batch.begin(), batch.end() - 1)).flatten(0, -2);
