@@ -29103,7 +29103,7 @@ class ShardedWeight final : public ManagedMemory {
   void settle_casts() {
     while (!casts_.empty()) {
       const std::shared_ptr<Cast> cast = casts_.back();
-      cast->settle();
+      cast->make_ordinary();
     }
   }
 
@@ -29189,7 +29189,7 @@ class ShardedWeight final : public ManagedMemory {
     }
     void unpin() override { weight_.unpin(); }
 
-    void settle() override {
+    void make_ordinary() {
       const auto storage = storage_.lock();
       if (!storage) return let_go();
       pin(/*writes=*/true);
