@@ -4885,6 +4885,7 @@ LossIdentity identity_of(Loss& loss) {
 
 #include <c10/util/FunctionRef.h>
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -4943,6 +4944,8 @@ struct ModelTensors {
   Strings edited = {};
   /// The parameters that cannot be read, by name.
   std::map<std::string, HeldPiece> pieces = {};
+
+  std::array<const NamedTensors*, 4> all_lists() const { return {&parameters, &frozen, &buffers, &local_buffers}; }
 
   /// What this rank has of a tensor in these lists.
   const at::Tensor& held(const NamedTensor& named) const {
@@ -8895,9 +8898,6 @@ inline void mark_changed(const at::Tensor& tensor) { tensor.unsafeGetTensorImpl(
 inline std::int64_t write_count(const at::Tensor& tensor) { return tensor.is_inference() ? 0 : tensor._version(); }
 
 inline c10::StorageImpl& storage_of(const at::Tensor& tensor) { return *tensor.storage().unsafeGetStorageImpl(); }
-
-/// Unlike `is_alias_of`, it does not ask for the memory.
-inline bool share_storage(const at::Tensor& a, const at::Tensor& b) { return &storage_of(a) == &storage_of(b); }
 
 /// What a tensor has in common with its views. One without a storage, such as a sparse one, stands for itself.
 inline const void* memory_identity(const at::Tensor& tensor) {
@@ -16510,7 +16510,7 @@ class PendingTensors : Immovable {
 
   /// Takes copies of the model's tensors as they are now, but for those that are `left_out`.
   [[gnu::cold]] void keep(const ModelTensors& model, const Tensors& left_out) {
-    for (const NamedTensors* list : {&model.parameters, &model.frozen, &model.buffers, &model.local_buffers}) {
+    for (const NamedTensors* list : model.all_lists()) {
       for (const NamedTensor& named : *list) {
         if (std::ranges::any_of(left_out, [&](const at::Tensor& each) { return each.is_same(named.tensor); })) continue;
         live_.push_back(model.held(named));
@@ -17879,7 +17879,7 @@ class FiniteCheck {
     Strings names;
     for (const CheckpointMember& member : members) {
       const ModelTensors model = member.state->tensors();
-      for (const NamedTensors* list : {&model.parameters, &model.frozen, &model.buffers, &model.local_buffers}) {
+      for (const NamedTensors* list : model.all_lists()) {
         for (const NamedTensor& named : *list) {
           const at::Tensor& tensor = model.held(named);
           if (is_finite(tensor)) continue;

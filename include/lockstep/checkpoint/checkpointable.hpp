@@ -3,6 +3,7 @@
 
 #include <c10/util/FunctionRef.h>
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -45,6 +46,8 @@ struct ModelTensors {
   Strings edited = {};
   /// The parameters that cannot be read, by name.
   std::map<std::string, HeldPiece> pieces = {};
+
+  std::array<const NamedTensors*, 4> all_lists() const { return {&parameters, &frozen, &buffers, &local_buffers}; }
 
   /// What this rank has of a tensor in these lists.
   const at::Tensor& held(const NamedTensor& named) const {

@@ -32,7 +32,7 @@ class FiniteCheck {
     Strings names;
     for (const CheckpointMember& member : members) {
       const ModelTensors model = member.state->tensors();
-      for (const NamedTensors* list : {&model.parameters, &model.frozen, &model.buffers, &model.local_buffers}) {
+      for (const NamedTensors* list : model.all_lists()) {
         for (const NamedTensor& named : *list) {
           const at::Tensor& tensor = model.held(named);
           if (is_finite(tensor)) continue;

@@ -104,7 +104,7 @@ class PendingTensors : Immovable {
 
   /// Takes copies of the model's tensors as they are now, but for those that are `left_out`.
   [[gnu::cold]] void keep(const ModelTensors& model, const Tensors& left_out) {
-    for (const NamedTensors* list : {&model.parameters, &model.frozen, &model.buffers, &model.local_buffers}) {
+    for (const NamedTensors* list : model.all_lists()) {
       for (const NamedTensor& named : *list) {
         if (std::ranges::any_of(left_out, [&](const at::Tensor& each) { return each.is_same(named.tensor); })) continue;
         live_.push_back(model.held(named));

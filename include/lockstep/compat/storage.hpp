@@ -36,9 +36,6 @@ inline std::int64_t write_count(const at::Tensor& tensor) { return tensor.is_inf
 
 inline c10::StorageImpl& storage_of(const at::Tensor& tensor) { return *tensor.storage().unsafeGetStorageImpl(); }
 
-/// Unlike `is_alias_of`, it does not ask for the memory.
-inline bool share_storage(const at::Tensor& a, const at::Tensor& b) { return &storage_of(a) == &storage_of(b); }
-
 /// What a tensor has in common with its views. One without a storage, such as a sparse one, stands for itself.
 inline const void* memory_identity(const at::Tensor& tensor) {
   if (tensor.has_storage()) return &storage_of(tensor);
