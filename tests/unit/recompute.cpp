@@ -129,6 +129,28 @@ TEST_CASE("recompute leaves alone a cache that its first run made") {
   CHECK(w.grad().equal(torch::ones({2, 2}).triu()));
 }
 
+TEST_CASE("recompute refuses a second run that differs only in what has no gradient") {
+  const Tensor x = torch::arange(9.0).view({3, 3}).requires_grad_(), masks = torch::stack({x.gt(1), x.lt(7)});
+  const auto refuses = [](const std::function<Tensor()>& function, const std::function<void()>& change) {
+    const Tensor result = ls::recompute(function);
+    change();
+    CHECK_ERROR(result.sum().backward(), "gave other values");
+  };
+  Tensor mask = x.gt(4);
+  refuses([&] { return x * mask; }, [&] { mask = masks[0]; });
+  refuses([&] { return x.masked_fill(mask, -INFINITY); }, [&] { mask = masks[1]; });
+  double limit = 2;
+  refuses([&] { return x * x.gt(limit); }, [&] { limit = 5; });
+  Tensor order = torch::tensor({0, 1, 2});
+  refuses([&] { return x.index_select(0, order); }, [&] { order = order.flip(0); });
+
+  Tensor table = torch::arange(3.0);
+  const Tensor scaled = ls::recompute([&] { return x * table.slice(0, 0, 3); });
+  table = torch::arange(6.0);
+  scaled.sum().backward();
+  CHECK(x.grad().equal(torch::arange(3.0).expand({3, 3})));
+}
+
 TEST_CASE("recompute keeps no hold on memory that a function only borrows") {
   const Tensor w = torch::ones({}).requires_grad_();
   std::array<float, 2> scratch{};

@@ -9,6 +9,7 @@
 #include <c10/util/flat_hash_map.h>
 
 #include <algorithm>
+#include <bit>
 #include <memory>
 #include <string>
 #include <unordered_map>
@@ -48,6 +49,8 @@ class OperatorWatch : Immovable {
     /// Of the differentiable operators in their order, with the numbers and flags that they were given. It is 0 if
     /// TorchScript ran, which rewrites its code between runs.
     std::uint64_t fingerprint = 0;
+    /// Likewise of all operators, and of which older tensors they took.
+    std::uint64_t trace = 0;
     /// cuDNN's RNNs draw their dropout from a state of their own, which cannot be rewound.
     bool cudnn_dropout = false;
   };
@@ -55,7 +58,7 @@ class OperatorWatch : Immovable {
   static Summary run(Listener& listener, c10::function_ref<void()> work) {
     OperatorWatch watch(listener);
     work();
-    return {watch.scripted_ ? 0 : watch.fingerprint_.value(), watch.cudnn_dropout_};
+    return {watch.scripted_ ? 0 : watch.fingerprint_.value(), watch.trace_.value(), watch.cudnn_dropout_};
   }
 
  private:
@@ -168,6 +171,8 @@ class OperatorWatch : Immovable {
       if (watch.new_storages_.count(memory_identity(tensor)) > 0) return;
       if (written && !differentiable) watch.listener_.before_write(tensor);
       watch.listener_.before_read(tensor);
+      watch.trace_.word(std::bit_cast<std::uintptr_t>(memory_identity(tensor)));
+      if (tensor.has_storage()) watch.trace_.word(tensor.storage_offset()).word(tensor.numel());
     });
   }
 
@@ -180,7 +185,10 @@ class OperatorWatch : Immovable {
         for_each_watch([&](OperatorWatch& watch) { watch.new_storages_.insert(memory_identity(tensor)); });
       });
     }
-    if (differentiable) for_each_watch([&](OperatorWatch& watch) { watch.fingerprint_.word(running_.value()); });
+    for_each_watch([&](OperatorWatch& watch) {
+      watch.trace_.word(running_.value());
+      if (differentiable) watch.fingerprint_.word(running_.value());
+    });
   }
 
   Listener& listener_;
@@ -189,6 +197,7 @@ class OperatorWatch : Immovable {
   at::CallbackHandle handle_;
   ska::flat_hash_set<const void*> new_storages_;
   Hash fingerprint_;
+  Hash trace_;
   bool scripted_ = false;
   bool cudnn_dropout_ = false;
 

@@ -12,6 +12,16 @@
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
+/// The sums of a tensor's rows and of its columns, which stand in for it when two runs are compared.
+inline at::Tensor marginal_sums(const at::Tensor& tensor) {
+  const PlainMath plain;
+  if (tensor.layout() != at::kStrided || tensor.is_nested() || tensor.numel() == 0) return at::zeros({});
+  const at::Tensor real = tensor.is_complex() ? at::view_as_real(tensor.resolve_conj()) : at::atleast_1d(tensor);
+  const at::Tensor matrix = real.nan_to_num(0, 0, 0).reshape({-1, real.size(-1)});
+  const at::ScalarType type = widened(matrix.scalar_type());
+  return at::cat({matrix.sum(0, false, type), matrix.sum(1, false, type)});
+}
+
 /// All that it takes to run a forward again and to differentiate it.
 struct Replay {
   /// A gradient for each of `targets`, from one for each of `tracked`.
@@ -30,7 +40,7 @@ struct Replay {
 
     GraphSlice slice(autocast);
     Tensors outputs;
-    const std::uint64_t second_fingerprint = run_again(outputs);
+    const OperatorWatch::Summary second = run_again(outputs);
     Tensors reached, roots, seeds;
     for (std::size_t i = 0; i < tracked.size(); ++i) {
       if (tracked[i] >= outputs.size() || !slice.made(outputs[tracked[i]])) refuse_difference("gave other outputs");
@@ -47,8 +57,10 @@ struct Replay {
     const std::vector<std::size_t> matched = match(exits);
     // Parameters that have thawed make more operators differentiable.
     const bool thawed = exits.size() > targets.size() + (joint ? 1 : 0);
-    if (!thawed && second_fingerprint != fingerprint)
+    if (!thawed && second.fingerprint != first.fingerprint)
       refuse_difference("called other operators, or with other numbers");
+    // What has no gradient may take another way to the same values, as it does when the first run has filled a cache.
+    if (second.trace != first.trace) require_same_values(outputs);
     return slice.backward(roots, seeds, matched);
   }
 
@@ -70,9 +82,10 @@ struct Replay {
   at::ThreadLocalState thread_state;  // Autocast and gradient mode among it.
   bool autocast = at::autocast::is_autocast_enabled(at::kCPU) || at::autocast::is_autocast_enabled(at::kCUDA);
   ForwardStart start;
-  std::uint64_t fingerprint = 0;      // Of the first run's operators.
+  OperatorWatch::Summary first;
   std::uint64_t host_generators = 0;  // As the first run left them.
   std::vector<std::size_t> tracked;   // The outputs that have a gradient.
+  Tensors sums;                       // Their `marginal_sums`.
   std::vector<GraphSlice::Target> targets;
   Job* job = nullptr;
   std::int64_t pass_number = 0;
@@ -84,8 +97,18 @@ struct Replay {
           "a module whose mode changes as the function or as an input"});
   }
 
-  /// Returns the fingerprint of its operators.
-  std::uint64_t run_again(Tensors& outputs) const {
+  /// Up to rounding, since not every kernel is deterministic.
+  void require_same_values(const Tensors& outputs) const {
+    for (std::size_t i = 0; i < tracked.size(); ++i) {
+      const at::Tensor& output = outputs[tracked[i]];
+      const at::Tensor again = marginal_sums(output);
+      const double tolerance = autocast || output.element_size() < 4 ? 1e-2 : 1e-4;
+      if (again.sizes() != sums[i].sizes() || again.dist(sums[i]).gt(tolerance * sums[i].norm()).item<bool>())
+        refuse_difference("gave other values");
+    }
+  }
+
+  OperatorWatch::Summary run_again(Tensors& outputs) const {
     start.restore();
     const at::ThreadLocalStateGuard as_at_first(thread_state);
     const auto forget_casts = c10::make_scope_exit([] { at::autocast::clear_cache(); });
@@ -99,7 +122,7 @@ struct Replay {
            "draws meanwhile, as a loader's may, give that a generator of its own. If a module's mode has changed, "
            "pass the module as the function or as an input"});
     }
-    return operators.fingerprint;
+    return operators;
   }
 
   /// Which of the new exits stands for each target. There are more of them if parameters have thawed meanwhile.
@@ -143,9 +166,8 @@ LOCKSTEP_INLINE Tensors run_without_activations(c10::function_ref<Tensors()> fir
 
   GraphSlice slice(replay->autocast);
   Tensors outputs;
-  const OperatorWatch::Summary operators = OperatorWatch::run(replay->start, [&] { outputs = first(); });
-  if (operators.cudnn_dropout) return outputs;  // A second run would draw another mask, so the activations stay.
-  replay->fingerprint = operators.fingerprint;
+  replay->first = OperatorWatch::run(replay->start, [&] { outputs = first(); });
+  if (replay->first.cudnn_dropout) return outputs;  // A second run would draw another mask, so the activations stay.
   replay->host_generators = replay->start.host_generators_hash();
   const bool exchanged = joint && joint->exchanges != exchanges_before;
 
@@ -153,6 +175,7 @@ LOCKSTEP_INLINE Tensors run_without_activations(c10::function_ref<Tensors()> fir
   for (std::size_t i = 0; i < outputs.size(); ++i) {
     if (!slice.made(outputs[i])) continue;
     replay->tracked.push_back(i);
+    replay->sums.push_back(marginal_sums(outputs[i]));
     roots.push_back(outputs[i]);
     outputs[i] = fresh.emplace_back(without_history(outputs[i]));
   }
