@@ -126,6 +126,17 @@ TEST_CASE("a function that shuffles with the default generator resumes in the sa
   });
 }
 
+TEST_CASE("a function's random numbers do not depend on the size of the window") {
+  const auto draws = [](auto&& probe, std::int64_t steps) {
+    ls::seed(world(), 5);
+    std::vector<double> drawn;
+    const auto draw = [&] { return drawn.emplace_back(streams::random_number()); };
+    probe.trainer.fit(draw, linear_loss, {.progress = false, .steps = steps});
+    return drawn;
+  };
+  CHECK(draws(Probe<ls::Accumulate<3>>(), 2) == draws(Probe<ls::Accumulate<2>>(), 3));
+}
+
 TEST_CASE("a function draws other random numbers at each step and on each rank, also on more ranks than have saved") {
   const SharedFolder folder;
   ls::World alone = ls::World::single();

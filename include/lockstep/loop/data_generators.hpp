@@ -27,9 +27,9 @@ class DataGenerators : Immovable {
     return static_cast<std::int64_t>(Hash().word(drawn).word(steps).value() | 1U);
   }
 
-  /// The seed of the window that follows so many batches of an epoch. It is never 0.
-  static std::int64_t window_seed(std::int64_t seed, std::int64_t epoch, std::int64_t batches) {
-    return static_cast<std::int64_t>(Hash().word(seed).word(epoch).word(batches).value() | std::uint64_t{1} << 62U);
+  /// The seed of one batch of an epoch. It is never 0.
+  static std::int64_t batch_seed(std::int64_t seed, std::int64_t epoch, std::int64_t batch) {
+    return static_cast<std::int64_t>(Hash().word(seed).word(epoch).word(batch).value() | std::uint64_t{1} << 62U);
   }
 
   void enter() {

@@ -17,9 +17,12 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 struct DataPass {
   SourceTraits source;
   PassEnd& end;
-  c10::function_ref<bool()> read_batch;           // Drops it. Returns false at the end.
-  c10::function_ref<bool()> read_window;          // Returns false, on all ranks, at the end.
-  c10::function_ref<StepResult(FitExtras)> step;  // On that window.
+  /// Drops it. Returns false at the end.
+  c10::function_ref<bool()> read_batch;
+  /// Calls its argument before each batch. Returns false, on all ranks, at the end.
+  c10::function_ref<bool(c10::function_ref<void()>)> read_window;
+  /// On that window.
+  c10::function_ref<StepResult(FitExtras)> step;
 };
 
 /// What `fit` trains on, if its sampler only counts batches that it has no say in.
@@ -63,7 +66,8 @@ StepResult fit_epochs(Runner& runner, Checkpointer& checkpointer, Sampler& sampl
       if (sampler.options().global_batch_size > 0) extras.rows = rows;
       return step_on(windows.window(), extras);
     };
-    train({source, windows.pass_end(), [&] { return windows.drop_batch(); }, [&] { return windows.read(); }, step});
+    train({source, windows.pass_end(), [&] { return windows.drop_batch(); },
+           [&](auto before_batch) { return windows.read(before_batch); }, step});
   };
   const auto sum_of_data = [&] {
     double sum = 0;
@@ -95,7 +99,7 @@ StepResult fit_stream(Runner& runner, Checkpointer& checkpointer, Stream& stream
     train({{.ordered = source.ordered},
            windows.pass_end(),
            [&] { return windows.drop_batch(); },
-           [&] { return windows.read(); },
+           [&](auto before_batch) { return windows.read(before_batch); },
            [&](FitExtras extras) { return step_on(windows.window(), extras); }});
   };
   return run_fit(runner, checkpointer, counter, options, {open_pass, [] { return 0.0; }, kind, generates_ahead<Range>});

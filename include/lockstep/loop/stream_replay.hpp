@@ -8,7 +8,7 @@
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// A generator is not read again if state of the user's own has joined the checkpoint: it goes on from that.
-/// It may keep what it draws, such as an order, and how much it draws may depend on the weights. So each of its windows
+/// It may keep what it draws, such as an order, and how much it draws may depend on the weights. So each of its batches
 /// has random numbers of its own, which follow from one seed for the whole call.
 class StreamReplay {
  public:
@@ -20,9 +20,10 @@ class StreamReplay {
 
   /// The pass's next window, with the random numbers that a replay will give it.
   bool read_window(const DataPass& pass) const {
-    DataGenerators generators(window_seed(state_.position.epoch, pass.end.count().batches), runner_.device());
-    generators.enter();
-    return pass.read_window();
+    std::optional<DataGenerators> generators;
+    std::int64_t batch = pass.end.count().batches;
+    return pass.read_window(
+        [&] { generators.emplace(batch_seed(state_.position.epoch, batch++), runner_.device()).enter(); });
   }
 
   /// A collective. `generators` are in place before and after.
@@ -55,21 +56,18 @@ class StreamReplay {
   }
 
  private:
-  std::int64_t window_seed(std::int64_t epoch, std::int64_t batches) const {
-    return is_generator() ? DataGenerators::window_seed(state_.pass.seed, epoch, batches) : 0;
+  std::int64_t batch_seed(std::int64_t epoch, std::int64_t batch) const {
+    return is_generator() ? DataGenerators::batch_seed(state_.pass.seed, epoch, batch) : 0;
   }
 
   /// Returns how many of them the pass has had.
   std::int64_t drop(const DataPass& pass, std::int64_t epoch, std::int64_t batches) const {
-    std::int64_t dropped = 0;
-    while (dropped < batches) {
-      DataGenerators generators(window_seed(epoch, dropped), runner_.device());
+    for (std::int64_t batch = 0; batch < batches; ++batch) {
+      DataGenerators generators(batch_seed(epoch, batch), runner_.device());
       generators.enter();
-      for (std::int64_t room = runner_.window_size(); room > 0 && dropped < batches; --room, ++dropped) {
-        if (!pass.read_batch()) return dropped;
-      }
+      if (!pass.read_batch()) return batch;
     }
-    return dropped;
+    return batches;
   }
 
   void without_trace(c10::function_ref<void()> read) const {

@@ -58,11 +58,12 @@ class WindowReader {
   Item& window() { return window_; }
 
   /// Returns false, on all ranks, at the end.
-  bool read() {
+  bool read(c10::function_ref<void()> before_batch = nullptr) {
     window_.clear();
     Reader<Range>& batches = reader();
     if (end_.reached()) return false;
     for (std::int64_t room = runner_.window_size(); room > 0; --room) {
+      if (before_batch) before_batch();
       auto batch = batches.read();
       if (!batch) break;
       window_.push_back(std::move(*batch));
