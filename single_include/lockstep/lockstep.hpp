@@ -7477,11 +7477,12 @@ class WindowReader {
   Item& window() { return window_; }
 
   /// Returns false, on all ranks, at the end.
-  bool read() {
+  bool read(c10::function_ref<void()> before_batch = nullptr) {
     window_.clear();
     Reader<Range>& batches = reader();
     if (end_.reached()) return false;
     for (std::int64_t room = runner_.window_size(); room > 0; --room) {
+      if (before_batch) before_batch();
       auto batch = batches.read();
       if (!batch) break;
       window_.push_back(std::move(*batch));
@@ -7580,9 +7581,12 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 struct DataPass {
   SourceTraits source;
   PassEnd& end;
-  c10::function_ref<bool()> read_batch;           // Drops it. Returns false at the end.
-  c10::function_ref<bool()> read_window;          // Returns false, on all ranks, at the end.
-  c10::function_ref<StepResult(FitExtras)> step;  // On that window.
+  /// Drops it. Returns false at the end.
+  c10::function_ref<bool()> read_batch;
+  /// Calls its argument before each batch. Returns false, on all ranks, at the end.
+  c10::function_ref<bool(c10::function_ref<void()>)> read_window;
+  /// On that window.
+  c10::function_ref<StepResult(FitExtras)> step;
 };
 
 /// What `fit` trains on, if its sampler only counts batches that it has no say in.
@@ -7626,7 +7630,8 @@ StepResult fit_epochs(Runner& runner, Checkpointer& checkpointer, Sampler& sampl
       if (sampler.options().global_batch_size > 0) extras.rows = rows;
       return step_on(windows.window(), extras);
     };
-    train({source, windows.pass_end(), [&] { return windows.drop_batch(); }, [&] { return windows.read(); }, step});
+    train({source, windows.pass_end(), [&] { return windows.drop_batch(); },
+           [&](auto before_batch) { return windows.read(before_batch); }, step});
   };
   const auto sum_of_data = [&] {
     double sum = 0;
@@ -7658,7 +7663,7 @@ StepResult fit_stream(Runner& runner, Checkpointer& checkpointer, Stream& stream
     train({{.ordered = source.ordered},
            windows.pass_end(),
            [&] { return windows.drop_batch(); },
-           [&] { return windows.read(); },
+           [&](auto before_batch) { return windows.read(before_batch); },
            [&](FitExtras extras) { return step_on(windows.window(), extras); }});
   };
   return run_fit(runner, checkpointer, counter, options, {open_pass, [] { return 0.0; }, kind, generates_ahead<Range>});
@@ -9140,6 +9145,7 @@ class Pins : Immovable {
 #include <c10/util/flat_hash_map.h>
 
 #include <algorithm>
+#include <bit>
 #include <memory>
 #include <string>
 #include <unordered_map>
@@ -9201,6 +9207,8 @@ class OperatorWatch : Immovable {
     /// Of the differentiable operators in their order, with the numbers and flags that they were given. It is 0 if
     /// TorchScript ran, which rewrites its code between runs.
     std::uint64_t fingerprint = 0;
+    /// Likewise of all operators, and of which older tensors they took.
+    std::uint64_t trace = 0;
     /// cuDNN's RNNs draw their dropout from a state of their own, which cannot be rewound.
     bool cudnn_dropout = false;
   };
@@ -9208,7 +9216,7 @@ class OperatorWatch : Immovable {
   static Summary run(Listener& listener, c10::function_ref<void()> work) {
     OperatorWatch watch(listener);
     work();
-    return {watch.scripted_ ? 0 : watch.fingerprint_.value(), watch.cudnn_dropout_};
+    return {watch.scripted_ ? 0 : watch.fingerprint_.value(), watch.trace_.value(), watch.cudnn_dropout_};
   }
 
  private:
@@ -9321,6 +9329,8 @@ class OperatorWatch : Immovable {
       if (watch.new_storages_.count(memory_identity(tensor)) > 0) return;
       if (written && !differentiable) watch.listener_.before_write(tensor);
       watch.listener_.before_read(tensor);
+      watch.trace_.word(std::bit_cast<std::uintptr_t>(memory_identity(tensor)));
+      if (tensor.has_storage()) watch.trace_.word(tensor.storage_offset()).word(tensor.numel());
     });
   }
 
@@ -9333,7 +9343,10 @@ class OperatorWatch : Immovable {
         for_each_watch([&](OperatorWatch& watch) { watch.new_storages_.insert(memory_identity(tensor)); });
       });
     }
-    if (differentiable) for_each_watch([&](OperatorWatch& watch) { watch.fingerprint_.word(running_.value()); });
+    for_each_watch([&](OperatorWatch& watch) {
+      watch.trace_.word(running_.value());
+      if (differentiable) watch.fingerprint_.word(running_.value());
+    });
   }
 
   Listener& listener_;
@@ -9342,6 +9355,7 @@ class OperatorWatch : Immovable {
   at::CallbackHandle handle_;
   ska::flat_hash_set<const void*> new_storages_;
   Hash fingerprint_;
+  Hash trace_;
   bool scripted_ = false;
   bool cudnn_dropout_ = false;
 
@@ -24338,9 +24352,9 @@ class DataGenerators : Immovable {
     return static_cast<std::int64_t>(Hash().word(drawn).word(steps).value() | 1U);
   }
 
-  /// The seed of the window that follows so many batches of an epoch. It is never 0.
-  static std::int64_t window_seed(std::int64_t seed, std::int64_t epoch, std::int64_t batches) {
-    return static_cast<std::int64_t>(Hash().word(seed).word(epoch).word(batches).value() | std::uint64_t{1} << 62U);
+  /// The seed of one batch of an epoch. It is never 0.
+  static std::int64_t batch_seed(std::int64_t seed, std::int64_t epoch, std::int64_t batch) {
+    return static_cast<std::int64_t>(Hash().word(seed).word(epoch).word(batch).value() | std::uint64_t{1} << 62U);
   }
 
   void enter() {
@@ -26460,7 +26474,7 @@ class Rescue : Immovable {
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// A generator is not read again if state of the user's own has joined the checkpoint: it goes on from that.
-/// It may keep what it draws, such as an order, and how much it draws may depend on the weights. So each of its windows
+/// It may keep what it draws, such as an order, and how much it draws may depend on the weights. So each of its batches
 /// has random numbers of its own, which follow from one seed for the whole call.
 class StreamReplay {
  public:
@@ -26472,9 +26486,10 @@ class StreamReplay {
 
   /// The pass's next window, with the random numbers that a replay will give it.
   bool read_window(const DataPass& pass) const {
-    DataGenerators generators(window_seed(state_.position.epoch, pass.end.count().batches), runner_.device());
-    generators.enter();
-    return pass.read_window();
+    std::optional<DataGenerators> generators;
+    std::int64_t batch = pass.end.count().batches;
+    return pass.read_window(
+        [&] { generators.emplace(batch_seed(state_.position.epoch, batch++), runner_.device()).enter(); });
   }
 
   /// A collective. `generators` are in place before and after.
@@ -26507,21 +26522,18 @@ class StreamReplay {
   }
 
  private:
-  std::int64_t window_seed(std::int64_t epoch, std::int64_t batches) const {
-    return is_generator() ? DataGenerators::window_seed(state_.pass.seed, epoch, batches) : 0;
+  std::int64_t batch_seed(std::int64_t epoch, std::int64_t batch) const {
+    return is_generator() ? DataGenerators::batch_seed(state_.pass.seed, epoch, batch) : 0;
   }
 
   /// Returns how many of them the pass has had.
   std::int64_t drop(const DataPass& pass, std::int64_t epoch, std::int64_t batches) const {
-    std::int64_t dropped = 0;
-    while (dropped < batches) {
-      DataGenerators generators(window_seed(epoch, dropped), runner_.device());
+    for (std::int64_t batch = 0; batch < batches; ++batch) {
+      DataGenerators generators(batch_seed(epoch, batch), runner_.device());
       generators.enter();
-      for (std::int64_t room = runner_.window_size(); room > 0 && dropped < batches; --room, ++dropped) {
-        if (!pass.read_batch()) return dropped;
-      }
+      if (!pass.read_batch()) return batch;
     }
-    return dropped;
+    return batches;
   }
 
   void without_trace(c10::function_ref<void()> read) const {
@@ -27698,6 +27710,16 @@ class GraphSlice {
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
+/// The sums of a tensor's rows and of its columns, which stand in for it when two runs are compared.
+inline at::Tensor marginal_sums(const at::Tensor& tensor) {
+  const PlainMath plain;
+  if (tensor.layout() != at::kStrided || tensor.is_nested() || tensor.numel() == 0) return at::zeros({});
+  const at::Tensor real = tensor.is_complex() ? at::view_as_real(tensor.resolve_conj()) : at::atleast_1d(tensor);
+  const at::Tensor matrix = real.nan_to_num(0, 0, 0).reshape({-1, real.size(-1)});
+  const at::ScalarType type = widened(matrix.scalar_type());
+  return at::cat({matrix.sum(0, false, type), matrix.sum(1, false, type)});
+}
+
 /// All that it takes to run a forward again and to differentiate it.
 struct Replay {
   /// A gradient for each of `targets`, from one for each of `tracked`.
@@ -27716,7 +27738,7 @@ struct Replay {
 
     GraphSlice slice(autocast);
     Tensors outputs;
-    const std::uint64_t second_fingerprint = run_again(outputs);
+    const OperatorWatch::Summary second = run_again(outputs);
     Tensors reached, roots, seeds;
     for (std::size_t i = 0; i < tracked.size(); ++i) {
       if (tracked[i] >= outputs.size() || !slice.made(outputs[tracked[i]])) refuse_difference("gave other outputs");
@@ -27733,8 +27755,10 @@ struct Replay {
     const std::vector<std::size_t> matched = match(exits);
     // Parameters that have thawed make more operators differentiable.
     const bool thawed = exits.size() > targets.size() + (joint ? 1 : 0);
-    if (!thawed && second_fingerprint != fingerprint)
+    if (!thawed && second.fingerprint != first.fingerprint)
       refuse_difference("called other operators, or with other numbers");
+    // What has no gradient may take another way to the same values, as it does when the first run has filled a cache.
+    if (second.trace != first.trace) require_same_values(outputs);
     return slice.backward(roots, seeds, matched);
   }
 
@@ -27756,9 +27780,10 @@ struct Replay {
   at::ThreadLocalState thread_state;  // Autocast and gradient mode among it.
   bool autocast = at::autocast::is_autocast_enabled(at::kCPU) || at::autocast::is_autocast_enabled(at::kCUDA);
   ForwardStart start;
-  std::uint64_t fingerprint = 0;      // Of the first run's operators.
+  OperatorWatch::Summary first;
   std::uint64_t host_generators = 0;  // As the first run left them.
   std::vector<std::size_t> tracked;   // The outputs that have a gradient.
+  Tensors sums;                       // Their `marginal_sums`.
   std::vector<GraphSlice::Target> targets;
   Job* job = nullptr;
   std::int64_t pass_number = 0;
@@ -27770,8 +27795,18 @@ struct Replay {
           "a module whose mode changes as the function or as an input"});
   }
 
-  /// Returns the fingerprint of its operators.
-  std::uint64_t run_again(Tensors& outputs) const {
+  /// Up to rounding, since not every kernel is deterministic.
+  void require_same_values(const Tensors& outputs) const {
+    for (std::size_t i = 0; i < tracked.size(); ++i) {
+      const at::Tensor& output = outputs[tracked[i]];
+      const at::Tensor again = marginal_sums(output);
+      const double tolerance = autocast || output.element_size() < 4 ? 1e-2 : 1e-4;
+      if (again.sizes() != sums[i].sizes() || again.dist(sums[i]).gt(tolerance * sums[i].norm()).item<bool>())
+        refuse_difference("gave other values");
+    }
+  }
+
+  OperatorWatch::Summary run_again(Tensors& outputs) const {
     start.restore();
     const at::ThreadLocalStateGuard as_at_first(thread_state);
     const auto forget_casts = c10::make_scope_exit([] { at::autocast::clear_cache(); });
@@ -27785,7 +27820,7 @@ struct Replay {
            "draws meanwhile, as a loader's may, give that a generator of its own. If a module's mode has changed, "
            "pass the module as the function or as an input"});
     }
-    return operators.fingerprint;
+    return operators;
   }
 
   /// Which of the new exits stands for each target. There are more of them if parameters have thawed meanwhile.
@@ -27829,9 +27864,8 @@ LOCKSTEP_INLINE Tensors run_without_activations(c10::function_ref<Tensors()> fir
 
   GraphSlice slice(replay->autocast);
   Tensors outputs;
-  const OperatorWatch::Summary operators = OperatorWatch::run(replay->start, [&] { outputs = first(); });
-  if (operators.cudnn_dropout) return outputs;  // A second run would draw another mask, so the activations stay.
-  replay->fingerprint = operators.fingerprint;
+  replay->first = OperatorWatch::run(replay->start, [&] { outputs = first(); });
+  if (replay->first.cudnn_dropout) return outputs;  // A second run would draw another mask, so the activations stay.
   replay->host_generators = replay->start.host_generators_hash();
   const bool exchanged = joint && joint->exchanges != exchanges_before;
 
@@ -27839,6 +27873,7 @@ LOCKSTEP_INLINE Tensors run_without_activations(c10::function_ref<Tensors()> fir
   for (std::size_t i = 0; i < outputs.size(); ++i) {
     if (!slice.made(outputs[i])) continue;
     replay->tracked.push_back(i);
+    replay->sums.push_back(marginal_sums(outputs[i]));
     roots.push_back(outputs[i]);
     outputs[i] = fresh.emplace_back(without_history(outputs[i]));
   }
@@ -32446,6 +32481,7 @@ LOCKSTEP_INLINE void export_model(const Model& model, const std::string& path, c
     for (NamedTensor& named : tensors) {
       if (options.rename) named.name = options.rename(named.name);
     }
+    std::erase_if(tensors, [](const NamedTensor& each) { return each.name.empty(); });
     export_file(tensors, path);
   });
 }

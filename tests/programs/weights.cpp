@@ -117,9 +117,9 @@ void train_adapter(const std::string& folder) {
   torch::optim::SGD optimizer(model->parameters(), 0.1);
   forward(torch::ones(4)).square().sum().backward();
   optimizer.step();
-  ls::export_weights(
-      model, folder + "/adapter_model.safetensors",
-      {.trainable_only = true, .rename = [](const std::string& name) { return "base_model.model." + name; }});
+  layer->bias.set_requires_grad(true);
+  const auto rename = [](const std::string& name) { return name == "layer.bias" ? "" : "base_model.model." + name; };
+  ls::export_weights(model, folder + "/adapter_model.safetensors", {.trainable_only = true, .rename = rename});
   for (const torch::Tensor& output : forward(torch::ones(4)).unbind()) std::cout << output.item<double>() << '\n';
 }
 

@@ -25,6 +25,7 @@ LOCKSTEP_INLINE void export_model(const Model& model, const std::string& path, c
     for (NamedTensor& named : tensors) {
       if (options.rename) named.name = options.rename(named.name);
     }
+    std::erase_if(tensors, [](const NamedTensor& each) { return each.name.empty(); });
     export_file(tensors, path);
   });
 }
