@@ -42,6 +42,18 @@ TEST_SUITE("two ranks") {
     CHECK(step_of_error<Rounds>(9, [](Probe<Rounds>& probe) { shift(probe.pair->w); }) == 12);
   }
 
+  TEST_CASE("a forward that writes to a weight by its own data is an error, under sharding too") {
+    const auto check = [](auto&& probe) {
+      const auto writes = [](Pair& pair, double x) { return pair->w.detach().add_(x), linear_loss(pair, x); };
+      probe.trainer.step(1.0, writes);
+      CHECK_ERROR(probe.trainer.step(1.0 + rank(), writes), "the replicas differ");
+    };
+    late::World first, second, third;
+    check(Probe<>(first.world));
+    check(Probe<ls::Sharded>(second.world));
+    check(Probe<ls::Sharded, ls::GlobalSAM>(third.world));
+  }
+
   TEST_CASE("the check before a save covers weights, optimizer state and averages, and leaves the world working") {
     using Run = BareRunner<ls::Ema>;
     const auto error_after = [](const std::function<Tensor(Run&)>& victim) {

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <optional>
 #include <vector>
 
 #include "lockstep/comm/agree.hpp"
@@ -85,9 +86,15 @@ class SpotChecks {
     due_at_round_ = due_at_round_ || due;
     watches_generator_ = due && job.size() > 1 && !warned_;
     if (due) registry.refuse_newcomers();
-    if (due && sharing_ranks > 1) at_sweep_.offer(weight_checksums(registry, job), steps);
+    due_after_passes_ = due && sharing_ranks > 1 ? std::optional(steps) : std::nullopt;
     if (starts_round && job.size() > 1 && std::exchange(due_at_round_, false))
       at_meeting_.offer(weight_checksums(registry, job), steps);
+  }
+
+  /// A forward may have written to the weights, and under sharding the step's all-gather would hide that.
+  void after_passes(const Registry& registry, const Job& job) {
+    if (const auto steps = std::exchange(due_after_passes_, std::nullopt))
+      at_sweep_.offer(weight_checksums(registry, job), *steps);
   }
 
   /// After a load, the checks begin anew.
@@ -145,6 +152,7 @@ class SpotChecks {
 
   std::uint64_t steps_ = 0;
   std::vector<std::uint64_t> layouts_;
+  std::optional<std::int64_t> due_after_passes_;  // The steps before this one, if it compares in its sweep.
   bool watches_generator_ = false;
   bool due_at_round_ = false;  // A check has fallen due since a round last started with one.
   bool warned_ = false;

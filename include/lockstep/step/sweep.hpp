@@ -68,6 +68,7 @@ class Sweep : Immovable {
   LossTotals run_passes(const Passes& window) {
     LossTotals totals;
     for_each_batch(window, [&](std::size_t batch, bool reduces) { run_pass(window, batch, reduces, &totals); });
+    parts_.spot_checks.after_passes(parts_.registry, parts_.topology.job());
     return totals;
   }
 
