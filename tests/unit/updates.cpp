@@ -137,6 +137,20 @@ TEST_CASE("add_group keeps options that equal their defaults, and groups that Li
   CHECK_ERROR(ls::add_group(sgd, {}, torch::optim::AdamOptions()), "another kind of optimizer");
 }
 
+TEST_CASE("a head's rate is kept or refused beside a group that differs, and rates that were made equal are accepted") {
+  using torch::optim::AdamWOptions;
+  nn::Sequential net = mlp();
+  const std::vector<Tensor> all = net->parameters();
+  torch::optim::AdamW optimizer({all[0], all[2]}, AdamWOptions(1e-5));
+  optimizer.add_param_group({{all[1]}, std::make_unique<AdamWOptions>(AdamWOptions(1e-5).weight_decay(0))});
+  optimizer.add_param_group({{all[3]}, std::make_unique<AdamWOptions>(1e-3)});
+  const auto build = [&] { const ls::Trainer<nn::Sequential> trainer(world(), net, optimizer); };
+  const bool kept = optimizer.param_groups()[2].options().get_lr() == 1e-3;
+  CHECK_ERROR(build(), (kept ? "no error" : "add_group"));
+  for (auto& group : optimizer.param_groups()) group.options().set_lr(1e-4);
+  CHECK_NOTHROW(build());
+}
+
 TEST_SUITE("two ranks") {
   TEST_CASE("an optimizer of the user's is not sharded unless it has declared what its update reads") {
     Pair pair;

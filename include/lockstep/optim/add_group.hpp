@@ -4,6 +4,7 @@
 
 #include <torch/optim/optimizer.h>
 
+#include <algorithm>
 #include <concepts>
 #include <memory>
 #include <utility>
@@ -34,22 +35,24 @@ struct UnmergedOptions final : Options, Unmerged {
   return static_cast<const SGDOptions&>(probe.param_groups().back().options()).weight_decay() != 0;
 }
 
-/// Nobody makes several groups to give them all the same options. A finished schedule may leave them so, at rate 0.
+/// A group whose own option was replaced shows only by being like another. One that has left the optimizer's rate, as
+/// after an earlier stage of training, is not suspected.
 [[gnu::cold]] inline void refuse_overwritten_groups(torch::optim::Optimizer& optimizer) {
-  auto& groups = optimizer.param_groups();
-  std::vector<double> first;
-  for (auto& group : groups) {
+  std::vector<std::vector<double>> seen;
+  for (auto& group : optimizer.param_groups()) {
     std::vector<double> values;
     if (!visit_known_options(group.options(), [&](const char*, double& value) { values.push_back(value); })) return;
-    if (dynamic_cast<Unmerged*>(&group.options()) || group.options().get_lr() == 0) return;
-    if (first.empty()) first = values;
-    if (values != first) return;
+    if (dynamic_cast<Unmerged*>(&group.options()) || group.options().get_lr() != optimizer.defaults().get_lr())
+      continue;
+    if (std::ranges::find(seen, values) != seen.end() && libtorch_overwrites_group_options()) {
+      fail(
+          {"two of the optimizer's parameter groups have the same options. This LibTorch replaces a group's option "
+           "with "
+           "the optimizer's if it equals its default, such as weight_decay(0) or a rate of 1e-3; add the groups with "
+           "lockstep::add_group(optimizer, parameters, options)"});
+    }
+    seen.push_back(std::move(values));
   }
-  if (groups.size() < 2 || !libtorch_overwrites_group_options()) return;
-  fail({"the optimizer's ", groups.size(),
-        " parameter groups all have the same options. This LibTorch replaces a group's option with the optimizer's if "
-        "it equals its default, such as weight_decay(0) or a rate of 1e-3; add the groups with "
-        "lockstep::add_group(optimizer, parameters, options)"});
 }
 
 }  // namespace detail
