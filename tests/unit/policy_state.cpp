@@ -131,6 +131,20 @@ TEST_CASE("Ema keeps the infinities of a mask, after a load too") {
   }
 }
 
+TEST_CASE("the average of a resized buffer starts again") {
+  Pair pair;
+  const Tensor mean = pair->register_buffer("running_mean", torch::zeros({3}));
+  torch::optim::SGD optimizer(pair->parameters(), 1.0);
+  ls::Trainer<Pair, ls::Ema> trainer(world(), pair, optimizer, ls::Ema{.decay = 0.75, .buffers = true});
+  const auto loss = [&](Pair& model, double x) { return mean.add_(4), linear_loss(model, x); };
+  trainer.step(1.0, loss);
+  mean.set_data(torch::ones({2}));
+  trainer.step(1.0, loss);
+  trainer.step(1.0, loss);
+  const auto guard = trainer.policy<ls::Ema>().swap_in();
+  CHECK(mean.equal(torch::full({2}, 0.75 * (0.75 * 1 + 0.25 * 5) + 0.25 * 9)));
+}
+
 TEST_CASE("Ema averages the statistics of batch norms and the buffers that it is given, and no others") {
   const auto averaged = [](const ls::Ema& settings) {
     Pair pair;

@@ -219,8 +219,9 @@ struct Ema {
 
   static void follow_weights(State& state) {
     for (std::size_t i = 0; i < state.averages.size(); ++i) {
-      // A buffer that a forward has only now sized starts from there.
-      if (state.averages[i].numel() == 0 && state.weights[i].tensor.numel() > 0)
+      // A buffer that has been resized starts again from there.
+      const at::Tensor& weight = state.weights[i].tensor;
+      if (state.averages[i].sizes() != weight.sizes() && (state.averages[i].numel() == 0 || !weight.requires_grad()))
         state.averages[i] = wide_copies({state.weights[i]})[0];
       follow(state.averages[i], state.weights[i]);
     }
