@@ -120,6 +120,24 @@ TEST_CASE("a physics-informed network under Adam and then LBFGS equals one proce
   CHECK(same_on_all_ranks(weights_of(net)));
 }
 
+TEST_CASE("LBFGS starts afresh when the model changes its type") {
+  nn::Sequential net = mlp(torch::kFloat), plain = mlp();
+  torch::optim::LBFGS optimizer(net->parameters(), closures::searching());
+  ls::Trainer<nn::Sequential> trainer(world(), net, optimizer);
+  trainer.step(batch_of(0, 0, torch::kFloat), mlp_loss);
+  net->to(torch::kDouble);
+  for (std::size_t i = 0; i < net->parameters().size(); ++i)
+    plain->parameters()[i].detach().copy_(net->parameters()[i].detach());
+  trainer.step(batch_of(0, 1), mlp_loss);
+  torch::optim::LBFGS(plain->parameters(), closures::searching()).step([&] {
+    plain->zero_grad();
+    Tensor loss = mlp_loss(plain, batch_of(0, 1));
+    loss.backward();
+    return loss;
+  });
+  CHECK(distance(weights_of(net), weights_of(plain)) < 1e-8);
+}
+
 TEST_CASE("LBFGS gets the clipped gradient at each call, and resumes exactly under other policies") {
   using namespace closures;
   using torch::optim::LBFGS;

@@ -129,6 +129,8 @@ class ManagedOptimizer {
         }
         if (!state.empty()) rule()->set_state(each.tensor, state);
       } else if (seen(from) && (from.device != to.device || from.type != to.type)) {
+        // Its history is in lists, which cannot be rewritten.
+        if (dynamic_cast<torch::optim::LBFGS*>(&optimizer_)) optimizer_.state().clear();
         if (opaque().move_state(each.tensor, from.options(), to.options())) continue;
         fail({"parameter ", each.name,
               " has moved, and its optimizer state cannot follow; give that state a serialize()"});
