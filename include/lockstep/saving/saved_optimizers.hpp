@@ -127,8 +127,10 @@ class PendingOptimizers {
       const std::size_t own = each.optimizer.optimizer().param_groups().size();
       each.archived = !each.optimizer.rule() || part.has(each.optimizer.prefix + "archive");
       each.shared = part.read_all(each.optimizer.prefix + shared_prefix);
-      if (!each.archived && saved != own)
-        fail({"it is for an optimizer with other parameter groups: it has ", saved, ", and this one has ", own});
+      if (!each.archived && saved != own) {
+        fail({"it is for an optimizer with other parameter groups: it has ", saved, ", and this one has ", own,
+              "; add the groups at the program's start, with their parameters frozen until they are to train"});
+      }
     }
     // Format 1 has the options of an optimizer without a rule only in its archive.
     visit_saved_options(optimizers_, [&](const std::string& key, double&) {
