@@ -1320,6 +1320,7 @@ inline void seed(const World& world, std::uint64_t number) {
 
 #include <torch/optim/optimizer.h>
 
+#include <algorithm>
 #include <concepts>
 #include <memory>
 #include <utility>
@@ -1410,22 +1411,24 @@ struct UnmergedOptions final : Options, Unmerged {
   return static_cast<const SGDOptions&>(probe.param_groups().back().options()).weight_decay() != 0;
 }
 
-/// Nobody makes several groups to give them all the same options. A finished schedule may leave them so, at rate 0.
+/// A group whose own option was replaced shows only by being like another. One that has left the optimizer's rate, as
+/// after an earlier stage of training, is not suspected.
 [[gnu::cold]] inline void refuse_overwritten_groups(torch::optim::Optimizer& optimizer) {
-  auto& groups = optimizer.param_groups();
-  std::vector<double> first;
-  for (auto& group : groups) {
+  std::vector<std::vector<double>> seen;
+  for (auto& group : optimizer.param_groups()) {
     std::vector<double> values;
     if (!visit_known_options(group.options(), [&](const char*, double& value) { values.push_back(value); })) return;
-    if (dynamic_cast<Unmerged*>(&group.options()) || group.options().get_lr() == 0) return;
-    if (first.empty()) first = values;
-    if (values != first) return;
+    if (dynamic_cast<Unmerged*>(&group.options()) || group.options().get_lr() != optimizer.defaults().get_lr())
+      continue;
+    if (std::ranges::find(seen, values) != seen.end() && libtorch_overwrites_group_options()) {
+      fail(
+          {"two of the optimizer's parameter groups have the same options. This LibTorch replaces a group's option "
+           "with "
+           "the optimizer's if it equals its default, such as weight_decay(0) or a rate of 1e-3; add the groups with "
+           "lockstep::add_group(optimizer, parameters, options)"});
+    }
+    seen.push_back(std::move(values));
   }
-  if (groups.size() < 2 || !libtorch_overwrites_group_options()) return;
-  fail({"the optimizer's ", groups.size(),
-        " parameter groups all have the same options. This LibTorch replaces a group's option with the optimizer's if "
-        "it equals its default, such as weight_decay(0) or a rate of 1e-3; add the groups with "
-        "lockstep::add_group(optimizer, parameters, options)"});
 }
 
 }  // namespace detail
@@ -3176,8 +3179,9 @@ struct Ema {
 
   static void follow_weights(State& state) {
     for (std::size_t i = 0; i < state.averages.size(); ++i) {
-      // A buffer that a forward has only now sized starts from there.
-      if (state.averages[i].numel() == 0 && state.weights[i].tensor.numel() > 0)
+      // A buffer that has been resized starts again from there.
+      const at::Tensor& weight = state.weights[i].tensor;
+      if (state.averages[i].sizes() != weight.sizes() && (state.averages[i].numel() == 0 || !weight.requires_grad()))
         state.averages[i] = wide_copies({state.weights[i]})[0];
       follow(state.averages[i], state.weights[i]);
     }
@@ -12479,6 +12483,7 @@ at::Tensor sum_across_ranks(Job& job, const at::Tensor& tensor, std::vector<doub
 
 #include <algorithm>
 #include <bit>
+#include <optional>
 #include <vector>
 
 // ---- lockstep/parameters/registry.hpp
@@ -12494,6 +12499,7 @@ at::Tensor sum_across_ranks(Job& job, const at::Tensor& tensor, std::vector<doub
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// The lists are made at construction. A tensor that is registered later is refused, never silently left out.
+/// A sparse buffer is a constant of its rank, and is in no list.
 class Registry {
  public:
   Registry() = default;
@@ -12508,6 +12514,7 @@ class Registry {
     parameters_ = list(&Model::parameters, false);
     frozen_ = list(&Model::parameters, true);
     list_buffers();
+    sparse_buffers_ = stamp_of_sparse_buffers();
     for (std::size_t i = 0; i < parameters_.size(); ++i) indices_[parameters_[i].tensor.unsafeGetTensorImpl()] = i;
     refuse_unfit_parameters();
     refuse_unmatched_local_names();
@@ -12580,7 +12587,9 @@ class Registry {
       }
     };
     refuse("parameter ", list(&Model::parameters, false));
-    refuse("buffer ", list(&Model::buffers, false));
+    refuse("buffer ", dense_only(list(&Model::buffers, false)));
+    if (stamp_of_sparse_buffers() != sparse_buffers_)
+      fail({"a sparse buffer has changed, which is neither copied nor saved; make it dense, or build a new trainer"});
   }
 
   /// Changes whenever the buckets have to be built again. Cheap enough for every step.
@@ -12628,7 +12637,7 @@ class Registry {
   void list_buffers() {
     buffers_ = {};
     for (const bool frozen : {true, false}) {
-      for (const NamedTensor& buffer : list(&Model::buffers, frozen)) {
+      for (const NamedTensor& buffer : dense_only(list(&Model::buffers, frozen))) {
         bool local = false;
         for (const std::string& name : local_names_) local = local || is_under(buffer.name, name);
         buffers_.all.push_back(buffer);
@@ -12636,6 +12645,15 @@ class Registry {
         if (!local) (frozen ? buffers_.frozen : buffers_.trained).push_back(buffer);
       }
     }
+  }
+
+  [[gnu::cold]] std::uint64_t stamp_of_sparse_buffers() const {
+    Hash hash;
+    for (const auto& [name, tensor] : list(&Model::buffers, false)) {
+      if (tensor.layout() != at::kStrided)
+        hash.word(std::hash<const void*>()(memory_identity(tensor))).word(write_count(tensor));
+    }
+    return hash.value();
   }
 
   [[gnu::cold]] void refuse_unfit_parameters() const {
@@ -12652,9 +12670,10 @@ class Registry {
   }
 
   [[gnu::cold]] void refuse_unmatched_local_names() const {
+    NamedTensors all = list(&Model::buffers, false);
+    append(all, list(&Model::buffers, true));
     for (const std::string& name : local_names_) {
-      if (std::ranges::any_of(buffers_.local, [&](const NamedTensor& each) { return is_under(each.name, name); }))
-        continue;
+      if (std::ranges::any_of(all, [&](const NamedTensor& each) { return is_under(each.name, name); })) continue;
       fail({"\"", name, "\" is listed as local, but is neither a buffer nor a module with buffers",
             roles_.size() > 1 ? "; with several models, a name starts with the model's position, as in 0.cache" : ""});
     }
@@ -12665,6 +12684,7 @@ class Registry {
   NamedTensors parameters_;
   NamedTensors frozen_;
   Buffers buffers_;
+  std::uint64_t sparse_buffers_ = 0;
   Indices indices_;
   bool replaces_buffers_ = false;
 };
@@ -12745,9 +12765,15 @@ class SpotChecks {
     due_at_round_ = due_at_round_ || due;
     watches_generator_ = due && job.size() > 1 && !warned_;
     if (due) registry.refuse_newcomers();
-    if (due && sharing_ranks > 1) at_sweep_.offer(weight_checksums(registry, job), steps);
+    due_after_passes_ = due && sharing_ranks > 1 ? std::optional(steps) : std::nullopt;
     if (starts_round && job.size() > 1 && std::exchange(due_at_round_, false))
       at_meeting_.offer(weight_checksums(registry, job), steps);
+  }
+
+  /// A forward may have written to the weights, and under sharding the step's all-gather would hide that.
+  void after_passes(const Registry& registry, const Job& job) {
+    if (const auto steps = std::exchange(due_after_passes_, std::nullopt))
+      at_sweep_.offer(weight_checksums(registry, job), *steps);
   }
 
   /// After a load, the checks begin anew.
@@ -12805,6 +12831,7 @@ class SpotChecks {
 
   std::uint64_t steps_ = 0;
   std::vector<std::uint64_t> layouts_;
+  std::optional<std::int64_t> due_after_passes_;  // The steps before this one, if it compares in its sweep.
   bool watches_generator_ = false;
   bool due_at_round_ = false;  // A check has fallen due since a round last started with one.
   bool warned_ = false;
@@ -14379,6 +14406,8 @@ class ManagedOptimizer {
         }
         if (!state.empty()) rule()->set_state(each.tensor, state);
       } else if (seen(from) && (from.device != to.device || from.type != to.type)) {
+        // Its history is in lists, which cannot be rewritten.
+        if (dynamic_cast<torch::optim::LBFGS*>(&optimizer_)) optimizer_.state().clear();
         if (opaque().move_state(each.tensor, from.options(), to.options())) continue;
         fail({"parameter ", each.name,
               " has moved, and its optimizer state cannot follow; give that state a serialize()"});
@@ -15396,8 +15425,6 @@ inline void broadcast_tensors(Communicator& group, const NamedTensors& named, in
   const PlainMath plain;
   Tensors tensors;
   for (const NamedTensor& each : named) {
-    if (each.tensor.layout() != at::kStrided)
-      fail({each.name, " is sparse, and cannot be copied between ranks; make it dense"});
     if (each.tensor.numel() > 0) tensors.push_back(each.tensor.variable_data());
   }
   // Each starts at a multiple of 16 bytes, so that it can be viewed as its own type.
@@ -15580,7 +15607,6 @@ class BufferSync {
   /// On the CPU, the contents. Reading a GPU's would stall the host, so there it is autograd's count of writes.
   static std::uint64_t fingerprint(const at::Tensor& buffer) {
     Hash hash;
-    if (buffer.layout() != at::kStrided) return 0;
     add_shape(hash, buffer);
     if (buffer.is_cpu()) return hash.bytes(bytes_of(can_ride(buffer) ? buffer : on_host(buffer))).value();
     hash.word(reinterpret_cast<std::uintptr_t>(buffer.const_data_ptr()));
@@ -15588,8 +15614,7 @@ class BufferSync {
   }
 
   static bool can_ride(const at::Tensor& buffer) {
-    return buffer.is_cpu() && buffer.layout() == at::kStrided && buffer.is_contiguous() && !buffer.is_conj() &&
-           !buffer.is_neg();
+    return buffer.is_cpu() && buffer.is_contiguous() && !buffer.is_conj() && !buffer.is_neg();
   }
 
   void look_for_changes(const Registry::Buffers& buffers) {
@@ -15696,7 +15721,7 @@ class Replicas : Immovable {
     // A Frozen model may be that of another trainer, whose round this must not disturb.
     if (std::ranges::none_of(job_.trainers(), [](const auto& trainer) { return trainer->ranks_are_apart(); })) {
       broadcast_tensors(job_.world(), dense_only(registry_.frozen()), 0, label);
-      broadcast_tensors(job_.world(), dense_only(registry_.buffers().frozen), 0, label);
+      broadcast_tensors(job_.world(), registry_.buffers().frozen, 0, label);
     }
     note_rejoined();
     buffers.reset();
@@ -22622,7 +22647,7 @@ LOCKSTEP_INLINE void copy_by_name(const NamedTensors& to, const NamedTensors& fr
   for (const NamedTensor& each : from) sources[each.name] = each.tensor;
   NamedTensors targets;
   Tensors values;
-  for (const NamedTensor& target : to) {
+  for (const NamedTensor& target : detail::dense_only(to)) {
     auto source = sources.find(prefix + target.name);
     for (std::size_t i = 0; source == sources.end() && i < to.size(); ++i) {
       if (to[i].tensor.is_same(target.tensor)) source = sources.find(prefix + to[i].name);
@@ -28253,8 +28278,10 @@ class PendingOptimizers {
       const std::size_t own = each.optimizer.optimizer().param_groups().size();
       each.archived = !each.optimizer.rule() || part.has(each.optimizer.prefix + "archive");
       each.shared = part.read_all(each.optimizer.prefix + shared_prefix);
-      if (!each.archived && saved != own)
-        fail({"it is for an optimizer with other parameter groups: it has ", saved, ", and this one has ", own});
+      if (!each.archived && saved != own) {
+        fail({"it is for an optimizer with other parameter groups: it has ", saved, ", and this one has ", own,
+              "; add the groups at the program's start, with their parameters frozen until they are to train"});
+      }
     }
     // Format 1 has the options of an optimizer without a rule only in its archive.
     visit_saved_options(optimizers_, [&](const std::string& key, double&) {
@@ -28578,7 +28605,7 @@ class TrainerMoment final : public Moment {
 
   [[gnu::cold]] void restore() override {
     const PlainMath plain;
-    buffers_.restore(dense_only(parts_.registry.buffers().replicated));
+    buffers_.restore(parts_.registry.buffers().replicated);
     parts_.metrics = metrics_;
     parts_.replicas.buffers.go_back_to(buffer_history_);
     parts_.starting_values.go_back_to(settings_);
@@ -29987,7 +30014,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 class RunSnapshot : Immovable {
  public:
   explicit RunSnapshot(TrainerParts& parts) : parts_(parts) {
-    buffers_.take(dense_only(parts.registry.buffers().all));
+    buffers_.take(parts.registry.buffers().all);
     if (!divergence_.apart) return;
     parameters_.take(parts.registry.parameters());
     for (const at::Tensor& master : parts.weights.masters())
@@ -30002,7 +30029,7 @@ class RunSnapshot : Immovable {
   void restore() {
     generators_.write(parts_.weights.device());
     modes_.apply();
-    buffers_.restore(dense_only(parts_.registry.buffers().all));
+    buffers_.restore(parts_.registry.buffers().all);
     if (!divergence_.apart) return;
     parameters_.restore(parts_.registry.parameters());
     parts_.weights.masters() = std::move(masters_);
@@ -30173,7 +30200,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
   const at::Device device = parts.weights.device();
   const Generators after_first = Generators::read(device);
   Snapshot buffers;
-  buffers.take(dense_only(parts.registry.buffers().all));
+  buffers.take(parts.registry.buffers().all);
   parts.policies.conclude(/*applied=*/true);
   parts.step = first;
   input.generators.write(device);
@@ -30183,7 +30210,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
     if (op.stage >= Stage::probe && op.stage <= Stage::clip && !judges && input.regime.runs(op))
       run_op(parts, op, without_extras);
   }
-  buffers.restore(dense_only(parts.registry.buffers().all));
+  buffers.restore(parts.registry.buffers().all);
   after_first.write(device);
 }
 
@@ -30341,6 +30368,7 @@ class Sweep : Immovable {
   LossTotals run_passes(const Passes& window) {
     LossTotals totals;
     for_each_batch(window, [&](std::size_t batch, bool reduces) { run_pass(window, batch, reduces, &totals); });
+    parts_.spot_checks.after_passes(parts_.registry, parts_.topology.job());
     return totals;
   }
 

@@ -92,6 +92,28 @@ TEST_SUITE("two ranks") {
   }
 }
 
+TEST_CASE("a sparse buffer is a constant, with which a run averages, saves and goes on") {
+  const auto graph = [] {
+    Pair pair;
+    pair->register_buffer("adjacency", torch::full({1}, 2.0).to_sparse());
+    return pair;
+  };
+  const auto loss = [](Pair& net, Pair& teacher, double x) {
+    return net->w * x * (net->buffers()[0] * teacher->buffers()[0]).to_dense().sum();
+  };
+  Pair net = graph();
+  torch::optim::SGD optimizer(net->parameters(), 1.0);
+  ls::Trainer<ls::Wrapped<Pair, ls::Frozen<Pair>>, ls::LocalSGD<2>> trainer(world(), {net, graph()}, optimizer);
+  const SharedFolder folder;
+  trainer.step(1.0, loss);
+  trainer.save(folder.path);
+  trainer.load(folder.path);
+  for (int step = 0; step < 3; ++step) trainer.step(1.0, loss);
+  CHECK(net->w.item<double>() == near(-16));
+  net->buffers()[0].mul_(2);
+  CHECK_ERROR(trainer.save(folder.path), "a sparse buffer has changed");
+}
+
 TEST_CASE("a name in LocalBuffers that matches no buffer is an error") {
   CHECK_ERROR(buffers::Run<ls::LocalBuffers>(ls::LocalBuffers{.names = {"cach"}}), "cach");
 }

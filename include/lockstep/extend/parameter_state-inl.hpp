@@ -29,7 +29,7 @@ LOCKSTEP_INLINE void copy_by_name(const NamedTensors& to, const NamedTensors& fr
   for (const NamedTensor& each : from) sources[each.name] = each.tensor;
   NamedTensors targets;
   Tensors values;
-  for (const NamedTensor& target : to) {
+  for (const NamedTensor& target : detail::dense_only(to)) {
     auto source = sources.find(prefix + target.name);
     for (std::size_t i = 0; source == sources.end() && i < to.size(); ++i) {
       if (to[i].tensor.is_same(target.tensor)) source = sources.find(prefix + to[i].name);

@@ -11,6 +11,7 @@
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 /// The lists are made at construction. A tensor that is registered later is refused, never silently left out.
+/// A sparse buffer is a constant of its rank, and is in no list.
 class Registry {
  public:
   Registry() = default;
@@ -25,6 +26,7 @@ class Registry {
     parameters_ = list(&Model::parameters, false);
     frozen_ = list(&Model::parameters, true);
     list_buffers();
+    sparse_buffers_ = stamp_of_sparse_buffers();
     for (std::size_t i = 0; i < parameters_.size(); ++i) indices_[parameters_[i].tensor.unsafeGetTensorImpl()] = i;
     refuse_unfit_parameters();
     refuse_unmatched_local_names();
@@ -97,7 +99,9 @@ class Registry {
       }
     };
     refuse("parameter ", list(&Model::parameters, false));
-    refuse("buffer ", list(&Model::buffers, false));
+    refuse("buffer ", dense_only(list(&Model::buffers, false)));
+    if (stamp_of_sparse_buffers() != sparse_buffers_)
+      fail({"a sparse buffer has changed, which is neither copied nor saved; make it dense, or build a new trainer"});
   }
 
   /// Changes whenever the buckets have to be built again. Cheap enough for every step.
@@ -145,7 +149,7 @@ class Registry {
   void list_buffers() {
     buffers_ = {};
     for (const bool frozen : {true, false}) {
-      for (const NamedTensor& buffer : list(&Model::buffers, frozen)) {
+      for (const NamedTensor& buffer : dense_only(list(&Model::buffers, frozen))) {
         bool local = false;
         for (const std::string& name : local_names_) local = local || is_under(buffer.name, name);
         buffers_.all.push_back(buffer);
@@ -153,6 +157,15 @@ class Registry {
         if (!local) (frozen ? buffers_.frozen : buffers_.trained).push_back(buffer);
       }
     }
+  }
+
+  [[gnu::cold]] std::uint64_t stamp_of_sparse_buffers() const {
+    Hash hash;
+    for (const auto& [name, tensor] : list(&Model::buffers, false)) {
+      if (tensor.layout() != at::kStrided)
+        hash.word(std::hash<const void*>()(memory_identity(tensor))).word(write_count(tensor));
+    }
+    return hash.value();
   }
 
   [[gnu::cold]] void refuse_unfit_parameters() const {
@@ -169,9 +182,10 @@ class Registry {
   }
 
   [[gnu::cold]] void refuse_unmatched_local_names() const {
+    NamedTensors all = list(&Model::buffers, false);
+    append(all, list(&Model::buffers, true));
     for (const std::string& name : local_names_) {
-      if (std::ranges::any_of(buffers_.local, [&](const NamedTensor& each) { return is_under(each.name, name); }))
-        continue;
+      if (std::ranges::any_of(all, [&](const NamedTensor& each) { return is_under(each.name, name); })) continue;
       fail({"\"", name, "\" is listed as local, but is neither a buffer nor a module with buffers",
             roles_.size() > 1 ? "; with several models, a name starts with the model's position, as in 0.cache" : ""});
     }
@@ -182,6 +196,7 @@ class Registry {
   NamedTensors parameters_;
   NamedTensors frozen_;
   Buffers buffers_;
+  std::uint64_t sparse_buffers_ = 0;
   Indices indices_;
   bool replaces_buffers_ = false;
 };

@@ -20,8 +20,6 @@ inline void broadcast_tensors(Communicator& group, const NamedTensors& named, in
   const PlainMath plain;
   Tensors tensors;
   for (const NamedTensor& each : named) {
-    if (each.tensor.layout() != at::kStrided)
-      fail({each.name, " is sparse, and cannot be copied between ranks; make it dense"});
     if (each.tensor.numel() > 0) tensors.push_back(each.tensor.variable_data());
   }
   // Each starts at a multiple of 16 bytes, so that it can be viewed as its own type.

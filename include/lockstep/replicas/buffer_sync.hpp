@@ -116,7 +116,6 @@ class BufferSync {
   /// On the CPU, the contents. Reading a GPU's would stall the host, so there it is autograd's count of writes.
   static std::uint64_t fingerprint(const at::Tensor& buffer) {
     Hash hash;
-    if (buffer.layout() != at::kStrided) return 0;
     add_shape(hash, buffer);
     if (buffer.is_cpu()) return hash.bytes(bytes_of(can_ride(buffer) ? buffer : on_host(buffer))).value();
     hash.word(reinterpret_cast<std::uintptr_t>(buffer.const_data_ptr()));
@@ -124,8 +123,7 @@ class BufferSync {
   }
 
   static bool can_ride(const at::Tensor& buffer) {
-    return buffer.is_cpu() && buffer.layout() == at::kStrided && buffer.is_contiguous() && !buffer.is_conj() &&
-           !buffer.is_neg();
+    return buffer.is_cpu() && buffer.is_contiguous() && !buffer.is_conj() && !buffer.is_neg();
   }
 
   void look_for_changes(const Registry::Buffers& buffers) {

@@ -66,7 +66,7 @@ class Replicas : Immovable {
     // A Frozen model may be that of another trainer, whose round this must not disturb.
     if (std::ranges::none_of(job_.trainers(), [](const auto& trainer) { return trainer->ranks_are_apart(); })) {
       broadcast_tensors(job_.world(), dense_only(registry_.frozen()), 0, label);
-      broadcast_tensors(job_.world(), dense_only(registry_.buffers().frozen), 0, label);
+      broadcast_tensors(job_.world(), registry_.buffers().frozen, 0, label);
     }
     note_rejoined();
     buffers.reset();

@@ -53,7 +53,7 @@ class TrainerMoment final : public Moment {
 
   [[gnu::cold]] void restore() override {
     const PlainMath plain;
-    buffers_.restore(dense_only(parts_.registry.buffers().replicated));
+    buffers_.restore(parts_.registry.buffers().replicated);
     parts_.metrics = metrics_;
     parts_.replicas.buffers.go_back_to(buffer_history_);
     parts_.starting_values.go_back_to(settings_);

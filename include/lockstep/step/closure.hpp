@@ -11,7 +11,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
   const at::Device device = parts.weights.device();
   const Generators after_first = Generators::read(device);
   Snapshot buffers;
-  buffers.take(dense_only(parts.registry.buffers().all));
+  buffers.take(parts.registry.buffers().all);
   parts.policies.conclude(/*applied=*/true);
   parts.step = first;
   input.generators.write(device);
@@ -21,7 +21,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
     if (op.stage >= Stage::probe && op.stage <= Stage::clip && !judges && input.regime.runs(op))
       run_op(parts, op, without_extras);
   }
-  buffers.restore(dense_only(parts.registry.buffers().all));
+  buffers.restore(parts.registry.buffers().all);
   after_first.write(device);
 }
 

@@ -11,7 +11,7 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 class RunSnapshot : Immovable {
  public:
   explicit RunSnapshot(TrainerParts& parts) : parts_(parts) {
-    buffers_.take(dense_only(parts.registry.buffers().all));
+    buffers_.take(parts.registry.buffers().all);
     if (!divergence_.apart) return;
     parameters_.take(parts.registry.parameters());
     for (const at::Tensor& master : parts.weights.masters())
@@ -26,7 +26,7 @@ class RunSnapshot : Immovable {
   void restore() {
     generators_.write(parts_.weights.device());
     modes_.apply();
-    buffers_.restore(dense_only(parts_.registry.buffers().all));
+    buffers_.restore(parts_.registry.buffers().all);
     if (!divergence_.apart) return;
     parameters_.restore(parts_.registry.parameters());
     parts_.weights.masters() = std::move(masters_);
