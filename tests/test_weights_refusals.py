@@ -29,6 +29,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_refused_file_is_named_and_changes_nothing(imports, initial, tmp_path):
     good = saved(STATE)
     misfit = without("view") | {"new": torch.ones(1), "body.0.bias": torch.ones(7)}
+    in_a_larger_model = prefixed("model.") | {"loss.weight": torch.ones(2)}
     bomb, deep = [0], {"view": STATE["view"]}
     for _ in range(25):
         bomb, deep = [bomb] * 10, {"a": {"b": deep}}
@@ -44,6 +45,8 @@ def test_a_refused_file_is_named_and_changes_nothing(imports, initial, tmp_path)
         "both view and module.view fit view": saved(STATE | {"module.view": OTHER["view"]}),
         'under "ema", "model"; choose with ImportOptions{.key': saved({"model": STATE, "ema": OTHER}),
         'under "encoder"; choose': saved(prefixed("encoder.") | {"decoder.bias": torch.ones(1)}),
+        'under "ema", "sd.model"; choose': saved({"sd": in_a_larger_model, "ema": OTHER}),
+        'under "sd.model"; choose': (saved({"sd": in_a_larger_model, "ema": without("view")}), {"strict": False}),
         'no tensor under the key "ema", only model.view': (saved({"model": STATE}), {"key": "ema"}),
         "none of the model's names\n  missing: embed.weight": (saved({"w": torch.ones(1)}), {"strict": False}),
         "save model.state_dict()": saved(NET),

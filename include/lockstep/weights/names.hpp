@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <map>
+#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -114,7 +115,8 @@ class NameMatcher {
   /// submodule of another model, which is for the user to ask for.
   std::string_view best_prefix() const {
     std::map<std::size_t, std::string_view> starts = common_starts();
-    std::map<std::string_view, std::size_t> whole, partial;
+    std::map<std::string_view, std::size_t> scores;
+    std::set<std::string_view> whole;
     for (const Entry& entry : entries_) {
       for (std::size_t cut = key_.size(), depth = 0; cut < entry.name.size() && depth <= max_nesting; ++cut) {
         if (cut > 0 && entry.name[cut - 1] != '.') continue;
@@ -123,19 +125,20 @@ class NameMatcher {
         const std::size_t index = index_of(entry, prefix);
         if (index == none) continue;
         const bool fits = model_[index].tensor.sizes().equals(entry.tensor->sizes);
-        (cut <= starts[entry.tensor->dict].size() ? whole : partial)[prefix] += fits ? max_tensors : 1;
+        scores[prefix] += fits ? max_tensors : 1;
+        if (starts[entry.tensor->dict].starts_with(prefix)) whole.insert(prefix);
       }
     }
-    if (whole.empty() && partial.empty()) refuse_unrelated();
+    if (scores.empty()) refuse_unrelated();
 
     std::vector<std::string_view> best;
     std::size_t best_score = 0;
-    for (const auto& [prefix, score] : whole.empty() ? partial : whole) {
+    for (const auto& [prefix, score] : scores) {
       if (score > best_score) best.clear();
       if (score >= best_score) best.push_back(prefix);
       best_score = std::max(best_score, score);
     }
-    if (best[0] == key_ || (best.size() == 1 && !whole.empty())) return best[0];
+    if (best[0] == key_ || (best.size() == 1 && whole.contains(best[0]))) return best[0];
 
     Strings keys;
     keys.reserve(best.size());
