@@ -9,11 +9,14 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from exporting import lockstep_export
 from torch import nn
 from weight_files import (
     NET,
     OTHER,
+    PROGRAM,
     STATE,
+    Net,
     Trap,
     as_in_pytorch_0,
     assert_same,
@@ -133,6 +136,29 @@ def test_weight_norm_and_spectral_norm_load_under_either_spelling(imports, tmp_p
         source, target = models[index]
         target.load_state_dict(result.state)
         torch.testing.assert_close(target(torch.ones(3)), source(torch.ones(3)))
+
+
+def test_a_tied_tensor_in_safetensors_loads_under_each_of_its_names(imports, tmp_path):
+    safetensors.torch.save_model(NET, tied := tmp_path / "tied.safetensors")
+    scripted({"weight": torch.zeros(5, 4)}).save(layer := tmp_path / "layer.pt")
+    cases = {key: (tied, {"model": layer, "key": key}) for key in ("embed", "head")}
+    backbone = safe({"model.weight": STATE["head.weight"]}, metadata={"lm_head.weight": "model.weight"})
+    cases |= {"one prefix on all that is stored": (backbone, {"model": layer})}
+    for name, result in imports(cases).items():
+        assert result.report == "missing\nextra\n", name
+        assert_same(result.state, {"weight": STATE["head.weight"]})
+
+
+def test_a_tied_tensor_in_a_checkpoint_loads_under_each_of_its_names(run, imports, tmp_path):
+    run(PROGRAM, "save", folder := tmp_path / "run", ranks=2)
+    scripted({"weight": torch.zeros(5, 4)}).save(layer := tmp_path / "layer.pt")
+    values = {("embed", False): -2, ("head", False): -2, ("head", True): -1, ("twin.head", False): 7}
+    results = imports({(key, ema): (folder, {"model": layer, "key": key, "ema": ema}) for key, ema in values})
+    for (key, ema), value in values.items():
+        assert results[key, ema].report == "missing\nextra\n"
+        for state in (results[key, ema].state, lockstep_export.load_checkpoint(folder, key=key, ema=ema)):
+            assert_same(state, {"weight": torch.full((5, 4), value)})
+    Net().load_state_dict(lockstep_export.load_checkpoint(folder))
 
 
 def test_lenient_import_returns_the_unmatched_names(imports, initial):

@@ -4,6 +4,7 @@
 //                                       strict, skip_mismatched, ema and renaming.
 //   weights export MODEL FILE [LIMIT]   LIMIT caps the size of files, as a full disk would.
 //   weights adapter FOLDER              Trains a LoRA adapter on FOLDER/base.pt, and exports it there for peft.
+//   weights save FOLDER                 Saves a checkpoint of Net with an Ema, and of another Net as "twin".
 //   weights train FOLDER                Trains the TorchScript module FOLDER/model.pt on FOLDER/data.pt.
 #include <sys/resource.h>
 #include <torch/script.h>
@@ -104,6 +105,19 @@ void train(ls::World& world, const std::string& folder) {
   ls::export_weights(model, folder + "/weights." + std::to_string(world.rank()));
 }
 
+/// The tied weight ends as -2 with an average of -1, and the twin's is 7.
+void save_tied(ls::World& world, const std::string& folder) {
+  Net net, twin;
+  const torch::Tensor tied = net->named_parameters()["embed.weight"];
+  tied.detach().zero_();
+  twin->named_parameters()["embed.weight"].detach().fill_(7);
+  torch::optim::SGD optimizer(ls::parameters(net), 1.0);
+  ls::Trainer<Net, ls::Ema> trainer(world, net, optimizer, ls::Ema{.decay = 0.5});
+  trainer.checkpoint_with("twin", twin);
+  trainer.step(2.0, [&](Net&, double x) { return tied.sum() * x; });
+  trainer.save(folder);
+}
+
 /// Linear(4, 3) under the name "layer", frozen, with an adapter of rank 2 and alpha 4. Prints its output for ones.
 void train_adapter(const std::string& folder) {
   const auto model = std::make_shared<nn::Module>();
@@ -139,6 +153,7 @@ void limit_file_size(rlim_t bytes) {
 int main(int argc, char** argv) try {
   const std::vector<std::string> args(argv + 1, argv + argc);
   if (args.at(0) == "train") return ls::launch(argc, argv, [&](ls::World& world) { train(world, args.at(1)); });
+  if (args.at(0) == "save") return ls::launch(argc, argv, [&](ls::World& world) { save_tied(world, args.at(1)); });
   if (args.at(0) == "import") {
     import_each(args.at(1));
   } else if (args.at(0) == "adapter") {

@@ -46,6 +46,8 @@ struct ModelTensors {
   Strings edited = {};
   /// The parameters that cannot be read, by name.
   std::map<std::string, HeldPiece> pieces = {};
+  /// As `aliases_in` gives them. Only readers that have another model need these.
+  Values aliases = {};
 
   std::array<const NamedTensors*, 4> all_lists() const { return {&parameters, &frozen, &buffers, &local_buffers}; }
 

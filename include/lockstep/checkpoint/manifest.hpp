@@ -18,6 +18,7 @@ inline constexpr std::array<const char*, 3> shared_sections{"model/", "optimizer
 enum SharedSection : std::uint8_t { model_section, optimizer_section, policies_section };
 inline constexpr const char* rank_section = "rank/";
 inline constexpr const char* local_buffers_section = "buffers/";
+inline constexpr const char* aliases_section = "aliases/";
 inline constexpr const char* extra_section = "extra/";
 
 /// Where a section of the member with this position starts, in a part's names.

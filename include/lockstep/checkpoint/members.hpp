@@ -32,7 +32,9 @@ class SavedModule final : public Checkpointable {
   explicit SavedModule(Model model) : model_(std::move(model)) {}
 
   ModelTensors tensors() override {
-    return {.parameters = without_ties(model_.parameters()), .buffers = without_ties(model_.buffers())};
+    return {.parameters = without_ties(model_.parameters()),
+            .buffers = without_ties(model_.buffers()),
+            .aliases = aliases_in(model_.tensors())};
   }
 
  private:

@@ -38,6 +38,7 @@ struct MemberState {
     add_with_prefix(shared[optimizer_section], prefix(optimizer_section), state.optimizer);
     add_with_prefix(shared[policies_section], prefix(policies_section), state.policies);
     add_with_prefix(of_rank, section_prefix(position, rank_section), state.rank);
+    add_with_prefix(of_rank, section_prefix(position, aliases_section), model.aliases);
     for (const auto& [name, tensor] : model.local_buffers)
       of_rank[section_prefix(position, local_buffers_section) + name] = tensor;
   }

@@ -81,6 +81,7 @@ class Dataset::Source final : public detail::RowLengths {
     if (!detail::weights::is_safetensors(mapped.bytes())) fail({"it is not a safetensors file"});
     std::map<std::string, Column> stored;
     for (const auto& tensor : detail::weights::read_safetensors(mapped.bytes())) {
+      if (tensor.is_alias) continue;
       if (tensor.element == nullptr || tensor.sizes.empty()) fail({tensor.name, " has no rows of a known type"});
       const std::int64_t start = tensor.bytes.empty() ? 0 : tensor.bytes.data() - mapped.bytes().data();
       stored.emplace(tensor.name, Column{tensor.element->type, tensor.sizes, start});

@@ -32,7 +32,7 @@ def load_checkpoint(folder: str | os.PathLike[str], *, key: str = "", ema: bool 
     """Returns the parameters and buffers in a checkpoint that `trainer.save()` wrote, on the CPU.
 
     In the middle of a round, as under LocalSGD, they are the mean of the ranks'. Local buffers are rank 0's.
-    A tied tensor is listed under the least of its names only, and those that `omit_frozen` left out are absent.
+    Those that `omit_frozen` left out are absent.
     Nothing is unpickled. A damaged or foreign file raises ValueError.
 
     Args:
@@ -109,19 +109,27 @@ class _Part:
     def record(self, name: str) -> bytearray:
         return bytearray(self.archive.read(f"{self.root}/data/{self.index[name][0]}"))
 
-    def sharded(self, prefix: str) -> dict[str, list[int]]:
+    def entries(self, section: str, prefixes: list[str]) -> list[tuple[str, list[bytes]]]:
+        """The names within a section that start with any of the prefixes, each with its type and shape."""
+        starts = tuple(section + prefix for prefix in prefixes)
+        return [(name[len(section) :], words) for name, (_, words) in self.index.items() if name.startswith(starts)]
+
+    def strings(self, section: str, prefixes: list[str]) -> dict[str, str]:
+        found = (name for name, words in self.entries(section, prefixes) if words[0] == b"string")
+        return {name: self.record(section + name).decode(errors="surrogateescape") for name in found}
+
+    def sharded(self, section: str, prefixes: list[str]) -> dict[str, list[int]]:
         """The sizes of the tensors that lie in pieces in the ranks' own sections."""
-        strings = (name for name, (_, words) in self.index.items() if name.startswith(prefix) and words[0] == b"string")
-        marks = {name.removeprefix(prefix): self.record(name).partition(b"in pieces:") for name in strings}
+        marks = {name: string.partition("in pieces:") for name, string in self.strings(section, prefixes).items()}
         return {name: [int(size) for size in sizes.split()] for name, (_, mark, sizes) in marks.items() if mark}
 
-    def tensors(self, prefix: str) -> dict[str, torch.Tensor]:
+    def tensors(self, section: str, prefixes: list[str]) -> dict[str, torch.Tensor]:
         found = {}
-        for name, (_, (kind, _, *sizes)) in self.index.items():
-            if name.startswith(prefix) and kind in _TYPES:
-                data, dtype = self.record(name), _TYPES[kind]
+        for name, (kind, _, *sizes) in self.entries(section, prefixes):
+            if kind in _TYPES:
+                data, dtype = self.record(section + name), _TYPES[kind]
                 flat = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)
-                found[name.removeprefix(prefix)] = flat.view([int(size) for size in sizes])
+                found[name] = flat.view([int(size) for size in sizes])
         return found
 
 
@@ -148,7 +156,9 @@ def _weights(folder: Path, manifest: bytes, key: str, ema: bool) -> dict[str, to
 
     with open_part(0) as archive:
         part = _Part(archive)
-        buffers = part.tensors(f"{start}buffers/{prefix}")
+        aliases = part.strings(f"{start}aliases/", [prefix])
+        wanted = [prefix, *aliases.values()]  # A tied tensor may be stored under a name outside the key.
+        buffers = part.tensors(f"{start}buffers/", wanted)
         flags = part.index.keys() & {f"{start}rank/round/open", f"{start}round/open"}  # The second is format 1's.
         in_a_round = any(any(part.record(flag)) for flag in flags)
         # Which policy offers weights. Checkpoints that do not say had only Ema's.
@@ -159,20 +169,24 @@ def _weights(folder: Path, manifest: bytes, key: str, ema: bool) -> dict[str, to
         for rank in [each[section] for each in owners[member]] if in_a_round else [0]:
             with open_part(rank) as archive:
                 part = _Part(archive)
-                yield part.tensors(start + path + prefix) | joined(path, part.sharded(start + path + prefix))
+                yield part.tensors(start + path, wanted) | joined(path, part.sharded(start + path, wanted))
 
     def joined(path: str, sharded: dict[str, list[int]]) -> dict[str, torch.Tensor]:
         pieces = []
         for rank in range(len(owners[member]) if sharded else 0):
             with open_part(rank) as archive:
-                pieces.append(_Part(archive).tensors(f"{start}rank/pieces/{path}{prefix}"))
+                pieces.append(_Part(archive).tensors(f"{start}rank/pieces/{path}", wanted))
         return {
             name: torch.cat([each.pop(name) for each in pieces if name in each]).view(sizes)
             for name, sizes in sharded.items()
         }
 
-    weights = _mean(replicas(0, "model/")) | buffers
-    averages = _mean(replicas(2, f"policies/{offered}")) if ema else {}
+    def under_key(stored: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        named = stored | {alias: stored[name] for alias, name in aliases.items() if name in stored}
+        return {name.removeprefix(prefix): tensor for name, tensor in named.items() if name.startswith(prefix)}
+
+    weights = under_key(_mean(replicas(0, "model/")) | buffers)
+    averages = under_key(_mean(replicas(2, f"policies/{offered}"))) if ema else {}
     if key and not weights:
         raise ValueError(f"it has no tensor under the key {key!r}")
     if ema and not averages:

@@ -154,6 +154,17 @@ class Model {
   return once;
 }
 
+/// For each name that `without_ties` drops, the one that it keeps.
+[[gnu::cold]] inline Values aliases_in(const NamedTensors& listed) {
+  ska::flat_hash_map<const void*, std::string> kept;
+  for (const auto& [name, tensor] : without_ties(listed)) kept[tensor.unsafeGetTensorImpl()] = name;
+  Values aliases;
+  for (const auto& [name, tensor] : listed) {
+    if (const std::string& least = kept[tensor.unsafeGetTensorImpl()]; least != name) aliases[name] = least;
+  }
+  return aliases;
+}
+
 /// A model, and whether it is `Frozen`.
 struct Role {
   Model model;

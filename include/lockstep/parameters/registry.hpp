@@ -25,6 +25,7 @@ class Registry {
     }
     parameters_ = list(&Model::parameters, false);
     frozen_ = list(&Model::parameters, true);
+    aliases_ = aliases_in(list_with_ties(&Model::tensors, false));
     list_buffers();
     sparse_buffers_ = stamp_of_sparse_buffers();
     for (std::size_t i = 0; i < parameters_.size(); ++i) indices_[parameters_[i].tensor.unsafeGetTensorImpl()] = i;
@@ -35,6 +36,7 @@ class Registry {
   /// Of the trained models, whether or not they require gradients just now.
   const NamedTensors& parameters() const { return parameters_; }
   const NamedTensors& frozen() const { return frozen_; }
+  const Values& aliases() const { return aliases_; }
 
   struct Buffers {
     NamedTensors trained;     // Of the trained models, without the local ones.
@@ -132,14 +134,18 @@ class Registry {
   using Indices = ska::flat_hash_map<const void*, std::size_t>;
 
   /// With several models, names start with the model's position.
-  [[gnu::cold]] NamedTensors list(NamedTensors (Model::*lister)() const, bool frozen) const {
+  [[gnu::cold]] NamedTensors list_with_ties(NamedTensors (Model::*lister)() const, bool frozen) const {
     NamedTensors all;
     for (std::size_t i = 0; i < roles_.size(); ++i) {
       if (roles_[i].frozen != frozen) continue;
       for (const auto& [name, tensor] : (roles_[i].model.*lister)())
         all.push_back({roles_.size() > 1 ? text({i, ".", name}) : name, tensor});
     }
-    return without_ties(all);
+    return all;
+  }
+
+  [[gnu::cold]] NamedTensors list(NamedTensors (Model::*lister)() const, bool frozen) const {
+    return without_ties(list_with_ties(lister, frozen));
   }
 
   static bool is_under(const std::string& name, const std::string& module) {
@@ -195,6 +201,7 @@ class Registry {
   Strings local_names_;
   NamedTensors parameters_;
   NamedTensors frozen_;
+  Values aliases_;
   Buffers buffers_;
   std::uint64_t sparse_buffers_ = 0;
   Indices indices_;

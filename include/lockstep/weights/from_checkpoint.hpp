@@ -76,9 +76,13 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::weights {
     const std::string& name = members[i].name;
     if ((key + '.').starts_with(name + '.') && name.size() > members[member].name.size()) member = i;
   }
+  Values model = read_saved_model(reader, member, ema);
+  const Values aliases = reader.read_all(0, member, aliases_section);
+  for (const auto& [alias, name] : aliases) model.emplace(alias, model[name.toStringRef()]);
   StoredWeights weights;
-  for (const auto& [name, value] : read_saved_model(reader, member, ema)) {
-    StoredTensor stored{.name = member == 0 ? name : text({members[member].name, ".", name})};
+  for (const auto& [name, value] : model) {
+    StoredTensor stored{.name = member == 0 ? name : text({members[member].name, ".", name}),
+                        .is_alias = aliases.contains(name)};
     if (value.isString()) stored.fingerprint = value.toStringRef();
     if (value.isTensor()) {
       const at::Tensor& tensor = weights.memory.emplace_back(value.toTensor());

@@ -61,12 +61,14 @@ class NameMatcher {
       const std::size_t index = index_of(entry, prefix);
       if (index == none) continue;
       const StoredTensor*& source = matches.sources[index];
-      if (source != nullptr) fail({"both ", source->name, " and ", entry.tensor->name, " fit ", model_[index].name});
+      if (source != nullptr && entry.tensor->is_alias) continue;
+      if (source != nullptr && !source->is_alias)
+        fail({"both ", source->name, " and ", entry.tensor->name, " fit ", model_[index].name});
       source = entry.tensor;
       ++matched_in[source->dict];
     }
     for (const Entry& entry : entries_) {
-      if (index_of(entry, prefix) == none && matched_in.contains(entry.tensor->dict)) {
+      if (index_of(entry, prefix) == none && !entry.tensor->is_alias && matched_in.contains(entry.tensor->dict)) {
         matches.extra.push_back(entry.name.substr(entry.name.starts_with(prefix) ? prefix.size() : 0));
       }
     }
@@ -101,10 +103,11 @@ class NameMatcher {
     return found == wanted_.end() ? none : found->second;
   }
 
-  /// For each dictionary, what all its names start with.
+  /// For each dictionary, what the names of all its stored tensors start with.
   std::map<std::size_t, std::string_view> common_starts() const {
     std::map<std::size_t, std::string_view> starts;
     for (const Entry& entry : entries_) {
+      if (entry.tensor->is_alias) continue;
       std::string_view& start = starts.try_emplace(entry.tensor->dict, entry.name).first->second;
       while (!entry.name.starts_with(start)) start.remove_suffix(1);
     }
@@ -125,7 +128,8 @@ class NameMatcher {
         const std::size_t index = index_of(entry, prefix);
         if (index == none) continue;
         const bool fits = model_[index].tensor.sizes().equals(entry.tensor->sizes);
-        scores[prefix] += fits ? max_tensors : 1;
+        const std::size_t tie_break = entry.tensor->is_alias ? 1 : 0;  // In favour of the name that is stored.
+        scores[prefix] += (fits ? max_tensors : 2) - tie_break;
         if (starts[entry.tensor->dict].starts_with(prefix)) whole.insert(prefix);
       }
     }

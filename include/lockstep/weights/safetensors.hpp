@@ -64,24 +64,40 @@ inline std::string_view read_safetensors_entry(JsonReader& header, std::string_v
   return bytes;
 }
 
-/// The tensors come in the order of their names.
+/// Lists the tensors in the order of their names, and then the names that the metadata maps to those.
+inline std::vector<StoredTensor> with_aliases(const std::map<std::string, StoredTensor>& stored, JsonReader metadata) {
+  std::vector<StoredTensor> all;
+  all.reserve(stored.size());
+  for (const auto& [name, tensor] : stored) all.push_back(tensor);
+  metadata.object([&](const std::string& name) {
+    if (metadata.peek() != '"') return metadata.skip();
+    const auto tied = stored.find(metadata.string());
+    if (tied == stored.end() || stored.contains(name)) return;
+    check_limit(all.size() + 1, max_tensors, "tensors");
+    all.push_back(tied->second);
+    all.back().name = name;
+    all.back().is_alias = true;
+  });
+  return all;
+}
+
 inline std::vector<StoredTensor> read_safetensors(std::string_view file) {
   Cursor in(file);
   const std::string_view json = in.take(in.number(8));
   const std::string_view data = in.rest();
   check_limit(json.size(), max_json_bytes, "bytes in a header");
 
-  std::vector<StoredTensor> found;
-  std::map<std::string, std::size_t> positions;
+  std::map<std::string, StoredTensor> found;
   std::map<std::size_t, std::size_t> lengths;  // By offset.
   JsonReader header(json, "it is damaged: its header is not a JSON object of tensors");
+  JsonReader metadata("{}", "");
   header.object([&](const std::string& name) {
+    if (name == safetensors_metadata && header.peek() == '{') metadata = header;
     if (name == safetensors_metadata) return header.skip();
     check_limit(name.size(), max_name_bytes, "bytes in a name");
     check_limit(found.size() + 1, max_tensors, "tensors");
-    if (!positions.emplace(name, found.size()).second) fail({"it is damaged: it has ", name, " twice"});
-    found.push_back({.name = name});
-    const std::string_view bytes = read_safetensors_entry(header, data, found.back());
+    if (!found.emplace(name, StoredTensor{.name = name}).second) fail({"it is damaged: it has ", name, " twice"});
+    const std::string_view bytes = read_safetensors_entry(header, data, found[name]);
     check_intact(bytes.empty() || lengths.emplace(bytes.data() - data.data(), bytes.size()).second,
                  "its tensors overlap or leave a gap");
   });
@@ -93,10 +109,7 @@ inline std::vector<StoredTensor> read_safetensors(std::string_view file) {
     covered += length;
   }
   check_intact(covered == data.size(), "it goes on after its last tensor");
-  std::vector<StoredTensor> sorted;
-  sorted.reserve(found.size());
-  for (const auto& [name, position] : positions) sorted.push_back(std::move(found[position]));
-  return sorted;
+  return with_aliases(found, metadata);
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail::weights

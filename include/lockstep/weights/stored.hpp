@@ -82,6 +82,7 @@ struct StoredTensor {
   std::vector<std::int64_t> sizes = {}, strides = {};
   std::string_view bytes = {};
   std::string fingerprint = {};  // In place of the data, for a frozen parameter that a checkpoint leaves out.
+  bool is_alias = false;         // A further name of a tied tensor that is stored once. No model has to use it.
 
   /// Sets `bytes`, having checked that every element lies within `storage`.
   void locate(std::string_view storage, std::int64_t offset) {
