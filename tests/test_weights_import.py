@@ -87,6 +87,8 @@ def test_files_as_people_save_them(imports, exported_net, initial, tmp_path, mon
         "submodule": (saved({"sd": prefixed("module.b.") | prefixed("module.a.", OTHER)}), {"key": "sd.module.b"}),
         "renamed": (saved({"sd": renamed, "other": STATE}), {"key": "sd", "rename": True}),
         "a vector for a scalar": saved(STATE | {counter: STATE[counter].view(1)}),
+        "averaged": saved({name: (t + t) / 2 for name, t in STATE.items()}),
+        "a halved counter": safe(STATE | {counter: STATE[counter].half()}),
         "strided": saved(strided),
         "from a GPU": from_gpu,
         "legacy": saved({"model": STATE, "epoch": 1}, _use_new_zipfile_serialization=False),

@@ -50,7 +50,10 @@ inline std::string misfit(const StoredTensor& stored, const at::Tensor& target) 
   }
   if (stored.element == nullptr) return "not a dense tensor of a known type";
   const c10::ScalarType type = stored.element->type;
-  if (c10::isFloatingType(type) != target.is_floating_point() || c10::isComplexType(type) != target.is_complex()) {
+  // Averaging or halving a state dict makes floats of its counters too, such as BatchNorm's.
+  const bool is_counter = target.dim() == 0 && target.scalar_type() == at::kLong;
+  if ((c10::isFloatingType(type) != target.is_floating_point() && !is_counter) ||
+      c10::isComplexType(type) != target.is_complex()) {
     return text({c10::toString(type), " in the file, ", c10::toString(target.scalar_type()), " in the model"});
   }
   // As in load_state_dict, a vector of one number will do for a scalar.
