@@ -172,6 +172,29 @@ TEST_CASE("batches by length hold every row once, and are the same at any world 
   CHECK(std::all_of(full.begin(), full.end(), [](const Numbers& batch) { return batch.size() == 7; }));
 }
 
+TEST_CASE("with drop_last every packed batch is full, at any world size and from any position") {
+  using namespace dataset_tests;
+  const File file(drawn_lengths(9000));  // Three pools.
+  const ls::Dataset data = file.open();
+  ls::World alone = ls::World::single();
+  const ls::SamplerOptions options{.batch_size = 7, .drop_last = true};
+  ls::Sampler whole(alone, data, options, {.pack = 60}), shared(world(), data, options, {.pack = 60});
+  std::vector<Numbers> all;
+  std::set<std::int64_t> seen;
+  for (const ls::Rows& batch : whole.batches(data)) {
+    CHECK(batch["tokens"].size(0) == 7);
+    CHECK(batch["tokens"].size(1) <= 60);
+    for (const std::int64_t row : all.emplace_back(numbers_of(batch["id"]))) REQUIRE(seen.insert(row).second);
+  }
+  CHECK(seen.size() == 9000 / 7 * 7);
+
+  const std::int64_t stop = std::ssize(all) * 2 / 3;
+  shared.seek(whole.position_after(stop));
+  std::vector<Numbers> own;
+  for (std::size_t i = stop; i + world().size() <= all.size(); i += world().size()) own.push_back(all[i + rank()]);
+  CHECK(pass_of(shared, data) == own);
+}
+
 TEST_CASE("predict refuses batches in the file's order from a sampler that goes by length") {
   using namespace dataset_tests;
   const File file(drawn_lengths(20));

@@ -57,7 +57,7 @@ class GroupingByLength final : public Grouping {
     const auto at_most_all = [&](std::int64_t count) { return std::clamp<std::int64_t>(count, 1, rows_ + 1); };
     const std::int64_t in_batch = at_most_all(options.batch_size) * at_most_all(std::max(tokens, pack) / mean);
     pool_rows_ = in_batch * std::max<std::int64_t>(256, divide_up(4096, in_batch));
-    if (options.drop_last && has_fixed_size()) rows_ -= rows_ % options.batch_size;
+    if (options.drop_last) rows_ -= rows_ % options.batch_size;
     facts = text({"batches by length (", group ? "grouped, " : "", "size ", options.batch_size, ", tokens ", tokens,
                   ", pack ", pack, ", lengths ", hex(Hash().word(lengths_->checksum).word(widest).word(rows_).value()),
                   ")"});
@@ -127,7 +127,9 @@ class GroupingByLength final : public Grouping {
     }
     const bool sorts = by_length_.group || by_length_.pack > 0;
     if (sorts) std::stable_sort(rows.begin(), rows.end(), [](Row a, Row b) { return a.length > b.length; });
-    std::vector<BatchSamples> made = fill_batches(fill_sequences(rows));
+    std::vector<Sequence> sequences = fill_sequences(rows);
+    if (options_.drop_last) unpack_to_fill_batches(sequences);
+    std::vector<BatchSamples> made = fill_batches(sequences);
     const Order shuffled(std::ssize(made), order.seed_of(index), epoch, sorts && options_.shuffle);
     pool_.clear();
     for (std::int64_t i = 0; i < std::ssize(made); ++i) pool_.push_back(std::move(made[shuffled[i]]));
@@ -148,6 +150,18 @@ class GroupingByLength final : public Grouping {
       if (by_length_.pack > 0) by_room.emplace(by_length_.pack - sequence.length, chosen);
     }
     return sequences;
+  }
+
+  /// Gives rows sequences of their own until the last batch is full, since dropping it would lose mostly short rows.
+  /// There are enough, as a pool's rows are a multiple of the batch size.
+  void unpack_to_fill_batches(std::vector<Sequence>& sequences) const {
+    for (std::size_t i = sequences.size() - 1; std::ssize(sequences) % options_.batch_size != 0;) {
+      while (sequences[i].rows.size() == 1) --i;
+      const std::int64_t row = sequences[i].rows.back(), length = lengths_->length(row);
+      sequences[i].rows.pop_back();
+      sequences[i].length -= length;
+      sequences.push_back({{row}, length});
+    }
   }
 
   std::vector<BatchSamples> fill_batches(const std::vector<Sequence>& sequences) const {
