@@ -36,13 +36,40 @@ def test_both_readers_get_what_was_written(run, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("values", "dtype"),
+    [
+        ([1, 0.5, 2], np.float32),
+        ([[3] * 300_000, [0.5] * 300_000], np.float32),
+        ([True, 2], np.int64),
+        ([np.int8(1), 300], np.int64),
+        ([0.5, np.float64(0.1)], np.float64),
+        ([[np.array([1700000001.5])]], np.float64),
+        ([torch.tensor([1.5, 2.0**100], dtype=torch.bfloat16, requires_grad=True)], np.float32),
+        ([[torch.tensor([1.5], dtype=torch.bfloat16)] * 2], np.float32),
+    ],
+)
+def test_a_column_gets_a_type_that_holds_all_its_rows_in_any_order(tmp_path, values, dtype):
+    def plain(value):
+        if isinstance(value, list):
+            return [plain(each) for each in value]
+        return value.tolist() if hasattr(value, "tolist") else value
+
+    for ordered in (values, values[::-1]):
+        write_dataset(({"a": each} for each in ordered), tmp_path / "rows.safetensors")
+        stored = load_file(tmp_path / "rows.safetensors")["a"]
+        assert stored.dtype == dtype
+        assert stored.tolist() == plain(ordered)
+
+
+@pytest.mark.parametrize(
     ("rows", "cause"),
     [
         ([], "needs a row"),
         ([{"a": 1}, {"b": 1}], "row 1 has the columns"),
         ([{"a": 1}, {"a": "text"}], "column a of row 1: 'text' is not a number"),
         ([{"a": 1}, {"a": None}], "column a of row 1: None is not a number"),
-        ([{"a": np.int8(1)}, {"a": 300}], "does not fit"),
+        ([{"a": 2**24 + 1}, {"a": 0.5}], "row 1: float32 cannot hold .* give every row one type"),
+        ([{"a": 0.5}, {"a": 2**24 + 1}], "row 1: float32 cannot hold .* give every row one type"),
         ([{"a": [[1, 2]]}, {"a": [[1]]}], "only the first dimension may vary"),
         ([{"a": 1}, {"a": []}], "only the first dimension may vary"),
     ],

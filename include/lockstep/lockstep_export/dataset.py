@@ -9,11 +9,12 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+import torch
 
 from .draft import draft_of
 
@@ -21,46 +22,79 @@ _OFFSETS = ".offsets"
 _Tensor = tuple[Any, list[int], IO[bytes]]  # Its type, its shape, and the file that has its bytes.
 
 
+def _as_array(value: Any) -> Any:
+    """Arrays and tensors keep their type, in a list too. Python's floats become float32, as in torch.tensor."""
+    if isinstance(value, torch.Tensor):
+        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)  # NumPy lacks that type.
+    leaf = value
+    while isinstance(leaf, list | tuple) and leaf:
+        leaf = leaf[0]
+    if leaf is not value and isinstance(leaf, torch.Tensor):
+        value = [_as_array(each) for each in value]
+    array = np.asarray(value)
+    return array.astype(np.float32) if array.dtype == np.float64 and not hasattr(leaf, "dtype") else array
+
+
+def _common_type(a: Any, b: Any) -> Any:
+    """As in PyTorch, integers do not widen a float."""
+    floats = [each for each in (a, b) if each.kind == "f"]
+    return np.result_type(*(floats or (a, b))).newbyteorder("<")
+
+
+def _bytes_as(dtype: Any, values: Any) -> Any:
+    cast = values.astype(dtype, copy=False)
+    if cast is not values and not np.array_equal(cast, values, equal_nan=True):
+        raise ValueError(f"{dtype} cannot hold the {values.dtype} values in this column; give every row one type")
+    return cast.tobytes()
+
+
 class _Column:
     """Collects a column's values and offsets on the disk."""
 
-    def __init__(self, values: IO[bytes], offsets: IO[bytes]) -> None:
-        self.values, self.offsets = values, offsets
-        self.first: Any = None  # The first row that is not empty. It decides the type and the shape.
+    def __init__(self, scratch: Callable[[], IO[bytes]]) -> None:
+        self.scratch, self.values, self.offsets = scratch, scratch(), scratch()
+        self.first: Any = None  # The first row that is not empty. It decides the shape.
+        self.dtype: Any = np.dtype(np.int64)
         self.are_lists: set[bool] = set()
         self.total = self.longest = 0
-        offsets.write(bytes(8))
+        self.offsets.write(bytes(8))
 
     def append(self, value: Any) -> None:
-        row = np.asarray(value)
+        row = _as_array(value)
         if row.dtype.kind not in "biuf":
             raise ValueError(f"{value!r:.40} is not a number or an array of numbers")
-        if row.dtype == np.float64 and not hasattr(value, "dtype"):
-            row = row.astype(np.float32)  # As torch.tensor does with Python's floats.
         length = len(row) if row.ndim else 1
         self.are_lists.add(row.ndim > 0)
         if len(self.are_lists) > 1:
             raise ValueError("some rows are lists and some are numbers; only the first dimension may vary")
         if length > 0:
-            self.first = row if self.first is None else self.first
-            self.values.write(self.like_first(row).tobytes())
+            self.write(row)
         self.total, self.longest = self.total + length, max(self.longest, length)
         self.offsets.write(self.total.to_bytes(8, "little"))
 
-    def like_first(self, row: Any) -> Any:
+    def write(self, row: Any) -> None:
+        if self.first is None:
+            self.first, self.dtype = row, row.dtype.newbyteorder("<")
         if row.ndim != self.first.ndim or row.shape[1:] != self.first.shape[1:]:
             raise ValueError(f"its shape is {row.shape}, after {self.first.shape}; only the first dimension may vary")
-        cast = row.astype(self.first.dtype.newbyteorder("<"), copy=False)
-        if cast is not row and not np.array_equal(cast, row, equal_nan=True):
-            raise ValueError(f"it is {row.dtype}, and does not fit the {self.first.dtype} of the rows before it")
-        return cast
+        if row.dtype != self.dtype and (common := _common_type(self.dtype, row.dtype)) != self.dtype:
+            self.convert(common)
+        self.values.write(_bytes_as(self.dtype, row))
+
+    def convert(self, dtype: Any) -> None:
+        with self.values as old:
+            self.values = self.scratch()
+            old.seek(0)
+            while block := old.read(1 << 18):
+                self.values.write(_bytes_as(dtype, np.frombuffer(block, self.dtype)))
+        self.dtype = dtype
 
     def tensors(self, name: str, rows: int) -> dict[str, _Tensor]:
-        first = np.zeros(0, np.int64) if self.first is None else self.first
+        shape = (0,) if self.first is None else self.first.shape
         if self.total == rows * self.longest:
-            return {name: (first.dtype, [rows, *first.shape], self.values)}
+            return {name: (self.dtype, [rows, *shape], self.values)}
         return {
-            name: (first.dtype, [self.total, *first.shape[1:]], self.values),
+            name: (self.dtype, [self.total, *shape[1:]], self.values),
             name + _OFFSETS: (np.dtype(np.int64), [rows + 1], self.offsets),
         }
 
@@ -77,7 +111,7 @@ def write_dataset(rows: Iterable[Mapping[str, Any]], path: str | os.PathLike[str
         for row in rows:
             if not isinstance(row, Mapping):
                 raise TypeError(f"lockstep: row {count} is a {type(row).__name__}, not a dict")
-            columns = columns if count else {name: _Column(scratch(), scratch()) for name in row}
+            columns = columns if count else {name: _Column(scratch) for name in row}
             _append(columns, row, count)
             count += 1
         if not columns or any(name.endswith(_OFFSETS) for name in columns):
