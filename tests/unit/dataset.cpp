@@ -101,7 +101,13 @@ TEST_CASE("a data set pads each column with its own value, packs, and rounds len
   const ls::Rows frames = ls::Dataset(file.file(), {.pad = {{"frames", 0.5}}}).batch({1, 2});
   CHECK(frames["frames"].equal(
       torch::tensor({{{100.0, -100.0}, {0.5, 0.5}}, {{200.0, -200.0}, {201.0, -201.0}}}, torch::kDouble)));
-  CHECK(frames.count("frames").item<int>() == 3);
+  CHECK(frames.count("frames").item<int>() == 6);
+
+  file.write(
+      {{"codes", torch::tensor({{1, -100}, {-100, -100}, {2, 3}})}, {"codes.offsets", torch::tensor({0, 2, 3})}});
+  const ls::Rows codes = ls::Dataset(file.file(), {.pad = {{"codes", 0}}}).batch({0, 1});
+  CHECK(codes.count("codes").item<int>() == 3);
+  CHECK(numbers_of(codes.places("codes")) == Numbers{0, 4, 5});
 
   file.write({{"tokens", torch::arange(6).view({3, 2})}, {"targets", torch::arange(3).view({3, 1})}});
   CHECK(file.open({3}).batch({2})["tokens"].equal(torch::tensor({{4, 5, 0}})));

@@ -198,7 +198,7 @@ class Dataset::Source final : public detail::RowLengths {
         std::iota(positions, positions + next->length, 0);
       }
     }
-    made.count = made.counted().sum();
+    made.count = made.counted().count_nonzero();
     return made;
   }
 
@@ -247,8 +247,11 @@ LOCKSTEP_INLINE at::Tensor Rows::places(std::string_view column) const {
 }
 
 LOCKSTEP_INLINE at::Tensor Rows::Column::counted() const {
-  const bool may_be_ignored = values.dim() == 2 && !values.is_floating_point() && values.is_signed();
-  return may_be_ignored ? mask & (values != -100) : mask;
+  std::vector<std::int64_t> sizes = mask.sizes().vec();
+  sizes.resize(values.dim(), 1);
+  const at::Tensor real = mask.view(sizes).expand_as(values);
+  const bool may_be_ignored = at::isIntegralType(values.scalar_type(), /*includeBool=*/false) && values.is_signed();
+  return may_be_ignored ? real & (values != -100) : real;
 }
 
 }}  // namespace lockstep::LOCKSTEP_ABI

@@ -21,10 +21,10 @@ class Rows {
   const at::Tensor& mask(std::string_view column) const { return padded(column).mask; }
   /// Each element's place in its own row, and 0 for padding.
   const at::Tensor& positions(std::string_view column) const { return padded(column).positions; }
-  /// How many elements are neither padding nor the -100 that `cross_entropy_loss` ignores. `prefetch` leaves it on the
+  /// How many numbers are neither padding nor the -100 that `cross_entropy_loss` ignores. `prefetch` leaves it on the
   /// host.
   const at::Tensor& count(std::string_view column) const { return padded(column).count; }
-  /// Where those elements lie in the flattened column.
+  /// Where those numbers lie in the flattened column.
   at::Tensor places(std::string_view column) const;
 
   /// What `prefetch` moves.
