@@ -34,6 +34,7 @@ def test_a_refused_file_is_named_and_changes_nothing(imports, initial, tmp_path)
     for _ in range(25):
         bomb, deep = [bomb] * 10, {"a": {"b": deep}}
     torch.jit.script(nn.Linear(2, 2)).save(tmp_path / "script.pt")
+    (tmp_path / "training_args.bin").write_bytes(saved({}))
     view_strides = b"K\x03K\x02\x86q"
     cases = {
         "missing: view\n  extra: new\n  mismatched: body.0.bias ([7] in the file, [3] in the model)": saved(misfit),
@@ -53,7 +54,7 @@ def test_a_refused_file_is_named_and_changes_nothing(imports, initial, tmp_path)
         "holds no state dict": saved(Trap(tmp_path / "ran")),
         "torch::jit::load": tmp_path / "script.pt",
         "No such file": tmp_path / "absent",
-        "not a regular file": tmp_path,
+        "or a .safetensors or .bin file; give a file's path": tmp_path,
         "it is empty": b"",
         "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n",
         "neither a file written by torch.save nor": pickle.dumps(Trap(tmp_path / "ran")),
@@ -66,7 +67,7 @@ def test_a_refused_file_is_named_and_changes_nothing(imports, initial, tmp_path)
         "strides of view reach outside": with_record("data.pkl", lambda d: d.replace(view_strides, b"K\x04K\x02\x86q")),
         "protocol other than 2 to 5": with_record("data.pkl", lambda _: pickle.dumps([1], protocol=0)),
         "memo has a gap": with_record("data.pkl", lambda _: b"\x80\x02Nr\xff\xff\xff\x7f."),
-        "limit of 4000000 pickle instructions": with_record("data.pkl", lambda _: b"(" * 4_000_001),
+        "limit of 4000000 pickle instructions; save": with_record("data.pkl", lambda _: b"(" * 4_000_001),
         "limit of 4000000 nested values": saved(bomb),
         "limit of 32 levels of nesting": saved(deep),
         "limit of 1024 bytes in a name": saved({"x" * 1025: torch.ones(1)}),

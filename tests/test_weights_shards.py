@@ -27,7 +27,8 @@ def test_shards_load_as_one_file(imports, tmp_path):
     (tmp_path / "whole").mkdir()
     (tmp_path / "whole/model.safetensors").write_bytes(safe(STATE))
     (tmp_path / "whole/pytorch_model.bin").write_bytes(saved(OTHER))
-    cases = {name: tmp_path / name for name in ("safe", "pickled", "whole")}
+    (tmp_path / "fold-2-of-5.pt").write_bytes(saved({"model": STATE}))
+    cases = {name: tmp_path / name for name in ("safe", "pickled", "whole", "fold-2-of-5.pt")}
     cases |= {"index": index, "edited": edited, "chosen": (tmp_path / "two", {"key": "encoder"})}
     for name, result in imports(cases).items():
         assert result.report == "missing\nextra\n", name

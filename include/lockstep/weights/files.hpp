@@ -100,14 +100,15 @@ struct StoredWeights {
     if (path_exists(folder / name)) return folder / name;
   }
   for (const char* suffix : {"index.json", ".safetensors", ".bin"}) {
-    const Strings names = names_that_end_with(folder, suffix);
+    Strings names = names_that_end_with(folder, suffix);
+    std::erase(names, "training_args.bin");  // transformers puts it beside the weights.
     for (const std::string& name : names) {
       if (is_shard_name(name)) fail({"it holds the shard ", name, ", but no index.json that lists all shards"});
     }
     if (names.size() > 1) fail({"it holds ", listed(names), "; give the path of one"});
     if (names.size() == 1) return folder / names[0];
   }
-  fail({"it is not a regular file, but a folder, and holds no checkpoint, index.json or file of weights"});
+  fail({"it is a folder without a checkpoint, an index.json, or a .safetensors or .bin file; give a file's path"});
 }
 
 [[gnu::cold]] inline StoredWeights read_weight_files(const std::filesystem::path& path) {

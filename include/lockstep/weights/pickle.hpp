@@ -45,7 +45,7 @@ class Pickle {
   /// Consumes one pickle. Its strings point into the cursor's bytes.
   explicit Pickle(Cursor& in) {
     while (true) {
-      check_limit(++steps_, max_pickle_steps, "pickle instructions");
+      check_limit(++steps_, max_pickle_steps, "pickle instructions; save the state dict in a file of its own");
       const auto opcode = static_cast<Opcode>(in.number(1));
       if (opcode == Opcode::stop) break;
       execute(opcode, in);

@@ -42,13 +42,14 @@ inline ShardIndex read_shard_index(std::string_view content) {
   return index;
 }
 
-/// As in "model-00001-of-00002.safetensors".
+/// As in "model-00001-of-00002.safetensors", and not "fold-2-of-5.pt".
 inline bool is_shard_name(std::string_view name) {
-  const auto digit = [&](std::size_t at) { return at < name.size() && name[at] >= '0' && name[at] <= '9'; };
+  constexpr std::size_t digits = 5;
   const std::size_t of = name.rfind("-of-");
-  if (of == std::string_view::npos || !digit(of - 1) || !digit(of + 4)) return false;
+  if (of == std::string_view::npos || of < digits || !parse_number<std::uint32_t>(name.substr(of - digits, digits)))
+    return false;
   name.remove_prefix(of + 4);
-  return parse_number<std::int64_t>(name.substr(0, name.find_first_not_of("0123456789"))) != 1;
+  return parse_number<std::int64_t>(name.substr(0, name.find_first_not_of("0123456789"))) > 1;
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail::weights
