@@ -117,11 +117,25 @@ TEST_SUITE("two ranks") {
         CHECK_ERROR(world().sum(counts), "LocalBuffers");
         CHECK_ERROR(world().mean(counts[1]), "LocalBuffers");
         CHECK_ERROR(world().group().all_reduce(counts, "the counts").wait(), "LocalBuffers");
+        const std::vector<std::int64_t> bounds{0, 1, 2};
+        CHECK_ERROR(world().group().reduce_scatter(counts, bounds, "the counts").wait(), "LocalBuffers");
         counts.zero_()[rank()].add_(3);
       }
       return world().sum(counts);
     };
     CHECK(counted().equal(torch::full({2}, 3.0)));
     CHECK(counted(ls::LocalBuffers{.names = {"counts"}}).equal(torch::full({2}, 3.0)));
+  }
+
+  TEST_CASE("statistics that each rank has recalibrated are no copies") {
+    const torch::nn::BatchNorm1d recalibrated(torch::nn::BatchNorm1dOptions(1).momentum(1.0)), other(1);
+    torch::nn::Sequential net(recalibrated, other);
+    torch::optim::SGD optimizer(net->parameters(), 1.0);
+    ls::Trainer<torch::nn::Sequential> trainer(world(), net, optimizer);
+    trainer.step(torch::ones({2, 1}), [](auto& n, const Tensor& x) { return n->forward(x).sum(); });
+    CHECK_ERROR(world().mean(recalibrated->running_mean), "LocalBuffers");
+    recalibrated.ptr()->forward(torch::full({2, 1}, 4.0 * rank()));
+    CHECK(world().mean(recalibrated->running_mean).item<double>() == 2);
+    CHECK_ERROR(world().mean(other->running_mean), "LocalBuffers");
   }
 }

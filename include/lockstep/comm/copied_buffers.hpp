@@ -21,17 +21,25 @@ class CopiedBuffers {
   }
 
   void refuse(const at::Tensor& summand, const char* method) const {
-    for (std::size_t i = 0; i < buffers_.size(); ++i) {
-      const auto& [name, buffer] = buffers_[i];
-      if (!buffer.has_storage() || write_count(buffer) != writes_[i]) continue;
-      if (!summand.defined() || !summand.has_storage() || !summand.is_alias_of(buffer)) continue;
+    for (const auto& [name, buffer] : buffers_) {
+      if (!buffer.has_storage() || !summand.defined() || !summand.has_storage() || !summand.is_alias_of(buffer)) continue;
       if (at::get_overlap_status(summand, buffer) == at::MemOverlapStatus::No) continue;
+      // Batch norm's kernels write their statistics without counting it, but its counter of batches moves with them.
+      if (is_written(name) || is_written(name.substr(0, name.rfind('.') + 1) + "num_batches_tracked")) continue;
       fail({method, " was given the buffer ", name, ", in which the step has replaced every rank's values with one ",
-            "rank's; to keep each rank's own, name it in the policy LocalBuffers"});
+            "rank's; to keep each rank's own, name it in the policy LocalBuffers, or if you mean the copies, pass a "
+            "clone"});
     }
   }
 
  private:
+  bool is_written(const std::string& name) const {
+    for (std::size_t i = 0; i < buffers_.size(); ++i) {
+      if (buffers_[i].name == name) return write_count(buffers_[i].tensor) != writes_[i];
+    }
+    return false;
+  }
+
   NamedTensors buffers_;
   std::vector<std::int64_t> writes_;
 };

@@ -103,6 +103,7 @@ LOCKSTEP_INLINE Work Group::reduce_scatter(const at::Tensor& flat, at::IntArrayR
   const detail::Label label = label_for(method, purpose);
   detail::require_summable(flat, method);
   detail::require_bounds(flat, bounds, size(), method);
+  communicator_->job().refuse_copied_buffer(flat, method);
   return submit_dense(*communicator_, detail::Collective::Kind::reduce_scatter, flat, bounds, label);
 }
 
