@@ -132,6 +132,11 @@ def test_a_job_runs_with_closed_standard_streams(run, build, closed):
     run(shutil.which("sh"), "-c", f'exec "$0" chatter {closed}', build / FAULTS, ranks=2)
 
 
+def test_a_change_of_folder_before_launch_counts_once(run, tmp_path):
+    done = run(FAULTS, "chdir", ranks=2, cwd=tmp_path)
+    assert re.findall("is in (.*)", done.stdout) == [str(tmp_path / "out")] * 2
+
+
 def test_launch_tunes_malloc_unless_told_not_to(run):
     assert "keeps large blocks" in run(FAULTS, "malloc", env={"GLIBC_TUNABLES": ""}).stdout
     assert "maps large blocks" in run(FAULTS, "malloc", env={"GLIBC_TUNABLES": "", "LOCKSTEP_TUNE_MALLOC": 0}).stdout

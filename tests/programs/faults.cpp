@@ -218,6 +218,12 @@ int main(int argc, char** argv) {
   if (fault == "no-memory") limit_file_size(100'000);
   const char* const job = std::getenv("LOCKSTEP_JOB");
   if (fault == "early-exit" && job && std::string(job).ends_with(" 1 2")) return 0;  // Rank 1 of 2.
+  if (fault == "chdir") {
+    std::filesystem::create_directory("out");
+    std::filesystem::current_path("out");
+    return ls::launch(argc, argv,
+                      [](ls::World& world) { say(world, "is in " + std::filesystem::current_path().string()); });
+  }
   if (fault == "outlive") {
     outlive_world();
     return 0;

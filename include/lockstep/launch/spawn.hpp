@@ -11,6 +11,7 @@
 #include <cstring>
 #include <string>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <tuple>
 #include <vector>
 
 #include "lockstep/launch/rendezvous.hpp"
@@ -50,6 +51,9 @@ class Signals : Immovable {
   static inline std::atomic<unsigned> pending_{0};
   std::array<struct sigaction, numbers.size()> previous_{};
 };
+
+/// Where `main` began. The ranks begin there too, since they repeat any change of folder that comes before `launch`.
+inline const char* const starting_folder = ::getcwd(nullptr, 0);
 
 /// One start of the job. `Signals` must live meanwhile.
 class Spawner {
@@ -131,6 +135,7 @@ class Spawner {
     if (child < 0) fail({"cannot start rank ", rank, ": ", last_system_error()});
     if (child > 0) return child;
     ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+    if (starting_folder) std::ignore = ::chdir(starting_folder);
     if (::getppid() == launcher) {
       ::execve(named ? path.data() : "/proc/self/exe", arguments.data(), const_cast<char* const*>(variables.data()));
     }
