@@ -100,7 +100,12 @@ def test_the_jobs_status_is_that_of_the_first_rank_to_fail_even_if_it_exits_last
 
 @pytest.mark.parametrize(
     ("ranks", "backend", "env"),
-    [(1, "shm", {}), (2, "gloo", {}), pytest.param(2, "shm", {"SLOW_END": 1}, marks=pytest.mark.ci)],
+    [
+        (1, "shm", {}),
+        (1, "shm", {"LOCKSTEP_RESTARTS": 1}),
+        (2, "gloo", {}),
+        pytest.param(2, "shm", {"SLOW_END": 1}, marks=pytest.mark.ci),
+    ],
 )
 def test_an_interrupted_job_ends_in_silence_and_never_returns_to_main(run, ranks, backend, env):
     done = run(FAULTS, "interrupt", ranks=ranks, backend=backend, env=env, check=False)

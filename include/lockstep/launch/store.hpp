@@ -152,7 +152,7 @@ struct OpenStore {
 [[gnu::cold]] inline OpenStore open_store(const Placement& place, double timeout) {
   fill_standard_streams();
   if (!place.address.empty()) return tcp_store(place, timeout);
-  if (place.size == 1) return {c10::make_intrusive<AppendOnlyStore>(anonymous_file())};
+  if (place.store_descriptor < 0 && place.size == 1) return {c10::make_intrusive<AppendOnlyStore>(anonymous_file())};
   if (place.store_descriptor < 0) return job_file_store(place);
   const std::string path = Address{.process = ::getppid(), .descriptor = place.store_descriptor}.path();
   Descriptor file(::open(path.c_str(), O_RDWR | O_CLOEXEC));
