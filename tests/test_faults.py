@@ -175,7 +175,9 @@ def running_job(build, backend, **variables):
     """Yields the launcher of a job that trains for ever, and its ranks' process ids."""
     env = os.environ | {"LOCKSTEP_RANKS": "2", "LOCKSTEP_BACKEND": backend} | variables
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([build / FAULTS, "forever"], env=env, **pipes) as launcher:
+    # A shell's background job inherits an ignored SIGINT.
+    command = ["env", "--default-signal=INT", build / FAULTS, "forever"]
+    with subprocess.Popen(command, env=env, **pipes) as launcher:
         try:
             by_rank = sorted(launcher.stdout.readline() for _ in range(2))
             yield launcher, [int(line.split()[-1]) for line in by_rank]
@@ -198,6 +200,7 @@ def open_files(process):
     [
         ("kill", 3, 137),
         pytest.param("stop", 2, 1, marks=pytest.mark.ci),
+        ("signal-then-kill", 3, 137),
         ("throw", 1, 1),
         ("exit", 1, 3),
         ("none", 1, 0),
@@ -209,11 +212,14 @@ def test_the_launcher_restarts_only_a_job_that_has_lost_a_rank(run, fault, start
     assert (done.stderr.count("starts again") + 1, done.returncode) == (starts, status)
 
 
-def test_a_job_that_is_asked_to_end_is_not_restarted(build):
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGUSR2, 140), (signal.SIGINT, -2)])
+def test_a_job_that_a_signal_ends_is_not_restarted_and_never_returns_to_main(build, number, status):
+    # A shell leaves its loop on Ctrl-C only if the program has died of SIGINT.
     with running_job(build, "shm", LOCKSTEP_RESTARTS="2") as (launcher, _):
-        launcher.terminate()
-        assert launcher.wait(60) == 143
+        launcher.send_signal(number)
+        assert launcher.wait(60) == status
         assert "starts again" not in launcher.stderr.read()
+        assert "main goes on" not in launcher.stdout.read()
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])

@@ -16,6 +16,8 @@ using torch::nn::Linear;
 
 namespace {
 
+std::atomic<bool> has_had_signal = false;
+
 void say(const ls::World& world, const std::string& words) {
   std::cout << "rank " + std::to_string(world.rank()) + " " + words + "\n" << std::flush;
 }
@@ -102,6 +104,11 @@ bool misbehave(const std::string& fault, Job<>& job) {
   if (fault == "freeze") job.net->bias.requires_grad_(false);
   if (fault == "rate") job.optimizer.param_groups()[0].options().set_lr(0.5);
   if (fault == "drift") job.net->bias.detach().add_(1);
+  if (fault == "signal-then-kill") {
+    ::kill(::getppid(), SIGUSR2);
+    while (!has_had_signal) std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    std::raise(SIGKILL);
+  }
   if (fault == "restart" && std::string(std::getenv("TORCHELASTIC_RESTART_COUNT")) == "0") std::raise(SIGKILL);
   return fault != "leave";
 }
@@ -215,6 +222,7 @@ void run(ls::World& world, const std::string& fault, const std::string& folder) 
 
 int main(int argc, char** argv) {
   const std::string fault = argc > 1 ? argv[1] : "none";
+  if (fault == "signal-then-kill") std::signal(SIGUSR2, [](int) { has_had_signal = true; });
   if (fault == "no-memory") limit_file_size(100'000);
   const char* const job = std::getenv("LOCKSTEP_JOB");
   if (fault == "early-exit" && job && std::string(job).ends_with(" 1 2")) return 0;  // Rank 1 of 2.
@@ -239,5 +247,7 @@ int main(int argc, char** argv) {
     return std::puts("main goes on");
   }
   if (fault == "status") return ls::launch(argc, argv, return_status_and_exit_last);
-  return ls::launch(argc, argv, [&](ls::World& world) { run(world, fault, argc > 2 ? argv[2] : ""); });
+  const int status = ls::launch(argc, argv, [&](ls::World& world) { run(world, fault, argc > 2 ? argv[2] : ""); });
+  if (fault == "forever") std::puts("main goes on");
+  return status;
 }

@@ -67,6 +67,7 @@ LOCKSTEP_INLINE int launch_ranks(int argc, char** argv, c10::function_ref<int(Wo
     return run_rank(World::from_env(), body);
   } catch (const Interrupted& interrupted) {
     ignore_stop_signals();
+    if (interrupted.signal == SIGINT) std::raise(SIGINT);  // A shell stops its script only if the program dies of it.
     std::exit(interrupted.exit_status());  // What follows `launch` in `main` would take the training for finished.
   } catch (...) {
     warn({current_cause()});

@@ -7,6 +7,7 @@
 
 #include <array>
 #include <atomic>
+#include <bitset>
 #include <csignal>
 #include <cstring>
 #include <string>
@@ -20,6 +21,8 @@
 #include "lockstep/support/interrupted.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+using SignalSet = std::bitset<NSIG>;
 
 /// While it lives, collects the signals that are meant for the ranks.
 class Signals : Immovable {
@@ -42,8 +45,8 @@ class Signals : Immovable {
     for (std::size_t i = 0; i < numbers.size(); ++i) ::sigaction(numbers[i], &previous_[i], nullptr);
   }
 
-  /// A bit for each signal since the last call.
-  static unsigned take() { return pending_.exchange(0); }
+  /// Those since the last call.
+  static SignalSet take() { return pending_.exchange(0); }
 
   static constexpr std::array numbers{SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2, SIGCHLD};
 
@@ -58,7 +61,7 @@ inline const char* const starting_folder = ::getcwd(nullptr, 0);
 /// One start of the job. `Signals` must live meanwhile.
 class Spawner {
  public:
-  /// Returns the job's exit status: that of the first rank to fail, or 0. Throws `Interrupted` if the ranks did.
+  /// Returns the job's exit status: that of the first rank to fail, or 0. Throws `Interrupted` if a signal ended it.
   [[gnu::cold]] int run(int argc, char** argv, int ranks) {
     std::fflush(nullptr);
     try {
@@ -68,23 +71,27 @@ class Spawner {
       note_failure(1);
     }
     while (reap() > 0) {
-      const unsigned received = Signals::take();
-      has_forwarded_ = has_forwarded_ || received != 0;
+      const SignalSet fresh = Signals::take();
+      received_ |= fresh;
       for (const int number : Signals::numbers) {
-        if ((received >> static_cast<unsigned>(number) & 1U) != 0) send(number);
+        if (fresh[number]) send(number);
       }
       // Whoever sends SIGTERM also decides how long the ranks may take to save.
-      asked_to_stop_ = asked_to_stop_ || (received >> unsigned{SIGTERM} & 1U) != 0;
-      if (status_ != 0 && !asked_to_stop_) end_survivors();
+      if (status_ != 0 && !received_[SIGTERM]) end_survivors();
       const timespec nap{.tv_sec = 0, .tv_nsec = 50'000'000};
       ::nanosleep(&nap, nullptr);
     }
+    received_ |= Signals::take();
     if (status_ == 0 && interrupted_by_ != 0) throw Interrupted{interrupted_by_};
+    if (killed_by_ == SIGINT || received_[killed_by_]) throw Interrupted{killed_by_};
     return status_;
   }
 
-  /// Whether it failed because a rank was killed or hung, and neither by its own fault nor on request.
-  bool has_lost_a_rank() const { return status_ != 0 && is_rank_lost_ && !has_forwarded_ && Signals::take() == 0; }
+  /// Whether it failed because a rank was killed or hung, while nobody had asked it to stop.
+  bool has_lost_a_rank() const {
+    const bool asked_to_stop = received_[SIGINT] || received_[SIGTERM] || received_[SIGHUP] || interrupted_by_ != 0;
+    return status_ != 0 && is_rank_lost_ && !asked_to_stop;
+  }
 
  private:
   /// After a failure the others get time to fail by themselves, with a message, and then to clean up.
@@ -178,7 +185,8 @@ class Spawner {
     monitor.report(cause);
     is_rank_lost_ |= monitor.has_timed_out();
     if (killed || !orderly) warn({cause});
-    const int own = killed ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
+    killed_by_ = killed ? WTERMSIG(status) : 0;
+    const int own = killed ? 128 + killed_by_ : WEXITSTATUS(status);
     const int first = monitor.exit_status();
     note_failure(first != 0 ? first : own);
   }
@@ -203,8 +211,8 @@ class Spawner {
   Stopwatch since_failure_;  // Or since the rescue.
   Stopwatch for_rescue_;
   bool terminated_ = false;
-  bool asked_to_stop_ = false;
-  bool has_forwarded_ = false;
+  SignalSet received_;
+  int killed_by_ = 0;  // The signal of which the first rank to fail died.
   bool is_rank_lost_ = false;
   int interrupted_by_ = 0;
 };
