@@ -212,6 +212,11 @@ def test_the_launcher_restarts_only_a_job_that_has_lost_a_rank(run, fault, start
     assert (done.stderr.count("starts again") + 1, done.returncode) == (starts, status)
 
 
+def test_a_single_rank_is_restarted_although_its_container_has_a_launchers_variables(run):
+    done = run(FAULTS, "kill", env={"RANK": 0, "WORLD_SIZE": 1, "FAULTY_RANK": 0, "LOCKSTEP_RESTARTS": 1}, check=False)
+    assert (done.stderr.count("starts again"), done.returncode) == (1, 137)
+
+
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGUSR2, 140), (signal.SIGINT, -2)])
 def test_a_job_that_a_signal_ends_is_not_restarted_and_never_returns_to_main(build, number, status):
     # A shell leaves its loop on Ctrl-C only if the program has died of SIGINT.

@@ -50,6 +50,16 @@ def test_torchrun_restarts_a_job_that_lost_a_rank(torchrun, backend):
     assert reports(torchrun("--max-restarts=1", fault="restart", backend=backend)) == on_one_machine(backend)
 
 
+@pytest.mark.parametrize(
+    ("nodes", "refused"), [(["--nnodes", "1:2"], False), pytest.param(["--nnodes=1:1"], True, marks=pytest.mark.ci)]
+)
+def test_only_an_elastic_torchrun_may_run_on_one_of_slurms_two_nodes(torchrun, nodes, refused):
+    meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]
+    patience = "--rdzv-conf=is_host=1,last_call_timeout=1"
+    done = torchrun(*nodes, *meeting, patience, env={"SLURM_STEP_NUM_NODES": 2}, check=not refused)
+    assert ("SLURM_STEP_NUM_NODES shows 2 hosts" in done.stderr) == refused
+
+
 def test_torchrun_on_two_nodes(torchrun):
     port = free_port()
     env = {"GLOO_SOCKET_IFNAME": "lo"}

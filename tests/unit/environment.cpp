@@ -113,6 +113,15 @@ TEST_CASE("a start that would give separate jobs, or too few ranks, is refused")
     CHECK_ERROR(start(hosts, standalone), words);
     CHECK_NOTHROW(start(hosts, pods));
   }
+  environment::Variables srun{{"SLURM_PROCID", "1"}, {"SLURM_STEP_NUM_TASKS", "4"}, {"SLURM_STEP_NUM_NODES", "1"}};
+  CHECK_NOTHROW(start(srun, {{"LOCKSTEP_RANKS", "4"}}));
+  CHECK_NOTHROW(start(srun, {{"WORLD_SIZE", "4"}}));
+  CHECK_ERROR(start(srun, {{"WORLD_SIZE", "8"}}), "WORLD_SIZE is set, but RANK is not");
+  srun.insert({{"MASTER_ADDR", "head"}, {"MASTER_PORT", "5"}});
+  srun["SLURM_STEP_NUM_NODES"] = "2";
+  CHECK_NOTHROW(start(srun, {{"LOCKSTEP_RANKS", "2"}}));
+  CHECK_ERROR(start(srun, {{"LOCKSTEP_RANKS", "4"}}), "already one of 4 ranks");
+
   CHECK_ERROR(start({{"FLUX_JOB_SIZE", "4"}}), "FLUX_JOB_SIZE shows 4 tasks");
   CHECK_NOTHROW(start({{"SM_HOSTS", R"(["algo-1"])"}, {"PET_NNODES", "1:4"}, {"LOCKSTEP_RANKS", "8"}}));
 }

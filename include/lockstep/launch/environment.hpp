@@ -78,6 +78,11 @@ class Environment {
       const bool gives_rank = has(launcher.rank) && &launcher != &launchers.back();
       const bool gives_several = has(launcher.size) && get(launcher.size) != "1";
       if (!gives_rank && !gives_several) continue;
+      // A batch script may export WORLD_SIZE, and leave the rank to srun.
+      const auto agrees = [&](const Launcher& other) {
+        return has(other.rank) && get(other.size) == get(launcher.size);
+      };
+      if (!has(launcher.rank) && std::any_of(launchers.begin(), launchers.end(), agrees)) continue;
       Placement place = read(launcher);
       // torchrun itself is always the innermost, and each task of an srun may well start one of its own.
       if (place.size > 1 || (&launcher == launchers.data() && has("TORCHELASTIC_RUN_ID"))) return place;

@@ -63,7 +63,8 @@ LOCKSTEP_INLINE int launch_ranks(int argc, char** argv, c10::function_ref<int(Wo
     require_one_job(environment, placement);
     const int ranks = environment.ranks_to_start(default_ranks, placement);
     const int restarts = environment.restarts();
-    if (ranks > 1 || (restarts > 0 && !placement)) return spawn_ranks(argc, argv, ranks, restarts);
+    const bool is_alone = !placement || (placement->size == 1 && placement->store_descriptor < 0);
+    if (ranks > 1 || (restarts > 0 && is_alone)) return spawn_ranks(argc, argv, ranks, restarts);
     return run_rank(World::from_env(), body);
   } catch (const Interrupted& interrupted) {
     ignore_stop_signals();

@@ -14,8 +14,8 @@
 #include "lockstep/launch/addresses.hpp"
 #include "lockstep/launch/environment.hpp"
 #include "lockstep/launch/file_store.hpp"
+#include "lockstep/launch/one_job.hpp"
 #include "lockstep/launch/reminder.hpp"
-#include "lockstep/support/cores.hpp"
 #include "lockstep/support/hash.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
@@ -29,20 +29,6 @@ struct OpenStore {
   int socket = -1;        // Of the connection to a TCP store.
   int loopback_port = 0;  // If this rank holds the store, and listens on loopback only.
 };
-
-/// The nearest ancestor without `rank_variable`, which is the launcher even if a wrapper script stands between.
-[[gnu::cold]] inline std::int64_t launcher_process(const std::string& rank_variable) {
-  const std::string entry = text({std::string_view("\0", 1), rank_variable, "="});
-  std::int64_t process = ::getppid();
-  while (process > 1 && ('\0' + system_file(text({"/proc/", process, "/environ"}))).find(entry) != std::string::npos) {
-    const std::string status = system_file(text({"/proc/", process, "/stat"}));  // "id (name) state parent ..."
-    std::string_view fields = std::string_view(status).substr(status.rfind(')') + 1);
-    take_until(fields, ' ');
-    take_until(fields, ' ');
-    process = take_number(fields);
-  }
-  return process;
-}
 
 /// For ranks that mpirun or srun started on one machine. They agree on a name from their job's, or from their launcher.
 [[gnu::cold]] inline OpenStore job_file_store(const Placement& place) {
