@@ -85,6 +85,10 @@ def by_hand(run, fault, size=2, env=lambda rank: {}, **settings):
     return at_once(lambda rank: run(FAULTS, fault, env=job | {"RANK": rank} | env(rank), **settings), size)
 
 
+def test_a_program_that_a_rank_starts_is_no_rank(run):
+    assert reports(*by_hand(run, "program")) == ["rank 0 of 1, local 0 of 1, over shm"]
+
+
 def test_a_program_with_its_own_main(run):
     assert reports(*by_hand(run, "own-main", backend="gloo")) == on_one_machine("gloo")
 

@@ -191,6 +191,12 @@ void report_malloc(const ls::World& world) {
 
 void run(ls::World& world, const std::string& fault, const std::string& folder) {
   if (fault.starts_with("group-")) return misuse_group(world, fault);
+  if (fault == "program") {
+    const std::string command = std::filesystem::read_symlink("/proc/self/exe").string() + " none";
+    if (world.rank() == 0 && std::system(command.c_str()) != 0)
+      throw std::runtime_error("the program failed");  // NOLINT
+    return;
+  }
   if (fault == "malloc") return report_malloc(world);
   if (fault == "threads") return say(world, "has " + std::to_string(torch::get_num_threads()) + " threads");
   if (fault == "groups" || fault == "crossed") {

@@ -1,6 +1,8 @@
 // What the environment says about this process's place in a job.
 #pragma once
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
 #include <cstdlib>
@@ -33,6 +35,7 @@ struct Placement {
   std::string job = {};  // Empty if the launcher gives it no name.
 
   bool serves_store() const { return rank == 0 && !address.empty() && !launcher_serves; }
+  std::string name() const { return text({rank_variable, ",", address, ",", port, ",", job, ",", rank, ",", size}); }
 };
 
 class Environment {
@@ -84,11 +87,17 @@ class Environment {
       };
       if (!has(launcher.rank) && std::any_of(launchers.begin(), launchers.end(), agrees)) continue;
       Placement place = read(launcher);
+      if (is_taken(place)) return std::nullopt;
       // torchrun itself is always the innermost, and each task of an srun may well start one of its own.
       if (place.size > 1 || (&launcher == launchers.data() && has("TORCHELASTIC_RUN_ID"))) return place;
       if (!single) single = std::move(place);
     }
     return single;
+  }
+
+  /// A program that this rank starts inherits its launcher's variables, and must not take them for its own.
+  static void mark_taken(const Placement& place) {
+    ::setenv("LOCKSTEP_PLACE", text({::getpid(), " ", place.name()}).c_str(), /*overwrite=*/1);
   }
 
  private:
@@ -114,6 +123,12 @@ class Environment {
       {"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", "", {"SLURM_JOB_ID", "SLURM_STEP_ID"}},
       {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "", "SLURM_NODEID", {"SLURM_JOB_ID", "SLURM_STEP_ID"}},
   }};
+
+  [[gnu::cold]] bool is_taken(const Placement& place) const {
+    const std::string taken = get("LOCKSTEP_PLACE");
+    std::string_view rest = taken;
+    return take_number(rest) != ::getpid() && rest == place.name();
+  }
 
   /// LOCKSTEP_JOB is "launcher descriptor rank size". A program that a rank starts inherits it, and is no rank.
   [[gnu::cold]] std::optional<Placement> self_started(int parent) const {

@@ -90,6 +90,7 @@ LOCKSTEP_INLINE World World::from_env() {
   if (environment.ranks_to_start(1, placement) > 1) {
     detail::fail({"LOCKSTEP_RANKS is set, but World::from_env() starts no ranks; use lockstep::launch, or torchrun"});
   }
+  if (placement && placement->size > 1) detail::Environment::mark_taken(*placement);
   return World(detail::join_job(environment, placement.value_or(detail::Placement{})));
 }
 
