@@ -125,6 +125,45 @@ TEST_CASE("a group's Work goes on in the background, and lets go of its memory w
   CHECK(eventually([&] { return tensor.storage().use_count() == 1; }));
 }
 
+namespace groups {
+
+/// Every collective that works in place, for a tensor with an element for each rank.
+std::vector<std::function<void(const Tensor&)>> in_place() {
+  const ls::Group all = world().group();
+  return {[all](const Tensor& x) { all.all_reduce(x, "a test").wait(); },
+          [all](const Tensor& x) { all.reduce_scatter(x, "a test").wait(); },
+          [all](const Tensor& x) { all.all_gather(x, "a test").wait(); },
+          [all](const Tensor& x) { all.all_to_all(x, "a test").wait(); },
+          [all](const Tensor& x) { all.broadcast(x, 0, "a test").wait(); },
+          [all](const Tensor& x) { all.exchange(x, x, all.size() - 1 - all.rank(), "a test").wait(); },
+          [](const Tensor& x) { world().broadcast(x); },
+          [](const Tensor& x) { world().broadcast(x.expand({2, -1})); }};
+}
+
+}  // namespace groups
+
+TEST_CASE("a collective in place makes a graph that has saved its tensor an error") {
+  for (const auto& collective : groups::in_place()) {
+    const Tensor saved = groups::ramp(world().size(), rank());
+    const Tensor product = (saved * torch::ones_like(saved).requires_grad_()).sum();
+    collective(saved);
+    CHECK_THROWS_WITH(product.backward(), doctest::Contains("modified by an inplace operation"));
+  }
+}
+
+TEST_CASE("a collective in place takes an inference tensor outside its mode") {
+  for (const auto& collective : groups::in_place()) {
+    const Tensor plain = groups::ramp(world().size(), rank());
+    const Tensor inferred = [&] {
+      const c10::InferenceMode mode;
+      return plain.clone();
+    }();
+    collective(plain);
+    collective(inferred);
+    CHECK(inferred[rank()].equal(plain[rank()]));
+  }
+}
+
 TEST_CASE("a group refuses bad arguments, and collectives inside a loss") {
   const ls::Group group = world().group();
   const Tensor six = torch::ones({6});

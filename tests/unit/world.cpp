@@ -34,6 +34,7 @@ TEST_CASE("gather and broadcast") {
   const Tensor strided = (torch::arange(200'000.0).view({2, -1}) + rank()).t();
   world().broadcast(strided, last);
   CHECK(strided.equal(torch::arange(200'000.0).view({2, -1}).t() + last));
+  CHECK(world().broadcast((torch::arange(4) + rank()).expand({2, 4}), last)[1].equal(torch::arange(4) + last));
   CHECK(world().broadcast(rank(), last) == last);
   CHECK(world().broadcast(std::string(rank(), 'x'), last) == std::string(last, 'x'));
   CHECK_ERROR(world().broadcast(strided, last + 1), "in a world of");

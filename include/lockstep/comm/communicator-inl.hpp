@@ -110,6 +110,7 @@ LOCKSTEP_INLINE void Communicator::abandon() noexcept {
 
 LOCKSTEP_INLINE void Communicator::guarded(const char* what, c10::function_ref<void()> action) {
   job_.throw_if_failed();
+  const at::AutoDispatchBelowADInplaceOrView no_autograd;  // It would refuse a write to an inference tensor.
   try {
     action();
   } catch (...) {

@@ -4,6 +4,7 @@
 #include <ATen/MemoryOverlap.h>
 
 #include "lockstep/comm/job.hpp"
+#include "lockstep/compat/storage.hpp"
 #include "lockstep/extend/group.hpp"
 #include "lockstep/parameters/tensor_lists.hpp"
 #include "lockstep/support/tensors.hpp"
@@ -62,6 +63,7 @@ inline at::Tensor flat_view(const at::Tensor& dense) {
 
 inline Work submit_dense(Communicator& communicator, Collective::Kind kind, const at::Tensor& dense,
                          at::IntArrayRef bounds, const Label& label) {
+  mark_changed(dense);
   if (!communicator.communicates()) return {};
   if (dense.numel() == 0) return communicator.barrier(label, shape_hash(dense));
   const at::Tensor flat = kind == Collective::Kind::all_to_all ? as_bytes(dense.detach()) : flat_view(dense);
@@ -146,6 +148,8 @@ LOCKSTEP_INLINE Work Group::exchange(const at::Tensor& send, const at::Tensor& r
   detail::require_contiguous(send, method);
   detail::require_contiguous(receive, method);
   detail::require_member(peer, size(), method);
+  detail::mark_changed(receive);
+  const at::AutoDispatchBelowADInplaceOrView no_autograd;
   at::Tensor outgoing = detail::flat_view(send);
   const at::Tensor incoming = detail::flat_view(receive);
   if (at::get_overlap_status(outgoing, incoming) != at::MemOverlapStatus::No) outgoing = outgoing.clone();

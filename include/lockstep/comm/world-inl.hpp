@@ -87,6 +87,8 @@ LOCKSTEP_INLINE std::vector<std::int64_t> World::gather_bits(std::int64_t bits, 
 LOCKSTEP_INLINE at::Tensor World::broadcast(const at::Tensor& tensor, int root) {
   if (root < 0 || root >= size()) detail::fail({"world.broadcast() from rank ", root, " in a world of ", size()});
   detail::require_dense(tensor, "world.broadcast()");
+  detail::mark_changed(tensor);
+  const at::AutoDispatchBelowADInplaceOrView no_autograd;
   const at::Tensor dense = tensor.detach().contiguous();
   const detail::ShapeLabel shaped(tensor, "world.broadcast()", root);
   if (dense.numel() == 0) {
@@ -94,7 +96,7 @@ LOCKSTEP_INLINE at::Tensor World::broadcast(const at::Tensor& tensor, int root) 
   } else {
     communicator("world.broadcast()").broadcast(detail::as_bytes(dense), root, shaped.label);
   }
-  if (!tensor.is_contiguous()) tensor.detach().copy_(dense);
+  if (!tensor.is_contiguous()) detail::overwrite(tensor, dense);
   return tensor;
 }
 

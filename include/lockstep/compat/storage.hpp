@@ -29,7 +29,9 @@ inline at::Tensor alias(const at::Tensor& base, std::int64_t offset, at::IntArra
 }
 
 /// Tells autograd of a write that it has not seen, as through an alias, so that a stale graph is still an error.
-inline void mark_changed(const at::Tensor& tensor) { tensor.unsafeGetTensorImpl()->bump_version(); }
+inline void mark_changed(const at::Tensor& tensor) {
+  if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
+}
 
 /// How many writes in place autograd has seen.
 inline std::int64_t write_count(const at::Tensor& tensor) { return tensor.is_inference() ? 0 : tensor._version(); }
