@@ -120,6 +120,11 @@ def test_time_in_flight_does_not_count_against_the_timeout(run):
     assert done.stdout.count("sums to 2") == 2
 
 
+@pytest.mark.ci
+def test_a_rank_stays_for_a_late_peer_that_needs_the_work_which_it_has_dropped(run):
+    assert run(FAULTS, "group-dropped", ranks=2, backend="gloo").stdout == "rank 1 receives 1\n"
+
+
 def test_a_rank_that_ends_before_it_joins(run):
     done = run(FAULTS, "early-exit", ranks=2, check=False)
     assert done.returncode == 1

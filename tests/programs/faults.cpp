@@ -131,6 +131,14 @@ void misuse_group(ls::World& world, const std::string& fault) {
     ls::Work second = all.all_reduce(ones(4), odd ? "apples" : "pears");
     (odd ? second : first).wait();
   }
+  if (fault == "group-dropped") {
+    const torch::Tensor sent = ones(100'000) * (world.rank() + 1);
+    if (odd) std::this_thread::sleep_for(std::chrono::seconds(12));
+    ls::Work work = all.broadcast(sent, 0, "a broadcast");
+    if (!odd) return;
+    work.wait();
+    return say(world, "receives " + std::to_string(sent.max().item<int>()));
+  }
   if (fault == "group-late") {
     const torch::Tensor sum = ones(4);
     if (odd) pause();

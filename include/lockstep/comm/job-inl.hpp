@@ -99,17 +99,20 @@ LOCKSTEP_INLINE void Job::leave() {
   left_ = true;
   if (!failed) monitor_.post_status(nullptr);
   monitor_.post_gone(rank());
-  double patience = std::min(preferences().timeout, 10.0);
+  const double usual_patience = std::min(preferences().timeout, 10.0);
+  double patience = usual_patience;
   if (failed) patience = setup_.serves_store ? 2.0 : 0.0;
+  // A Work that was dropped may still be running in a thread of the backend, and a late peer needs it.
+  const auto is_busy = [&] { return std::ranges::any_of(groups_, &Communicator::busy); };
   Stopwatch waited;
   for (int peer = 0; peer < size(); ++peer) {
-    while (monitor_.store() && waited.seconds() < patience && !monitor_.is_gone(peer)) waited.pause();
+    for (; monitor_.store() && waited.seconds() < patience && !monitor_.is_gone(peer); waited.pause()) {
+      if (!failed && is_busy() && waited.seconds() < preferences().timeout && !monitor_.read("failure"))
+        patience = waited.seconds() + usual_patience;
+    }
   }
   if (failed) return;
-  // A Work that was dropped may still be running in a thread of the backend.
-  for (const auto& group : groups_) {
-    while (group->busy() && waited.seconds() < patience) waited.pause();
-  }
+  while (is_busy() && waited.seconds() < patience) waited.pause();
   const std::string failure = monitor_.read("failure").value_or("");
   peer_failed_ = !failure.empty();
   if (failure.starts_with(text({"rank ", rank(), " left"}))) monitor_.fail_job(failure);
