@@ -2,9 +2,11 @@
 #pragma once
 
 #include <arpa/inet.h>
+#include <c10/util/ScopeExit.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 
+#include <atomic>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
@@ -15,8 +17,8 @@
 #include "lockstep/launch/environment.hpp"
 #include "lockstep/launch/file_store.hpp"
 #include "lockstep/launch/one_job.hpp"
-#include "lockstep/launch/reminder.hpp"
 #include "lockstep/support/hash.hpp"
+#include "lockstep/support/on_demand.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
@@ -76,6 +78,8 @@ struct OpenStore {
   }
 }
 
+inline double seconds_before_reminder(double timeout) { return std::min(20.0, timeout / 2); }
+
 [[gnu::cold]] inline OpenStore tcp_store(const Placement& place, double timeout) {
   const bool stays_here = !place.launcher_serves && (place.one_machine || is_loopback(place.address));
   const std::string host = stays_here && !place.address.starts_with("127.") ? "127.0.0.1" : place.address;
@@ -91,9 +95,17 @@ struct OpenStore {
 
   OpenStore open;
   const NewSockets sockets;
+  std::atomic<bool> is_over = false;
+  std::thread reminder = start_thread([&] {
+    Stopwatch waited;
+    while (!is_over && waited.seconds() < std::max(seconds_before_reminder(timeout), 1.0)) waited.pause();
+    if (!is_over) warn({"rank ", place.rank, " is still waiting for the job's store at ", where, advice});
+  });
+  const auto end_reminder = c10::make_scope_exit([&] {
+    is_over = true;
+    reminder.join();
+  });
   try {
-    const Reminder reminder(seconds_before_reminder(timeout),
-                            text({"rank ", place.rank, " is still waiting for the job's store at ", where, advice}));
     if (options.isServer && !place.several_machines) listen_on_loopback(host, options);
     open.store = c10::make_intrusive<c10d::TCPStore>(host, options);
   } catch (const std::exception&) {
