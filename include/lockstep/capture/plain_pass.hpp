@@ -21,6 +21,7 @@ class PlainPass {
 
   LossSum forward(const Tensors& batch, LossOfTensors loss) {
     LossSum result;
+    batch_ = batch;
     recorder_.run([&] { result = loss(batch); });
     total_ = result.total;
     return without_history(std::move(result));
@@ -45,6 +46,7 @@ class PlainPass {
       gradients = take_gradients(parameters_);
     });
     total_.reset();
+    batch_.clear();
     return gradients;
   }
 
@@ -53,6 +55,7 @@ class PlainPass {
   at::Device device_;
   GraphRecorder& recorder_;
   at::Tensor total_;  // With its history.
+  Tensors batch_;     // Its memory is the caller's stream's, which could reuse it before the recorder's has read it.
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
