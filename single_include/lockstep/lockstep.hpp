@@ -1621,6 +1621,17 @@ class Model {
   return once;
 }
 
+/// For each name that `without_ties` drops, the one that it keeps.
+[[gnu::cold]] inline Values aliases_in(const NamedTensors& listed) {
+  ska::flat_hash_map<const void*, std::string> kept;
+  for (const auto& [name, tensor] : without_ties(listed)) kept[tensor.unsafeGetTensorImpl()] = name;
+  Values aliases;
+  for (const auto& [name, tensor] : listed) {
+    if (const std::string& least = kept[tensor.unsafeGetTensorImpl()]; least != name) aliases[name] = least;
+  }
+  return aliases;
+}
+
 /// A model, and whether it is `Frozen`.
 struct Role {
   Model model;
@@ -4948,6 +4959,8 @@ struct ModelTensors {
   Strings edited = {};
   /// The parameters that cannot be read, by name.
   std::map<std::string, HeldPiece> pieces = {};
+  /// As `aliases_in` gives them. Only readers that have another model need these.
+  Values aliases = {};
 
   std::array<const NamedTensors*, 4> all_lists() const { return {&parameters, &frozen, &buffers, &local_buffers}; }
 
@@ -6244,10 +6257,10 @@ class Rows {
   const at::Tensor& mask(std::string_view column) const { return padded(column).mask; }
   /// Each element's place in its own row, and 0 for padding.
   const at::Tensor& positions(std::string_view column) const { return padded(column).positions; }
-  /// How many elements are neither padding nor the -100 that `cross_entropy_loss` ignores. `prefetch` leaves it on the
+  /// How many numbers are neither padding nor the -100 that `cross_entropy_loss` ignores. `prefetch` leaves it on the
   /// host.
   const at::Tensor& count(std::string_view column) const { return padded(column).count; }
-  /// Where those elements lie in the flattened column.
+  /// Where those numbers lie in the flattened column.
   at::Tensor places(std::string_view column) const;
 
   /// What `prefetch` moves.
@@ -8901,7 +8914,9 @@ inline at::Tensor alias(const at::Tensor& base, std::int64_t offset, at::IntArra
 }
 
 /// Tells autograd of a write that it has not seen, as through an alias, so that a stale graph is still an error.
-inline void mark_changed(const at::Tensor& tensor) { tensor.unsafeGetTensorImpl()->bump_version(); }
+inline void mark_changed(const at::Tensor& tensor) {
+  if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
+}
 
 /// How many writes in place autograd has seen.
 inline std::int64_t write_count(const at::Tensor& tensor) { return tensor.is_inference() ? 0 : tensor._version(); }
@@ -9816,6 +9831,7 @@ class GradientHook {
 
 #include <ATen/ATen.h>
 
+#include <map>
 #include <vector>
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
@@ -9868,18 +9884,20 @@ inline Tensors empty_like_all(const Tensors& tensors, bool widen) {
   return made;
 }
 
-/// `copy_` for each pair, expanded targets included.
+/// `copy_` for each pair, expanded targets included. Each type of target has a call of its own: a GPU copies a list in
+/// one launch only then, and under LibTorch 2.10 it may write all targets in the first one's type.
 inline void copy_all(const Tensors& to, const Tensors& from) {
-  Tensors dense_to, dense_from;
+  std::map<at::ScalarType, std::pair<Tensors, Tensors>> dense;
   for (std::size_t i = 0; i < to.size(); ++i) {
     if (to[i].is_non_overlapping_and_dense()) {
-      dense_to.push_back(to[i]);
-      dense_from.push_back(from[i]);
+      auto& [targets, sources] = dense[to[i].scalar_type()];
+      targets.push_back(to[i]);
+      sources.push_back(from[i]);
     } else {
       overwrite(to[i], from[i]);
     }
   }
-  if (!dense_to.empty()) at::_foreach_copy_(dense_to, dense_from);
+  for (const auto& [type, lists] : dense) at::_foreach_copy_(lists.first, lists.second);
 }
 
 /// Copies that are made together.
@@ -10088,7 +10106,7 @@ class DepositQueue {
   std::size_t waiting_bytes() const { return waiting_bytes_; }
 
   void flush() {
-    if (!copied_.to.empty()) at::_foreach_copy_(copied_.to, copied_.from);
+    copy_all(copied_.to, copied_.from);
     if (!copied_.to.empty() && factor_ != 1) at::_foreach_mul_(copied_.to, factor_);
     if (!added_.to.empty()) at::_foreach_add_(added_.to, added_.from, factor_);
     *this = {};
@@ -12236,17 +12254,25 @@ class CopiedBuffers {
   }
 
   void refuse(const at::Tensor& summand, const char* method) const {
-    for (std::size_t i = 0; i < buffers_.size(); ++i) {
-      const auto& [name, buffer] = buffers_[i];
-      if (!buffer.has_storage() || write_count(buffer) != writes_[i]) continue;
-      if (!summand.defined() || !summand.has_storage() || !summand.is_alias_of(buffer)) continue;
+    for (const auto& [name, buffer] : buffers_) {
+      if (!buffer.has_storage() || !summand.defined() || !summand.has_storage() || !summand.is_alias_of(buffer)) continue;
       if (at::get_overlap_status(summand, buffer) == at::MemOverlapStatus::No) continue;
+      // Batch norm's kernels write their statistics without counting it, but its counter of batches moves with them.
+      if (is_written(name) || is_written(name.substr(0, name.rfind('.') + 1) + "num_batches_tracked")) continue;
       fail({method, " was given the buffer ", name, ", in which the step has replaced every rank's values with one ",
-            "rank's; to keep each rank's own, name it in the policy LocalBuffers"});
+            "rank's; to keep each rank's own, name it in the policy LocalBuffers, or if you mean the copies, pass a "
+            "clone"});
     }
   }
 
  private:
+  bool is_written(const std::string& name) const {
+    for (std::size_t i = 0; i < buffers_.size(); ++i) {
+      if (buffers_[i].name == name) return write_count(buffers_[i].tensor) != writes_[i];
+    }
+    return false;
+  }
+
   NamedTensors buffers_;
   std::vector<std::int64_t> writes_;
 };
@@ -12513,6 +12539,7 @@ class Registry {
     }
     parameters_ = list(&Model::parameters, false);
     frozen_ = list(&Model::parameters, true);
+    aliases_ = aliases_in(list_with_ties(&Model::tensors, false));
     list_buffers();
     sparse_buffers_ = stamp_of_sparse_buffers();
     for (std::size_t i = 0; i < parameters_.size(); ++i) indices_[parameters_[i].tensor.unsafeGetTensorImpl()] = i;
@@ -12523,6 +12550,7 @@ class Registry {
   /// Of the trained models, whether or not they require gradients just now.
   const NamedTensors& parameters() const { return parameters_; }
   const NamedTensors& frozen() const { return frozen_; }
+  const Values& aliases() const { return aliases_; }
 
   struct Buffers {
     NamedTensors trained;     // Of the trained models, without the local ones.
@@ -12620,14 +12648,18 @@ class Registry {
   using Indices = ska::flat_hash_map<const void*, std::size_t>;
 
   /// With several models, names start with the model's position.
-  [[gnu::cold]] NamedTensors list(NamedTensors (Model::*lister)() const, bool frozen) const {
+  [[gnu::cold]] NamedTensors list_with_ties(NamedTensors (Model::*lister)() const, bool frozen) const {
     NamedTensors all;
     for (std::size_t i = 0; i < roles_.size(); ++i) {
       if (roles_[i].frozen != frozen) continue;
       for (const auto& [name, tensor] : (roles_[i].model.*lister)())
         all.push_back({roles_.size() > 1 ? text({i, ".", name}) : name, tensor});
     }
-    return without_ties(all);
+    return all;
+  }
+
+  [[gnu::cold]] NamedTensors list(NamedTensors (Model::*lister)() const, bool frozen) const {
+    return without_ties(list_with_ties(lister, frozen));
   }
 
   static bool is_under(const std::string& name, const std::string& module) {
@@ -12683,6 +12715,7 @@ class Registry {
   Strings local_names_;
   NamedTensors parameters_;
   NamedTensors frozen_;
+  Values aliases_;
   Buffers buffers_;
   std::uint64_t sparse_buffers_ = 0;
   Indices indices_;
@@ -15013,6 +15046,7 @@ class PlainPass {
 
   LossSum forward(const Tensors& batch, LossOfTensors loss) {
     LossSum result;
+    batch_ = batch;
     recorder_.run([&] { result = loss(batch); });
     total_ = result.total;
     return without_history(std::move(result));
@@ -15037,6 +15071,7 @@ class PlainPass {
       gradients = take_gradients(parameters_);
     });
     total_.reset();
+    batch_.clear();
     return gradients;
   }
 
@@ -15045,6 +15080,7 @@ class PlainPass {
   at::Device device_;
   GraphRecorder& recorder_;
   at::Tensor total_;  // With its history.
+  Tensors batch_;     // Its memory is the caller's stream's, which could reuse it before the recorder's has read it.
 };
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
@@ -16477,7 +16513,9 @@ class SavedModule final : public Checkpointable {
   explicit SavedModule(Model model) : model_(std::move(model)) {}
 
   ModelTensors tensors() override {
-    return {.parameters = without_ties(model_.parameters()), .buffers = without_ties(model_.buffers())};
+    return {.parameters = without_ties(model_.parameters()),
+            .buffers = without_ties(model_.buffers()),
+            .aliases = aliases_in(model_.tensors())};
   }
 
  private:
@@ -16684,6 +16722,7 @@ inline constexpr std::array<const char*, 3> shared_sections{"model/", "optimizer
 enum SharedSection : std::uint8_t { model_section, optimizer_section, policies_section };
 inline constexpr const char* rank_section = "rank/";
 inline constexpr const char* local_buffers_section = "buffers/";
+inline constexpr const char* aliases_section = "aliases/";
 inline constexpr const char* extra_section = "extra/";
 
 /// Where a section of the member with this position starts, in a part's names.
@@ -17461,6 +17500,7 @@ struct MemberState {
     add_with_prefix(shared[optimizer_section], prefix(optimizer_section), state.optimizer);
     add_with_prefix(shared[policies_section], prefix(policies_section), state.policies);
     add_with_prefix(of_rank, section_prefix(position, rank_section), state.rank);
+    add_with_prefix(of_rank, section_prefix(position, aliases_section), model.aliases);
     for (const auto& [name, tensor] : model.local_buffers)
       of_rank[section_prefix(position, local_buffers_section) + name] = tensor;
   }
@@ -18855,6 +18895,7 @@ LOCKSTEP_INLINE void Communicator::abandon() noexcept {
 
 LOCKSTEP_INLINE void Communicator::guarded(const char* what, c10::function_ref<void()> action) {
   job_.throw_if_failed();
+  const at::AutoDispatchBelowADInplaceOrView no_autograd;  // It would refuse a write to an inference tensor.
   try {
     action();
   } catch (...) {
@@ -18972,6 +19013,7 @@ inline at::Tensor flat_view(const at::Tensor& dense) {
 
 inline Work submit_dense(Communicator& communicator, Collective::Kind kind, const at::Tensor& dense,
                          at::IntArrayRef bounds, const Label& label) {
+  mark_changed(dense);
   if (!communicator.communicates()) return {};
   if (dense.numel() == 0) return communicator.barrier(label, shape_hash(dense));
   const at::Tensor flat = kind == Collective::Kind::all_to_all ? as_bytes(dense.detach()) : flat_view(dense);
@@ -19013,6 +19055,7 @@ LOCKSTEP_INLINE Work Group::reduce_scatter(const at::Tensor& flat, at::IntArrayR
   const detail::Label label = label_for(method, purpose);
   detail::require_summable(flat, method);
   detail::require_bounds(flat, bounds, size(), method);
+  communicator_->job().refuse_copied_buffer(flat, method);
   return submit_dense(*communicator_, detail::Collective::Kind::reduce_scatter, flat, bounds, label);
 }
 
@@ -19055,6 +19098,8 @@ LOCKSTEP_INLINE Work Group::exchange(const at::Tensor& send, const at::Tensor& r
   detail::require_contiguous(send, method);
   detail::require_contiguous(receive, method);
   detail::require_member(peer, size(), method);
+  detail::mark_changed(receive);
+  const at::AutoDispatchBelowADInplaceOrView no_autograd;
   at::Tensor outgoing = detail::flat_view(send);
   const at::Tensor incoming = detail::flat_view(receive);
   if (at::get_overlap_status(outgoing, incoming) != at::MemOverlapStatus::No) outgoing = outgoing.clone();
@@ -19572,17 +19617,20 @@ LOCKSTEP_INLINE void Job::leave() {
   left_ = true;
   if (!failed) monitor_.post_status(nullptr);
   monitor_.post_gone(rank());
-  double patience = std::min(preferences().timeout, 10.0);
+  const double usual_patience = std::min(preferences().timeout, 10.0);
+  double patience = usual_patience;
   if (failed) patience = setup_.serves_store ? 2.0 : 0.0;
+  // A Work that was dropped may still be running in a thread of the backend, and a late peer needs it.
+  const auto is_busy = [&] { return std::ranges::any_of(groups_, &Communicator::busy); };
   Stopwatch waited;
   for (int peer = 0; peer < size(); ++peer) {
-    while (monitor_.store() && waited.seconds() < patience && !monitor_.is_gone(peer)) waited.pause();
+    for (; monitor_.store() && waited.seconds() < patience && !monitor_.is_gone(peer); waited.pause()) {
+      if (!failed && is_busy() && waited.seconds() < preferences().timeout && !monitor_.read("failure"))
+        patience = waited.seconds() + usual_patience;
+    }
   }
   if (failed) return;
-  // A Work that was dropped may still be running in a thread of the backend.
-  for (const auto& group : groups_) {
-    while (group->busy() && waited.seconds() < patience) waited.pause();
-  }
+  while (is_busy() && waited.seconds() < patience) waited.pause();
   const std::string failure = monitor_.read("failure").value_or("");
   peer_failed_ = !failure.empty();
   if (failure.starts_with(text({"rank ", rank(), " left"}))) monitor_.fail_job(failure);
@@ -19935,6 +19983,8 @@ LOCKSTEP_INLINE std::vector<std::int64_t> World::gather_bits(std::int64_t bits, 
 LOCKSTEP_INLINE at::Tensor World::broadcast(const at::Tensor& tensor, int root) {
   if (root < 0 || root >= size()) detail::fail({"world.broadcast() from rank ", root, " in a world of ", size()});
   detail::require_dense(tensor, "world.broadcast()");
+  detail::mark_changed(tensor);
+  const at::AutoDispatchBelowADInplaceOrView no_autograd;
   const at::Tensor dense = tensor.detach().contiguous();
   const detail::ShapeLabel shaped(tensor, "world.broadcast()", root);
   if (dense.numel() == 0) {
@@ -19942,7 +19992,7 @@ LOCKSTEP_INLINE at::Tensor World::broadcast(const at::Tensor& tensor, int root) 
   } else {
     communicator("world.broadcast()").broadcast(detail::as_bytes(dense), root, shaped.label);
   }
-  if (!tensor.is_contiguous()) tensor.detach().copy_(dense);
+  if (!tensor.is_contiguous()) detail::overwrite(tensor, dense);
   return tensor;
 }
 
@@ -20096,7 +20146,7 @@ class GroupingByLength final : public Grouping {
     const auto at_most_all = [&](std::int64_t count) { return std::clamp<std::int64_t>(count, 1, rows_ + 1); };
     const std::int64_t in_batch = at_most_all(options.batch_size) * at_most_all(std::max(tokens, pack) / mean);
     pool_rows_ = in_batch * std::max<std::int64_t>(256, divide_up(4096, in_batch));
-    if (options.drop_last && has_fixed_size()) rows_ -= rows_ % options.batch_size;
+    if (options.drop_last) rows_ -= rows_ % options.batch_size;
     facts = text({"batches by length (", group ? "grouped, " : "", "size ", options.batch_size, ", tokens ", tokens,
                   ", pack ", pack, ", lengths ", hex(Hash().word(lengths_->checksum).word(widest).word(rows_).value()),
                   ")"});
@@ -20166,7 +20216,9 @@ class GroupingByLength final : public Grouping {
     }
     const bool sorts = by_length_.group || by_length_.pack > 0;
     if (sorts) std::stable_sort(rows.begin(), rows.end(), [](Row a, Row b) { return a.length > b.length; });
-    std::vector<BatchSamples> made = fill_batches(fill_sequences(rows));
+    std::vector<Sequence> sequences = fill_sequences(rows);
+    if (options_.drop_last) unpack_to_fill_batches(sequences);
+    std::vector<BatchSamples> made = fill_batches(sequences);
     const Order shuffled(std::ssize(made), order.seed_of(index), epoch, sorts && options_.shuffle);
     pool_.clear();
     for (std::int64_t i = 0; i < std::ssize(made); ++i) pool_.push_back(std::move(made[shuffled[i]]));
@@ -20187,6 +20239,18 @@ class GroupingByLength final : public Grouping {
       if (by_length_.pack > 0) by_room.emplace(by_length_.pack - sequence.length, chosen);
     }
     return sequences;
+  }
+
+  /// Gives rows sequences of their own until the last batch is full, since dropping it would lose mostly short rows.
+  /// There are enough, as a pool's rows are a multiple of the batch size.
+  void unpack_to_fill_batches(std::vector<Sequence>& sequences) const {
+    for (std::size_t i = sequences.size() - 1; std::ssize(sequences) % options_.batch_size != 0;) {
+      while (sequences[i].rows.size() == 1) --i;
+      const std::int64_t row = sequences[i].rows.back(), length = lengths_->length(row);
+      sequences[i].rows.pop_back();
+      sequences[i].length -= length;
+      sequences.push_back({{row}, length});
+    }
   }
 
   std::vector<BatchSamples> fill_batches(const std::vector<Sequence>& sequences) const {
@@ -20329,6 +20393,7 @@ struct StoredTensor {
   std::vector<std::int64_t> sizes = {}, strides = {};
   std::string_view bytes = {};
   std::string fingerprint = {};  // In place of the data, for a frozen parameter that a checkpoint leaves out.
+  bool is_alias = false;         // A further name of a tied tensor that is stored once. No model has to use it.
 
   /// Sets `bytes`, having checked that every element lies within `storage`.
   void locate(std::string_view storage, std::int64_t offset) {
@@ -20583,24 +20648,40 @@ inline std::string_view read_safetensors_entry(JsonReader& header, std::string_v
   return bytes;
 }
 
-/// The tensors come in the order of their names.
+/// Lists the tensors in the order of their names, and then the names that the metadata maps to those.
+inline std::vector<StoredTensor> with_aliases(const std::map<std::string, StoredTensor>& stored, JsonReader metadata) {
+  std::vector<StoredTensor> all;
+  all.reserve(stored.size());
+  for (const auto& [name, tensor] : stored) all.push_back(tensor);
+  metadata.object([&](const std::string& name) {
+    if (metadata.peek() != '"') return metadata.skip();
+    const auto tied = stored.find(metadata.string());
+    if (tied == stored.end() || stored.contains(name)) return;
+    check_limit(all.size() + 1, max_tensors, "tensors");
+    all.push_back(tied->second);
+    all.back().name = name;
+    all.back().is_alias = true;
+  });
+  return all;
+}
+
 inline std::vector<StoredTensor> read_safetensors(std::string_view file) {
   Cursor in(file);
   const std::string_view json = in.take(in.number(8));
   const std::string_view data = in.rest();
   check_limit(json.size(), max_json_bytes, "bytes in a header");
 
-  std::vector<StoredTensor> found;
-  std::map<std::string, std::size_t> positions;
+  std::map<std::string, StoredTensor> found;
   std::map<std::size_t, std::size_t> lengths;  // By offset.
   JsonReader header(json, "it is damaged: its header is not a JSON object of tensors");
+  JsonReader metadata("{}", "");
   header.object([&](const std::string& name) {
+    if (name == safetensors_metadata && header.peek() == '{') metadata = header;
     if (name == safetensors_metadata) return header.skip();
     check_limit(name.size(), max_name_bytes, "bytes in a name");
     check_limit(found.size() + 1, max_tensors, "tensors");
-    if (!positions.emplace(name, found.size()).second) fail({"it is damaged: it has ", name, " twice"});
-    found.push_back({.name = name});
-    const std::string_view bytes = read_safetensors_entry(header, data, found.back());
+    if (!found.emplace(name, StoredTensor{.name = name}).second) fail({"it is damaged: it has ", name, " twice"});
+    const std::string_view bytes = read_safetensors_entry(header, data, found[name]);
     check_intact(bytes.empty() || lengths.emplace(bytes.data() - data.data(), bytes.size()).second,
                  "its tensors overlap or leave a gap");
   });
@@ -20612,10 +20693,7 @@ inline std::vector<StoredTensor> read_safetensors(std::string_view file) {
     covered += length;
   }
   check_intact(covered == data.size(), "it goes on after its last tensor");
-  std::vector<StoredTensor> sorted;
-  sorted.reserve(found.size());
-  for (const auto& [name, position] : positions) sorted.push_back(std::move(found[position]));
-  return sorted;
+  return with_aliases(found, metadata);
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail::weights
@@ -20687,6 +20765,7 @@ class Dataset::Source final : public detail::RowLengths {
     if (!detail::weights::is_safetensors(mapped.bytes())) fail({"it is not a safetensors file"});
     std::map<std::string, Column> stored;
     for (const auto& tensor : detail::weights::read_safetensors(mapped.bytes())) {
+      if (tensor.is_alias) continue;
       if (tensor.element == nullptr || tensor.sizes.empty()) fail({tensor.name, " has no rows of a known type"});
       const std::int64_t start = tensor.bytes.empty() ? 0 : tensor.bytes.data() - mapped.bytes().data();
       stored.emplace(tensor.name, Column{tensor.element->type, tensor.sizes, start});
@@ -20803,7 +20882,7 @@ class Dataset::Source final : public detail::RowLengths {
         std::iota(positions, positions + next->length, 0);
       }
     }
-    made.count = made.counted().sum();
+    made.count = made.counted().count_nonzero();
     return made;
   }
 
@@ -20852,8 +20931,11 @@ LOCKSTEP_INLINE at::Tensor Rows::places(std::string_view column) const {
 }
 
 LOCKSTEP_INLINE at::Tensor Rows::Column::counted() const {
-  const bool may_be_ignored = values.dim() == 2 && !values.is_floating_point() && values.is_signed();
-  return may_be_ignored ? mask & (values != -100) : mask;
+  std::vector<std::int64_t> sizes = mask.sizes().vec();
+  sizes.resize(values.dim(), 1);
+  const at::Tensor real = mask.view(sizes).expand_as(values);
+  const bool may_be_ignored = at::isIntegralType(values.scalar_type(), /*includeBool=*/false) && values.is_signed();
+  return may_be_ignored ? real & (values != -100) : real;
 }
 
 }}  // namespace lockstep::LOCKSTEP_ABI
@@ -22497,17 +22579,10 @@ inline Tensors run_forward(const CompiledModel& model, const Program& program, c
 
 inline void update_buffers(const Program& program, at::TensorList state, at::TensorList results) {
   const at::NoGradGuard no_grad;
-  // A GPU copies a list in one launch only if it has one type, and BatchNorm's counters are integers.
-  for (const bool floating : {true, false}) {
-    Tensors buffers, values;
-    for (std::size_t i = 0; i < program.updated.size(); ++i) {
-      const at::Tensor& buffer = state.at(program.updated[i]);
-      if (buffer.is_floating_point() != floating) continue;
-      buffers.push_back(buffer);
-      values.push_back(results.at(program.output_count + i));
-    }
-    if (!buffers.empty()) at::_foreach_copy_(buffers, values);
-  }
+  CopyList updates;
+  for (std::size_t i = 0; i < program.updated.size(); ++i)
+    updates.add(state.at(program.updated[i]), results.at(program.output_count + i));
+  updates.flush();
 }
 
 }  // namespace exported
@@ -23160,6 +23235,8 @@ struct GpuAssignment {
 #define LOCKSTEP_LAUNCH_ENVIRONMENT_HPP
 // What the environment says about this process's place in a job.
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
 #include <cstdlib>
@@ -23189,6 +23266,7 @@ struct Placement {
   std::string job = {};  // Empty if the launcher gives it no name.
 
   bool serves_store() const { return rank == 0 && !address.empty() && !launcher_serves; }
+  std::string name() const { return text({rank_variable, ",", address, ",", port, ",", job, ",", rank, ",", size}); }
 };
 
 class Environment {
@@ -23234,12 +23312,23 @@ class Environment {
       const bool gives_rank = has(launcher.rank) && &launcher != &launchers.back();
       const bool gives_several = has(launcher.size) && get(launcher.size) != "1";
       if (!gives_rank && !gives_several) continue;
+      // A batch script may export WORLD_SIZE, and leave the rank to srun.
+      const auto agrees = [&](const Launcher& other) {
+        return has(other.rank) && get(other.size) == get(launcher.size);
+      };
+      if (!has(launcher.rank) && std::any_of(launchers.begin(), launchers.end(), agrees)) continue;
       Placement place = read(launcher);
+      if (is_taken(place)) return std::nullopt;
       // torchrun itself is always the innermost, and each task of an srun may well start one of its own.
       if (place.size > 1 || (&launcher == launchers.data() && has("TORCHELASTIC_RUN_ID"))) return place;
       if (!single) single = std::move(place);
     }
     return single;
+  }
+
+  /// A program that this rank starts inherits its launcher's variables, and must not take them for its own.
+  static void mark_taken(const Placement& place) {
+    ::setenv("LOCKSTEP_PLACE", text({::getpid(), " ", place.name()}).c_str(), /*overwrite=*/1);
   }
 
  private:
@@ -23265,6 +23354,12 @@ class Environment {
       {"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", "", {"SLURM_JOB_ID", "SLURM_STEP_ID"}},
       {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "", "SLURM_NODEID", {"SLURM_JOB_ID", "SLURM_STEP_ID"}},
   }};
+
+  [[gnu::cold]] bool is_taken(const Placement& place) const {
+    const std::string taken = get("LOCKSTEP_PLACE");
+    std::string_view rest = taken;
+    return take_number(rest) != ::getpid() && rest == place.name();
+  }
 
   /// LOCKSTEP_JOB is "launcher descriptor rank size". A program that a rank starts inherits it, and is no rank.
   [[gnu::cold]] std::optional<Placement> self_started(int parent) const {
@@ -23399,6 +23494,31 @@ inline constexpr std::array<SchedulerVariable, 10> scheduler_variables{{
     {"MV2_COMM_WORLD_SIZE", "tasks"},  // MVAPICH
 }};
 
+/// The nearest ancestor without `rank_variable`, which is the launcher even if a wrapper script stands between.
+[[gnu::cold]] inline std::int64_t launcher_process(const std::string& rank_variable) {
+  const std::string entry = text({std::string_view("\0", 1), rank_variable, "="});
+  std::int64_t process = ::getppid();
+  while (process > 1 && ('\0' + system_file(text({"/proc/", process, "/environ"}))).find(entry) != std::string::npos) {
+    const std::string status = system_file(text({"/proc/", process, "/stat"}));  // "id (name) state parent ..."
+    std::string_view fields = std::string_view(status).substr(status.rfind(')') + 1);
+    take_until(fields, ' ');
+    take_until(fields, ' ');
+    process = take_number(fields);
+  }
+  return process;
+}
+
+/// Whether torchrun was told that one node of several will do. It passes that on in no variable.
+[[gnu::cold]] inline bool is_elastic_from_one_node(const Environment& environment) {
+  if (!environment.has("TORCHELASTIC_RUN_ID")) return false;
+  std::string command = system_file(text({"/proc/", launcher_process("TORCHELASTIC_RUN_ID"), "/cmdline"}));
+  std::replace(command.begin(), command.end(), '\0', '=');
+  command += "--nnodes=" + environment.get("PET_NNODES");  // The flag's default.
+  std::string_view nodes = std::string_view(command).substr(command.find("--nnodes="));
+  take_until(nodes, '=');
+  return take_number(nodes, ':') == 1 && take_number(nodes, '=') > 1;
+}
+
 /// Copies that do not know of each other would each train a model of their own, on the same data.
 [[gnu::cold]] inline void refuse_separate_jobs(const Environment& environment, const Placement& place) {
   for (const auto& [name, unit, is_list] : scheduler_variables) {
@@ -23406,7 +23526,7 @@ inline constexpr std::array<SchedulerVariable, 10> scheduler_variables{{
     std::string_view rest = value;
     const std::int64_t copies = is_list ? std::count(value.begin(), value.end(), ',') + 1 : take_number(rest, ':');
     const bool alone = place.size == 1 || (unit == "hosts" && place.local_size == place.size);
-    if (copies <= 1 || !alone) continue;
+    if (copies <= 1 || !alone || is_elastic_from_one_node(environment)) continue;
     fail({name, " shows ", copies, " ", unit,
           ", but each would train by itself. Join them with torchrun --nnodes, or with RANK, WORLD_SIZE, MASTER_ADDR ",
           "and MASTER_PORT; if they are meant to be separate jobs, unset ", name});
@@ -23419,6 +23539,9 @@ inline constexpr std::array<SchedulerVariable, 10> scheduler_variables{{
   refuse_separate_jobs(environment, place);
   const int asked = environment.ranks_to_start(1);
   if (place.size == 1 || asked == 1 || asked == place.local_size) return;
+  // srun gives no local size.
+  const std::int64_t nodes = parse_number<int>(environment.get("SLURM_STEP_NUM_NODES")).value_or(0);
+  if (place.local_size < 0 && place.rank_variable != "RANK" && asked * nodes == place.size) return;
   fail({"LOCKSTEP_RANKS is ", asked, ", but ", place.rank_variable, " shows that this process is already one of ",
         place.size,
         " ranks, and a rank starts no others. Unset LOCKSTEP_RANKS, and have the launcher start every rank, as ",
@@ -23444,9 +23567,11 @@ inline constexpr std::array<SchedulerVariable, 10> scheduler_variables{{
 // Opening the c10d store through which ranks find each other.
 
 #include <arpa/inet.h>
+#include <c10/util/ScopeExit.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 
+#include <atomic>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
@@ -23628,48 +23753,6 @@ class AppendOnlyStore final : public c10d::Store {
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
 #endif  // LOCKSTEP_LAUNCH_FILE_STORE_HPP
 
-// ---- lockstep/launch/reminder.hpp
-#ifndef LOCKSTEP_LAUNCH_REMINDER_HPP
-#define LOCKSTEP_LAUNCH_REMINDER_HPP
-// Saying what a rank waits for while it joins, long before the timeout.
-
-#include <algorithm>
-#include <string>
-
-#include <condition_variable>
-#include <mutex>
-
-namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
-
-inline double seconds_before_reminder(double timeout) { return std::min(20.0, timeout / 2); }
-
-/// Prints a warning after some time, unless it is destroyed first. For calls that block.
-class Reminder {
- public:
-  Reminder(double seconds, std::string warning)
-      : thread_(start_thread([this, seconds, warning = std::move(warning)] {
-          std::unique_lock lock(mutex_);
-          if (!wake_.wait_for(lock, milliseconds(std::max(seconds, 1.0)), [&] { return cancelled_; })) warn({warning});
-        })) {}
-
-  ~Reminder() {
-    std::unique_lock lock(mutex_);
-    cancelled_ = true;
-    lock.unlock();
-    wake_.notify_one();
-    thread_.join();
-  }
-
- private:
-  std::mutex mutex_;
-  std::condition_variable wake_;
-  bool cancelled_ = false;
-  std::thread thread_;
-};
-
-}}}  // namespace lockstep::LOCKSTEP_ABI::detail
-#endif  // LOCKSTEP_LAUNCH_REMINDER_HPP
-
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 struct OpenStore {
@@ -23681,20 +23764,6 @@ struct OpenStore {
   int socket = -1;        // Of the connection to a TCP store.
   int loopback_port = 0;  // If this rank holds the store, and listens on loopback only.
 };
-
-/// The nearest ancestor without `rank_variable`, which is the launcher even if a wrapper script stands between.
-[[gnu::cold]] inline std::int64_t launcher_process(const std::string& rank_variable) {
-  const std::string entry = text({std::string_view("\0", 1), rank_variable, "="});
-  std::int64_t process = ::getppid();
-  while (process > 1 && ('\0' + system_file(text({"/proc/", process, "/environ"}))).find(entry) != std::string::npos) {
-    const std::string status = system_file(text({"/proc/", process, "/stat"}));  // "id (name) state parent ..."
-    std::string_view fields = std::string_view(status).substr(status.rfind(')') + 1);
-    take_until(fields, ' ');
-    take_until(fields, ' ');
-    process = take_number(fields);
-  }
-  return process;
-}
 
 /// For ranks that mpirun or srun started on one machine. They agree on a name from their job's, or from their launcher.
 [[gnu::cold]] inline OpenStore job_file_store(const Placement& place) {
@@ -23742,6 +23811,8 @@ struct OpenStore {
   }
 }
 
+inline double seconds_before_reminder(double timeout) { return std::min(20.0, timeout / 2); }
+
 [[gnu::cold]] inline OpenStore tcp_store(const Placement& place, double timeout) {
   const bool stays_here = !place.launcher_serves && (place.one_machine || is_loopback(place.address));
   const std::string host = stays_here && !place.address.starts_with("127.") ? "127.0.0.1" : place.address;
@@ -23757,9 +23828,17 @@ struct OpenStore {
 
   OpenStore open;
   const NewSockets sockets;
+  std::atomic<bool> is_over = false;
+  std::thread reminder = start_thread([&] {
+    Stopwatch waited;
+    while (!is_over && waited.seconds() < std::max(seconds_before_reminder(timeout), 1.0)) waited.pause();
+    if (!is_over) warn({"rank ", place.rank, " is still waiting for the job's store at ", where, advice});
+  });
+  const auto end_reminder = c10::make_scope_exit([&] {
+    is_over = true;
+    reminder.join();
+  });
   try {
-    const Reminder reminder(seconds_before_reminder(timeout),
-                            text({"rank ", place.rank, " is still waiting for the job's store at ", where, advice}));
     if (options.isServer && !place.several_machines) listen_on_loopback(host, options);
     open.store = c10::make_intrusive<c10d::TCPStore>(host, options);
   } catch (const std::exception&) {
@@ -23804,7 +23883,7 @@ struct OpenStore {
 [[gnu::cold]] inline OpenStore open_store(const Placement& place, double timeout) {
   fill_standard_streams();
   if (!place.address.empty()) return tcp_store(place, timeout);
-  if (place.size == 1) return {c10::make_intrusive<AppendOnlyStore>(anonymous_file())};
+  if (place.store_descriptor < 0 && place.size == 1) return {c10::make_intrusive<AppendOnlyStore>(anonymous_file())};
   if (place.store_descriptor < 0) return job_file_store(place);
   const std::string path = Address{.process = ::getppid(), .descriptor = place.store_descriptor}.path();
   Descriptor file(::open(path.c_str(), O_RDWR | O_CLOEXEC));
@@ -23994,6 +24073,7 @@ LOCKSTEP_INLINE World World::from_env() {
   if (environment.ranks_to_start(1, placement) > 1) {
     detail::fail({"LOCKSTEP_RANKS is set, but World::from_env() starts no ranks; use lockstep::launch, or torchrun"});
   }
+  if (placement && placement->size > 1) detail::Environment::mark_taken(*placement);
   return World(detail::join_job(environment, placement.value_or(detail::Placement{})));
 }
 
@@ -24044,10 +24124,12 @@ LOCKSTEP_INLINE World::World(const c10::intrusive_ptr<c10d::Backend>& backend, a
 
 #include <array>
 #include <atomic>
+#include <bitset>
 #include <csignal>
 #include <cstring>
 #include <string>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <tuple>
 #include <vector>
 
 // ---- lockstep/support/interrupted.hpp
@@ -24082,6 +24164,8 @@ inline void ignore_stop_signals() {
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
+using SignalSet = std::bitset<NSIG>;
+
 /// While it lives, collects the signals that are meant for the ranks.
 class Signals : Immovable {
  public:
@@ -24103,8 +24187,8 @@ class Signals : Immovable {
     for (std::size_t i = 0; i < numbers.size(); ++i) ::sigaction(numbers[i], &previous_[i], nullptr);
   }
 
-  /// A bit for each signal since the last call.
-  static unsigned take() { return pending_.exchange(0); }
+  /// Those since the last call.
+  static SignalSet take() { return pending_.exchange(0); }
 
   static constexpr std::array numbers{SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2, SIGCHLD};
 
@@ -24113,10 +24197,13 @@ class Signals : Immovable {
   std::array<struct sigaction, numbers.size()> previous_{};
 };
 
+/// Where `main` began. The ranks begin there too, since they repeat any change of folder that comes before `launch`.
+inline const char* const starting_folder = ::getcwd(nullptr, 0);
+
 /// One start of the job. `Signals` must live meanwhile.
 class Spawner {
  public:
-  /// Returns the job's exit status: that of the first rank to fail, or 0. Throws `Interrupted` if the ranks did.
+  /// Returns the job's exit status: that of the first rank to fail, or 0. Throws `Interrupted` if a signal ended it.
   [[gnu::cold]] int run(int argc, char** argv, int ranks) {
     std::fflush(nullptr);
     try {
@@ -24126,23 +24213,27 @@ class Spawner {
       note_failure(1);
     }
     while (reap() > 0) {
-      const unsigned received = Signals::take();
-      has_forwarded_ = has_forwarded_ || received != 0;
+      const SignalSet fresh = Signals::take();
+      received_ |= fresh;
       for (const int number : Signals::numbers) {
-        if ((received >> static_cast<unsigned>(number) & 1U) != 0) send(number);
+        if (fresh[number]) send(number);
       }
       // Whoever sends SIGTERM also decides how long the ranks may take to save.
-      asked_to_stop_ = asked_to_stop_ || (received >> unsigned{SIGTERM} & 1U) != 0;
-      if (status_ != 0 && !asked_to_stop_) end_survivors();
+      if (status_ != 0 && !received_[SIGTERM]) end_survivors();
       const timespec nap{.tv_sec = 0, .tv_nsec = 50'000'000};
       ::nanosleep(&nap, nullptr);
     }
+    received_ |= Signals::take();
     if (status_ == 0 && interrupted_by_ != 0) throw Interrupted{interrupted_by_};
+    if (killed_by_ == SIGINT || received_[killed_by_]) throw Interrupted{killed_by_};
     return status_;
   }
 
-  /// Whether it failed because a rank was killed or hung, and neither by its own fault nor on request.
-  bool has_lost_a_rank() const { return status_ != 0 && is_rank_lost_ && !has_forwarded_ && Signals::take() == 0; }
+  /// Whether it failed because a rank was killed or hung, while nobody had asked it to stop.
+  bool has_lost_a_rank() const {
+    const bool asked_to_stop = received_[SIGINT] || received_[SIGTERM] || received_[SIGHUP] || interrupted_by_ != 0;
+    return status_ != 0 && is_rank_lost_ && !asked_to_stop;
+  }
 
  private:
   /// After a failure the others get time to fail by themselves, with a message, and then to clean up.
@@ -24193,6 +24284,7 @@ class Spawner {
     if (child < 0) fail({"cannot start rank ", rank, ": ", last_system_error()});
     if (child > 0) return child;
     ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+    if (starting_folder) std::ignore = ::chdir(starting_folder);
     if (::getppid() == launcher) {
       ::execve(named ? path.data() : "/proc/self/exe", arguments.data(), const_cast<char* const*>(variables.data()));
     }
@@ -24235,7 +24327,8 @@ class Spawner {
     monitor.report(cause);
     is_rank_lost_ |= monitor.has_timed_out();
     if (killed || !orderly) warn({cause});
-    const int own = killed ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
+    killed_by_ = killed ? WTERMSIG(status) : 0;
+    const int own = killed ? 128 + killed_by_ : WEXITSTATUS(status);
     const int first = monitor.exit_status();
     note_failure(first != 0 ? first : own);
   }
@@ -24260,8 +24353,8 @@ class Spawner {
   Stopwatch since_failure_;  // Or since the rescue.
   Stopwatch for_rescue_;
   bool terminated_ = false;
-  bool asked_to_stop_ = false;
-  bool has_forwarded_ = false;
+  SignalSet received_;
+  int killed_by_ = 0;  // The signal of which the first rank to fail died.
   bool is_rank_lost_ = false;
   int interrupted_by_ = 0;
 };
@@ -24328,10 +24421,12 @@ LOCKSTEP_INLINE int launch_ranks(int argc, char** argv, c10::function_ref<int(Wo
     require_one_job(environment, placement);
     const int ranks = environment.ranks_to_start(default_ranks, placement);
     const int restarts = environment.restarts();
-    if (ranks > 1 || (restarts > 0 && !placement)) return spawn_ranks(argc, argv, ranks, restarts);
+    const bool is_alone = !placement || (placement->size == 1 && placement->store_descriptor < 0);
+    if (ranks > 1 || (restarts > 0 && is_alone)) return spawn_ranks(argc, argv, ranks, restarts);
     return run_rank(World::from_env(), body);
   } catch (const Interrupted& interrupted) {
     ignore_stop_signals();
+    if (interrupted.signal == SIGINT) std::raise(SIGINT);  // A shell stops its script only if the program dies of it.
     std::exit(interrupted.exit_status());  // What follows `launch` in `main` would take the training for finished.
   } catch (...) {
     warn({current_cause()});
@@ -28834,7 +28929,8 @@ class SavedTrainer final : public Checkpointable {
 
   [[gnu::cold]] ModelTensors tensors() override {
     const Registry::Buffers& buffers = parts_.registry.buffers();
-    ModelTensors model{.buffers = buffers.trained, .local_buffers = buffers.local};
+    ModelTensors model{
+        .buffers = buffers.trained, .local_buffers = buffers.local, .aliases = parts_.registry.aliases()};
     const NamedTensors& parameters = parts_.registry.parameters();
     for (std::size_t i = 0; i < parameters.size(); ++i) {
       (parts_.weights.has_trained(i) ? model.parameters : model.frozen).push_back(parameters[i]);
@@ -31267,7 +31363,7 @@ class Pickle {
   /// Consumes one pickle. Its strings point into the cursor's bytes.
   explicit Pickle(Cursor& in) {
     while (true) {
-      check_limit(++steps_, max_pickle_steps, "pickle instructions");
+      check_limit(++steps_, max_pickle_steps, "pickle instructions; save the state dict in a file of its own");
       const auto opcode = static_cast<Opcode>(in.number(1));
       if (opcode == Opcode::stop) break;
       execute(opcode, in);
@@ -31651,6 +31747,7 @@ inline std::pair<bool, std::ptrdiff_t> rank_of_tied_name(std::string_view name) 
 #include <algorithm>
 #include <cstddef>
 #include <map>
+#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -31759,12 +31856,14 @@ class NameMatcher {
       const std::size_t index = index_of(entry, prefix);
       if (index == none) continue;
       const StoredTensor*& source = matches.sources[index];
-      if (source != nullptr) fail({"both ", source->name, " and ", entry.tensor->name, " fit ", model_[index].name});
+      if (source != nullptr && entry.tensor->is_alias) continue;
+      if (source != nullptr && !source->is_alias)
+        fail({"both ", source->name, " and ", entry.tensor->name, " fit ", model_[index].name});
       source = entry.tensor;
       ++matched_in[source->dict];
     }
     for (const Entry& entry : entries_) {
-      if (index_of(entry, prefix) == none && matched_in.contains(entry.tensor->dict)) {
+      if (index_of(entry, prefix) == none && !entry.tensor->is_alias && matched_in.contains(entry.tensor->dict)) {
         matches.extra.push_back(entry.name.substr(entry.name.starts_with(prefix) ? prefix.size() : 0));
       }
     }
@@ -31799,10 +31898,11 @@ class NameMatcher {
     return found == wanted_.end() ? none : found->second;
   }
 
-  /// For each dictionary, what all its names start with.
+  /// For each dictionary, what the names of all its stored tensors start with.
   std::map<std::size_t, std::string_view> common_starts() const {
     std::map<std::size_t, std::string_view> starts;
     for (const Entry& entry : entries_) {
+      if (entry.tensor->is_alias) continue;
       std::string_view& start = starts.try_emplace(entry.tensor->dict, entry.name).first->second;
       while (!entry.name.starts_with(start)) start.remove_suffix(1);
     }
@@ -31813,7 +31913,8 @@ class NameMatcher {
   /// submodule of another model, which is for the user to ask for.
   std::string_view best_prefix() const {
     std::map<std::size_t, std::string_view> starts = common_starts();
-    std::map<std::string_view, std::size_t> whole, partial;
+    std::map<std::string_view, std::size_t> scores;
+    std::set<std::string_view> whole;
     for (const Entry& entry : entries_) {
       for (std::size_t cut = key_.size(), depth = 0; cut < entry.name.size() && depth <= max_nesting; ++cut) {
         if (cut > 0 && entry.name[cut - 1] != '.') continue;
@@ -31822,19 +31923,21 @@ class NameMatcher {
         const std::size_t index = index_of(entry, prefix);
         if (index == none) continue;
         const bool fits = model_[index].tensor.sizes().equals(entry.tensor->sizes);
-        (cut <= starts[entry.tensor->dict].size() ? whole : partial)[prefix] += fits ? max_tensors : 1;
+        const std::size_t tie_break = entry.tensor->is_alias ? 1 : 0;  // In favour of the name that is stored.
+        scores[prefix] += (fits ? max_tensors : 2) - tie_break;
+        if (starts[entry.tensor->dict].starts_with(prefix)) whole.insert(prefix);
       }
     }
-    if (whole.empty() && partial.empty()) refuse_unrelated();
+    if (scores.empty()) refuse_unrelated();
 
     std::vector<std::string_view> best;
     std::size_t best_score = 0;
-    for (const auto& [prefix, score] : whole.empty() ? partial : whole) {
+    for (const auto& [prefix, score] : scores) {
       if (score > best_score) best.clear();
       if (score >= best_score) best.push_back(prefix);
       best_score = std::max(best_score, score);
     }
-    if (best[0] == key_ || (best.size() == 1 && !whole.empty())) return best[0];
+    if (best[0] == key_ || (best.size() == 1 && whole.contains(best[0]))) return best[0];
 
     Strings keys;
     keys.reserve(best.size());
@@ -31905,13 +32008,14 @@ inline ShardIndex read_shard_index(std::string_view content) {
   return index;
 }
 
-/// As in "model-00001-of-00002.safetensors".
+/// As in "model-00001-of-00002.safetensors", and not "fold-2-of-5.pt".
 inline bool is_shard_name(std::string_view name) {
-  const auto digit = [&](std::size_t at) { return at < name.size() && name[at] >= '0' && name[at] <= '9'; };
+  constexpr std::size_t digits = 5;
   const std::size_t of = name.rfind("-of-");
-  if (of == std::string_view::npos || !digit(of - 1) || !digit(of + 4)) return false;
+  if (of == std::string_view::npos || of < digits || !parse_number<std::uint32_t>(name.substr(of - digits, digits)))
+    return false;
   name.remove_prefix(of + 4);
-  return parse_number<std::int64_t>(name.substr(0, name.find_first_not_of("0123456789"))) != 1;
+  return parse_number<std::int64_t>(name.substr(0, name.find_first_not_of("0123456789"))) > 1;
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail::weights
@@ -32207,14 +32311,15 @@ struct StoredWeights {
     if (path_exists(folder / name)) return folder / name;
   }
   for (const char* suffix : {"index.json", ".safetensors", ".bin"}) {
-    const Strings names = names_that_end_with(folder, suffix);
+    Strings names = names_that_end_with(folder, suffix);
+    std::erase(names, "training_args.bin");  // transformers puts it beside the weights.
     for (const std::string& name : names) {
       if (is_shard_name(name)) fail({"it holds the shard ", name, ", but no index.json that lists all shards"});
     }
     if (names.size() > 1) fail({"it holds ", listed(names), "; give the path of one"});
     if (names.size() == 1) return folder / names[0];
   }
-  fail({"it is not a regular file, but a folder, and holds no checkpoint, index.json or file of weights"});
+  fail({"it is a folder without a checkpoint, an index.json, or a .safetensors or .bin file; give a file's path"});
 }
 
 [[gnu::cold]] inline StoredWeights read_weight_files(const std::filesystem::path& path) {
@@ -32314,9 +32419,13 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::weights {
     const std::string& name = members[i].name;
     if ((key + '.').starts_with(name + '.') && name.size() > members[member].name.size()) member = i;
   }
+  Values model = read_saved_model(reader, member, ema);
+  const Values aliases = reader.read_all(0, member, aliases_section);
+  for (const auto& [alias, name] : aliases) model.emplace(alias, model[name.toStringRef()]);
   StoredWeights weights;
-  for (const auto& [name, value] : read_saved_model(reader, member, ema)) {
-    StoredTensor stored{.name = member == 0 ? name : text({members[member].name, ".", name})};
+  for (const auto& [name, value] : model) {
+    StoredTensor stored{.name = member == 0 ? name : text({members[member].name, ".", name}),
+                        .is_alias = aliases.contains(name)};
     if (value.isString()) stored.fingerprint = value.toStringRef();
     if (value.isTensor()) {
       const at::Tensor& tensor = weights.memory.emplace_back(value.toTensor());
@@ -32395,7 +32504,10 @@ inline std::string misfit(const StoredTensor& stored, const at::Tensor& target) 
   }
   if (stored.element == nullptr) return "not a dense tensor of a known type";
   const c10::ScalarType type = stored.element->type;
-  if (c10::isFloatingType(type) != target.is_floating_point() || c10::isComplexType(type) != target.is_complex()) {
+  // Averaging or halving a state dict makes floats of its counters too, such as BatchNorm's.
+  const bool is_counter = target.dim() == 0 && target.scalar_type() == at::kLong;
+  if ((c10::isFloatingType(type) != target.is_floating_point() && !is_counter) ||
+      c10::isComplexType(type) != target.is_complex()) {
     return text({c10::toString(type), " in the file, ", c10::toString(target.scalar_type()), " in the model"});
   }
   // As in load_state_dict, a vector of one number will do for a scalar.

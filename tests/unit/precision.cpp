@@ -1,4 +1,6 @@
 // SkipNonFinite, Autocast and Compress.
+#include <lockstep/compat/operator_watch.hpp>
+
 #include "support.hpp"
 
 namespace precision {
@@ -92,6 +94,27 @@ TEST_CASE("autocast covers forward alone, and never sees stale weights") {
   CHECK(trainer.step(batches[0], loss).loss.item<double>() == 4);
   CHECK(trainer.evaluate(batches, loss).loss.item<double>() == near(3, 1e-6));
   CHECK((linear(batches[0]).scalar_type() == torch::kFloat32));
+}
+
+TEST_CASE("no list of targets that is copied at once has several types, which a GPU could overrun") {
+  static int calls = 0;
+  const auto look = [](const at::RecordFunction& call) -> std::unique_ptr<at::ObserverContext> {
+    if (std::string_view(call.name()) != "aten::_foreach_copy_") return nullptr;
+    ++calls;
+    const std::vector<Tensor> targets = ls::detail::arguments_of(call)[0].toTensorVector();
+    for (const Tensor& target : targets) CHECK(target.dtype().isScalarType(targets[0].scalar_type()));
+    return nullptr;
+  };
+  Pair pair(1, torch::kFloat32);
+  pair->v.set_data(pair->v.to(torch::kBFloat16));
+  torch::optim::SGD optimizer(pair->parameters(), 0.25);
+  ls::Trainer<Pair, ls::Sharded, ls::Ema> trainer(world(), pair, optimizer, ls::Ema{.decay = 0.5});
+  const auto callback = at::addThreadLocalCallback(at::RecordFunctionCallback(look).needsInputs(true));
+  trainer.step(1.0, [](Pair& p, double x) { return (p->w + p->v) * x; });
+  const auto guard = trainer.policy<ls::Ema>().swap_in();
+  at::removeCallback(callback);
+  CHECK(calls > 0);
+  CHECK(weights_of(pair).equal(torch::full({2}, 0.875, torch::kFloat64)));
 }
 
 TEST_CASE("the loss scale doubles after a run of good steps") {

@@ -7,7 +7,7 @@
 #include "lockstep/exported/checks.hpp"
 #include "lockstep/exported/exported.hpp"
 #include "lockstep/exported/file.hpp"
-#include "lockstep/parameters/model.hpp"
+#include "lockstep/parameters/tensor_lists.hpp"
 #include "lockstep/support/on_demand.hpp"
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
@@ -71,17 +71,10 @@ inline Tensors run_forward(const CompiledModel& model, const Program& program, c
 
 inline void update_buffers(const Program& program, at::TensorList state, at::TensorList results) {
   const at::NoGradGuard no_grad;
-  // A GPU copies a list in one launch only if it has one type, and BatchNorm's counters are integers.
-  for (const bool floating : {true, false}) {
-    Tensors buffers, values;
-    for (std::size_t i = 0; i < program.updated.size(); ++i) {
-      const at::Tensor& buffer = state.at(program.updated[i]);
-      if (buffer.is_floating_point() != floating) continue;
-      buffers.push_back(buffer);
-      values.push_back(results.at(program.output_count + i));
-    }
-    if (!buffers.empty()) at::_foreach_copy_(buffers, values);
-  }
+  CopyList updates;
+  for (std::size_t i = 0; i < program.updated.size(); ++i)
+    updates.add(state.at(program.updated[i]), results.at(program.output_count + i));
+  updates.flush();
 }
 
 }  // namespace exported

@@ -49,7 +49,7 @@ class DepositQueue {
   std::size_t waiting_bytes() const { return waiting_bytes_; }
 
   void flush() {
-    if (!copied_.to.empty()) at::_foreach_copy_(copied_.to, copied_.from);
+    copy_all(copied_.to, copied_.from);
     if (!copied_.to.empty() && factor_ != 1) at::_foreach_mul_(copied_.to, factor_);
     if (!added_.to.empty()) at::_foreach_add_(added_.to, added_.from, factor_);
     *this = {};

@@ -3,6 +3,7 @@
 
 #include <ATen/ATen.h>
 
+#include <map>
 #include <vector>
 
 #include "lockstep/compat/storage.hpp"
@@ -59,18 +60,20 @@ inline Tensors empty_like_all(const Tensors& tensors, bool widen) {
   return made;
 }
 
-/// `copy_` for each pair, expanded targets included.
+/// `copy_` for each pair, expanded targets included. Each type of target has a call of its own: a GPU copies a list in
+/// one launch only then, and under LibTorch 2.10 it may write all targets in the first one's type.
 inline void copy_all(const Tensors& to, const Tensors& from) {
-  Tensors dense_to, dense_from;
+  std::map<at::ScalarType, std::pair<Tensors, Tensors>> dense;
   for (std::size_t i = 0; i < to.size(); ++i) {
     if (to[i].is_non_overlapping_and_dense()) {
-      dense_to.push_back(to[i]);
-      dense_from.push_back(from[i]);
+      auto& [targets, sources] = dense[to[i].scalar_type()];
+      targets.push_back(to[i]);
+      sources.push_back(from[i]);
     } else {
       overwrite(to[i], from[i]);
     }
   }
-  if (!dense_to.empty()) at::_foreach_copy_(dense_to, dense_from);
+  for (const auto& [type, lists] : dense) at::_foreach_copy_(lists.first, lists.second);
 }
 
 /// Copies that are made together.
