@@ -112,7 +112,9 @@ class SavedState {
   /// One of the `summary().shard_size` shards of the replica's optimizer. Shard 0 is the one at this rank's place in
   /// its group, so a reader that stops once it has what it needs reads only that if the sharding has not changed.
   virtual void read_optimizer(std::int64_t shard, Reader reader) = 0;
-  virtual void read_policies(Reader reader) = 0;
+  /// The replica's. If the shards are as large as they were, those of this rank's place, since they may be of its
+  /// shard.
+  virtual void read_policies(std::int64_t shard_size, Reader reader) = 0;
   /// The own values of any saved rank below `ranks()` whose names start with `prefix`, without it. What a new or
   /// regrouped rank takes is the caller's choice.
   virtual Values read_rank(int rank, const std::string& prefix) = 0;

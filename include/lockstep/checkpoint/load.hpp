@@ -30,7 +30,10 @@ class SavedMember final : public SavedState {
     const std::int64_t size = summary().shard_size;
     reader_.read(replica() / size * size + (rank_ + shard) % size, position_, optimizer_section, reader);
   }
-  void read_policies(Reader reader) override { reader_.read(replica(), position_, policies_section, reader); }
+  void read_policies(std::int64_t shard_size, Reader reader) override {
+    const bool keeps_place = regrouped_ && shard_size == summary().shard_size;
+    reader_.read(keeps_place ? rank_ % shard_size : replica(), position_, policies_section, reader);
+  }
   Values read_rank(int rank, const std::string& prefix) override {
     return reader_.read_all(rank, position_, rank_section, prefix);
   }
@@ -67,7 +70,9 @@ class SavedMember final : public SavedState {
             "call synchronize() before save() to lift that"});
     }
     if (!member_.has_one_replica() && rank_ == 0)
-      warn({"the saved ranks had equal weights but their own optimizer or policy state; all continue with rank 0's"});
+      warn(
+          {"the saved ranks had equal weights but their own optimizer or policy state; all continue with the first "
+           "replica's"});
   }
 
  private:

@@ -1,6 +1,7 @@
 // The policies' section of a checkpoint. docs/checkpoint-format.md lists its names.
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "lockstep/checkpoint/checkpointable.hpp"
@@ -23,14 +24,17 @@ inline std::string prefix_of(const PolicyHandle& policy) {
   return text({std::string_view(policy.name).size(), ":", policy.name, "/"});
 }
 
-/// Calls `visit(key, parameter)` for each value that a policy may keep of a sharded weight.
-[[gnu::cold]] inline void visit_policy_pieces(const PolicySet& policies, const Weights& weights,
-                                              c10::function_ref<void(const std::string&, std::size_t)> visit) {
+/// The sharded weight of which a policy keeps a piece under this key: its name, or a prefix, a slash and its name.
+[[gnu::cold]] inline std::optional<std::size_t> weight_of_piece(const PolicySet& policies, const Weights& weights,
+                                                                const std::string& key) {
   for (const PolicyHandle& policy : policies.all()) {
-    for (std::size_t i = 0; includes(policy.traits, Trait::keeps_pieces) && i < weights.parameters().size(); ++i) {
-      if (weights.shards().keeps_only_a_piece(i)) visit(prefix_of(policy) + weights.parameters()[i].name, i);
+    if (!includes(policy.traits, Trait::keeps_pieces) || !key.starts_with(prefix_of(policy))) continue;
+    for (std::size_t i = 0; i < weights.parameters().size(); ++i) {
+      const std::string& name = weights.parameters()[i].name;
+      if (key.ends_with(name) && key.ends_with("/" + name) && weights.shards().keeps_only_a_piece(i)) return i;
     }
   }
+  return std::nullopt;
 }
 
 [[gnu::cold]] inline HeldPiece piece_of(const Weights& weights, std::size_t parameter) {
@@ -85,10 +89,8 @@ class PendingPolicies {
  public:
   /// A policy that is new is left as it is. One that is gone may take counters with it, but no tensors.
   [[gnu::cold]] PendingPolicies(const PolicySet& policies, const Step& step, const Weights& weights, SavedState& saved)
-      : policies_(policies), step_(step) {
-    visit_policy_pieces(policies, weights,
-                        [&](const std::string& key, std::size_t i) { pieces_[key] = piece_of(weights, i); });
-    saved.read_policies([&](SavedValues& section) {
+      : policies_(policies), step_(step), weights_(weights) {
+    saved.read_policies(weights.shards().ranks(), [&](SavedValues& section) {
       for (const std::string& name : section.names("")) values_[name] = held_part(name, section.read(name));
     });
     if (values_.contains(frozen_copies_key)) weights.with_access([&] { restore_frozen_copies(); });
@@ -117,7 +119,9 @@ class PendingPolicies {
 
  private:
   c10::IValue held_part(const std::string& name, const c10::IValue& value) const {
-    return value.isTensor() && pieces_.contains(name) ? pieces_.at(name).cut_from(value.toTensor()) : value;
+    const std::optional<std::size_t> i = value.isTensor() ? weight_of_piece(policies_, weights_, name) : std::nullopt;
+    if (!i || value.toTensor().numel() != weights_.parameters()[*i].tensor.numel()) return value;
+    return piece_of(weights_, *i).cut_from(value.toTensor());
   }
 
   [[gnu::cold]] void restore_frozen_copies() {
@@ -145,7 +149,7 @@ class PendingPolicies {
 
   const PolicySet& policies_;
   Step step_;
-  std::map<std::string, HeldPiece> pieces_;
+  const Weights& weights_;
   Values values_;
   Strings titles_;
   PolicySnapshot before_;

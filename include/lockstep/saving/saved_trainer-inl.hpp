@@ -209,9 +209,12 @@ class SavedTrainer final : public Checkpointable {
       if (weights.is_in_pieces(i) && !state.omitted.contains(name))
         state.omitted[name] = stand_in(model_section, name, i, weights.piece(i));
     }
-    visit_policy_pieces(parts_.policies, weights, [&](const std::string& key, std::size_t i) {
-      if (state.policies.contains(key)) state.policies[key] = stand_in(policies_section, key, i, state.policies[key]);
-    });
+    for (auto& [key, value] : state.policies) {
+      if (!value.isTensor()) continue;
+      const std::optional<std::size_t> i = weight_of_piece(parts_.policies, weights, key);
+      if (i && value.toTensor().sizes() == weights.piece(*i).sizes())
+        value = stand_in(policies_section, key, *i, value);
+    }
   }
 
   Runner& runner_;
