@@ -58,6 +58,12 @@ struct Run {
     return all;
   }
 
+  /// Every rank has the same batch, so their number does not matter.
+  Tensor step_alike() {
+    trainer.step(ls::Window<Route>{Route{0, 1}}, loss);
+    return weights();
+  }
+
   Tensor averages() {
     const auto guard = trainer.template policy<ls::Ema>().swap_in();
     return weights();
@@ -71,6 +77,46 @@ struct Run {
 /// The trait alone says whether weights are sharded.
 struct WithoutNumbers {
   static constexpr ls::Declaration declaration{.slot = ls::Slot::state, .traits = ls::Trait::shards_weights};
+};
+
+/// Pulls each weight towards a running mean, which it saves under a prefix.
+struct Anchor {
+  ls::RunState<ls::ParameterState> means = {};
+  static constexpr ls::Declaration declaration{
+      .name = "Anchor", .traits = ls::Trait::keeps_pieces, .hooks = {.after_step = true, .save = true, .load = true}};
+
+  void fields(ls::Fields&) {}
+  void after_step(const ls::Step& step) {
+    const ls::NamedTensors own = step.local_parameters();
+    const ls::Tensors kept = means.of(own);
+    for (std::size_t i = 0; i < own.size(); ++i) own[i].tensor.lerp_(kept[i].lerp_(own[i].tensor, 0.5), 0.5);
+  }
+  ls::Values save(const ls::Step&) const {
+    ls::Values values;
+    means.save(values, "means/");
+    return values;
+  }
+  void load(const ls::Step&, const ls::Values& values) { means.load(values, "means/"); }
+};
+
+/// Adds a running mean of this rank's part of the gradient to that.
+struct Momentum {
+  ls::RunState<ls::ParameterState> means = {};
+  static constexpr ls::Declaration declaration{.name = "Momentum",
+                                               .hooks = {.before_update = true, .save = true, .load = true}};
+
+  void fields(ls::Fields&) {}
+  void before_update(const ls::Step& step) {
+    const ls::NamedTensors own = step.gradients();
+    const ls::Tensors kept = means.of(own);
+    for (std::size_t i = 0; i < own.size(); ++i) own[i].tensor.add_(kept[i].lerp_(own[i].tensor, 0.5), 2);
+  }
+  ls::Values save(const ls::Step&) const {
+    ls::Values values;
+    means.save(values, "");
+    return values;
+  }
+  void load(const ls::Step&, const ls::Values& values) { means.load(values, ""); }
 };
 
 using torch::optim::AdamW;
@@ -206,6 +252,50 @@ TEST_CASE("checkpoints move between sharded weights, a sharded optimizer and nei
   AdamW adamw(wider->parameters());
   CHECK_ERROR((ls::Trainer<Experts, ls::FullySharded>(world(), wider, adamw, each_alone).load(folder.path / "fully")),
               "it is for another model: it has 0.weight as Double[5, 5], not Double[6, 6]");
+}
+
+TEST_CASE("a policy's pieces under a prefix resume on another number of ranks") {
+  using namespace fully_sharded;
+  const SharedFolder folder;
+  using Anchored = Run<AdamW, ls::FullySharded, Anchor>;
+  ls::World alone = ls::World::single();
+  Anchored all(world(), each_alone), one(alone, each_alone);
+  all.step_alike();
+  all.trainer.save(folder.path / "all");
+  one.trainer.load(folder.path / "all");
+  on_rank_0([&] { one.trainer.save(folder.path / "one"); });
+  const Tensor unbroken = all.step_alike();
+  CHECK(distance(one.step_alike(), unbroken) < 1e-12);
+  all.trainer.load(folder.path / "one");
+  CHECK(distance(all.step_alike(), unbroken) < 1e-12);
+}
+
+TEST_CASE("a policy's state for its shard of the gradient resumes in its place when groups are joined") {
+  using namespace fully_sharded;
+  const SharedFolder folder;
+  const std::int64_t pairs = world().size() % 2 == 0 ? 2 : 1;
+  const ls::HybridSharded sharding{.group_size = pairs};
+  Run<AdamW, ls::HybridSharded, ls::LocalSGD<1>, Momentum> apart(world(), sharding,
+                                                                 ls::LocalSGD<1>{.group_size = pairs});
+  apart.step_alike();
+  apart.trainer.save(folder.path);
+  Run<AdamW, ls::HybridSharded, Momentum> joined(world(), sharding);
+  joined.trainer.load(folder.path);
+  CHECK(distance(joined.step_alike(), apart.step_alike()) < 1e-9);
+}
+
+TEST_CASE("importing inside build_paged gives the file's weights") {
+  using namespace fully_sharded;
+  const SharedFolder folder;
+  const Experts saved(300, torch::kFloat32);
+  for (const Tensor& weight : saved->parameters()) weight.detach().add_(1);
+  on_rank_0([&] { ls::export_weights(saved, folder.path / "start.pt"); });
+  const Experts paged = ls::build_paged([&] {
+    Experts net(300, torch::kFloat32);
+    ls::import_weights(net, folder.path / "start.pt");
+    return net;
+  });
+  CHECK(weights_of(paged).equal(weights_of(saved)));
 }
 
 TEST_CASE("training goes on after a swap_in that has failed on one rank") {

@@ -3,6 +3,7 @@
 
 #include <ATen/autocast_mode.h>
 
+#include "lockstep/compat/operator_fallback.hpp"
 #include "lockstep/weights/export.hpp"
 #include "lockstep/weights/from_checkpoint.hpp"
 #include "lockstep/weights/import.hpp"
@@ -31,6 +32,9 @@ LOCKSTEP_INLINE void export_model(const Model& model, const std::string& path, c
 }
 
 LOCKSTEP_INLINE Unmatched import_model(const Model& model, const std::string& path, const ImportOptions& options) {
+  // The readers point into their buffers, so `build_paged` must not page those out.
+  ResultListener* const pager = std::exchange(ResultListener::current, nullptr);
+  const auto page_again = c10::make_scope_exit([&] { ResultListener::current = pager; });
   Unmatched unmatched;
   with_context({"cannot import weights from ", path}, [&] {
     const NamedTensors tensors = state_dict(model, /*trainable_only=*/false);
