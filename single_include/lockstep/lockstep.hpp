@@ -5025,7 +5025,9 @@ class SavedState {
   /// One of the `summary().shard_size` shards of the replica's optimizer. Shard 0 is the one at this rank's place in
   /// its group, so a reader that stops once it has what it needs reads only that if the sharding has not changed.
   virtual void read_optimizer(std::int64_t shard, Reader reader) = 0;
-  virtual void read_policies(Reader reader) = 0;
+  /// The replica's. If the shards are as large as they were, those of this rank's place, since they may be of its
+  /// shard.
+  virtual void read_policies(std::int64_t shard_size, Reader reader) = 0;
   /// The own values of any saved rank below `ranks()` whose names start with `prefix`, without it. What a new or
   /// regrouped rank takes is the caller's choice.
   virtual Values read_rank(int rank, const std::string& prefix) = 0;
@@ -14532,7 +14534,9 @@ class ManagedOptimizer {
       return part.numel() < state.numel() ? part.clone() : part;
     }
     if (resized(before, weight)) refuse_shape(parameter, shape_of(state.scalar_type(), before.sizes));
-    if (state.dim() != 1) refuse_shape(parameter, shape_of(state));
+    if (state.dim() != 1)
+      refuse_shape(parameter, shape_of(state),
+                   "state is a number or has the weight's shape, so erase what is left from a resizing");
     if (shards.in_pieces(index) && state.numel() == shards.own(index, weight.numel()).length) return state;
     refuse_shape(parameter, shape_of(state), "to change how it is sharded, go through trainer.save() and load()");
   }
@@ -18360,7 +18364,10 @@ class SavedMember final : public SavedState {
     const std::int64_t size = summary().shard_size;
     reader_.read(replica() / size * size + (rank_ + shard) % size, position_, optimizer_section, reader);
   }
-  void read_policies(Reader reader) override { reader_.read(replica(), position_, policies_section, reader); }
+  void read_policies(std::int64_t shard_size, Reader reader) override {
+    const bool keeps_place = regrouped_ && shard_size == summary().shard_size;
+    reader_.read(keeps_place ? rank_ % shard_size : replica(), position_, policies_section, reader);
+  }
   Values read_rank(int rank, const std::string& prefix) override {
     return reader_.read_all(rank, position_, rank_section, prefix);
   }
@@ -18397,7 +18404,9 @@ class SavedMember final : public SavedState {
             "call synchronize() before save() to lift that"});
     }
     if (!member_.has_one_replica() && rank_ == 0)
-      warn({"the saved ranks had equal weights but their own optimizer or policy state; all continue with rank 0's"});
+      warn(
+          {"the saved ranks had equal weights but their own optimizer or policy state; all continue with the first "
+           "replica's"});
   }
 
  private:
@@ -28437,6 +28446,7 @@ class PendingOptimizers {
 #define LOCKSTEP_SAVING_SAVED_POLICIES_HPP
 // The policies' section of a checkpoint. docs/checkpoint-format.md lists its names.
 
+#include <optional>
 #include <string>
 
 // ---- lockstep/compose/policy_state.hpp
@@ -28516,14 +28526,17 @@ inline std::string prefix_of(const PolicyHandle& policy) {
   return text({std::string_view(policy.name).size(), ":", policy.name, "/"});
 }
 
-/// Calls `visit(key, parameter)` for each value that a policy may keep of a sharded weight.
-[[gnu::cold]] inline void visit_policy_pieces(const PolicySet& policies, const Weights& weights,
-                                              c10::function_ref<void(const std::string&, std::size_t)> visit) {
+/// The sharded weight of which a policy keeps a piece under this key: its name, or a prefix, a slash and its name.
+[[gnu::cold]] inline std::optional<std::size_t> weight_of_piece(const PolicySet& policies, const Weights& weights,
+                                                                const std::string& key) {
   for (const PolicyHandle& policy : policies.all()) {
-    for (std::size_t i = 0; includes(policy.traits, Trait::keeps_pieces) && i < weights.parameters().size(); ++i) {
-      if (weights.shards().keeps_only_a_piece(i)) visit(prefix_of(policy) + weights.parameters()[i].name, i);
+    if (!includes(policy.traits, Trait::keeps_pieces) || !key.starts_with(prefix_of(policy))) continue;
+    for (std::size_t i = 0; i < weights.parameters().size(); ++i) {
+      const std::string& name = weights.parameters()[i].name;
+      if (key.ends_with(name) && key.ends_with("/" + name) && weights.shards().keeps_only_a_piece(i)) return i;
     }
   }
+  return std::nullopt;
 }
 
 [[gnu::cold]] inline HeldPiece piece_of(const Weights& weights, std::size_t parameter) {
@@ -28578,10 +28591,8 @@ class PendingPolicies {
  public:
   /// A policy that is new is left as it is. One that is gone may take counters with it, but no tensors.
   [[gnu::cold]] PendingPolicies(const PolicySet& policies, const Step& step, const Weights& weights, SavedState& saved)
-      : policies_(policies), step_(step) {
-    visit_policy_pieces(policies, weights,
-                        [&](const std::string& key, std::size_t i) { pieces_[key] = piece_of(weights, i); });
-    saved.read_policies([&](SavedValues& section) {
+      : policies_(policies), step_(step), weights_(weights) {
+    saved.read_policies(weights.shards().ranks(), [&](SavedValues& section) {
       for (const std::string& name : section.names("")) values_[name] = held_part(name, section.read(name));
     });
     if (values_.contains(frozen_copies_key)) weights.with_access([&] { restore_frozen_copies(); });
@@ -28610,7 +28621,9 @@ class PendingPolicies {
 
  private:
   c10::IValue held_part(const std::string& name, const c10::IValue& value) const {
-    return value.isTensor() && pieces_.contains(name) ? pieces_.at(name).cut_from(value.toTensor()) : value;
+    const std::optional<std::size_t> i = value.isTensor() ? weight_of_piece(policies_, weights_, name) : std::nullopt;
+    if (!i || value.toTensor().numel() != weights_.parameters()[*i].tensor.numel()) return value;
+    return piece_of(weights_, *i).cut_from(value.toTensor());
   }
 
   [[gnu::cold]] void restore_frozen_copies() {
@@ -28638,7 +28651,7 @@ class PendingPolicies {
 
   const PolicySet& policies_;
   Step step_;
-  std::map<std::string, HeldPiece> pieces_;
+  const Weights& weights_;
   Values values_;
   Strings titles_;
   PolicySnapshot before_;
@@ -29006,9 +29019,12 @@ class SavedTrainer final : public Checkpointable {
       if (weights.is_in_pieces(i) && !state.omitted.contains(name))
         state.omitted[name] = stand_in(model_section, name, i, weights.piece(i));
     }
-    visit_policy_pieces(parts_.policies, weights, [&](const std::string& key, std::size_t i) {
-      if (state.policies.contains(key)) state.policies[key] = stand_in(policies_section, key, i, state.policies[key]);
-    });
+    for (auto& [key, value] : state.policies) {
+      if (!value.isTensor()) continue;
+      const std::optional<std::size_t> i = weight_of_piece(parts_.policies, weights, key);
+      if (i && value.toTensor().sizes() == weights.piece(*i).sizes())
+        value = stand_in(policies_section, key, *i, value);
+    }
   }
 
   Runner& runner_;
@@ -29218,9 +29234,10 @@ class ShardedWeight final : public ManagedMemory {
   const at::Tensor& piece() const { return piece_; }
 
   std::string absence() const {
-    return text({"parameter ", parameter_.name, " is sharded, and is gathered only for the loss and inside ",
-                 "trainer.with_offered_weights(). To use it elsewhere, or once the trainer has ended, call ",
-                 "trainer.unshard() on all ranks first"});
+    return text({"parameter ", parameter_.name,
+                 " is sharded, and is gathered only for operators in the loss and inside ",
+                 "trainer.with_offered_weights(). For any other use, as by torch::save or once the trainer has ended, ",
+                 "call trainer.unshard() on all ranks first; a policy has step.local_parameters()"});
   }
 
   /// While it was whole, it may have moved to another type or device.
@@ -32627,6 +32644,9 @@ LOCKSTEP_INLINE void export_model(const Model& model, const std::string& path, c
 }
 
 LOCKSTEP_INLINE Unmatched import_model(const Model& model, const std::string& path, const ImportOptions& options) {
+  // The readers point into their buffers, so `build_paged` must not page those out.
+  ResultListener* const pager = std::exchange(ResultListener::current, nullptr);
+  const auto page_again = c10::make_scope_exit([&] { ResultListener::current = pager; });
   Unmatched unmatched;
   with_context({"cannot import weights from ", path}, [&] {
     const NamedTensors tensors = state_dict(model, /*trainable_only=*/false);

@@ -222,7 +222,9 @@ class ManagedOptimizer {
       return part.numel() < state.numel() ? part.clone() : part;
     }
     if (resized(before, weight)) refuse_shape(parameter, shape_of(state.scalar_type(), before.sizes));
-    if (state.dim() != 1) refuse_shape(parameter, shape_of(state));
+    if (state.dim() != 1)
+      refuse_shape(parameter, shape_of(state),
+                   "state is a number or has the weight's shape, so erase what is left from a resizing");
     if (shards.in_pieces(index) && state.numel() == shards.own(index, weight.numel()).length) return state;
     refuse_shape(parameter, shape_of(state), "to change how it is sharded, go through trainer.save() and load()");
   }

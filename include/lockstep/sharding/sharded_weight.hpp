@@ -49,9 +49,10 @@ class ShardedWeight final : public ManagedMemory {
   const at::Tensor& piece() const { return piece_; }
 
   std::string absence() const {
-    return text({"parameter ", parameter_.name, " is sharded, and is gathered only for the loss and inside ",
-                 "trainer.with_offered_weights(). To use it elsewhere, or once the trainer has ended, call ",
-                 "trainer.unshard() on all ranks first"});
+    return text({"parameter ", parameter_.name,
+                 " is sharded, and is gathered only for operators in the loss and inside ",
+                 "trainer.with_offered_weights(). For any other use, as by torch::save or once the trainer has ended, ",
+                 "call trainer.unshard() on all ranks first; a policy has step.local_parameters()"});
   }
 
   /// While it was whole, it may have moved to another type or device.
