@@ -208,3 +208,38 @@ TEST_CASE("a finished call's evaluation acts on the run once, however often the 
     CHECK(plateau.state.bad_values == 1);
   }
 }
+
+TEST_CASE("a restart finds the first call's series, if the second has begun at a lower step and saved nothing") {
+  using namespace fit_calls;
+  for (const std::int64_t first_step : {4, 0}) {
+    const SharedFolder folder;
+    const auto program = [&](std::int64_t last) {
+      Start<> run;
+      ls::FitOptions options{
+          .checkpoint = folder.path, .save_every = 2, .progress = false, .steps = 6, .keep_last = 2, .rescue = false};
+      run.fit(options);
+      Pair teacher;
+      ls::import_weights(teacher, folder.path);
+      CHECK(teacher->w.equal(run.pair->w));
+      torch::optim::SGD optimizer(run.pair->parameters(), 1.0);
+      ls::Trainer<Pair> next(world(), run.pair, optimizer);
+      if (first_step > 0) next.load(folder.path / "step-00000004");
+      options.on_step = dying_at(last);
+      next.fit(run.order, run.x, loss, options);
+    };
+    CHECK_ERROR(program(first_step + 1), "died");
+    program(-1);
+  }
+}
+
+TEST_CASE("a restarted program saves by hand to the folder that it names, if no later call uses that") {
+  using namespace fit_calls;
+  const SharedFolder folder;
+  for (const bool saves : {false, true}) {
+    Start<> run;
+    run.fit({.checkpoint = folder.path / "first"});
+    run.fit({.epochs = 2, .checkpoint = folder.path / "second"});
+    if (saves) run.trainer.save(folder.path / "first");
+  }
+  CHECK(steps_saved_in(folder.path / "first") == 12);
+}

@@ -90,6 +90,7 @@ class FitLoop {
     if (std::exchange(prepared_, true)) return;
     const bool afresh = call_.kind() == CallStart::Kind::afresh;
     monitored_.read_kept_best(folder_);
+    if (has_folder()) folder_.begin_start();
     runner_.run_on_all_ranks("the start of fit()", [&] {
       if (runner_.world().rank() != 0) return;
 
@@ -100,8 +101,6 @@ class FitLoop {
                       .evaluated = state_.evaluated || open,
                       .first_byte = afresh ? folder_.log_start() : 0});
     });
-
-    if (has_folder()) folder_.begin_start();
     if (has_folder() && options_.rescue) rescue_.arm();
   }
 

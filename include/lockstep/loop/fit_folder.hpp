@@ -37,8 +37,9 @@ class FitFolder : Immovable {
       const SavedCalls saved(root_, newest(), follows_passed_over ? number : 1);
       open_call_ = saved.open_call();
       const CallStart start = saved.find(number, facts);
-      return text(
-          {static_cast<int>(start.kind), " ", start.number, " ", start.folder_has_gone_on, " ", start.checkpoint});
+      // A later call removes steps from the series as it begins, and so before it has a checkpoint to show.
+      const bool has_gone_on = start.number < std::max(saved.last_call(), last_begun_call());
+      return text({static_cast<int>(start.kind), " ", start.number, " ", has_gone_on, " ", start.checkpoint});
     });
     std::string_view rest = answer;
     const auto kind = static_cast<CallStart::Kind>(take_number(rest));
@@ -79,7 +80,7 @@ class FitFolder : Immovable {
     return runner_.from_rank_0(purpose, [&] { return prepare_folder_for(runner_.steps()); });
   }
 
-  /// A collective, before the call trains. From now on only this start's ranks can rescue a step.
+  /// A collective, before the call changes the folder. From now on only this start's ranks can rescue a step.
   void begin_start() {
     start_ = runner_.from_rank_0(purpose, [&] {
       std::string start = text({call_, "-", hex(nonce())});
@@ -156,6 +157,11 @@ class FitFolder : Immovable {
   std::string last_start() const {
     const std::string content = File(lock_path(), O_RDONLY).contents(100);
     return content.substr(0, content.find('\n'));
+  }
+
+  std::int64_t last_begun_call() const {
+    const std::string start = lock_ ? last_start() : "";
+    return parse_number<std::int64_t>(start.substr(0, start.find('-'))).value_or(0);
   }
 
   RescueFolder rescue_of(const std::string& start) const { return RescueFolder(root_ + "/rescue-" + start); }

@@ -80,7 +80,8 @@ class ProgramCall : Immovable {
       const std::string key = FitHistory::key_of(options_.checkpoint);
       FitHistory::FolderUse& use = history_.folders[key];
       use.last_call = start_.number;
-      if (start_.folder_has_gone_on) use.as_it_was = Series(key).folder_of_call(start_.number);
+      if (kind() == Kind::earlier && start_.folder_has_gone_on)
+        use.as_it_was = Series(key).folder_of_call(start_.number);
       history_.open_folder = is_behind_folder() ? "" : key;
       history_.passed_over = kind() == Kind::passed_over;
     }

@@ -33,7 +33,7 @@ struct CallStart {
   Kind kind = Kind::afresh;
   std::int64_t number = 1;
   std::string checkpoint = {};      // The folder to load.
-  bool folder_has_gone_on = false;  // The later call has saved there too.
+  bool folder_has_gone_on = false;  // A later call has begun there too.
 };
 
 class SavedCalls {
@@ -52,6 +52,8 @@ class SavedCalls {
     return newest_ && newest_->call > last_earlier_ ? std::optional(newest_->call) : std::nullopt;
   }
 
+  std::int64_t last_call() const { return open_call().value_or(last_earlier_); }
+
   /// For the program's call with this number. The program may have been edited, or have lost calls before this one. So
   /// it takes the first saved call from that number on that is most like it.
   [[gnu::cold]] CallStart find(std::int64_t number, const CallFacts& own) const {
@@ -65,7 +67,7 @@ class SavedCalls {
       if (now > best) std::tie(found, best) = std::pair(each, now);
     }
     if (found > last_earlier_) return {CallStart::Kind::resumed, found, newest_folder_};
-    if (found > 0) return {CallStart::Kind::earlier, found, end_of_call(found), found < last_call()};
+    if (found > 0) return {CallStart::Kind::earlier, found, end_of_call(found)};
     if (number <= last_call()) {
       warn({"fit() goes on from the checkpoint that the program has loaded, and keeps the run that is in ", root_,
             " as ", series_.folder_of_call(last_call())});
@@ -75,8 +77,6 @@ class SavedCalls {
 
  private:
   enum class Likeness : std::uint8_t { none, same_origin, same_work, same };
-
-  std::int64_t last_call() const { return open_call().value_or(last_earlier_); }
 
   /// A call that never returned, and that the program has left behind, is like none.
   Likeness likeness(std::int64_t number, const CallFacts& own) const {

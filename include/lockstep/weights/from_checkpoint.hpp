@@ -11,7 +11,8 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::weights {
 /// The folder, if `path` is a checkpoint's folder, its manifest or the folder of a series, and else nothing.
 [[gnu::cold]] inline std::string checkpoint_folder(const std::filesystem::path& path) {
   if (path.filename() == Manifest::file) return path.has_parent_path() ? path.parent_path() : ".";
-  return has_checkpoint(path) || !Series(path).newest().empty() ? path : "";
+  const std::string folder = FitHistories::of_process().as_it_was(path);
+  return has_checkpoint(folder) || !Series(folder).newest().empty() ? path : "";
 }
 
 /// Rank 0's values under `prefix`. In the middle of a round, floating-point tensors are the mean of all ranks'.
