@@ -243,3 +243,12 @@ TEST_CASE("a restarted program saves by hand to the folder that it names, if no 
   }
   CHECK(steps_saved_in(folder.path / "first") == 12);
 }
+
+TEST_CASE("each call that finds its run finished says so, and one that trains does not") {
+  using namespace fit_calls;
+  const SharedFolder folder;
+  Start<> first, second;
+  warnings::check_silent([&] { train_on_files(first, folder.path, {1, 2}, -1); });
+  warnings::check_warns("finished at step 6", [&] { train_on_files(second, folder.path, {1}, -1); });
+  warnings::check_warns("finished at step 12", [&] { train_on_files(second, folder.path, {2}, -1); });
+}

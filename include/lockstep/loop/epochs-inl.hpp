@@ -66,7 +66,7 @@ class FitLoop {
     if (state_.step_is_open && !call_.is_behind_folder()) close_rescued_step();
     const bool has_ended = call_.is_behind_folder() || finished() || requests_.stop_the_run();
     if (call_.kind() != CallStart::Kind::afresh) replay_.skip_ended_passes(has_ended);
-    if (call_.is_behind_folder()) return;
+    if (call_.is_behind_folder()) return call_.report_finished();
     if (finished()) return revisit_finished_run();
     prepare();
     while (!finished() && !requests_.stop_the_run()) run_pass();
@@ -107,7 +107,7 @@ class FitLoop {
   /// The logs stay as they are, since other runs may have gone on in them.
   void revisit_finished_run() {
     if (call_.kind() == CallStart::Kind::afresh) refuse_finished_call(runner_.steps(), state_.position, options_);
-    call_.require_same_data();
+    call_.report_finished();
     state_.trained = true;
     if (call_.needs_last_save() || (options_.evaluate && !state_.evaluated)) {
       prepare();

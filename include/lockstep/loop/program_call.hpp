@@ -65,10 +65,12 @@ class ProgramCall : Immovable {
   bool needs_last_save() const { return needs_last_save_; }
 
   /// For a call that has nothing left to train.
-  void require_same_data() const {
-    if (!data_has_changed_) return;
-    fail({"fit() has nothing to do, since call ", start_.number, " in ", options_.checkpoint, " has finished, on ",
-          "other data or in another order than this call's. Give this call another folder"});
+  void report_finished() const {
+    const std::string cause =
+        text({"fit() has nothing to do, since call ", start_.number, " in ", options_.checkpoint, " has finished"});
+    if (data_has_changed_)
+      fail({cause, ", on other data or in another order than this call's. Give this call another folder"});
+    if (runner_.world().rank() == 0) warn({cause, " at step ", runner_.steps(), ". The model now has its weights"});
   }
 
   void load_again() { checkpointer_.load_for_fit(start_.checkpoint, std::nullopt); }
@@ -147,7 +149,6 @@ class ProgramCall : Immovable {
     needs_last_save_ = other_limit || !saved.returned;
     data_has_changed_ =
         runner_.any(saved.ranks == own.ranks && !saved.facts.same_data(own.facts), "the start of fit()");
-    if (kind() == Kind::earlier) require_same_data();
   }
 
   /// The saved progress, under what the program says now.
