@@ -252,3 +252,23 @@ TEST_CASE("each call that finds its run finished says so, and one that trains do
   warnings::check_warns("finished at step 6", [&] { train_on_files(second, folder.path, {1}, -1); });
   warnings::check_warns("finished at step 12", [&] { train_on_files(second, folder.path, {2}, -1); });
 }
+
+TEST_CASE("a program goes back to a checkpoint and to its place in the data, and may then be started again") {
+  using namespace fit_calls;
+  const SharedFolder folder;
+  Start<> unbroken;
+  unbroken.fit({.epochs = 3, .checkpoint = folder.path / "run", .save_every = 2, .keep_last = 9});
+  for (const char* name : {"step-00000006", "step-00000008"}) {
+    const auto program = [&](std::int64_t last) {
+      Start<> run;
+      const ls::Values saved = run.trainer.load(folder.path / "run" / name);
+      run.order.seek({saved.at("epoch").toInt(), saved.at("sample").toInt()});
+      run.trainer.fit(run.order, run.x, loss,
+                      {.epochs = 3, .checkpoint = folder.path / name, .progress = false, .on_step = dying_at(last)});
+      CHECK(run.trainer.steps() == 18);
+      return run.applied();
+    };
+    CHECK_ERROR(program(14), "died");
+    CHECK(program(-1) == unbroken.applied());
+  }
+}
