@@ -272,3 +272,26 @@ TEST_CASE("a program goes back to a checkpoint and to its place in the data, and
     CHECK(program(-1) == unbroken.applied());
   }
 }
+
+TEST_CASE("a finished run notices other labels beside many pixels, but not rounding or a function's noise") {
+  using namespace fit_calls;
+  const SharedFolder folder;
+  const auto fit = [&](const auto& data_of) {
+    Start<> run;
+    ls::Sampler order(world(), 16, {.batch_size = 8});
+    const auto of_weight = [](Pair& pair, const auto&) { return pair->w * 1; };
+    run.trainer.fit(order, data_of(order), of_weight, {.checkpoint = folder.path, .progress = false});
+  };
+  const auto fit_on = [&](const std::array<Tensor, 3>& tensors) { fit([&](ls::Sampler&) { return tensors; }); };
+  torch::manual_seed(0);
+  const Tensor pixels = torch::randint(256, {16, 3072}, torch::kUInt8), targets = torch::randn({16});
+  const Tensor labels = torch::arange(16) % 10;
+  fit_on({pixels, labels, targets});
+  CHECK_ERROR(fit_on({pixels, labels.flip(0), targets}), "on other data");
+  CHECK_ERROR(fit_on({pixels, labels + 1, targets}), "on other data");
+  CHECK_ERROR(fit_on({pixels, labels, -targets}), "on other data");
+
+  const Tensor resized = pixels.bitwise_xor(torch::rand({16, 3072}) < 0.1);
+  fit_on({resized, labels, targets.to(torch::kBFloat16).to(torch::kFloat32)});
+  fit([&](ls::Sampler& order) { return [&] { return order.batches(pixels, labels, torch::randn({16})); }; });
+}

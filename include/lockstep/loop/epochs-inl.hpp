@@ -398,9 +398,4 @@ LOCKSTEP_INLINE PassLength expected_length(const Sampler& sampler, Position star
   return {batches, source.is_loader || source.endless};
 }
 
-LOCKSTEP_INLINE double sum_of_magnitudes(const at::Tensor& tensor) {
-  if (!tensor.defined() || tensor.layout() != at::kStrided || tensor.is_complex()) return 0;
-  return tensor.detach().to(at::kCPU, at::kDouble).abs().nan_to_num(0, 0, 0).sum().item<double>();
-}
-
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

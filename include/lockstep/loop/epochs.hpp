@@ -37,8 +37,8 @@ enum class StreamKind : std::uint8_t {
 struct FitCalls {
   /// Makes the sampler's next pass over the data, and hands it to the function.
   c10::function_ref<void(c10::function_ref<void(const DataPass&)>)> open_pass;
-  /// Of a few samples, or 0 unless the sampler makes the batches.
-  c10::function_ref<double()> sum_of_data;
+  /// Visits the tensors of a few samples, if the sampler makes the batches.
+  c10::function_ref<void(c10::function_ref<void(at::Tensor&)>)> visit_samples;
   StreamKind stream = StreamKind::none;
   bool generator_is_read_ahead = false;
 };
@@ -48,8 +48,6 @@ struct FitCalls {
 
 /// How many batches this rank has in a pass from `start`, for a source that does not say.
 PassLength expected_length(const Sampler& sampler, Position start, SourceTraits source);
-
-[[gnu::cold]] double sum_of_magnitudes(const at::Tensor& tensor);
 
 /// Calls `step_on(window, extras)` for each step. Returns the last evaluation, or else the last step's result.
 template <class Data>
@@ -69,17 +67,15 @@ StepResult fit_epochs(Runner& runner, Checkpointer& checkpointer, Sampler& sampl
     train({source, windows.pass_end(), [&] { return windows.drop_batch(); },
            [&](auto before_batch) { return windows.read(before_batch); }, step});
   };
-  const auto sum_of_data = [&] {
-    double sum = 0;
+  const auto visit_samples = [&]([[maybe_unused]] c10::function_ref<void(at::Tensor&)> visit) {
     if constexpr (SampledData<Data>) {
       Sampler few(0, 1, sampler.samples(), {.batch_size = 16});
-      if (few.samples() == 0) return sum;
+      if (few.samples() == 0) return;
       auto batch = *few.batches(data).begin();
-      visit_tensors(batch, [&](const at::Tensor& tensor) { sum += sum_of_magnitudes(tensor); });
+      visit_tensors(batch, visit);
     }
-    return sum;
   };
-  return run_fit(runner, checkpointer, sampler, options, {open_pass, sum_of_data});
+  return run_fit(runner, checkpointer, sampler, options, {open_pass, visit_samples});
 }
 
 /// The same with a sampler of its own, which never runs out.
@@ -102,7 +98,7 @@ StepResult fit_stream(Runner& runner, Checkpointer& checkpointer, Stream& stream
            [&](auto before_batch) { return windows.read(before_batch); },
            [&](FitExtras extras) { return step_on(windows.window(), extras); }});
   };
-  return run_fit(runner, checkpointer, counter, options, {open_pass, [] { return 0.0; }, kind, generates_ahead<Range>});
+  return run_fit(runner, checkpointer, counter, options, {open_pass, [](auto) {}, kind, generates_ahead<Range>});
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail

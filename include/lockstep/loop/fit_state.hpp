@@ -13,11 +13,22 @@
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
+/// A tensor's sum, and by how much another machine's rounding may change that. The elements are weighted by their
+/// places, so that their order counts.
+[[gnu::cold]] inline std::string sum_and_margin(const at::Tensor& tensor) {
+  if (!tensor.defined() || tensor.layout() != at::kStrided || tensor.is_complex()) return "";
+  const at::Tensor values = tensor.detach().to(at::kCPU, at::kDouble).flatten().nan_to_num(0, 0, 0);
+  const at::Tensor terms = values * (1 + at::arange(values.numel(), at::kDouble).sin() / 2);
+  // All elements may be off a little in one direction, and floats each by 16-bit rounding in its own.
+  const at::Tensor margin = 1e-4 * terms.abs().sum() + (tensor.is_floating_point() ? 1e-2 : 0) * terms.norm();
+  return text({terms.sum().item<double>(), " ", margin.item<double>(), " "});
+}
+
 /// What a call of `fit` starts with, by which a restarted program recognizes it.
 struct CallFacts {
   std::string limit;          // As in "3 epochs". Empty if the checkpoint does not say.
   std::string order;          // The sampler's `order_facts`, packed.
-  double data = 0;            // The sum of a few samples, or 0 if `fit` cannot see them.
+  std::string data;           // Each tensor's `sum_and_margin` over a few samples, if `fit` can see them.
   std::int64_t settings = 0;  // A checksum.
   /// The checkpoint that the program has just loaded, if any: its name in the call's folder, or else its steps.
   std::string loaded;
@@ -30,9 +41,14 @@ struct CallFacts {
     return loaded.empty() || loaded == (saved.loaded.empty() ? name_elsewhere(saved.steps) : saved.loaded);
   }
 
-  /// Another machine may round the data differently.
+  /// Data that `fit` cannot see counts as the same.
   bool same_data(const CallFacts& other) const {
-    return order == other.order && !(std::abs(data - other.data) > 1e-4 * std::abs(data));
+    const auto next = [](std::string_view& rest) { return parse_number<double>(take_until(rest, ' ')).value_or(NAN); };
+    for (std::string_view own = data, others = other.data; !own.empty() && !others.empty();) {
+      const double difference = next(own) - next(others), margin = std::max(next(own), next(others));
+      if (std::abs(difference) > margin) return false;
+    }
+    return order == other.order;
   }
   std::string call() const { return limit + order; }
 };
@@ -123,7 +139,7 @@ struct FitState {
     field("epoch", state.position.epoch);
     field("sample", state.position.sample);
     field("fit/order", state.facts.order);
-    field("fit/data", state.facts.data);
+    field("fit/data_sums", state.facts.data);
     field("fit/batch_size", state.batch_size);
     field("fit/pass/start", state.pass.start);
     field("fit/pass/batches", state.pass.count.batches);

@@ -35,7 +35,9 @@ class ProgramCall : Immovable {
     std::optional<Checkpointer::Loaded> loaded = checkpointer_.take_loaded();
     if (loaded && loaded->steps != runner_.steps()) loaded.reset();
     FitState state = state_of_program();
-    runner_.run_on_all_ranks("the start of fit()", [&] { state.facts.data = calls_.sum_of_data(); });
+    runner_.run_on_all_ranks("the start of fit()", [&] {
+      calls_.visit_samples([&](const at::Tensor& tensor) { state.facts.data += sum_and_margin(tensor); });
+    });
     if (loaded) state.facts.loaded = name_of(*loaded);
     state.facts.settings = static_cast<std::int64_t>(checkpointer_.begin_fit(history_.passed_over));
     call_ = state.facts.call();
