@@ -295,3 +295,18 @@ TEST_CASE("a finished run notices other labels beside many pixels, but not round
   fit_on({resized, labels, targets.to(torch::kBFloat16).to(torch::kFloat32)});
   fit([&](ls::Sampler& order) { return [&] { return order.batches(pixels, labels, torch::randn({16})); }; });
 }
+
+TEST_CASE("a call that is lengthened to the next one's end is not taken for that") {
+  using namespace fit_calls;
+  const SharedFolder folder;
+  const auto program = [&](std::int64_t first, std::int64_t second) {
+    Start<> run;
+    if (first > 0) run.fit({.epochs = first, .checkpoint = folder.path});
+    run.optimizer.param_groups()[0].options().set_lr(0.5);
+    run.fit({.epochs = second, .checkpoint = folder.path});
+    return run.applied();
+  };
+  const double whole = program(1, 2);
+  CHECK_ERROR(program(2, 3), "call 1 was for 1 epochs");
+  CHECK(program(0, 2) == whole);
+}

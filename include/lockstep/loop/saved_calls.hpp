@@ -63,7 +63,7 @@ class SavedCalls {
     std::int64_t found = 0;
     Likeness best = Likeness::none;
     for (std::int64_t each = number; each <= last_call() && best != Likeness::same; ++each) {
-      const Likeness now = likeness(each, own);
+      const Likeness now = likeness(each, own, each == number);
       if (now > best) std::tie(found, best) = std::pair(each, now);
     }
     if (found > last_earlier_) return {CallStart::Kind::resumed, found, newest_folder_};
@@ -79,11 +79,13 @@ class SavedCalls {
   enum class Likeness : std::uint8_t { none, same_origin, same_work, same };
 
   /// A call that never returned, and that the program has left behind, is like none.
-  Likeness likeness(std::int64_t number, const CallFacts& own) const {
+  Likeness likeness(std::int64_t number, const CallFacts& own, bool in_own_place) const {
     const std::optional<FitState> saved = state_of_call(number);
     if (!saved || (number <= last_earlier_ && !saved->returned)) return Likeness::none;
     const CallFacts& facts = saved->facts;
     if (!facts.limit.empty() && !own.may_continue(facts)) return Likeness::none;
+    // A call that has been lengthened to a later one's end is still more like itself.
+    if (facts.limit != own.limit && in_own_place && facts.same_data(own)) return Likeness::same_work;
     if (facts.limit != own.limit || !facts.same_data(own)) return Likeness::same_origin;
     return facts.settings == own.settings ? Likeness::same : Likeness::same_work;
   }
