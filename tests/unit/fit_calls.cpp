@@ -120,21 +120,31 @@ TEST_CASE("a program that now loads its first stage resumes the second at the ra
   CHECK(program(folder.path / "broken", true, -1) == program(folder.path / "unbroken", false, -1));
 }
 
-TEST_CASE("a call whose checkpoint has been removed is passed over, and the rate is the saved one") {
+TEST_CASE("a call whose checkpoint has been removed is an error") {
   using namespace fit_calls;
   const SharedFolder folder;
-  const auto program = [&](const std::string& checkpoint, std::int64_t last) {
+  Start<> first, second;
+  CHECK_ERROR(train_on_files(first, folder.path, {1, 2, 3}, 15), "died");
+  on_rank_0([&] { std::filesystem::remove_all(folder.path / "fit-2"); });
+  CHECK_ERROR(train_on_files(second, folder.path, {1, 2, 3}, -1), "fit-2 is missing");
+  CHECK(steps_saved_in(folder.path / "fit-1") == 6);
+}
+
+TEST_CASE("a checkpoint that names no call, as the last release's, resumes in the call that it lies in") {
+  using namespace fit_calls;
+  const SharedFolder folder;
+  const auto program = [&](const std::string& checkpoint, const std::function<void(Start<>&, ls::FitStep&)>& on_step) {
     Start<> run;
-    for (std::int64_t epochs = 1; epochs <= 3; ++epochs) {
-      auto& options = run.optimizer.param_groups()[0].options();
-      options.set_lr(options.get_lr() / 2);
-      run.fit({.epochs = epochs, .checkpoint = checkpoint, .save_every = last > 0, .on_step = dying_at(last)});
-    }
+    for (std::int64_t epochs = 1; epochs <= 3; ++epochs)
+      run.fit({.epochs = epochs, .checkpoint = checkpoint, .on_step = std::bind_front(on_step, std::ref(run))});
     return run.applied();
   };
-  CHECK_ERROR(program(folder.path, 15), "died");
-  on_rank_0([&] { std::filesystem::remove_all(folder.path / "fit-1"); });
-  warnings::check_warns("fit-1 is missing", [&] { CHECK(program(folder.path, -1) == program("", -1)); });
+  const double unbroken = program("", [&](Start<>& run, ls::FitStep& step) {
+    if (step.steps() == 14) run.trainer.save(folder.path, {{"epoch", 2}, {"sample", step.position().sample}});
+  });
+  for (const std::int64_t last : {15, 17})
+    CHECK_ERROR(program(folder.path, [&](Start<>&, ls::FitStep& step) { dying_at(last)(step); }), "died");
+  CHECK(program(folder.path, [](Start<>&, ls::FitStep&) {}) == unbroken);
 }
 
 TEST_CASE("what a program loads before its first call is where it goes on from") {

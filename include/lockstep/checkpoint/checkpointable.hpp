@@ -173,7 +173,7 @@ class Checkpointable {
   virtual std::shared_ptr<Moment> make_moment() { return nullptr; }
 
   // These frame a call of `fit`, as `StartingValues` describes.
-  virtual std::uint64_t begin_fit(bool /*takes_saved*/) { return 0; }
+  virtual std::uint64_t begin_fit() { return 0; }
   virtual void end_fit(bool /*has_returned*/) {}
 };
 

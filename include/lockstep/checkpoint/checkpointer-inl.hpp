@@ -239,12 +239,12 @@ LOCKSTEP_INLINE void Checkpointer::claim(const std::string& folder) {
   if (const auto manifest = Folder(folder).manifest()) Ownership::of_process().claim(manifest->writer, model());
 }
 
-LOCKSTEP_INLINE std::uint64_t Checkpointer::begin_fit(bool takes_saved_settings) {
+LOCKSTEP_INLINE std::uint64_t Checkpointer::begin_fit() {
   constexpr const char* what = "trainer.fit()";
   const CheckpointMembers members = impl_->enter(what, {});
   Hash settings;
   run_on_all_ranks(impl_->job.world(), {what}, [&] {
-    for (const CheckpointMember& member : members) settings.word(member.state->begin_fit(takes_saved_settings));
+    for (const CheckpointMember& member : members) settings.word(member.state->begin_fit());
     impl_->finite.note_start(members);
   });
   return settings.value();

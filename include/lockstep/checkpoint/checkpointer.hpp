@@ -65,7 +65,7 @@ class Checkpointer : Immovable {
   void claim(const std::string& folder);
 
   /// A collective. Returns a checksum of the settings that the call starts with.
-  std::uint64_t begin_fit(bool takes_saved_settings);
+  std::uint64_t begin_fit();
   void end_fit(bool has_returned);
   /// The run starts from here, without a checkpoint.
   void note_start();

@@ -39,7 +39,7 @@ class ProgramCall : Immovable {
       calls_.visit_samples([&](const at::Tensor& tensor) { state.facts.data += sum_and_margin(tensor); });
     });
     if (loaded) state.facts.loaded = name_of(*loaded);
-    state.facts.settings = static_cast<std::int64_t>(checkpointer_.begin_fit(history_.passed_over));
+    state.facts.settings = static_cast<std::int64_t>(checkpointer_.begin_fit());
     call_ = state.facts.call();
     if (!history_.interrupted.empty() && history_.interrupted != call_)
       fail({"a signal has stopped the last fit() unfinished, so the program must end, or make that call again"});
@@ -62,7 +62,7 @@ class ProgramCall : Immovable {
   }
 
   Kind kind() const { return start_.kind; }
-  bool is_behind_folder() const { return kind() == Kind::earlier || kind() == Kind::passed_over; }
+  bool is_behind_folder() const { return kind() == Kind::earlier || is_passed_over_; }
   /// Whether the checkpoint does not say yet that this call, as it is now, has returned.
   bool needs_last_save() const { return needs_last_save_; }
 
@@ -86,8 +86,8 @@ class ProgramCall : Immovable {
       use.last_call = start_.number;
       if (kind() == Kind::earlier && start_.folder_has_gone_on)
         use.as_it_was = Series(key).folder_of_call(start_.number);
-      history_.open_folder = is_behind_folder() ? "" : key;
-      history_.passed_over = kind() == Kind::passed_over;
+      history_.open_folder = kind() == Kind::earlier ? "" : key;
+      history_.passed_over = is_passed_over_;
     }
     publish_history();
   }
@@ -124,7 +124,7 @@ class ProgramCall : Immovable {
   /// The program goes on from its last call, so a restart may not take that call further.
   void close_last_folder() {
     const std::string root = std::exchange(history_.open_folder, {});
-    if (root.empty() || root == FitHistory::key_of(options_.checkpoint)) return;
+    if (root.empty() || (root == FitHistory::key_of(options_.checkpoint) && !history_.passed_over)) return;
     runner_.run_on_all_ranks("the start of fit()", [&] {
       if (runner_.world().rank() == 0 && ::access(root.c_str(), W_OK) == 0)
         Series(root).keep_as_call(history_.folders[root].last_call);
@@ -140,8 +140,8 @@ class ProgramCall : Immovable {
   void compare_with(const FitState& saved, const FitState& own) {
     const bool is_beyond = runner_.any(saved.returned && overshoots(saved), "the start of fit()");
     // A checkpoint that names no call, and lies beyond this one's end, belongs to a later call.
-    if (saved.facts.limit.empty() && is_beyond) start_.kind = Kind::passed_over;
-    if (saved.facts.limit.empty() || kind() == Kind::passed_over) return;
+    is_passed_over_ = saved.facts.limit.empty() && is_beyond;
+    if (saved.facts.limit.empty()) return;
     const bool other_limit = saved.facts.limit != own.facts.limit;
     if (other_limit && (kind() == Kind::earlier || is_beyond)) {
       fail({"this fit() is for ", own.facts.limit, ", but in the program that wrote ", options_.checkpoint, " call ",
@@ -219,6 +219,7 @@ class ProgramCall : Immovable {
   FitHistory history_;
   std::string call_;
   CallStart start_;
+  bool is_passed_over_ = false;
   bool needs_last_save_ = false;
   bool data_has_changed_ = false;
   bool has_returned_ = false;

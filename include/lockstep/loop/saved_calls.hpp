@@ -24,10 +24,9 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 struct CallStart {
   enum class Kind : std::uint8_t {
-    afresh,       // It goes on from the trainer as it is.
-    resumed,      // It goes on from the newest checkpoint.
-    earlier,      // It had returned, and a later call has begun.
-    passed_over,  // The same, but its checkpoint is gone, and a later one stands in.
+    afresh,   // It goes on from the trainer as it is.
+    resumed,  // It goes on from the newest checkpoint.
+    earlier,  // It had returned, and a later call has begun.
   };
 
   Kind kind = Kind::afresh;
@@ -44,7 +43,7 @@ class SavedCalls {
       : root_(root), series_(root), newest_folder_(std::move(newest)), newest_(fit_state_in(newest_folder_)) {
     const std::vector<std::int64_t> earlier = series_.earlier_calls();
     last_earlier_ = earlier.empty() ? 0 : earlier.back();
-    if (newest_ && newest_->facts.limit.empty() && earlier.empty()) newest_->call = unnamed_call;
+    if (newest_ && newest_->facts.limit.empty()) newest_->call = unnamed_call;
   }
 
   /// The number of the newest checkpoint's call, unless that has its folder among the earlier ones by now.
@@ -59,7 +58,10 @@ class SavedCalls {
   [[gnu::cold]] CallStart find(std::int64_t number, const CallFacts& own) const {
     if (number == 1 && last_call() == 0 && has_checkpoint(root_))
       fail({"the checkpoint in ", root_, " was not written by fit(), and has no position in the data"});
-    if (number <= last_call() && !state_of_call(number)) return pass_over(number);
+    if (number <= last_call() && !state_of_call(number)) {
+      fail({series_.folder_of_call(number), " is missing, so this fit() cannot end as it did. Put it back, or ",
+            "take the finished calls out of the program, load() ", root_, " and give fit() another folder"});
+    }
     std::int64_t found = 0;
     Likeness best = Likeness::none;
     for (std::int64_t each = number; each <= last_call() && best != Likeness::same; ++each) {
@@ -72,7 +74,7 @@ class SavedCalls {
       warn({"fit() goes on from the checkpoint that the program has loaded, and keeps the run that is in ", root_,
             " as ", series_.folder_of_call(last_call())});
     }
-    return {.number = std::max(number, last_call() + 1)};
+    return {.number = last_call() + 1};
   }
 
  private:
@@ -83,7 +85,8 @@ class SavedCalls {
     const std::optional<FitState> saved = state_of_call(number);
     if (!saved || (number <= last_earlier_ && !saved->returned)) return Likeness::none;
     const CallFacts& facts = saved->facts;
-    if (!facts.limit.empty() && !own.may_continue(facts)) return Likeness::none;
+    if (facts.limit.empty()) return in_own_place ? Likeness::same_work : Likeness::same_origin;
+    if (!own.may_continue(facts)) return Likeness::none;
     // A call that has been lengthened to a later one's end is still more like itself.
     if (facts.limit != own.limit && in_own_place && facts.same_data(own)) return Likeness::same_work;
     if (facts.limit != own.limit || !facts.same_data(own)) return Likeness::same_origin;
@@ -99,15 +102,6 @@ class SavedCalls {
   std::string end_of_call(std::int64_t number) const {
     const std::string newest = Series(series_.folder_of_call(number)).newest();
     return newest.empty() ? series_.folder_of_call(number) : newest;
-  }
-
-  CallStart pass_over(std::int64_t number) const {
-    std::int64_t later = number + 1;
-    while (later <= last_earlier_ && !state_of_call(later)) ++later;
-    const std::string checkpoint = later <= last_earlier_ ? end_of_call(later) : newest_folder_;
-    warn({series_.folder_of_call(number), " is missing, so the code after this fit() gets the later state in ",
-          checkpoint});
-    return {CallStart::Kind::passed_over, number, checkpoint};
   }
 
   std::string root_;

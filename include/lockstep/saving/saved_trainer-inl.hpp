@@ -188,10 +188,10 @@ class SavedTrainer final : public Checkpointable {
 
   std::shared_ptr<Moment> make_moment() override { return new_shared<TrainerMoment>(*this, parts_); }
 
-  [[gnu::cold]] std::uint64_t begin_fit(bool takes_saved) override {
+  [[gnu::cold]] std::uint64_t begin_fit() override {
     const PlainMath plain;
     detail::refresh(parts_);
-    return parts_.starting_values.begin_fit(takes_saved);
+    return parts_.starting_values.begin_fit();
   }
 
   void end_fit(bool has_returned) override { parts_.starting_values.end_fit(has_returned); }

@@ -46,11 +46,10 @@ class StartingValues : Immovable {
 
   void note_new_layout() { layout_is_new_ = true; }
 
-  /// Returns a checksum of what the call starts with. With `takes_saved`, its load treats no value as a choice.
-  [[gnu::cold]] std::uint64_t begin_fit(bool takes_saved) {
+  /// Returns a checksum of what the call starts with.
+  [[gnu::cold]] std::uint64_t begin_fit() {
     given_ = std::exchange(fit_has_returned_, false) ? read() : given_now();
     started_ = in_fit_ = true;
-    takes_saved_ = takes_saved;
     remember();
     given_.merge(read());
     Hash hash;
@@ -60,7 +59,7 @@ class StartingValues : Immovable {
 
   /// A call that has thrown or was interrupted may be made again, and then starts with the same values.
   [[gnu::cold]] void end_fit(bool has_returned) {
-    in_fit_ = takes_saved_ = false;
+    in_fit_ = false;
     fit_has_returned_ = has_returned;
     remember();
   }
@@ -86,7 +85,7 @@ class StartingValues : Immovable {
       const double built = next(), first = next(), last = next();
       const std::string name(row);
       if (!live.contains(name) || !resumed.given.contains(name)) continue;
-      if (takes_saved_ || (in_fit_ && live.at(name).toDouble() == first)) resumed.given[name] = first;
+      if (in_fit_ && live.at(name).toDouble() == first) resumed.given[name] = first;
       const double given = resumed.given[name].toDouble();
       const bool same_start = (given == first || (given == built && !in_fit_)) && std::abs(last) < 0x1p63;
       const double value = same_start ? last : live.at(name).toDouble();
@@ -210,7 +209,6 @@ class StartingValues : Immovable {
   bool layout_is_new_ = false;
   bool started_ = false;
   bool in_fit_ = false;
-  bool takes_saved_ = false;
   bool fit_has_returned_ = false;
 };
 
