@@ -320,3 +320,46 @@ TEST_CASE("a call that is lengthened to the next one's end is not taken for that
   CHECK_ERROR(program(2, 3), "call 1 was for 1 epochs");
   CHECK(program(0, 2) == whole);
 }
+
+TEST_CASE("a call that resumes below an earlier call's steps leaves that call's lines in the log") {
+  using namespace fit_calls;
+  const SharedFolder folder;
+  const auto log = folder.path / "log";
+  const auto program = [&](std::int64_t last) {
+    ls::World alone = ls::World::single();  // A throw in the loss ends its world.
+    Probe<> first(alone);
+    const std::vector<double> batches(3);
+    first.trainer.fit(batches, linear_loss, {.checkpoint = folder.path, .log = log, .progress = false});
+    torch::optim::Adam optimizer(first.pair->parameters());
+    ls::Trainer<Pair> second(alone, first.pair, optimizer);
+    const auto dying = [&](Pair& pair, double x) {
+      if (second.steps() == last) throw std::runtime_error("died");
+      return pair->w * x;
+    };
+    second.fit(batches, dying, {.checkpoint = folder.path, .log = log, .progress = false, .steps = 2});
+  };
+  on_rank_0([&] {
+    CHECK_ERROR(program(1), "died");
+    program(-1);
+  });
+  CHECK(logged(log, "train") == Steps{1, 2, 3, 1, 2});
+}
+
+TEST_CASE("a call that resumes takes back what a call without a folder has logged again before it") {
+  using namespace fit_calls;
+  const SharedFolder folder;
+  const auto log = folder.path / "log";
+  const auto program = [&](std::int64_t last) {
+    Start<> run;
+    run.fit({.log = log, .steps = 2});
+    run.fit({.checkpoint = folder.path,
+             .save_every = 4,
+             .log = log,
+             .steps = 6,
+             .on_step = dying_at(last),
+             .rescue = false});
+  };
+  for (const std::int64_t last : {3, 5}) CHECK_ERROR(program(last), "died");
+  program(-1);
+  CHECK(logged(log, "train") == Steps{1, 2, 3, 4, 5, 6});
+}

@@ -95,11 +95,13 @@ class FitLoop {
       if (runner_.world().rank() != 0) return;
 
       if (afresh && has_folder()) folder_.make_room();
+      state_.log_start = afresh ? folder_.log_start() : std::min(state_.log_start, size_of_regular_file(options_.log));
       // An open step is logged again, since rank 0 may not have got that far.
       const bool open = state_.step_is_open;
       reporter_.open({.steps = runner_.steps() - (open ? 1 : 0),
                       .evaluated = state_.evaluated || open,
-                      .first_byte = afresh ? folder_.log_start() : 0});
+                      .first_byte = state_.log_start,
+                      .first_step = state_.facts.steps});
     });
     if (has_folder() && options_.rescue) rescue_.arm();
   }

@@ -66,6 +66,7 @@ struct FitState {
   bool evaluated = false;            // Since the last step.
   bool step_is_open = false;         // The last step's log, evaluation and callback are still due.
   double rate = NAN;                 // That step's, if it has one.
+  std::int64_t log_start = 0;        // On rank 0, the byte at which the call's lines begin.
 
   // The job that saved. A position in mid-epoch holds only for `bound_to_ranks` ranks, unless that is 0.
   std::int64_t ranks = 0;
@@ -141,6 +142,7 @@ struct FitState {
     field("fit/order", state.facts.order);
     field("fit/data_sums", state.facts.data);
     field("fit/batch_size", state.batch_size);
+    field("fit/log_start", state.log_start);
     field("fit/pass/start", state.pass.start);
     field("fit/pass/batches", state.pass.count.batches);
     field("fit/pass/promised", state.pass.count.promised);

@@ -28,8 +28,9 @@ inline std::string_view log_field(std::string_view line, std::string_view quoted
 
 struct LogMark {
   std::int64_t steps = 0;
-  bool evaluated = true;        // Whether an evaluation at that very step stays.
-  std::int64_t first_byte = 0;  // Lines before this are another run's.
+  bool evaluated = true;         // Whether an evaluation at that very step stays.
+  std::int64_t first_byte = 0;   // Lines before this are another run's, or an earlier call's.
+  std::int64_t first_step = -1;  // A later line up to this step repeats one of those.
 };
 
 /// Moves the lines at the log's end that lie beyond `mark`, and one that a kill has torn, to PATH.discarded.
@@ -46,7 +47,7 @@ inline void rewind_log(const std::string& path, LogMark mark) {
     const bool torn =
         log.eof() && (line.ends_with('\0') || (line.starts_with('{') && line.find("}}") == std::string::npos));
     const bool repeated = step == mark.steps && !mark.evaluated && log_field(line, R"("phase")") == "evaluate";
-    if (torn || repeated || step > mark.steps) {
+    if (torn || repeated || (step && (step > mark.steps || step <= mark.first_step))) {
       if (cut < 0) cut = offset;
     } else if (step) {
       cut = -1;

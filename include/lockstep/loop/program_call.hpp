@@ -165,6 +165,7 @@ class ProgramCall : Immovable {
     state.evaluated = saved.evaluated;
     state.step_is_open = saved.step_is_open;
     state.rate = saved.rate;
+    state.log_start = saved.log_start;
     if (saved.goal == state.goal) {
       state.best = saved.best;
       state.evaluations_since_best = saved.evaluations_since_best;
