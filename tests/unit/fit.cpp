@@ -22,7 +22,7 @@ std::int64_t stop_of_signalled_run(int number) {
   const auto notice = [&] { ++notices; };
   const ls::FitOptions options{.epochs = 2, .checkpoint = folder.path, .on_step = signal, .on_signal = notice};
   warnings::check_warns("fit() has stopped on a signal", [&] { first.fit(options); });
-  CHECK_ERROR(first.fit({.epochs = 3}), "a signal has stopped the last fit() unfinished");
+  CHECK_ERROR(first.fit({.epochs = 3}), "a signal has stopped the last fit()");
   second.fit(options);
   CHECK(notices == 1);
   CHECK(second.trainer.steps() == unbroken.trainer.steps());

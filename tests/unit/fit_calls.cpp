@@ -1,5 +1,7 @@
 // Programs with several calls of fit(), as they are started again, and edited in between. programs/whole_program.cpp
 // draws those that stay as they are.
+#include <csignal>
+
 #include "long_run.hpp"
 
 namespace fit_calls {
@@ -362,4 +364,26 @@ TEST_CASE("a call that resumes takes back what a call without a folder has logge
   for (const std::int64_t last : {3, 5}) CHECK_ERROR(program(last), "died");
   program(-1);
   CHECK(logged(log, "train") == Steps{1, 2, 3, 4, 5, 6});
+}
+
+TEST_CASE("after on_signal the same call may be made again, at whichever step the signal came") {
+  using namespace fit_calls;
+  Start<> unbroken;
+  unbroken.fit({.steps = 3});
+  for (const std::int64_t at : {1, 2, 3}) {
+    const SharedFolder folder;
+    Start<> run;
+    int notices = 0;
+    const auto signal = [&](ls::FitStep& step) {
+      if (step.steps() == at && rank() == 0) std::raise(SIGUSR1);
+    };
+    const ls::FitOptions options{
+        .checkpoint = folder.path, .steps = 3, .on_step = signal, .on_signal = [&] { ++notices; }};
+    run.fit(options);
+    run.fit(options);
+    CHECK(notices == 1);
+    CHECK(run.applied() == unbroken.applied());
+    run.fit({.checkpoint = folder.path, .steps = 4});
+    CHECK(folders_in(folder.path) == Names{"fit-1"});
+  }
 }

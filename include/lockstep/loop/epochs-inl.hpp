@@ -141,11 +141,7 @@ class FitLoop {
     }
     reporter_.finish();
     runner_.run_on_all_ranks("the end of fit()", [&] { reporter_.throw_failure(); });
-    call_.end(interrupted());
-  }
-
-  bool interrupted() const {
-    return requests_.has(signal_requests | failure_request) && !finished() && !call_.is_behind_folder();
+    call_.end(requests_.has(signal_requests));
   }
 
   /// Unless the program has been written to tell, what follows `fit` would take the run for finished.
@@ -339,7 +335,7 @@ class FitLoop {
     training_.has_trained();
     state_.pass.follows_sampler = !runner_.any(!state_.pass.follows_sampler, "a save of fit()");
     state_.pass.over = !runner_.any(!state_.pass.over, "a save of fit()");
-    state_.returned = finished() || (requests_.stop_the_run() && !interrupted());
+    state_.returned = finished() || (requests_.stop_the_run() && !requests_.has(signal_requests | failure_request));
     checkpointer_.save_all(folders, state_.save(), options_.save);
     has_saved_ = true;
   }

@@ -42,7 +42,7 @@ class ProgramCall : Immovable {
     state.facts.settings = static_cast<std::int64_t>(checkpointer_.begin_fit());
     call_ = state.facts.call();
     if (!history_.interrupted.empty() && history_.interrupted != call_)
-      fail({"a signal has stopped the last fit() unfinished, so the program must end, or make that call again"});
+      fail({"a signal has stopped the last fit(), so the program must end, or make that call again"});
     if (options_.checkpoint.empty()) return state;
 
     FitHistory::FolderUse& use = history_.folders[FitHistory::key_of(options_.checkpoint)];
