@@ -387,3 +387,26 @@ TEST_CASE("after on_signal the same call may be made again, at whichever step th
     CHECK(folders_in(folder.path) == Names{"fit-1"});
   }
 }
+
+TEST_CASE("heads on one frozen backbone may be lengthened, until a call rests on what they have learnt") {
+  using namespace fit_calls;
+  const SharedFolder folder;
+  const auto program = [&](std::int64_t steps, bool goes_further) {
+    const Pair backbone, first, second;
+    for (const Tensor& weight : backbone->parameters()) weight.set_requires_grad(false);
+    const auto fit = [&](const char* name, const Pair& head) {
+      torch::optim::SGD optimizer(head->parameters(), 1.0);
+      ls::Trainer<ls::Wrapped<Pair, Pair>> trainer(world(), {head, backbone}, optimizer);
+      trainer.fit(std::vector<double>(9), [](Pair& top, Pair&, double) { return top->w * 1; },
+                  {.checkpoint = folder.path / name, .progress = false, .steps = steps});
+    };
+    fit("first", first);
+    fit("second", second);
+    if (goes_further) fit("further", first);
+    return second->w.item<double>();
+  };
+  CHECK(program(2, false) == -2);
+  CHECK(program(3, true) == -3);
+  CHECK(folders_in(folder.path / "first") == Names{"fit-1"});
+  CHECK_ERROR(program(4, true), "call 1 was for 3 steps");
+}

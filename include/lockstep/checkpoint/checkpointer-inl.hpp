@@ -234,6 +234,9 @@ LOCKSTEP_INLINE Values Checkpointer::load_for_fit(const std::string& folder, con
 }
 
 LOCKSTEP_INLINE Tensors Checkpointer::model() const { return identity_of({{"", &impl_->trainer}}); }
+LOCKSTEP_INLINE Tensors Checkpointer::trained_weights() const {
+  return tensors_of(impl_->trainer.tensors().parameters);
+}
 
 LOCKSTEP_INLINE void Checkpointer::claim(const std::string& folder) {
   if (const auto manifest = Folder(folder).manifest()) Ownership::of_process().claim(manifest->writer, model());

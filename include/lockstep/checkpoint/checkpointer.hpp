@@ -59,6 +59,7 @@ class Checkpointer : Immovable {
   Values load_for_fit(const std::string& folder, const std::optional<Loaded>& loaded);
   /// The tensors by which the trainer's own models are known.
   Tensors model() const;
+  Tensors trained_weights() const;
   /// What the user has joined of that kind.
   std::vector<const RankStateHandle*> rank_states() const;
   /// Lets the trainer replace the checkpoint in `folder`, which another of this process may have saved.

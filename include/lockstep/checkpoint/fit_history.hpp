@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -17,10 +18,11 @@ struct FitHistory {
     std::int64_t last_call = 0;  // The last that has returned.
     /// While a restarted program passes through calls that it had finished: the folder as that last one left it.
     std::string as_it_was = {};
+    /// The weights that it has trained, until it has its subfolder.
+    std::optional<WeakModel> open_weights = {};
   };
 
   std::map<std::string, FolderUse> folders;  // By `key_of`.
-  std::string open_folder;                   // Of the last call that had one, until that call has its subfolder there.
   std::string interrupted;                   // What the last call was, if a signal ended it.
   bool passed_over = false;                  // That call has had to load a later one's checkpoint.
 

@@ -47,7 +47,8 @@ class ProgramCall : Immovable {
 
     FitHistory::FolderUse& use = history_.folders[FitHistory::key_of(options_.checkpoint)];
     use.as_it_was.clear();
-    close_last_folder();
+    if (!history_.passed_over) use.open_weights.reset();  // This call makes that subfolder, once it has the lock.
+    close_earlier_calls();
     publish_history();
     start_ = folder.open(use.last_call + 1, state.facts, history_.passed_over);
     state.call = start_.number;
@@ -86,7 +87,7 @@ class ProgramCall : Immovable {
       use.last_call = start_.number;
       if (kind() == Kind::earlier && start_.folder_has_gone_on)
         use.as_it_was = Series(key).folder_of_call(start_.number);
-      history_.open_folder = kind() == Kind::earlier ? "" : key;
+      if (kind() != Kind::earlier) use.open_weights.emplace(checkpointer_.trained_weights());
       history_.passed_over = is_passed_over_;
     }
     publish_history();
@@ -121,13 +122,14 @@ class ProgramCall : Immovable {
     return state;
   }
 
-  /// The program goes on from its last call, so a restart may not take that call further.
-  void close_last_folder() {
-    const std::string root = std::exchange(history_.open_folder, {});
-    if (root.empty() || (root == FitHistory::key_of(options_.checkpoint) && !history_.passed_over)) return;
+  /// A restart may not take a call further once another goes on from what it has trained.
+  void close_earlier_calls() {
     runner_.run_on_all_ranks("the start of fit()", [&] {
-      if (runner_.world().rank() == 0 && ::access(root.c_str(), W_OK) == 0)
-        Series(root).keep_as_call(history_.folders[root].last_call);
+      for (auto& [root, use] : history_.folders) {
+        if (!use.open_weights || use.open_weights->shared_with(checkpointer_.model()) == 0) continue;
+        use.open_weights.reset();
+        if (runner_.world().rank() == 0 && ::access(root.c_str(), W_OK) == 0) Series(root).keep_as_call(use.last_call);
+      }
     });
   }
 
