@@ -410,3 +410,18 @@ TEST_CASE("heads on one frozen backbone may be lengthened, until a call rests on
   CHECK(folders_in(folder.path / "first") == Names{"fit-1"});
   CHECK_ERROR(program(4, true), "call 1 was for 3 steps");
 }
+
+TEST_CASE("what a program makes of a weight after its resume outlasts a finished call's evaluation") {
+  using namespace fit_calls;
+  const SharedFolder folder;
+  for (int start = 0; start < 2; ++start) {
+    Start<> run;
+    Pair tally;
+    run.trainer.checkpoint_with("tally", tally);
+    if (run.trainer.resume(folder.path)) run.pair->v.detach().fill_(7);
+    const auto counted = [&](std::int64_t) { return tally->w.detach().add_(1).item<double>(); };
+    run.fit({.checkpoint = folder.path, .evaluate = run.scoring(counted)});
+    CHECK(run.pair->v.item<double>() == 7 * start);
+    CHECK(tally->w.item<double>() == 1);
+  }
+}

@@ -219,14 +219,17 @@ LOCKSTEP_INLINE std::optional<Checkpointer::Loaded> Checkpointer::take_loaded() 
   return std::exchange(impl_->loaded, std::nullopt);
 }
 
-LOCKSTEP_INLINE Values Checkpointer::load_for_fit(const std::string& folder, const std::optional<Loaded>& loaded) {
+LOCKSTEP_INLINE Values Checkpointer::load_for_fit(const std::string& folder, const std::optional<Loaded>& loaded,
+                                                  c10::function_ref<void()> undone) {
   PendingTensors as_they_are;
   const CheckpointMembers members = impl_->enter("trainer.fit()", {});
-  const at::NoGradGuard no_grad;
   run_on_all_ranks(impl_->job.world(), {"trainer.fit()"}, [&] {
+    const at::NoGradGuard no_grad;
     if (!loaded || Folder(folder).manifest().value_or(Manifest{}).generation != loaded->generation) return;
     for (const CheckpointMember& member : members) as_they_are.keep(member.state->tensors(), loaded->left_out);
   });
+  undone();
+  const at::NoGradGuard no_grad;
   Values extra = load(folder);
   as_they_are.install();
   impl_->loaded.reset();

@@ -56,7 +56,8 @@ class Checkpointer : Immovable {
   /// The last, unless `fit` has been called since.
   std::optional<Loaded> take_loaded();
   /// A collective. If `folder` holds what the program has `loaded`, the models keep what it has made of them since.
-  Values load_for_fit(const std::string& folder, const std::optional<Loaded>& loaded);
+  /// What `undone` does to the run is lost in any case.
+  Values load_for_fit(const std::string& folder, const std::optional<Loaded>& loaded, c10::function_ref<void()> undone);
   /// The tensors by which the trainer's own models are known.
   Tensors model() const;
   Tensors trained_weights() const;

@@ -115,13 +115,11 @@ class FitLoop {
       prepare();
       return conclude();
     }
-    if (!runner_.in_sync()) runner_.synchronize();
-    if (!options_.evaluate) return;
-    state_.result = call_evaluate();
-    reporter_.evaluation(state_.result, state_.position);
-    // The checkpoint has what the evaluation does to the run, such as `ReduceOnPlateau::observe`, already.
-    if (call_.kind() != CallStart::Kind::resumed) return;
-    call_.load_again();
+    if (options_.evaluate) {
+      // The checkpoint has what the evaluation does to the run, such as `ReduceOnPlateau::observe`, already.
+      call_.load_again_after([&] { state_.result = call_evaluate(); });
+      reporter_.evaluation(state_.result, state_.position);
+    }
     if (!runner_.in_sync()) runner_.synchronize();
   }
 

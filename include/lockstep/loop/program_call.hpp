@@ -32,13 +32,13 @@ class ProgramCall : Immovable {
 
   /// Returns the state to go on from.
   FitState begin(FitFolder& folder) {
-    std::optional<Checkpointer::Loaded> loaded = checkpointer_.take_loaded();
-    if (loaded && loaded->steps != runner_.steps()) loaded.reset();
+    loaded_ = checkpointer_.take_loaded();
+    if (loaded_ && loaded_->steps != runner_.steps()) loaded_.reset();
     FitState state = state_of_program();
     runner_.run_on_all_ranks("the start of fit()", [&] {
       calls_.visit_samples([&](const at::Tensor& tensor) { state.facts.data += sum_and_margin(tensor); });
     });
-    if (loaded) state.facts.loaded = name_of(*loaded);
+    if (loaded_) state.facts.loaded = name_of(*loaded_);
     state.facts.settings = static_cast<std::int64_t>(checkpointer_.begin_fit());
     call_ = state.facts.call();
     if (!history_.interrupted.empty() && history_.interrupted != call_)
@@ -57,7 +57,7 @@ class ProgramCall : Immovable {
       return state;
     }
     const FitState saved =
-        FitState::load(checkpointer_.load_for_fit(start_.checkpoint, loaded), runner_.world().device());
+        FitState::load(checkpointer_.load_for_fit(start_.checkpoint, loaded_, [] {}), runner_.world().device());
     compare_with(saved, state);
     return resumed(saved, state);
   }
@@ -76,7 +76,9 @@ class ProgramCall : Immovable {
     if (runner_.world().rank() == 0) warn({cause, " at step ", runner_.steps(), ". The model now has its weights"});
   }
 
-  void load_again() { checkpointer_.load_for_fit(start_.checkpoint, std::nullopt); }
+  void load_again_after(c10::function_ref<void()> work) {
+    checkpointer_.load_for_fit(start_.checkpoint, loaded_, work);
+  }
 
   void end(bool interrupted) {
     has_returned_ = !interrupted;
@@ -221,6 +223,7 @@ class ProgramCall : Immovable {
   const FitCalls& calls_;
   FitHistory history_;
   std::string call_;
+  std::optional<Checkpointer::Loaded> loaded_;
   CallStart start_;
   bool is_passed_over_ = false;
   bool needs_last_save_ = false;
