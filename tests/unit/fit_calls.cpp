@@ -37,6 +37,18 @@ double go_on_from_best(const std::filesystem::path& folder, std::int64_t last) {
   return run.applied() + 1000 * teacher;
 }
 
+/// A student whose `Frozen` teacher the callback may change.
+struct Taught {
+  void fit(const std::string& folder, std::int64_t steps, const std::function<void(ls::FitStep&)>& on_step) {
+    trainer.fit(std::vector<double>(9), [](Pair& pair, Pair&, double) { return pair->w * 1; },
+                {.checkpoint = folder, .save_every = 1, .progress = false, .steps = steps, .on_step = on_step});
+  }
+
+  Pair student, teacher;
+  torch::optim::SGD optimizer{student->parameters(), 1.0};
+  ls::Trainer<ls::Wrapped<Pair, ls::Frozen<Pair>>> trainer{world(), {student, teacher}, optimizer};
+};
+
 }  // namespace fit_calls
 
 TEST_CASE("a second call goes on from the best, and a restart finds the best as it was then") {
@@ -424,4 +436,28 @@ TEST_CASE("what a program makes of a weight after its resume outlasts a finished
     CHECK(run.pair->v.item<double>() == 7 * start);
     CHECK(tally->w.item<double>() == 1);
   }
+}
+
+TEST_CASE("what a program makes of a saved Frozen model between its load and fit stays") {
+  using namespace fit_calls;
+  const SharedFolder folder;
+  Taught first, second;
+  first.fit(folder.path, 2, [&](ls::FitStep&) { first.teacher->w.detach().add_(1); });
+  second.trainer.load(folder.path);
+  second.teacher->w.detach().mul_(10);
+  second.fit(folder.path, 3, nullptr);
+  CHECK(second.teacher->w.item<double>() == 20);
+}
+
+TEST_CASE("a NaN in a Frozen model replaces no checkpoint, but a mask that it starts with may stay") {
+  using namespace fit_calls;
+  const SharedFolder folder;
+  Taught spoilt, next;
+  spoilt.teacher->v.detach().fill_(-INFINITY);
+  const auto spoil = [&](ls::FitStep& step) {
+    if (step.steps() == 3) spoilt.teacher->w.detach().fill_(NAN);
+  };
+  CHECK_ERROR(spoilt.fit(folder.path, 4, spoil), "w has a NaN");
+  next.trainer.load(folder.path);
+  CHECK(next.trainer.steps() == 2);
 }

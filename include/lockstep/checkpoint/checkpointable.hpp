@@ -42,6 +42,9 @@ struct ModelTensors {
   NamedTensors buffers = {};
   /// Buffers that belong to their rank, and so do not make replicas differ. A new rank keeps its own.
   NamedTensors local_buffers = {};
+  /// Those of `Frozen` models. Their trainer saves and loads them, as far as the run has changed them.
+  NamedTensors frozen_models = {};
+  Strings changed_in_frozen_models = {};
   /// The parameters that take the saved number of rows too.
   Strings edited = {};
   /// The parameters that cannot be read, by name.
@@ -49,7 +52,7 @@ struct ModelTensors {
   /// As `aliases_in` gives them. Only readers that have another model need these.
   Values aliases = {};
 
-  std::array<const NamedTensors*, 4> all_lists() const { return {&parameters, &frozen, &buffers, &local_buffers}; }
+  auto all_lists() const { return std::array{&parameters, &frozen, &buffers, &local_buffers, &frozen_models}; }
 
   /// What this rank has of a tensor in these lists.
   const at::Tensor& held(const NamedTensor& named) const {

@@ -104,11 +104,13 @@ class PendingTensors : Immovable {
   /// The frozen weights that the checkpoint does not hold. A load leaves them alone.
   const Tensors& left_out() const { return left_out_; }
 
-  /// Takes copies of the model's tensors as they are now, but for those that are `left_out`.
+  /// Takes copies of the model's tensors as they are now, but for those that a load leaves alone.
   [[gnu::cold]] void keep(const ModelTensors& model, const Tensors& left_out) {
     for (const NamedTensors* list : model.all_lists()) {
       for (const NamedTensor& named : *list) {
         if (std::ranges::any_of(left_out, [&](const at::Tensor& each) { return each.is_same(named.tensor); })) continue;
+        if (list == &model.frozen_models && std::ranges::count(model.changed_in_frozen_models, named.name) == 0)
+          continue;
         live_.push_back(model.held(named));
         saved_.push_back(on_host(live_.back()).clone());
       }

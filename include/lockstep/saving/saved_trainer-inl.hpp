@@ -132,8 +132,11 @@ class SavedTrainer final : public Checkpointable {
 
   [[gnu::cold]] ModelTensors tensors() override {
     const Registry::Buffers& buffers = parts_.registry.buffers();
-    ModelTensors model{
-        .buffers = buffers.trained, .local_buffers = buffers.local, .aliases = parts_.registry.aliases()};
+    ModelTensors model{.buffers = buffers.trained,
+                       .local_buffers = buffers.local,
+                       .frozen_models = tensors_of_frozen_models(parts_.registry),
+                       .changed_in_frozen_models = unchanged_.of_frozen_models.changed(),
+                       .aliases = parts_.registry.aliases()};
     const NamedTensors& parameters = parts_.registry.parameters();
     for (std::size_t i = 0; i < parameters.size(); ++i) {
       (parts_.weights.has_trained(i) ? model.parameters : model.frozen).push_back(parameters[i]);
