@@ -136,6 +136,17 @@ TEST_CASE("a misspelt monitor costs no training") {
 }
 
 TEST_SUITE("two ranks") {
+  TEST_CASE("a user's own epoch and sample are not taken for fit's on another number of ranks") {
+    const SharedFolder folder;
+    Probe<>().trainer.save(folder.path, {{"epoch", 3}, {"sample", 10 + rank()}});
+    ls::World alone = ls::World::single();
+    ls::Values extra;
+    warnings::stderr_of([&] { extra = Probe<>(alone).trainer.load(folder.path); });
+    CHECK(extra.at("epoch").toInt() == 3);
+    CHECK_FALSE(extra.contains("sample"));
+    CHECK(extra.at("rank 1/sample").toInt() == 11);
+  }
+
   TEST_CASE("a rank without samples resumes in mid-epoch as the others do") {
     using namespace long_run;
     const SharedFolder folder;

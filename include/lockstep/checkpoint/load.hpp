@@ -160,7 +160,8 @@ class Load {
   /// On another number of ranks, a value that differed between them is nobody's, so each goes by its rank's number.
   [[gnu::cold]] void read_extra(int saved_ranks) {
     extra_ = extra_of(saved_ranks == world_.size() ? world_.rank() : 0);
-    if (saved_ranks == world_.size()) return;
+    // In its own checkpoints, `fit` works out what rank 0's position means for the new ranks.
+    if (saved_ranks == world_.size() || extra_.contains("fit/order")) return;
     std::map<std::string, std::vector<std::pair<int, c10::IValue>>> by_key;
     for (int rank = 0; rank < saved_ranks; ++rank) {
       for (const auto& [key, value] : extra_of(rank)) by_key[key].emplace_back(rank, value);
@@ -169,8 +170,7 @@ class Load {
       const auto is_like_first = [first = fingerprint(to_record(values[0].second))](const auto& each) {
         return fingerprint(to_record(each.second)) == first;
       };
-      const bool is_position = key == "epoch" || key == "sample" || key.starts_with("fit/");
-      if (is_position || (std::ssize(values) == saved_ranks && std::ranges::all_of(values, is_like_first))) continue;
+      if (std::ssize(values) == saved_ranks && std::ranges::all_of(values, is_like_first)) continue;
       extra_.erase(key);
       for (const auto& [rank, value] : values) extra_[text({"rank ", rank, "/", key})] = value;
       if (world_.rank() == 0)
