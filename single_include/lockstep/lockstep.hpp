@@ -4955,6 +4955,9 @@ struct ModelTensors {
   NamedTensors buffers = {};
   /// Buffers that belong to their rank, and so do not make replicas differ. A new rank keeps its own.
   NamedTensors local_buffers = {};
+  /// Those of `Frozen` models. Their trainer saves and loads them, as far as the run has changed them.
+  NamedTensors frozen_models = {};
+  Strings changed_in_frozen_models = {};
   /// The parameters that take the saved number of rows too.
   Strings edited = {};
   /// The parameters that cannot be read, by name.
@@ -4962,7 +4965,7 @@ struct ModelTensors {
   /// As `aliases_in` gives them. Only readers that have another model need these.
   Values aliases = {};
 
-  std::array<const NamedTensors*, 4> all_lists() const { return {&parameters, &frozen, &buffers, &local_buffers}; }
+  auto all_lists() const { return std::array{&parameters, &frozen, &buffers, &local_buffers, &frozen_models}; }
 
   /// What this rank has of a tensor in these lists.
   const at::Tensor& held(const NamedTensor& named) const {
@@ -5086,7 +5089,7 @@ class Checkpointable {
   virtual std::shared_ptr<Moment> make_moment() { return nullptr; }
 
   // These frame a call of `fit`, as `StartingValues` describes.
-  virtual std::uint64_t begin_fit(bool /*takes_saved*/) { return 0; }
+  virtual std::uint64_t begin_fit() { return 0; }
   virtual void end_fit(bool /*has_returned*/) {}
 };
 
@@ -5249,16 +5252,18 @@ class Checkpointer : Immovable {
   /// The last, unless `fit` has been called since.
   std::optional<Loaded> take_loaded();
   /// A collective. If `folder` holds what the program has `loaded`, the models keep what it has made of them since.
-  Values load_for_fit(const std::string& folder, const std::optional<Loaded>& loaded);
+  /// What `undone` does to the run is lost in any case.
+  Values load_for_fit(const std::string& folder, const std::optional<Loaded>& loaded, c10::function_ref<void()> undone);
   /// The tensors by which the trainer's own models are known.
   Tensors model() const;
+  Tensors trained_weights() const;
   /// What the user has joined of that kind.
   std::vector<const RankStateHandle*> rank_states() const;
   /// Lets the trainer replace the checkpoint in `folder`, which another of this process may have saved.
   void claim(const std::string& folder);
 
   /// A collective. Returns a checksum of the settings that the call starts with.
-  std::uint64_t begin_fit(bool takes_saved_settings);
+  std::uint64_t begin_fit();
   void end_fit(bool has_returned);
   /// The run starts from here, without a checkpoint.
   void note_start();
@@ -7620,8 +7625,8 @@ enum class StreamKind : std::uint8_t {
 struct FitCalls {
   /// Makes the sampler's next pass over the data, and hands it to the function.
   c10::function_ref<void(c10::function_ref<void(const DataPass&)>)> open_pass;
-  /// Of a few samples, or 0 unless the sampler makes the batches.
-  c10::function_ref<double()> sum_of_data;
+  /// Visits the tensors of a few samples, if the sampler makes the batches.
+  c10::function_ref<void(c10::function_ref<void(at::Tensor&)>)> visit_samples;
   StreamKind stream = StreamKind::none;
   bool generator_is_read_ahead = false;
 };
@@ -7631,8 +7636,6 @@ struct FitCalls {
 
 /// How many batches this rank has in a pass from `start`, for a source that does not say.
 PassLength expected_length(const Sampler& sampler, Position start, SourceTraits source);
-
-[[gnu::cold]] double sum_of_magnitudes(const at::Tensor& tensor);
 
 /// Calls `step_on(window, extras)` for each step. Returns the last evaluation, or else the last step's result.
 template <class Data>
@@ -7652,17 +7655,15 @@ StepResult fit_epochs(Runner& runner, Checkpointer& checkpointer, Sampler& sampl
     train({source, windows.pass_end(), [&] { return windows.drop_batch(); },
            [&](auto before_batch) { return windows.read(before_batch); }, step});
   };
-  const auto sum_of_data = [&] {
-    double sum = 0;
+  const auto visit_samples = [&]([[maybe_unused]] c10::function_ref<void(at::Tensor&)> visit) {
     if constexpr (SampledData<Data>) {
       Sampler few(0, 1, sampler.samples(), {.batch_size = 16});
-      if (few.samples() == 0) return sum;
+      if (few.samples() == 0) return;
       auto batch = *few.batches(data).begin();
-      visit_tensors(batch, [&](const at::Tensor& tensor) { sum += sum_of_magnitudes(tensor); });
+      visit_tensors(batch, visit);
     }
-    return sum;
   };
-  return run_fit(runner, checkpointer, sampler, options, {open_pass, sum_of_data});
+  return run_fit(runner, checkpointer, sampler, options, {open_pass, visit_samples});
 }
 
 /// The same with a sampler of its own, which never runs out.
@@ -7685,7 +7686,7 @@ StepResult fit_stream(Runner& runner, Checkpointer& checkpointer, Stream& stream
            [&](auto before_batch) { return windows.read(before_batch); },
            [&](FitExtras extras) { return step_on(windows.window(), extras); }});
   };
-  return run_fit(runner, checkpointer, counter, options, {open_pass, [] { return 0.0; }, kind, generates_ahead<Range>});
+  return run_fit(runner, checkpointer, counter, options, {open_pass, [](auto) {}, kind, generates_ahead<Range>});
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
@@ -12257,7 +12258,8 @@ class CopiedBuffers {
 
   void refuse(const at::Tensor& summand, const char* method) const {
     for (const auto& [name, buffer] : buffers_) {
-      if (!buffer.has_storage() || !summand.defined() || !summand.has_storage() || !summand.is_alias_of(buffer)) continue;
+      if (!buffer.has_storage() || !summand.defined() || !summand.has_storage() || !summand.is_alias_of(buffer))
+        continue;
       if (at::get_overlap_status(summand, buffer) == at::MemOverlapStatus::No) continue;
       // Batch norm's kernels write their statistics without counting it, but its counter of batches moves with them.
       if (is_written(name) || is_written(name.substr(0, name.rfind('.') + 1) + "num_batches_tracked")) continue;
@@ -15884,11 +15886,10 @@ class StartingValues : Immovable {
 
   void note_new_layout() { layout_is_new_ = true; }
 
-  /// Returns a checksum of what the call starts with. With `takes_saved`, its load treats no value as a choice.
-  [[gnu::cold]] std::uint64_t begin_fit(bool takes_saved) {
+  /// Returns a checksum of what the call starts with.
+  [[gnu::cold]] std::uint64_t begin_fit() {
     given_ = std::exchange(fit_has_returned_, false) ? read() : given_now();
     started_ = in_fit_ = true;
-    takes_saved_ = takes_saved;
     remember();
     given_.merge(read());
     Hash hash;
@@ -15898,7 +15899,7 @@ class StartingValues : Immovable {
 
   /// A call that has thrown or was interrupted may be made again, and then starts with the same values.
   [[gnu::cold]] void end_fit(bool has_returned) {
-    in_fit_ = takes_saved_ = false;
+    in_fit_ = false;
     fit_has_returned_ = has_returned;
     remember();
   }
@@ -15924,7 +15925,7 @@ class StartingValues : Immovable {
       const double built = next(), first = next(), last = next();
       const std::string name(row);
       if (!live.contains(name) || !resumed.given.contains(name)) continue;
-      if (takes_saved_ || (in_fit_ && live.at(name).toDouble() == first)) resumed.given[name] = first;
+      if (in_fit_ && live.at(name).toDouble() == first) resumed.given[name] = first;
       const double given = resumed.given[name].toDouble();
       const bool same_start = (given == first || (given == built && !in_fit_)) && std::abs(last) < 0x1p63;
       const double value = same_start ? last : live.at(name).toDouble();
@@ -16048,7 +16049,6 @@ class StartingValues : Immovable {
   bool layout_is_new_ = false;
   bool started_ = false;
   bool in_fit_ = false;
-  bool takes_saved_ = false;
   bool fit_has_returned_ = false;
 };
 
@@ -16589,11 +16589,13 @@ class PendingTensors : Immovable {
   /// The frozen weights that the checkpoint does not hold. A load leaves them alone.
   const Tensors& left_out() const { return left_out_; }
 
-  /// Takes copies of the model's tensors as they are now, but for those that are `left_out`.
+  /// Takes copies of the model's tensors as they are now, but for those that a load leaves alone.
   [[gnu::cold]] void keep(const ModelTensors& model, const Tensors& left_out) {
     for (const NamedTensors* list : model.all_lists()) {
       for (const NamedTensor& named : *list) {
         if (std::ranges::any_of(left_out, [&](const at::Tensor& each) { return each.is_same(named.tensor); })) continue;
+        if (list == &model.frozen_models && std::ranges::count(model.changed_in_frozen_models, named.name) == 0)
+          continue;
         live_.push_back(model.held(named));
         saved_.push_back(on_host(live_.back()).clone());
       }
@@ -18016,6 +18018,7 @@ class FiniteCheck {
 #include <filesystem>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -18027,10 +18030,11 @@ struct FitHistory {
     std::int64_t last_call = 0;  // The last that has returned.
     /// While a restarted program passes through calls that it had finished: the folder as that last one left it.
     std::string as_it_was = {};
+    /// The weights that it has trained, until it has its subfolder.
+    std::optional<WeakModel> open_weights = {};
   };
 
   std::map<std::string, FolderUse> folders;  // By `key_of`.
-  std::string open_folder;                   // Of the last call that had one, until that call has its subfolder there.
   std::string interrupted;                   // What the last call was, if a signal ended it.
   bool passed_over = false;                  // That call has had to load a later one's checkpoint.
 
@@ -18494,7 +18498,8 @@ class Load {
   /// On another number of ranks, a value that differed between them is nobody's, so each goes by its rank's number.
   [[gnu::cold]] void read_extra(int saved_ranks) {
     extra_ = extra_of(saved_ranks == world_.size() ? world_.rank() : 0);
-    if (saved_ranks == world_.size()) return;
+    // In its own checkpoints, `fit` works out what rank 0's position means for the new ranks.
+    if (saved_ranks == world_.size() || extra_.contains("fit/order")) return;
     std::map<std::string, std::vector<std::pair<int, c10::IValue>>> by_key;
     for (int rank = 0; rank < saved_ranks; ++rank) {
       for (const auto& [key, value] : extra_of(rank)) by_key[key].emplace_back(rank, value);
@@ -18503,8 +18508,7 @@ class Load {
       const auto is_like_first = [first = fingerprint(to_record(values[0].second))](const auto& each) {
         return fingerprint(to_record(each.second)) == first;
       };
-      const bool is_position = key == "epoch" || key == "sample" || key.starts_with("fit/");
-      if (is_position || (std::ssize(values) == saved_ranks && std::ranges::all_of(values, is_like_first))) continue;
+      if (std::ssize(values) == saved_ranks && std::ranges::all_of(values, is_like_first)) continue;
       extra_.erase(key);
       for (const auto& [rank, value] : values) extra_[text({"rank ", rank, "/", key})] = value;
       if (world_.rank() == 0)
@@ -18735,14 +18739,17 @@ LOCKSTEP_INLINE std::optional<Checkpointer::Loaded> Checkpointer::take_loaded() 
   return std::exchange(impl_->loaded, std::nullopt);
 }
 
-LOCKSTEP_INLINE Values Checkpointer::load_for_fit(const std::string& folder, const std::optional<Loaded>& loaded) {
+LOCKSTEP_INLINE Values Checkpointer::load_for_fit(const std::string& folder, const std::optional<Loaded>& loaded,
+                                                  c10::function_ref<void()> undone) {
   PendingTensors as_they_are;
   const CheckpointMembers members = impl_->enter("trainer.fit()", {});
-  const at::NoGradGuard no_grad;
   run_on_all_ranks(impl_->job.world(), {"trainer.fit()"}, [&] {
+    const at::NoGradGuard no_grad;
     if (!loaded || Folder(folder).manifest().value_or(Manifest{}).generation != loaded->generation) return;
     for (const CheckpointMember& member : members) as_they_are.keep(member.state->tensors(), loaded->left_out);
   });
+  undone();
+  const at::NoGradGuard no_grad;
   Values extra = load(folder);
   as_they_are.install();
   impl_->loaded.reset();
@@ -18750,17 +18757,20 @@ LOCKSTEP_INLINE Values Checkpointer::load_for_fit(const std::string& folder, con
 }
 
 LOCKSTEP_INLINE Tensors Checkpointer::model() const { return identity_of({{"", &impl_->trainer}}); }
+LOCKSTEP_INLINE Tensors Checkpointer::trained_weights() const {
+  return tensors_of(impl_->trainer.tensors().parameters);
+}
 
 LOCKSTEP_INLINE void Checkpointer::claim(const std::string& folder) {
   if (const auto manifest = Folder(folder).manifest()) Ownership::of_process().claim(manifest->writer, model());
 }
 
-LOCKSTEP_INLINE std::uint64_t Checkpointer::begin_fit(bool takes_saved_settings) {
+LOCKSTEP_INLINE std::uint64_t Checkpointer::begin_fit() {
   constexpr const char* what = "trainer.fit()";
   const CheckpointMembers members = impl_->enter(what, {});
   Hash settings;
   run_on_all_ranks(impl_->job.world(), {what}, [&] {
-    for (const CheckpointMember& member : members) settings.word(member.state->begin_fit(takes_saved_settings));
+    for (const CheckpointMember& member : members) settings.word(member.state->begin_fit());
     impl_->finite.note_start(members);
   });
   return settings.value();
@@ -24690,8 +24700,9 @@ inline std::string_view log_field(std::string_view line, std::string_view quoted
 
 struct LogMark {
   std::int64_t steps = 0;
-  bool evaluated = true;        // Whether an evaluation at that very step stays.
-  std::int64_t first_byte = 0;  // Lines before this are another run's.
+  bool evaluated = true;         // Whether an evaluation at that very step stays.
+  std::int64_t first_byte = 0;   // Lines before this are another run's, or an earlier call's.
+  std::int64_t first_step = -1;  // A later line up to this step repeats one of those.
 };
 
 /// Moves the lines at the log's end that lie beyond `mark`, and one that a kill has torn, to PATH.discarded.
@@ -24708,7 +24719,7 @@ inline void rewind_log(const std::string& path, LogMark mark) {
     const bool torn =
         log.eof() && (line.ends_with('\0') || (line.starts_with('{') && line.find("}}") == std::string::npos));
     const bool repeated = step == mark.steps && !mark.evaluated && log_field(line, R"("phase")") == "evaluate";
-    if (torn || repeated || step > mark.steps) {
+    if (torn || repeated || (step && (step > mark.steps || step <= mark.first_step))) {
       if (cut < 0) cut = offset;
     } else if (step) {
       cut = -1;
@@ -24821,11 +24832,22 @@ inline std::string json_string(std::string_view name) { return '"' + escape_name
 
 namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
+/// A tensor's sum, and by how much another machine's rounding may change that. The elements are weighted by their
+/// places, so that their order counts.
+[[gnu::cold]] inline std::string sum_and_margin(const at::Tensor& tensor) {
+  if (!tensor.defined() || tensor.layout() != at::kStrided || tensor.is_complex()) return "";
+  const at::Tensor values = tensor.detach().to(at::kCPU, at::kDouble).flatten().nan_to_num(0, 0, 0);
+  const at::Tensor terms = values * (1 + at::arange(values.numel(), at::kDouble).sin() / 2);
+  // All elements may be off a little in one direction, and floats each by 16-bit rounding in its own.
+  const at::Tensor margin = 1e-4 * terms.abs().sum() + (tensor.is_floating_point() ? 1e-2 : 0) * terms.norm();
+  return text({terms.sum().item<double>(), " ", margin.item<double>(), " "});
+}
+
 /// What a call of `fit` starts with, by which a restarted program recognizes it.
 struct CallFacts {
   std::string limit;          // As in "3 epochs". Empty if the checkpoint does not say.
   std::string order;          // The sampler's `order_facts`, packed.
-  double data = 0;            // The sum of a few samples, or 0 if `fit` cannot see them.
+  std::string data;           // Each tensor's `sum_and_margin` over a few samples, if `fit` can see them.
   std::int64_t settings = 0;  // A checksum.
   /// The checkpoint that the program has just loaded, if any: its name in the call's folder, or else its steps.
   std::string loaded;
@@ -24838,9 +24860,14 @@ struct CallFacts {
     return loaded.empty() || loaded == (saved.loaded.empty() ? name_elsewhere(saved.steps) : saved.loaded);
   }
 
-  /// Another machine may round the data differently.
+  /// Data that `fit` cannot see counts as the same.
   bool same_data(const CallFacts& other) const {
-    return order == other.order && !(std::abs(data - other.data) > 1e-4 * std::abs(data));
+    const auto next = [](std::string_view& rest) { return parse_number<double>(take_until(rest, ' ')).value_or(NAN); };
+    for (std::string_view own = data, others = other.data; !own.empty() && !others.empty();) {
+      const double difference = next(own) - next(others), margin = std::max(next(own), next(others));
+      if (std::abs(difference) > margin) return false;
+    }
+    return order == other.order;
   }
   std::string call() const { return limit + order; }
 };
@@ -24858,6 +24885,7 @@ struct FitState {
   bool evaluated = false;            // Since the last step.
   bool step_is_open = false;         // The last step's log, evaluation and callback are still due.
   double rate = NAN;                 // That step's, if it has one.
+  std::int64_t log_start = 0;        // On rank 0, the byte at which the call's lines begin.
 
   // The job that saved. A position in mid-epoch holds only for `bound_to_ranks` ranks, unless that is 0.
   std::int64_t ranks = 0;
@@ -24931,8 +24959,9 @@ struct FitState {
     field("epoch", state.position.epoch);
     field("sample", state.position.sample);
     field("fit/order", state.facts.order);
-    field("fit/data", state.facts.data);
+    field("fit/data_sums", state.facts.data);
     field("fit/batch_size", state.batch_size);
+    field("fit/log_start", state.log_start);
     field("fit/pass/start", state.pass.start);
     field("fit/pass/batches", state.pass.count.batches);
     field("fit/pass/promised", state.pass.count.promised);
@@ -24992,16 +25021,15 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
 
 struct CallStart {
   enum class Kind : std::uint8_t {
-    afresh,       // It goes on from the trainer as it is.
-    resumed,      // It goes on from the newest checkpoint.
-    earlier,      // It had returned, and a later call has begun.
-    passed_over,  // The same, but its checkpoint is gone, and a later one stands in.
+    afresh,   // It goes on from the trainer as it is.
+    resumed,  // It goes on from the newest checkpoint.
+    earlier,  // It had returned, and a later call has begun.
   };
 
   Kind kind = Kind::afresh;
   std::int64_t number = 1;
   std::string checkpoint = {};      // The folder to load.
-  bool folder_has_gone_on = false;  // The later call has saved there too.
+  bool folder_has_gone_on = false;  // A later call has begun there too.
 };
 
 class SavedCalls {
@@ -25012,7 +25040,7 @@ class SavedCalls {
       : root_(root), series_(root), newest_folder_(std::move(newest)), newest_(fit_state_in(newest_folder_)) {
     const std::vector<std::int64_t> earlier = series_.earlier_calls();
     last_earlier_ = earlier.empty() ? 0 : earlier.back();
-    if (newest_ && newest_->facts.limit.empty() && earlier.empty()) newest_->call = unnamed_call;
+    if (newest_ && newest_->facts.limit.empty()) newest_->call = unnamed_call;
   }
 
   /// The number of the newest checkpoint's call, unless that has its folder among the earlier ones by now.
@@ -25020,38 +25048,44 @@ class SavedCalls {
     return newest_ && newest_->call > last_earlier_ ? std::optional(newest_->call) : std::nullopt;
   }
 
+  std::int64_t last_call() const { return open_call().value_or(last_earlier_); }
+
   /// For the program's call with this number. The program may have been edited, or have lost calls before this one. So
   /// it takes the first saved call from that number on that is most like it.
   [[gnu::cold]] CallStart find(std::int64_t number, const CallFacts& own) const {
     if (number == 1 && last_call() == 0 && has_checkpoint(root_))
       fail({"the checkpoint in ", root_, " was not written by fit(), and has no position in the data"});
-    if (number <= last_call() && !state_of_call(number)) return pass_over(number);
+    if (number <= last_call() && !state_of_call(number)) {
+      fail({series_.folder_of_call(number), " is missing, so this fit() cannot end as it did. Put it back, or ",
+            "take the finished calls out of the program, load() ", root_, " and give fit() another folder"});
+    }
     std::int64_t found = 0;
     Likeness best = Likeness::none;
     for (std::int64_t each = number; each <= last_call() && best != Likeness::same; ++each) {
-      const Likeness now = likeness(each, own);
+      const Likeness now = likeness(each, own, each == number);
       if (now > best) std::tie(found, best) = std::pair(each, now);
     }
     if (found > last_earlier_) return {CallStart::Kind::resumed, found, newest_folder_};
-    if (found > 0) return {CallStart::Kind::earlier, found, end_of_call(found), found < last_call()};
+    if (found > 0) return {CallStart::Kind::earlier, found, end_of_call(found)};
     if (number <= last_call()) {
       warn({"fit() goes on from the checkpoint that the program has loaded, and keeps the run that is in ", root_,
             " as ", series_.folder_of_call(last_call())});
     }
-    return {.number = std::max(number, last_call() + 1)};
+    return {.number = last_call() + 1};
   }
 
  private:
   enum class Likeness : std::uint8_t { none, same_origin, same_work, same };
 
-  std::int64_t last_call() const { return open_call().value_or(last_earlier_); }
-
   /// A call that never returned, and that the program has left behind, is like none.
-  Likeness likeness(std::int64_t number, const CallFacts& own) const {
+  Likeness likeness(std::int64_t number, const CallFacts& own, bool in_own_place) const {
     const std::optional<FitState> saved = state_of_call(number);
     if (!saved || (number <= last_earlier_ && !saved->returned)) return Likeness::none;
     const CallFacts& facts = saved->facts;
-    if (!facts.limit.empty() && !own.may_continue(facts)) return Likeness::none;
+    if (facts.limit.empty()) return in_own_place ? Likeness::same_work : Likeness::same_origin;
+    if (!own.may_continue(facts)) return Likeness::none;
+    // A call that has been lengthened to a later one's end is still more like itself.
+    if (facts.limit != own.limit && in_own_place && facts.same_data(own)) return Likeness::same_work;
     if (facts.limit != own.limit || !facts.same_data(own)) return Likeness::same_origin;
     return facts.settings == own.settings ? Likeness::same : Likeness::same_work;
   }
@@ -25065,15 +25099,6 @@ class SavedCalls {
   std::string end_of_call(std::int64_t number) const {
     const std::string newest = Series(series_.folder_of_call(number)).newest();
     return newest.empty() ? series_.folder_of_call(number) : newest;
-  }
-
-  CallStart pass_over(std::int64_t number) const {
-    std::int64_t later = number + 1;
-    while (later <= last_earlier_ && !state_of_call(later)) ++later;
-    const std::string checkpoint = later <= last_earlier_ ? end_of_call(later) : newest_folder_;
-    warn({series_.folder_of_call(number), " is missing, so the code after this fit() gets the later state in ",
-          checkpoint});
-    return {CallStart::Kind::passed_over, number, checkpoint};
   }
 
   std::string root_;
@@ -25103,8 +25128,9 @@ class FitFolder : Immovable {
       const SavedCalls saved(root_, newest(), follows_passed_over ? number : 1);
       open_call_ = saved.open_call();
       const CallStart start = saved.find(number, facts);
-      return text(
-          {static_cast<int>(start.kind), " ", start.number, " ", start.folder_has_gone_on, " ", start.checkpoint});
+      // A later call removes steps from the series as it begins, and so before it has a checkpoint to show.
+      const bool has_gone_on = start.number < std::max(saved.last_call(), last_begun_call());
+      return text({static_cast<int>(start.kind), " ", start.number, " ", has_gone_on, " ", start.checkpoint});
     });
     std::string_view rest = answer;
     const auto kind = static_cast<CallStart::Kind>(take_number(rest));
@@ -25145,7 +25171,7 @@ class FitFolder : Immovable {
     return runner_.from_rank_0(purpose, [&] { return prepare_folder_for(runner_.steps()); });
   }
 
-  /// A collective, before the call trains. From now on only this start's ranks can rescue a step.
+  /// A collective, before the call changes the folder. From now on only this start's ranks can rescue a step.
   void begin_start() {
     start_ = runner_.from_rank_0(purpose, [&] {
       std::string start = text({call_, "-", hex(nonce())});
@@ -25222,6 +25248,11 @@ class FitFolder : Immovable {
   std::string last_start() const {
     const std::string content = File(lock_path(), O_RDONLY).contents(100);
     return content.substr(0, content.find('\n'));
+  }
+
+  std::int64_t last_begun_call() const {
+    const std::string start = lock_ ? last_start() : "";
+    return parse_number<std::int64_t>(start.substr(0, start.find('-'))).value_or(0);
   }
 
   RescueFolder rescue_of(const std::string& start) const { return RescueFolder(root_ + "/rescue-" + start); }
@@ -25563,20 +25594,23 @@ class ProgramCall : Immovable {
 
   /// Returns the state to go on from.
   FitState begin(FitFolder& folder) {
-    std::optional<Checkpointer::Loaded> loaded = checkpointer_.take_loaded();
-    if (loaded && loaded->steps != runner_.steps()) loaded.reset();
+    loaded_ = checkpointer_.take_loaded();
+    if (loaded_ && loaded_->steps != runner_.steps()) loaded_.reset();
     FitState state = state_of_program();
-    runner_.run_on_all_ranks("the start of fit()", [&] { state.facts.data = calls_.sum_of_data(); });
-    if (loaded) state.facts.loaded = name_of(*loaded);
-    state.facts.settings = static_cast<std::int64_t>(checkpointer_.begin_fit(history_.passed_over));
+    runner_.run_on_all_ranks("the start of fit()", [&] {
+      calls_.visit_samples([&](const at::Tensor& tensor) { state.facts.data += sum_and_margin(tensor); });
+    });
+    if (loaded_) state.facts.loaded = name_of(*loaded_);
+    state.facts.settings = static_cast<std::int64_t>(checkpointer_.begin_fit());
     call_ = state.facts.call();
     if (!history_.interrupted.empty() && history_.interrupted != call_)
-      fail({"a signal has stopped the last fit() unfinished, so the program must end, or make that call again"});
+      fail({"a signal has stopped the last fit(), so the program must end, or make that call again"});
     if (options_.checkpoint.empty()) return state;
 
     FitHistory::FolderUse& use = history_.folders[FitHistory::key_of(options_.checkpoint)];
     use.as_it_was.clear();
-    close_last_folder();
+    if (!history_.passed_over) use.open_weights.reset();  // This call makes that subfolder, once it has the lock.
+    close_earlier_calls();
     publish_history();
     start_ = folder.open(use.last_call + 1, state.facts, history_.passed_over);
     state.call = start_.number;
@@ -25585,24 +25619,28 @@ class ProgramCall : Immovable {
       return state;
     }
     const FitState saved =
-        FitState::load(checkpointer_.load_for_fit(start_.checkpoint, loaded), runner_.world().device());
+        FitState::load(checkpointer_.load_for_fit(start_.checkpoint, loaded_, [] {}), runner_.world().device());
     compare_with(saved, state);
     return resumed(saved, state);
   }
 
   Kind kind() const { return start_.kind; }
-  bool is_behind_folder() const { return kind() == Kind::earlier || kind() == Kind::passed_over; }
+  bool is_behind_folder() const { return kind() == Kind::earlier || is_passed_over_; }
   /// Whether the checkpoint does not say yet that this call, as it is now, has returned.
   bool needs_last_save() const { return needs_last_save_; }
 
   /// For a call that has nothing left to train.
-  void require_same_data() const {
-    if (!data_has_changed_) return;
-    fail({"fit() has nothing to do, since call ", start_.number, " in ", options_.checkpoint, " has finished, on ",
-          "other data or in another order than this call's. Give this call another folder"});
+  void report_finished() const {
+    const std::string cause =
+        text({"fit() has nothing to do, since call ", start_.number, " in ", options_.checkpoint, " has finished"});
+    if (data_has_changed_)
+      fail({cause, ", on other data or in another order than this call's. Give this call another folder"});
+    if (runner_.world().rank() == 0) warn({cause, " at step ", runner_.steps(), ". The model now has its weights"});
   }
 
-  void load_again() { checkpointer_.load_for_fit(start_.checkpoint, std::nullopt); }
+  void load_again_after(c10::function_ref<void()> work) {
+    checkpointer_.load_for_fit(start_.checkpoint, loaded_, work);
+  }
 
   void end(bool interrupted) {
     has_returned_ = !interrupted;
@@ -25611,9 +25649,10 @@ class ProgramCall : Immovable {
       const std::string key = FitHistory::key_of(options_.checkpoint);
       FitHistory::FolderUse& use = history_.folders[key];
       use.last_call = start_.number;
-      if (start_.folder_has_gone_on) use.as_it_was = Series(key).folder_of_call(start_.number);
-      history_.open_folder = is_behind_folder() ? "" : key;
-      history_.passed_over = kind() == Kind::passed_over;
+      if (kind() == Kind::earlier && start_.folder_has_gone_on)
+        use.as_it_was = Series(key).folder_of_call(start_.number);
+      if (kind() != Kind::earlier) use.open_weights.emplace(checkpointer_.trained_weights());
+      history_.passed_over = is_passed_over_;
     }
     publish_history();
   }
@@ -25647,13 +25686,14 @@ class ProgramCall : Immovable {
     return state;
   }
 
-  /// The program goes on from its last call, so a restart may not take that call further.
-  void close_last_folder() {
-    const std::string root = std::exchange(history_.open_folder, {});
-    if (root.empty() || root == FitHistory::key_of(options_.checkpoint)) return;
+  /// A restart may not take a call further once another goes on from what it has trained.
+  void close_earlier_calls() {
     runner_.run_on_all_ranks("the start of fit()", [&] {
-      if (runner_.world().rank() == 0 && ::access(root.c_str(), W_OK) == 0)
-        Series(root).keep_as_call(history_.folders[root].last_call);
+      for (auto& [root, use] : history_.folders) {
+        if (!use.open_weights || use.open_weights->shared_with(checkpointer_.model()) == 0) continue;
+        use.open_weights.reset();
+        if (runner_.world().rank() == 0 && ::access(root.c_str(), W_OK) == 0) Series(root).keep_as_call(use.last_call);
+      }
     });
   }
 
@@ -25666,8 +25706,8 @@ class ProgramCall : Immovable {
   void compare_with(const FitState& saved, const FitState& own) {
     const bool is_beyond = runner_.any(saved.returned && overshoots(saved), "the start of fit()");
     // A checkpoint that names no call, and lies beyond this one's end, belongs to a later call.
-    if (saved.facts.limit.empty() && is_beyond) start_.kind = Kind::passed_over;
-    if (saved.facts.limit.empty() || kind() == Kind::passed_over) return;
+    is_passed_over_ = saved.facts.limit.empty() && is_beyond;
+    if (saved.facts.limit.empty()) return;
     const bool other_limit = saved.facts.limit != own.facts.limit;
     if (other_limit && (kind() == Kind::earlier || is_beyond)) {
       fail({"this fit() is for ", own.facts.limit, ", but in the program that wrote ", options_.checkpoint, " call ",
@@ -25677,7 +25717,6 @@ class ProgramCall : Immovable {
     needs_last_save_ = other_limit || !saved.returned;
     data_has_changed_ =
         runner_.any(saved.ranks == own.ranks && !saved.facts.same_data(own.facts), "the start of fit()");
-    if (kind() == Kind::earlier) require_same_data();
   }
 
   /// The saved progress, under what the program says now.
@@ -25692,6 +25731,7 @@ class ProgramCall : Immovable {
     state.evaluated = saved.evaluated;
     state.step_is_open = saved.step_is_open;
     state.rate = saved.rate;
+    state.log_start = saved.log_start;
     if (saved.goal == state.goal) {
       state.best = saved.best;
       state.evaluations_since_best = saved.evaluations_since_best;
@@ -25745,7 +25785,9 @@ class ProgramCall : Immovable {
   const FitCalls& calls_;
   FitHistory history_;
   std::string call_;
+  std::optional<Checkpointer::Loaded> loaded_;
   CallStart start_;
+  bool is_passed_over_ = false;
   bool needs_last_save_ = false;
   bool data_has_changed_ = false;
   bool has_returned_ = false;
@@ -26788,7 +26830,7 @@ class FitLoop {
     if (state_.step_is_open && !call_.is_behind_folder()) close_rescued_step();
     const bool has_ended = call_.is_behind_folder() || finished() || requests_.stop_the_run();
     if (call_.kind() != CallStart::Kind::afresh) replay_.skip_ended_passes(has_ended);
-    if (call_.is_behind_folder()) return;
+    if (call_.is_behind_folder()) return call_.report_finished();
     if (finished()) return revisit_finished_run();
     prepare();
     while (!finished() && !requests_.stop_the_run()) run_pass();
@@ -26812,37 +26854,36 @@ class FitLoop {
     if (std::exchange(prepared_, true)) return;
     const bool afresh = call_.kind() == CallStart::Kind::afresh;
     monitored_.read_kept_best(folder_);
+    if (has_folder()) folder_.begin_start();
     runner_.run_on_all_ranks("the start of fit()", [&] {
       if (runner_.world().rank() != 0) return;
 
       if (afresh && has_folder()) folder_.make_room();
+      state_.log_start = afresh ? folder_.log_start() : std::min(state_.log_start, size_of_regular_file(options_.log));
       // An open step is logged again, since rank 0 may not have got that far.
       const bool open = state_.step_is_open;
       reporter_.open({.steps = runner_.steps() - (open ? 1 : 0),
                       .evaluated = state_.evaluated || open,
-                      .first_byte = afresh ? folder_.log_start() : 0});
+                      .first_byte = state_.log_start,
+                      .first_step = state_.facts.steps});
     });
-
-    if (has_folder()) folder_.begin_start();
     if (has_folder() && options_.rescue) rescue_.arm();
   }
 
   /// The logs stay as they are, since other runs may have gone on in them.
   void revisit_finished_run() {
     if (call_.kind() == CallStart::Kind::afresh) refuse_finished_call(runner_.steps(), state_.position, options_);
-    call_.require_same_data();
+    call_.report_finished();
     state_.trained = true;
     if (call_.needs_last_save() || (options_.evaluate && !state_.evaluated)) {
       prepare();
       return conclude();
     }
-    if (!runner_.in_sync()) runner_.synchronize();
-    if (!options_.evaluate) return;
-    state_.result = call_evaluate();
-    reporter_.evaluation(state_.result, state_.position);
-    // The checkpoint has what the evaluation does to the run, such as `ReduceOnPlateau::observe`, already.
-    if (call_.kind() != CallStart::Kind::resumed) return;
-    call_.load_again();
+    if (options_.evaluate) {
+      // The checkpoint has what the evaluation does to the run, such as `ReduceOnPlateau::observe`, already.
+      call_.load_again_after([&] { state_.result = call_evaluate(); });
+      reporter_.evaluation(state_.result, state_.position);
+    }
     if (!runner_.in_sync()) runner_.synchronize();
   }
 
@@ -26862,11 +26903,7 @@ class FitLoop {
     }
     reporter_.finish();
     runner_.run_on_all_ranks("the end of fit()", [&] { reporter_.throw_failure(); });
-    call_.end(interrupted());
-  }
-
-  bool interrupted() const {
-    return requests_.has(signal_requests | failure_request) && !finished() && !call_.is_behind_folder();
+    call_.end(requests_.has(signal_requests));
   }
 
   /// Unless the program has been written to tell, what follows `fit` would take the run for finished.
@@ -27060,7 +27097,7 @@ class FitLoop {
     training_.has_trained();
     state_.pass.follows_sampler = !runner_.any(!state_.pass.follows_sampler, "a save of fit()");
     state_.pass.over = !runner_.any(!state_.pass.over, "a save of fit()");
-    state_.returned = finished() || (requests_.stop_the_run() && !interrupted());
+    state_.returned = finished() || (requests_.stop_the_run() && !requests_.has(signal_requests | failure_request));
     checkpointer_.save_all(folders, state_.save(), options_.save);
     has_saved_ = true;
   }
@@ -27119,11 +27156,6 @@ LOCKSTEP_INLINE PassLength expected_length(const Sampler& sampler, Position star
   const auto is_short = [&](const BatchSamples& last) { return std::ssize(last.samples) < state.options.batch_size; };
   if (source.drop_last && batches > 0 && is_short(state.batch(state.rank, start, batches - 1))) --batches;
   return {batches, source.is_loader || source.endless};
-}
-
-LOCKSTEP_INLINE double sum_of_magnitudes(const at::Tensor& tensor) {
-  if (!tensor.defined() || tensor.layout() != at::kStrided || tensor.is_complex()) return 0;
-  return tensor.detach().to(at::kCPU, at::kDouble).abs().nan_to_num(0, 0, 0).sum().item<double>();
 }
 
 }}}  // namespace lockstep::LOCKSTEP_ABI::detail
@@ -28942,8 +28974,11 @@ class SavedTrainer final : public Checkpointable {
 
   [[gnu::cold]] ModelTensors tensors() override {
     const Registry::Buffers& buffers = parts_.registry.buffers();
-    ModelTensors model{
-        .buffers = buffers.trained, .local_buffers = buffers.local, .aliases = parts_.registry.aliases()};
+    ModelTensors model{.buffers = buffers.trained,
+                       .local_buffers = buffers.local,
+                       .frozen_models = tensors_of_frozen_models(parts_.registry),
+                       .changed_in_frozen_models = unchanged_.of_frozen_models.changed(),
+                       .aliases = parts_.registry.aliases()};
     const NamedTensors& parameters = parts_.registry.parameters();
     for (std::size_t i = 0; i < parameters.size(); ++i) {
       (parts_.weights.has_trained(i) ? model.parameters : model.frozen).push_back(parameters[i]);
@@ -28998,10 +29033,10 @@ class SavedTrainer final : public Checkpointable {
 
   std::shared_ptr<Moment> make_moment() override { return new_shared<TrainerMoment>(*this, parts_); }
 
-  [[gnu::cold]] std::uint64_t begin_fit(bool takes_saved) override {
+  [[gnu::cold]] std::uint64_t begin_fit() override {
     const PlainMath plain;
     detail::refresh(parts_);
-    return parts_.starting_values.begin_fit(takes_saved);
+    return parts_.starting_values.begin_fit();
   }
 
   void end_fit(bool has_returned) override { parts_.starting_values.end_fit(has_returned); }
@@ -32371,7 +32406,8 @@ namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail::weights {
 /// The folder, if `path` is a checkpoint's folder, its manifest or the folder of a series, and else nothing.
 [[gnu::cold]] inline std::string checkpoint_folder(const std::filesystem::path& path) {
   if (path.filename() == Manifest::file) return path.has_parent_path() ? path.parent_path() : ".";
-  return has_checkpoint(path) || !Series(path).newest().empty() ? path : "";
+  const std::string folder = FitHistories::of_process().as_it_was(path);
+  return has_checkpoint(folder) || !Series(folder).newest().empty() ? path : "";
 }
 
 /// Rank 0's values under `prefix`. In the middle of a round, floating-point tensors are the mean of all ranks'.

@@ -22,7 +22,8 @@ class CopiedBuffers {
 
   void refuse(const at::Tensor& summand, const char* method) const {
     for (const auto& [name, buffer] : buffers_) {
-      if (!buffer.has_storage() || !summand.defined() || !summand.has_storage() || !summand.is_alias_of(buffer)) continue;
+      if (!buffer.has_storage() || !summand.defined() || !summand.has_storage() || !summand.is_alias_of(buffer))
+        continue;
       if (at::get_overlap_status(summand, buffer) == at::MemOverlapStatus::No) continue;
       // Batch norm's kernels write their statistics without counting it, but its counter of batches moves with them.
       if (is_written(name) || is_written(name.substr(0, name.rfind('.') + 1) + "num_batches_tracked")) continue;
