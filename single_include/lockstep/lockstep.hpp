@@ -1411,15 +1411,13 @@ struct UnmergedOptions final : Options, Unmerged {
   return static_cast<const SGDOptions&>(probe.param_groups().back().options()).weight_decay() != 0;
 }
 
-/// A group whose own option was replaced shows only by being like another. One that has left the optimizer's rate, as
-/// after an earlier stage of training, is not suspected.
+/// A group whose own option was replaced shows only by being like another. A finished schedule may leave all at rate 0.
 [[gnu::cold]] inline void refuse_overwritten_groups(torch::optim::Optimizer& optimizer) {
   std::vector<std::vector<double>> seen;
   for (auto& group : optimizer.param_groups()) {
     std::vector<double> values;
     if (!visit_known_options(group.options(), [&](const char*, double& value) { values.push_back(value); })) return;
-    if (dynamic_cast<Unmerged*>(&group.options()) || group.options().get_lr() != optimizer.defaults().get_lr())
-      continue;
+    if (dynamic_cast<Unmerged*>(&group.options()) || group.options().get_lr() == 0) continue;
     if (std::ranges::find(seen, values) != seen.end() && libtorch_overwrites_group_options()) {
       fail(
           {"two of the optimizer's parameter groups have the same options. This LibTorch replaces a group's option "

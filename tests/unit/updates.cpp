@@ -137,7 +137,7 @@ TEST_CASE("add_group keeps options that equal their defaults, and groups that Li
   CHECK_ERROR(ls::add_group(sgd, {}, torch::optim::AdamOptions()), "another kind of optimizer");
 }
 
-TEST_CASE("a head's rate is kept or refused beside a group that differs, and rates that were made equal are accepted") {
+TEST_CASE("a head's rate is kept or refused beside a group that differs, also after a warm-up has set the rates") {
   using torch::optim::AdamWOptions;
   nn::Sequential net = mlp();
   const std::vector<Tensor> all = net->parameters();
@@ -147,8 +147,8 @@ TEST_CASE("a head's rate is kept or refused beside a group that differs, and rat
   const auto build = [&] { const ls::Trainer<nn::Sequential> trainer(world(), net, optimizer); };
   const bool kept = optimizer.param_groups()[2].options().get_lr() == 1e-3;
   CHECK_ERROR(build(), (kept ? "no error" : "add_group"));
-  for (auto& group : optimizer.param_groups()) group.options().set_lr(1e-4);
-  CHECK_NOTHROW(build());
+  for (auto& group : optimizer.param_groups()) group.options().set_lr(group.options().get_lr() / 100);
+  CHECK_ERROR(build(), (kept ? "no error" : "add_group"));
 }
 
 TEST_SUITE("two ranks") {
