@@ -12792,7 +12792,7 @@ class SpotChecks {
 
   /// `steps` have been taken so far.
   void begin_step(Registry& registry, const Job& job, std::uint64_t layout, std::int64_t steps, int sharing_ranks,
-                  bool starts_round) {
+                  bool starts_round, bool sharded) {
     ++steps_;
     const bool new_layout = std::find(layouts_.rbegin(), layouts_.rend(), layout) == layouts_.rend();
     if (new_layout) layouts_.push_back(layout);
@@ -12800,12 +12800,13 @@ class SpotChecks {
     due_at_round_ = due_at_round_ || due;
     watches_generator_ = due && job.size() > 1 && !warned_;
     if (due) registry.refuse_newcomers();
-    due_after_passes_ = due && sharing_ranks > 1 ? std::optional(steps) : std::nullopt;
+    if (due && sharing_ranks > 1 && !sharded) at_sweep_.offer(weight_checksums(registry, job), steps);
+    due_after_passes_ = due && sharded ? std::optional(steps) : std::nullopt;
     if (starts_round && job.size() > 1 && std::exchange(due_at_round_, false))
       at_meeting_.offer(weight_checksums(registry, job), steps);
   }
 
-  /// A forward may have written to the weights, and under sharding the step's all-gather would hide that.
+  /// Under sharding the check waits until here, since the step's all-gather would hide what a forward writes.
   void after_passes(const Registry& registry, const Job& job) {
     if (const auto steps = std::exchange(due_after_passes_, std::nullopt))
       at_sweep_.offer(weight_checksums(registry, job), *steps);
@@ -12866,7 +12867,7 @@ class SpotChecks {
 
   std::uint64_t steps_ = 0;
   std::vector<std::uint64_t> layouts_;
-  std::optional<std::int64_t> due_after_passes_;  // The steps before this one, if it compares in its sweep.
+  std::optional<std::int64_t> due_after_passes_;  // The steps before this one, if it has yet to compare.
   bool watches_generator_ = false;
   bool due_at_round_ = false;  // A check has fallen due since a round last started with one.
   bool warned_ = false;
@@ -30638,9 +30639,9 @@ inline StepInput begin_step(TrainerParts& parts, Passes window, const FitExtras&
   if (parts.optimizers.needs_closure()) input.generators = Generators::read(parts.weights.device());
   parts.step = {};
   parts.starting_values.begin_step();
-  parts.replicas.spot_checks.begin_step(parts.registry, parts.job, parts.labels.layout(), parts.clock.steps(),
-                                        parts.topology.sharing().size(),
-                                        /*starts_round=*/local && !parts.replicas.apart());
+  parts.replicas.spot_checks.begin_step(
+      parts.registry, parts.job, parts.labels.layout(), parts.clock.steps(), parts.topology.sharing().size(),
+      /*starts_round=*/local && !parts.replicas.apart(), parts.weights.shards().sharded());
 
   for (const NamedTensor& parameter : parts.registry.parameters()) {
     if (parameter.tensor.grad().defined()) parameter.tensor.mutable_grad().reset();

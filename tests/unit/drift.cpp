@@ -42,11 +42,12 @@ TEST_SUITE("two ranks") {
     CHECK(step_of_error<Rounds>(9, [](Probe<Rounds>& probe) { shift(probe.pair->w); }) == 12);
   }
 
-  TEST_CASE("a forward that writes to a weight by its own data is an error, under sharding too") {
+  TEST_CASE("a forward that writes to a weight by its own data is an error, which sharding does not hide") {
     const auto check = [](auto&& probe) {
       const auto writes = [](Pair& pair, double x) { return pair->w.detach().add_(x), linear_loss(pair, x); };
-      probe.trainer.step(1.0, writes);
-      CHECK_ERROR(probe.trainer.step(1.0 + rank(), writes), "the replicas differ");
+      const auto two_steps = [&](double x) { probe.trainer.step(x, writes), probe.trainer.step(x, writes); };
+      two_steps(1.0);
+      CHECK_ERROR(two_steps(1.0 + rank()), "the replicas differ");
     };
     late::World first, second, third;
     check(Probe<>(first.world));

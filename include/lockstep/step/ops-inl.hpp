@@ -34,9 +34,9 @@ inline StepInput begin_step(TrainerParts& parts, Passes window, const FitExtras&
   if (parts.optimizers.needs_closure()) input.generators = Generators::read(parts.weights.device());
   parts.step = {};
   parts.starting_values.begin_step();
-  parts.replicas.spot_checks.begin_step(parts.registry, parts.job, parts.labels.layout(), parts.clock.steps(),
-                                        parts.topology.sharing().size(),
-                                        /*starts_round=*/local && !parts.replicas.apart());
+  parts.replicas.spot_checks.begin_step(
+      parts.registry, parts.job, parts.labels.layout(), parts.clock.steps(), parts.topology.sharing().size(),
+      /*starts_round=*/local && !parts.replicas.apart(), parts.weights.shards().sharded());
 
   for (const NamedTensor& parameter : parts.registry.parameters()) {
     if (parameter.tensor.grad().defined()) parameter.tensor.mutable_grad().reset();
