@@ -17967,7 +17967,9 @@ class FiniteCheck {
         for (const NamedTensor& named : *list) {
           const at::Tensor& tensor = model.held(named);
           if (is_finite(tensor)) continue;
-          if (!with_nan_parameters && list == &model.parameters && tensor.isnan().any().item<bool>()) continue;
+          const bool has_nan = tensor.isnan().any().item<bool>();
+          if (!with_nan_parameters && list == &model.parameters && has_nan) continue;
+          if (list == &model.frozen_models && !has_nan) continue;  // A teacher may fill its mask on first use.
           names.push_back(member.name.empty() ? named.name : text({named.name, " of '", member.name, "'"}));
         }
       }

@@ -449,12 +449,12 @@ TEST_CASE("what a program makes of a saved Frozen model between its load and fit
   CHECK(second.teacher->w.item<double>() == 20);
 }
 
-TEST_CASE("a NaN in a Frozen model replaces no checkpoint, but a mask that it starts with may stay") {
+TEST_CASE("a NaN in a Frozen model replaces no checkpoint, but it may fill a mask") {
   using namespace fit_calls;
   const SharedFolder folder;
   Taught spoilt, next;
-  spoilt.teacher->v.detach().fill_(-INFINITY);
   const auto spoil = [&](ls::FitStep& step) {
+    spoilt.teacher->v.detach().fill_(-INFINITY);
     if (step.steps() == 3) spoilt.teacher->w.detach().fill_(NAN);
   };
   CHECK_ERROR(spoilt.fit(folder.path, 4, spoil), "w has a NaN");
