@@ -378,6 +378,18 @@ TEST_CASE("a call that resumes takes back what a call without a folder has logge
   CHECK(logged(log, "train") == Steps{1, 2, 3, 4, 5, 6});
 }
 
+TEST_CASE("a call that is given the log only at a restart leaves an earlier call's lines") {
+  using namespace fit_calls;
+  const SharedFolder folder;
+  const std::string log = folder.path / "log";
+  for (const std::int64_t steps : {3, 4}) {
+    Start<> run;
+    run.fit({.checkpoint = folder.path, .log = log, .steps = 2});
+    run.fit({.checkpoint = folder.path, .log = steps == 4 ? log : "", .steps = steps});
+  }
+  CHECK(logged(log, "train") == Steps{1, 2, 4});
+}
+
 TEST_CASE("after on_signal the same call may be made again, at whichever step the signal came") {
   using namespace fit_calls;
   Start<> unbroken;

@@ -95,7 +95,9 @@ class FitLoop {
       if (runner_.world().rank() != 0) return;
 
       if (afresh && has_folder()) folder_.make_room();
-      state_.log_start = afresh ? folder_.log_start() : std::min(state_.log_start, size_of_regular_file(options_.log));
+      // If the call gets a log only at a later start, its lines begin at that log's end.
+      if (afresh) state_.log_start = options_.log.empty() ? INT64_MAX : folder_.log_start();
+      if (!options_.log.empty()) state_.log_start = std::min(state_.log_start, size_of_regular_file(options_.log));
       // An open step is logged again, since rank 0 may not have got that far.
       const bool open = state_.step_is_open;
       reporter_.open({.steps = runner_.steps() - (open ? 1 : 0),
