@@ -25636,7 +25636,7 @@ class ProgramCall : Immovable {
         text({"fit() has nothing to do, since call ", start_.number, " in ", options_.checkpoint, " has finished"});
     if (data_has_changed_)
       fail({cause, ", on other data or in another order than this call's. Give this call another folder"});
-    if (runner_.world().rank() == 0) warn({cause, " at step ", runner_.steps(), ". The model now has its weights"});
+    if (runner_.world().rank() == 0) warn({cause, ". The model now has the weights of step ", runner_.steps()});
   }
 
   void load_again_after(c10::function_ref<void()> work) {
@@ -25705,16 +25705,21 @@ class ProgramCall : Immovable {
 
   /// A call that has returned cannot be undone, nor taken further once another rests on its end.
   void compare_with(const FitState& saved, const FitState& own) {
+    const auto refuse_limit = [&](const std::string& saved_limit) {
+      fail({"this fit() is for ", own.facts.limit, ", but in the program that wrote ", options_.checkpoint, " call ",
+            start_.number, " was for ", saved_limit, ", and the run has gone on from there. To go on with the ",
+            "changed program, load() a checkpoint and give fit() another folder"});
+    };
     const bool is_beyond = runner_.any(saved.returned && overshoots(saved), "the start of fit()");
     // A checkpoint that names no call, and lies beyond this one's end, belongs to a later call.
     is_passed_over_ = saved.facts.limit.empty() && is_beyond;
+    const bool falls_short =
+        options_.steps > 0 ? runner_.steps() < options_.steps : saved.position.epoch < options_.epochs;
+    if (saved.facts.limit.empty() && kind() == Kind::earlier && falls_short && options_.patience == 0)
+      refuse_limit("fewer");
     if (saved.facts.limit.empty()) return;
     const bool other_limit = saved.facts.limit != own.facts.limit;
-    if (other_limit && (kind() == Kind::earlier || is_beyond)) {
-      fail({"this fit() is for ", own.facts.limit, ", but in the program that wrote ", options_.checkpoint, " call ",
-            start_.number, " was for ", saved.facts.limit, ", and the run has gone on from there. To go on with the ",
-            "changed program, load() a checkpoint and give fit() another folder"});
-    }
+    if (other_limit && (kind() == Kind::earlier || is_beyond)) refuse_limit(saved.facts.limit);
     needs_last_save_ = other_limit || !saved.returned;
     data_has_changed_ =
         runner_.any(saved.ranks == own.ranks && !saved.facts.same_data(own.facts), "the start of fit()");

@@ -159,6 +159,7 @@ TEST_CASE("a checkpoint that names no call, as the last release's, resumes in th
   for (const std::int64_t last : {15, 17})
     CHECK_ERROR(program(folder.path, [&](Start<>&, ls::FitStep& step) { dying_at(last)(step); }), "died");
   CHECK(program(folder.path, [](Start<>&, ls::FitStep&) {}) == unbroken);
+  CHECK_ERROR(Start<>().fit({.epochs = 4, .checkpoint = folder.path}), "call 1 was for fewer");
 }
 
 TEST_CASE("what a program loads before its first call is where it goes on from") {
