@@ -41,6 +41,7 @@ def test_both_readers_get_what_was_written(run, tmp_path):
         ([1, 0.5, 2], np.float32),
         ([[3] * 300_000, [0.5] * 300_000], np.float32),
         ([True, 2], np.int64),
+        ([np.uint64(2**63 + 1), 2], np.uint64),
         ([np.int8(1), 300], np.int64),
         ([0.5, np.float64(0.1)], np.float64),
         ([[np.array([1700000001.5])]], np.float64),

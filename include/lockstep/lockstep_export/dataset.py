@@ -36,9 +36,10 @@ def _as_array(value: Any) -> Any:
 
 
 def _common_type(a: Any, b: Any) -> Any:
-    """As in PyTorch, integers do not widen a float."""
+    """As in PyTorch, integers neither widen a float nor become one, as NumPy's uint64 and int64 would together."""
     floats = [each for each in (a, b) if each.kind == "f"]
-    return np.result_type(*(floats or (a, b))).newbyteorder("<")
+    common = np.result_type(*(floats or (a, b)))
+    return np.dtype("<u8") if common.kind == "f" and not floats else common.newbyteorder("<")
 
 
 def _bytes_as(dtype: Any, values: Any) -> Any:
