@@ -12541,7 +12541,7 @@ class Registry {
     }
     parameters_ = list(&Model::parameters, false);
     frozen_ = list(&Model::parameters, true);
-    aliases_ = aliases_in(list_with_ties(&Model::tensors, false));
+    aliases_ = aliases_in(dense_only(list_with_ties(&Model::tensors, false)));
     list_buffers();
     sparse_buffers_ = stamp_of_sparse_buffers();
     for (std::size_t i = 0; i < parameters_.size(); ++i) indices_[parameters_[i].tensor.unsafeGetTensorImpl()] = i;
@@ -32699,7 +32699,7 @@ LOCKSTEP_INLINE Unmatched import_model(const Model& model, const std::string& pa
         folder.empty() ? read_weight_files(path) : read_checkpoint(folder, options.key, options.ema);
     if (options.ema && folder.empty())
       fail({"it is not a checkpoint, so it has no Ema; for a part of a file, give .key"});
-    unmatched = assign(tensors, stored, options);
+    unmatched = assign(folder.empty() ? tensors : dense_only(tensors), stored, options);
   });
   at::autocast::clear_cache();
   return unmatched;

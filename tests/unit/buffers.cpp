@@ -110,6 +110,9 @@ TEST_CASE("a sparse buffer is a constant, with which a run averages, saves and g
   trainer.load(folder.path);
   for (int step = 0; step < 3; ++step) trainer.step(1.0, loss);
   CHECK(net->w.item<double>() == near(-16));
+  const Pair opened = graph();
+  ls::import_weights(opened, folder.path, {.key = "0"});
+  CHECK(opened->w.item<double>() == near(-4));
   net->buffers()[0].mul_(2);
   CHECK_ERROR(trainer.save(folder.path), "a sparse buffer has changed");
 }

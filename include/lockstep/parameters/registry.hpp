@@ -25,7 +25,7 @@ class Registry {
     }
     parameters_ = list(&Model::parameters, false);
     frozen_ = list(&Model::parameters, true);
-    aliases_ = aliases_in(list_with_ties(&Model::tensors, false));
+    aliases_ = aliases_in(dense_only(list_with_ties(&Model::tensors, false)));
     list_buffers();
     sparse_buffers_ = stamp_of_sparse_buffers();
     for (std::size_t i = 0; i < parameters_.size(); ++i) indices_[parameters_[i].tensor.unsafeGetTensorImpl()] = i;

@@ -4,6 +4,7 @@
 #include <ATen/autocast_mode.h>
 
 #include "lockstep/compat/operator_fallback.hpp"
+#include "lockstep/parameters/tensor_lists.hpp"
 #include "lockstep/weights/export.hpp"
 #include "lockstep/weights/from_checkpoint.hpp"
 #include "lockstep/weights/import.hpp"
@@ -43,7 +44,7 @@ LOCKSTEP_INLINE Unmatched import_model(const Model& model, const std::string& pa
         folder.empty() ? read_weight_files(path) : read_checkpoint(folder, options.key, options.ema);
     if (options.ema && folder.empty())
       fail({"it is not a checkpoint, so it has no Ema; for a part of a file, give .key"});
-    unmatched = assign(tensors, stored, options);
+    unmatched = assign(folder.empty() ? tensors : dense_only(tensors), stored, options);
   });
   at::autocast::clear_cache();
   return unmatched;
