@@ -86,7 +86,9 @@ def by_hand(run, fault, size=2, env=lambda rank: {}, **settings):
 
 
 def test_a_program_that_a_rank_starts_is_no_rank(run):
-    assert reports(*by_hand(run, "program")) == ["rank 0 of 1, local 0 of 1, over shm"]
+    assert reports(*by_hand(run, "program", env=lambda rank: {"PET_NNODES": 2})) == [
+        "rank 0 of 1, local 0 of 1, over shm"
+    ]
 
 
 def test_a_program_with_its_own_main(run):

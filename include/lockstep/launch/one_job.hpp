@@ -71,7 +71,8 @@ inline constexpr std::array<SchedulerVariable, 10> scheduler_variables{{
 
 [[gnu::cold]] inline void require_one_job(const Environment& environment, const std::optional<Placement>& placement) {
   const Placement place = placement.value_or(Placement{});
-  if (place.store_descriptor >= 0) return;  // Our launcher has checked.
+  if (place.store_descriptor >= 0) return;                      // Our launcher has checked.
+  if (!placement && environment.has("LOCKSTEP_PLACE")) return;  // A rank has started this program.
   refuse_separate_jobs(environment, place);
   const int asked = environment.ranks_to_start(1);
   if (place.size == 1 || asked == 1 || asked == place.local_size) return;
