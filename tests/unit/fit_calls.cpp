@@ -274,8 +274,8 @@ TEST_CASE("each call that finds its run finished says so, and one that trains do
   const SharedFolder folder;
   Start<> first, second;
   warnings::check_silent([&] { train_on_files(first, folder.path, {1, 2}, -1); });
-  warnings::check_warns("finished at step 6", [&] { train_on_files(second, folder.path, {1}, -1); });
-  warnings::check_warns("finished at step 12", [&] { train_on_files(second, folder.path, {2}, -1); });
+  warnings::check_warns("the weights of step 6", [&] { train_on_files(second, folder.path, {1}, -1); });
+  warnings::check_warns("the weights of step 12", [&] { train_on_files(second, folder.path, {2}, -1); });
 }
 
 TEST_CASE("a program goes back to a checkpoint and to its place in the data, and may then be started again") {
