@@ -182,6 +182,25 @@ TEST_CASE("a prefetched function or generator loses no batch between calls, and 
   run.trainer.fit(halves, loss, {.progress = false, .steps = 2});
 }
 
+TEST_CASE("a loader over a stateful data set trains as a stream, but cannot follow a sampler or resume") {
+  struct Counting : torch::data::datasets::StatefulDataset<Counting, double, std::size_t> {
+    std::optional<double> get_batch(std::size_t) override { return next < 4 ? std::optional(++next) : std::nullopt; }
+    std::optional<std::size_t> size() const override { return std::nullopt; }
+    void reset() override { next = 0; }
+    void save(torch::serialize::OutputArchive&) const override {}
+    void load(torch::serialize::InputArchive&) override {}
+    double next = 0;
+  };
+  const SharedFolder folder;
+  Probe<> probe;
+  ls::Sampler chunks(world(), 2L * world().size());
+  const auto loader = [] { return torch::data::make_data_loader(Counting(), 1); };
+  CHECK_ERROR(probe.trainer.fit(chunks, loader(), linear_loss, {.progress = false}), "stateful data set");
+  CHECK_ERROR(probe.trainer.fit(loader(), linear_loss, {.checkpoint = folder.path}), "stateful data set");
+  probe.trainer.fit(loader(), linear_loss, {.progress = false});
+  CHECK(probe.applied() == near(1 + 2 + 3 + 4));
+}
+
 TEST_CASE("a stream that runs dry before the last step is an error, after a save") {
   const SharedFolder folder;
   Probe<> probe;

@@ -37,6 +37,8 @@ struct SourceTraits {
   bool has_workers = false;
   bool drop_last = false;
   bool ordered = true;
+  /// A loader whose data set, as a `ChunkDataset` does, decides by itself and in its own threads what a batch holds.
+  bool stateful = false;
   bool endless = false;
   int reads_ahead = 0;
   /// A pass that starts in mid-epoch is the rest of the whole pass. Of a range of the user's own that is not known.
@@ -60,6 +62,7 @@ SourceTraits traits_of(Source& source) {
             .has_workers = options.workers > 0,
             .drop_last = options.drop_last,
             .ordered = options.enforce_ordering || options.workers < 2,
+            .stateful = std::is_same_v<typename Range::BatchRequestType, std::size_t>,
             .seekable = true};
   } else if constexpr (BatchFunction<Range>) {
     return {.endless = !Optional<std::remove_cvref_t<std::invoke_result_t<Range&>>>};

@@ -206,6 +206,10 @@ class FitLoop {
   void begin_pass(const DataPass& pass, Position start) {
     if (!pass.source.ordered && has_folder())
       fail({"fit() cannot resume a loader without enforce_ordering; turn that on, or give fit() no checkpoint folder"});
+    if (pass.source.stateful && (has_folder() || calls_.stream == StreamKind::none)) {
+      fail({"fit() cannot tell which samples a stateful data set, such as a ChunkDataset, has given; pass its loader ",
+            "as a stream, with neither a sampler nor a checkpoint folder, or use ls::Dataset"});
+    }
     // A function may have made other passes before the one that it returns. A loader's own has not begun yet.
     const bool begins_at_start =
         (pass.source.is_loader ? sampler_.position() : state_of(sampler_).cursor.pass) == start;

@@ -92,7 +92,7 @@ StepResult fit_stream(Runner& runner, Checkpointer& checkpointer, Stream& stream
     counter.reset();
     const SourceTraits source = traits_of(stream);
     WindowReader<Stream&> windows(runner, stream, source.endless ? PassLength{no_end, true} : PassLength{});
-    train({{.ordered = source.ordered},
+    train({{.ordered = source.ordered, .stateful = source.stateful},
            windows.pass_end(),
            [&] { return windows.drop_batch(); },
            [&](auto before_batch) { return windows.read(before_batch); },
