@@ -179,6 +179,12 @@ TEST_CASE("ranks that an Averager joins again first become equal, optimizer stat
   }
 }
 
+TEST_CASE("a run resumes at the step before its Averager joins the ranks again") {
+  const SharedFolder folder;
+  const extend::EveryThirdIsGlobal policy;
+  extend::check_against(extend::train(policy, folder.path, extend::steps), policy);
+}
+
 TEST_CASE("data of unknown length ends under an Averager that plans no meeting") {
   Probe<extend::EveryThirdIsGlobal> probe;
   const std::vector<double> numbers(4 + (rank() == 0 ? 1 : 0), 1.0);

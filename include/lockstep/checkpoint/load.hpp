@@ -18,7 +18,11 @@ class SavedMember final : public SavedState {
  public:
   SavedMember(const CheckpointReader& reader, std::size_t position, const Communicator& world, Checkpointable& into)
       : reader_(reader), position_(position), member_(reader.manifest().members[position]), rank_(world.rank()) {
-    regrouped_ = ranks() != world.size() || summary().group_size % into.sharing_size(summary().steps + 1) != 0;
+    const auto fits = [&](std::int64_t step) {
+      return step > 0 && summary().group_size % into.sharing_size(step) == 0;
+    };
+    // Groups that the policy itself widens at the next step are joined there, as in an unbroken run.
+    regrouped_ = ranks() != world.size() || !(fits(summary().steps + 1) || fits(summary().steps));
   }
 
   const CheckpointSummary& summary() const override { return member_.summary; }

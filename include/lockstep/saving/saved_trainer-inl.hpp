@@ -46,7 +46,9 @@ class PendingTrainer final : public PendingLoad {
     add_with_prefix(rank_, "round/", saved.read_rank(saved.replica(), "round/"));
     metrics_.load(rank_);
     read_frozen_models();
-    if (parts.policies.is_local(saved.summary().steps + 1)) divergence_ = Divergence(rank_, parts.registry);
+    const std::int64_t steps = saved.summary().steps;
+    if (parts.policies.is_local(steps + 1) || (steps > 0 && parts.policies.is_local(steps)))
+      divergence_ = Divergence(rank_, parts.registry);
     // A new rank keeps its own generators; with another's, it would draw the same dropout.
     if (parts.job.rank() < saved.ranks()) generators_ = Generators::load(saved.read_rank(parts.job.rank(), "random/"));
   }
