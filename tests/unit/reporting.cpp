@@ -74,6 +74,19 @@ TEST_CASE("the bar has its total though a resumed run evaluates before its first
   CHECK(mentions(shown, "step 12/12") == (rank() == 0));
 }
 
+TEST_CASE("the bar of a resumed stream without a size has no total") {
+  const SharedFolder folder;
+  const auto shown_for = [&](std::int64_t epochs) {
+    auto pairs = [calls = 0]() mutable { return ++calls % 3 == 0 ? std::nullopt : std::optional(1.0); };
+    return printed_to(
+        stdout, [&] { Probe<>().trainer.fit(pairs, linear_loss, {.epochs = epochs, .checkpoint = folder.path}); });
+  };
+  shown_for(1);
+  const std::string shown = shown_for(2);
+  CHECK(mentions(shown, "step 3") == (rank() == 0));
+  CHECK_FALSE(mentions(shown, "step 3/"));
+}
+
 TEST_CASE("phases show by name in PyTorch's profiler") {
   namespace profiler = torch::autograd::profiler;
   Probe<> probe;

@@ -40,7 +40,7 @@ class Reporter {
     };
     const double last = static_cast<double>(runner_.steps()) + steps_in(batches) +
                         static_cast<double>(options_.epochs - epoch - 1) * steps_in(later_batches);
-    const std::int64_t by_epochs = last < 1e15 ? static_cast<std::int64_t>(last) : 0;
+    const std::int64_t by_epochs = batches > 0 && last < 1e15 ? static_cast<std::int64_t>(last) : 0;
     progress_.emplace(runner_.world(), options_.steps > 0 ? options_.steps : by_epochs, unit_);
   }
 
