@@ -416,6 +416,8 @@ struct SourceTraits {
   bool has_workers = false;
   bool drop_last = false;
   bool ordered = true;
+  /// A loader whose data set, as a `ChunkDataset` does, decides by itself and in its own threads what a batch holds.
+  bool stateful = false;
   bool endless = false;
   int reads_ahead = 0;
   /// A pass that starts in mid-epoch is the rest of the whole pass. Of a range of the user's own that is not known.
@@ -439,6 +441,7 @@ SourceTraits traits_of(Source& source) {
             .has_workers = options.workers > 0,
             .drop_last = options.drop_last,
             .ordered = options.enforce_ordering || options.workers < 2,
+            .stateful = std::is_same_v<typename Range::BatchRequestType, std::size_t>,
             .seekable = true};
   } else if constexpr (BatchFunction<Range>) {
     return {.endless = !Optional<std::remove_cvref_t<std::invoke_result_t<Range&>>>};
@@ -7678,7 +7681,7 @@ StepResult fit_stream(Runner& runner, Checkpointer& checkpointer, Stream& stream
     counter.reset();
     const SourceTraits source = traits_of(stream);
     WindowReader<Stream&> windows(runner, stream, source.endless ? PassLength{no_end, true} : PassLength{});
-    train({{.ordered = source.ordered},
+    train({{.ordered = source.ordered, .stateful = source.stateful},
            windows.pass_end(),
            [&] { return windows.drop_batch(); },
            [&](auto before_batch) { return windows.read(before_batch); },
@@ -18357,7 +18360,11 @@ class SavedMember final : public SavedState {
  public:
   SavedMember(const CheckpointReader& reader, std::size_t position, const Communicator& world, Checkpointable& into)
       : reader_(reader), position_(position), member_(reader.manifest().members[position]), rank_(world.rank()) {
-    regrouped_ = ranks() != world.size() || summary().group_size % into.sharing_size(summary().steps + 1) != 0;
+    const auto fits = [&](std::int64_t step) {
+      return step > 0 && summary().group_size % into.sharing_size(step) == 0;
+    };
+    // Groups that the policy itself widens at the next step are joined there, as in an unbroken run.
+    regrouped_ = ranks() != world.size() || !(fits(summary().steps + 1) || fits(summary().steps));
   }
 
   const CheckpointSummary& summary() const override { return member_.summary; }
@@ -25876,7 +25883,7 @@ class Reporter {
     };
     const double last = static_cast<double>(runner_.steps()) + steps_in(batches) +
                         static_cast<double>(options_.epochs - epoch - 1) * steps_in(later_batches);
-    const std::int64_t by_epochs = last < 1e15 ? static_cast<std::int64_t>(last) : 0;
+    const std::int64_t by_epochs = batches > 0 && last < 1e15 ? static_cast<std::int64_t>(last) : 0;
     progress_.emplace(runner_.world(), options_.steps > 0 ? options_.steps : by_epochs, unit_);
   }
 
@@ -26977,6 +26984,10 @@ class FitLoop {
   void begin_pass(const DataPass& pass, Position start) {
     if (!pass.source.ordered && has_folder())
       fail({"fit() cannot resume a loader without enforce_ordering; turn that on, or give fit() no checkpoint folder"});
+    if (pass.source.stateful && (has_folder() || calls_.stream == StreamKind::none)) {
+      fail({"fit() cannot tell which samples a stateful data set, such as a ChunkDataset, has given; pass its loader ",
+            "as a stream, with neither a sampler nor a checkpoint folder, or use ls::Dataset"});
+    }
     // A function may have made other passes before the one that it returns. A loader's own has not begun yet.
     const bool begins_at_start =
         (pass.source.is_loader ? sampler_.position() : state_of(sampler_).cursor.pass) == start;
@@ -28897,7 +28908,9 @@ class PendingTrainer final : public PendingLoad {
     add_with_prefix(rank_, "round/", saved.read_rank(saved.replica(), "round/"));
     metrics_.load(rank_);
     read_frozen_models();
-    if (parts.policies.is_local(saved.summary().steps + 1)) divergence_ = Divergence(rank_, parts.registry);
+    const std::int64_t steps = saved.summary().steps;
+    if (parts.policies.is_local(steps + 1) || (steps > 0 && parts.policies.is_local(steps)))
+      divergence_ = Divergence(rank_, parts.registry);
     // A new rank keeps its own generators; with another's, it would draw the same dropout.
     if (parts.job.rank() < saved.ranks()) generators_ = Generators::load(saved.read_rank(parts.job.rank(), "random/"));
   }
