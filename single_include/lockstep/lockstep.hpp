@@ -9834,6 +9834,7 @@ class GradientHook {
 // Work on many tensors in a number of ATen calls that does not grow with theirs. On a GPU each call is a launch.
 
 #include <ATen/ATen.h>
+#include <ATen/MemoryOverlap.h>
 
 #include <map>
 #include <vector>
@@ -9888,20 +9889,21 @@ inline Tensors empty_like_all(const Tensors& tensors, bool widen) {
   return made;
 }
 
-/// `copy_` for each pair, expanded targets included. Each type of target has a call of its own: a GPU copies a list in
-/// one launch only then, and under LibTorch 2.10 it may write all targets in the first one's type.
+/// `copy_` for each pair, expanded targets included. A GPU copies a list in one launch only if its targets are dense
+/// and of one type, and under LibTorch 2.10 it may write all in the first one's type. So each kind has a call of its
+/// own.
 inline void copy_all(const Tensors& to, const Tensors& from) {
-  std::map<at::ScalarType, std::pair<Tensors, Tensors>> dense;
+  std::map<std::pair<at::ScalarType, bool>, std::pair<Tensors, Tensors>> by_kind;
   for (std::size_t i = 0; i < to.size(); ++i) {
-    if (to[i].is_non_overlapping_and_dense()) {
-      auto& [targets, sources] = dense[to[i].scalar_type()];
+    if (at::has_internal_overlap(to[i]) == at::MemOverlap::Yes) {
+      overwrite(to[i], from[i]);
+    } else {
+      auto& [targets, sources] = by_kind[{to[i].scalar_type(), to[i].is_non_overlapping_and_dense()}];
       targets.push_back(to[i]);
       sources.push_back(from[i]);
-    } else {
-      overwrite(to[i], from[i]);
     }
   }
-  for (const auto& [type, lists] : dense) at::_foreach_copy_(lists.first, lists.second);
+  for (const auto& [kind, lists] : by_kind) at::_foreach_copy_(lists.first, lists.second);
 }
 
 /// Copies that are made together.
