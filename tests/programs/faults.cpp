@@ -201,8 +201,8 @@ void run(ls::World& world, const std::string& fault, const std::string& folder) 
   if (fault.starts_with("group-")) return misuse_group(world, fault);
   if (fault == "program") {
     const std::string command = std::filesystem::read_symlink("/proc/self/exe").string() + " none";
-    if (world.rank() == 0 && std::system(command.c_str()) != 0)
-      throw std::runtime_error("the program failed");  // NOLINT
+    // NOLINTNEXTLINE(bugprone-command-processor): that is how users start one.
+    if (world.rank() == 0 && std::system(command.c_str()) != 0) throw std::runtime_error("the program failed");
     return;
   }
   if (fault == "malloc") return report_malloc(world);

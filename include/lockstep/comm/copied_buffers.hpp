@@ -28,8 +28,7 @@ class CopiedBuffers {
       // Batch norm's kernels write their statistics without counting it, but its counter of batches moves with them.
       if (is_written(name) || is_written(name.substr(0, name.rfind('.') + 1) + "num_batches_tracked")) continue;
       fail({method, " was given the buffer ", name, ", in which the step has replaced every rank's values with one ",
-            "rank's; to keep each rank's own, name it in the policy LocalBuffers, or if you mean the copies, pass a "
-            "clone"});
+            "rank's; to keep each rank's own, name it in the policy LocalBuffers; to sum the copies, pass a clone"});
     }
   }
 
