@@ -32,21 +32,10 @@
 #include <type_traits>
 #include <utility>
 
-// ---- lockstep/support/error.hpp
-// The library's exception, and the text of messages.
+// ---- lockstep/compat/loader.hpp
+// The jobs that a torch::data loader has handed to its workers.
 
-#include <c10/util/Exception.h>
-
-#include <array>
-#include <charconv>
-#include <concepts>
-#include <cstdint>
-#include <initializer_list>
-#include <stdexcept>
-#include <string>
-#include <string_view>
-
-#include <c10/util/FunctionRef.h>
+#include <torch/data/dataloader/stateless.h>
 
 // ---- lockstep/config.hpp
 // The version and the feature switches.
@@ -89,6 +78,36 @@
 #else
 #define LOCKSTEP_ABI shm_only
 #endif
+
+namespace lockstep { inline namespace LOCKSTEP_ABI { namespace detail {
+
+/// Waits for the batches that the workers have been asked for, and drops them. Until then a loader refuses a new pass.
+template <class Dataset, class Sampler>
+void drop_pending_batches(torch::data::StatelessDataLoader<Dataset, Sampler>& loader) {
+  // A derived class may name a protected member, and the pointer to it is good for any such loader.
+  struct Derived : torch::data::StatelessDataLoader<Dataset, Sampler> {
+    static auto member() { return &Derived::shuttle_; }
+  };
+  while ((loader.*Derived::member()).pop_result(loader.options().timeout)) continue;
+}
+
+}}}  // namespace lockstep::LOCKSTEP_ABI::detail
+
+// ---- lockstep/support/error.hpp
+// The library's exception, and the text of messages.
+
+#include <c10/util/Exception.h>
+
+#include <array>
+#include <charconv>
+#include <concepts>
+#include <cstdint>
+#include <initializer_list>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+#include <c10/util/FunctionRef.h>
 
 namespace lockstep { inline namespace LOCKSTEP_ABI {
 
@@ -453,6 +472,14 @@ SourceTraits traits_of(Source& source) {
   }
 }
 
+/// Leaves a source ready for another pass, wherever this one stands.
+template <class Source>
+void abandon_pass(Source& source) {
+  [[maybe_unused]] auto& range = iterable(source);
+  if constexpr (requires { drop_pending_batches(range); }) drop_pending_batches(range);
+  if constexpr (requires { range.abandon_sources_pass(); }) range.abandon_sources_pass();
+}
+
 /// Whether a view is, or is built on, one that keeps its latest value until `++`, which only drops it. Left there, a
 /// later pass would get it again.
 template <class Range>
@@ -706,6 +733,8 @@ class Prefetched : public ranges::view_base {
     if (traits.is_loader && !traits.has_workers) traits.seekable = false;
     return traits;
   }
+
+  void abandon_sources_pass() const { abandon_pass(state_->source); }
 
  private:
   std::shared_ptr<State> state_;
@@ -7655,6 +7684,7 @@ StepResult fit_epochs(Runner& runner, Checkpointer& checkpointer, Sampler& sampl
     };
     train({source, windows.pass_end(), [&] { return windows.drop_batch(); },
            [&](auto before_batch) { return windows.read(before_batch); }, step});
+    abandon_pass(batches);
   };
   const auto visit_samples = [&]([[maybe_unused]] c10::function_ref<void(at::Tensor&)> visit) {
     if constexpr (SampledData<Data>) {
@@ -7686,6 +7716,7 @@ StepResult fit_stream(Runner& runner, Checkpointer& checkpointer, Stream& stream
            [&] { return windows.drop_batch(); },
            [&](auto before_batch) { return windows.read(before_batch); },
            [&](FitExtras extras) { return step_on(windows.window(), extras); }});
+    abandon_pass(stream);
   };
   return run_fit(runner, checkpointer, counter, options, {open_pass, [](auto) {}, kind, generates_ahead<Range>});
 }
@@ -25628,8 +25659,12 @@ class ProgramCall : Immovable {
       checkpointer_.note_start();
       return state;
     }
-    const FitState saved =
-        FitState::load(checkpointer_.load_for_fit(start_.checkpoint, loaded_, [] {}), runner_.world().device());
+    const Values extra = checkpointer_.load_for_fit(start_.checkpoint, loaded_, [] {});
+    if (runner_.any(!FitState::is_in(extra), "the start of fit()")) {
+      fail({"the checkpoint in ", start_.checkpoint, " was not written by fit(), and has no position in the data for ",
+            "some of these ranks; load() it and give fit() another folder"});
+    }
+    const FitState saved = FitState::load(extra, runner_.world().device());
     compare_with(saved, state);
     return resumed(saved, state);
   }
@@ -26976,7 +27011,7 @@ class FitLoop {
         generators.leave();
         if (sampler_.position() == start)
           fail({"fit()'s data does not draw from its sampler; build the loader or the batches with it"});
-        if (!step(pass)) return drain(pass);
+        if (!step(pass)) return;
         if (progress.replays) generators.enter();
       }
     });
@@ -26998,12 +27033,6 @@ class FitLoop {
     reporter_.plan(batches - state_.pass.count.batches,
                    whole ? batches : expected_length(sampler_, {start.epoch, 0}, pass.source).batches.value_or(0),
                    start.epoch);
-  }
-
-  /// A loader refuses another pass while its workers hold batches of this one.
-  void drain(const DataPass& pass) {
-    state_of(sampler_).cursor.taken = sampler_.samples();
-    while (pass.source.is_loader && pass.read_batch()) continue;
   }
 
   /// Returns whether the pass goes on.

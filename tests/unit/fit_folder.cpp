@@ -147,6 +147,19 @@ TEST_SUITE("two ranks") {
     CHECK(extra.at("rank 1/sample").toInt() == 11);
   }
 
+  TEST_CASE("fit refuses a checkpoint saved by hand that does not give each rank its position") {
+    const SharedFolder folder;
+    const auto fit = [&](ls::World& on, const char* name) {
+      Probe<>(on).trainer.fit(std::vector<double>(20), linear_loss, {.epochs = 5, .checkpoint = folder.path / name});
+    };
+    const ls::Values position{{"epoch", 3}, {"sample", 10 + rank()}};
+    Probe<>().trainer.save(folder.path / "uneven", position);
+    ls::World alone = ls::World::single();
+    on_rank_0([&] { warnings::stderr_of([&] { CHECK_ERROR(fit(alone, "uneven"), "no position in the data"); }); });
+    Probe<>().trainer.save(folder.path / "partial", rank() == 0 ? position : ls::Values{});
+    CHECK_ERROR(fit(world(), "partial"), "no position in the data");
+  }
+
   TEST_CASE("a rank without samples resumes in mid-epoch as the others do") {
     using namespace long_run;
     const SharedFolder folder;

@@ -201,6 +201,21 @@ TEST_CASE("a loader over a stateful data set trains as a stream, but cannot foll
   CHECK(probe.applied() == near(1 + 2 + 3 + 4));
 }
 
+TEST_CASE("a loader with workers serves again after a call has ended in mid-pass") {
+  struct Numbers : torch::data::datasets::Dataset<Numbers, double> {
+    double get(std::size_t index) override { return static_cast<double>(index + 1); }
+    std::optional<std::size_t> size() const override { return 100; }
+  };
+  const auto loss = [](Pair& pair, const std::vector<double>& batch) { return linear_loss(pair, batch[0]); };
+  const auto loader = torch::data::make_data_loader<torch::data::samplers::SequentialSampler>(
+      Numbers(), torch::data::DataLoaderOptions(1).workers(2));
+  Probe<> probe;
+  probe.trainer.fit(loader, loss, {.progress = false, .steps = 2});
+  probe.trainer.fit(ls::prefetch(loader, torch::kCPU), loss, {.progress = false, .steps = 5});
+  CHECK(probe.applied() == near(1 + 2 + 1 + 2 + 3));
+  CHECK(std::distance(loader->begin(), loader->end()) == 100);
+}
+
 TEST_CASE("a stream that runs dry before the last step is an error, after a save") {
   const SharedFolder folder;
   Probe<> probe;

@@ -122,6 +122,8 @@ class Prefetched : public ranges::view_base {
     return traits;
   }
 
+  void abandon_sources_pass() const { abandon_pass(state_->source); }
+
  private:
   std::shared_ptr<State> state_;
 };

@@ -12,6 +12,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "lockstep/compat/loader.hpp"
 #include "lockstep/support/error.hpp"
 #include "lockstep/support/nested_tensors.hpp"
 
@@ -72,6 +73,14 @@ SourceTraits traits_of(Source& source) {
     return {.endless = ranges::range_cardinality<Range>::value == ranges::infinite,
             .seekable = is_samplers_pass<Range>};
   }
+}
+
+/// Leaves a source ready for another pass, wherever this one stands.
+template <class Source>
+void abandon_pass(Source& source) {
+  [[maybe_unused]] auto& range = iterable(source);
+  if constexpr (requires { drop_pending_batches(range); }) drop_pending_batches(range);
+  if constexpr (requires { range.abandon_sources_pass(); }) range.abandon_sources_pass();
 }
 
 /// Whether a view is, or is built on, one that keeps its latest value until `++`, which only drops it. Left there, a

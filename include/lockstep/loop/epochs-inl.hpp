@@ -197,7 +197,7 @@ class FitLoop {
         generators.leave();
         if (sampler_.position() == start)
           fail({"fit()'s data does not draw from its sampler; build the loader or the batches with it"});
-        if (!step(pass)) return drain(pass);
+        if (!step(pass)) return;
         if (progress.replays) generators.enter();
       }
     });
@@ -219,12 +219,6 @@ class FitLoop {
     reporter_.plan(batches - state_.pass.count.batches,
                    whole ? batches : expected_length(sampler_, {start.epoch, 0}, pass.source).batches.value_or(0),
                    start.epoch);
-  }
-
-  /// A loader refuses another pass while its workers hold batches of this one.
-  void drain(const DataPass& pass) {
-    state_of(sampler_).cursor.taken = sampler_.samples();
-    while (pass.source.is_loader && pass.read_batch()) continue;
   }
 
   /// Returns whether the pass goes on.

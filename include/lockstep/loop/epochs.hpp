@@ -66,6 +66,7 @@ StepResult fit_epochs(Runner& runner, Checkpointer& checkpointer, Sampler& sampl
     };
     train({source, windows.pass_end(), [&] { return windows.drop_batch(); },
            [&](auto before_batch) { return windows.read(before_batch); }, step});
+    abandon_pass(batches);
   };
   const auto visit_samples = [&]([[maybe_unused]] c10::function_ref<void(at::Tensor&)> visit) {
     if constexpr (SampledData<Data>) {
@@ -97,6 +98,7 @@ StepResult fit_stream(Runner& runner, Checkpointer& checkpointer, Stream& stream
            [&] { return windows.drop_batch(); },
            [&](auto before_batch) { return windows.read(before_batch); },
            [&](FitExtras extras) { return step_on(windows.window(), extras); }});
+    abandon_pass(stream);
   };
   return run_fit(runner, checkpointer, counter, options, {open_pass, [](auto) {}, kind, generates_ahead<Range>});
 }

@@ -56,8 +56,12 @@ class ProgramCall : Immovable {
       checkpointer_.note_start();
       return state;
     }
-    const FitState saved =
-        FitState::load(checkpointer_.load_for_fit(start_.checkpoint, loaded_, [] {}), runner_.world().device());
+    const Values extra = checkpointer_.load_for_fit(start_.checkpoint, loaded_, [] {});
+    if (runner_.any(!FitState::is_in(extra), "the start of fit()")) {
+      fail({"the checkpoint in ", start_.checkpoint, " was not written by fit(), and has no position in the data for ",
+            "some of these ranks; load() it and give fit() another folder"});
+    }
+    const FitState saved = FitState::load(extra, runner_.world().device());
     compare_with(saved, state);
     return resumed(saved, state);
   }
