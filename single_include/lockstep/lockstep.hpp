@@ -1453,9 +1453,8 @@ struct UnmergedOptions final : Options, Unmerged {
     if (std::ranges::find(seen, values) != seen.end() && libtorch_overwrites_group_options()) {
       fail(
           {"two of the optimizer's parameter groups have the same options. This LibTorch replaces a group's option "
-           "with "
-           "the optimizer's if it equals its default, such as weight_decay(0) or a rate of 1e-3; add the groups with "
-           "lockstep::add_group(optimizer, parameters, options)"});
+           "with the optimizer's if it equals its default, such as weight_decay(0) or a rate of 1e-3; add the groups "
+           "with lockstep::add_group(optimizer, parameters, options)"});
     }
     seen.push_back(std::move(values));
   }
