@@ -13,7 +13,7 @@ trap 'rm -r "$unbroken"' EXIT
 while read -r name ranks policy mode; do
   export LOCKSTEP_RANKS=$ranks
   "$soak" "$policy" "$folder/$name" 12 "$mode" </dev/null >/dev/null
-  echo "$name: $("$soak" "$policy" "$unbroken/$name" 16 "$mode" </dev/null | grep ^sum)"
+  echo "$name: $("$soak" "$policy" "$unbroken/$name" 16 "$mode" </dev/null | grep ^portable)"
 done <<END
 sharded 2 sharded joined
 each 2 each blocking

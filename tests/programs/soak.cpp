@@ -68,9 +68,12 @@ void train(ls::World& world, const std::string& folder, std::int64_t steps, auto
   }
   std::string line = "state";
   for (const std::uint64_t theirs : world.gather(state.value())) line += " " + ls::detail::hex(theirs);
+  const auto sum = nn::utils::parameters_to_vector(net->parameters()).sum().item<double>();
+  // The batch norm cancels the first bias. Its gradient is rounding error, which the optimizer scales up to whole
+  // steps, so only the other weights are alike on every processor.
+  const double portable_sum = sum - net->parameters()[1].sum().item<double>();
   if (world.rank() == 0)
-    std::cout << line + "\nsum " +
-                     std::to_string(nn::utils::parameters_to_vector(net->parameters()).sum().item<double>()) + "\n";
+    std::cout << line + "\nsum " + std::to_string(sum) + "\nportable sum " + std::to_string(portable_sum) + "\n";
 }
 
 }  // namespace
